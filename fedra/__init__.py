@@ -1,0 +1,124 @@
+"""Fedra: a typed runtime for federated computation."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from fedra import errors
+from fedra.data.client_data import ClientData
+from fedra.data.held import held
+from fedra.language import calling
+from fedra.language.computation import Computation
+from fedra.language.decorators import federated_computation, tf_computation
+from fedra.language.operators import (
+    federated_aggregate,
+    federated_broadcast,
+    federated_eval,
+    federated_map,
+    federated_max,
+    federated_mean,
+    federated_min,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+    federated_select,
+    federated_sum,
+    federated_value,
+    federated_zip,
+    sequence_map,
+    sequence_reduce,
+    sequence_sum,
+)
+from fedra.types import (
+    CLIENTS,
+    SERVER,
+    AbstractType,
+    FederatedType,
+    FunctionType,
+    PlacementType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    to_type,
+)
+from fedra.version import __version__
+
+if TYPE_CHECKING:
+    from fedra import backends, executors
+    from fedra.language.storage import dumps, load, loads, save
+    from fedra.runtime.launching import launch_workers
+    from fedra.runtime.runtime import Runtime
+    from fedra.runtime.stacks import connect, listen, local
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "AbstractType",
+    "ClientData",
+    "Computation",
+    "FederatedType",
+    "FunctionType",
+    "PlacementType",
+    "Runtime",
+    "SequenceType",
+    "StructType",
+    "TensorType",
+    "Type",
+    "__version__",
+    "backends",
+    "connect",
+    "dumps",
+    "errors",
+    "executors",
+    "federated_aggregate",
+    "federated_broadcast",
+    "federated_computation",
+    "federated_eval",
+    "federated_map",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "held",
+    "launch_workers",
+    "listen",
+    "load",
+    "loads",
+    "local",
+    "save",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+    "tf_computation",
+    "to_type",
+]
+
+# These need gRPC, protobuf or TensorFlow, so they are imported on first use. The other public
+# names that are missing above are subpackages.
+_MODULE_OF = {
+    **dict.fromkeys(["dumps", "load", "loads", "save"], "language.storage"),
+    **dict.fromkeys(["connect", "listen", "local"], "runtime.stacks"),
+    "launch_workers": "runtime.launching",
+    "Runtime": "runtime.runtime",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'fedra' has no attribute {name!r}")
+    module = importlib.import_module(f"fedra.{_MODULE_OF.get(name, name)}")
+    return getattr(module, name) if name in _MODULE_OF else module
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+calling.install_default_runner(
+    lambda: importlib.import_module("fedra.runtime.stacks").default(os.getpid())
+)

@@ -1,0 +1,115 @@
+"""The machine that evaluates steps by adding them to a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedra.backends.tensorflow import sequences
+from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
+from fedra.data.columns import Atom, Records
+from fedra.errors import FedraError
+from fedra.graph import graph_defs
+from fedra.graph.effects import effects_of
+from fedra.ir.leaf import Effect, Leaf
+from fedra.planner.steps import Body
+from fedra.types import SequenceType, Type
+
+
+class GraphMachine:
+    def __init__(self) -> None:
+        # The ops of the current graph or loop body that must run even if nothing reads them.
+        self.effects: list[tf.Operation] = []
+
+    where = staticmethod(tf.where)
+    minimum = staticmethod(tf.minimum)
+    maximum = staticmethod(tf.maximum)
+    right_shift = staticmethod(tf.bitwise.right_shift)
+    scale = staticmethod(tf.math.multiply_no_nan)
+
+    def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> tf.Tensor:
+        scalar = tf.constant(np.array(value, dtype))
+        return tf.fill(shape, scalar) if shape else scalar
+
+    def cast(self, x: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
+        return tf.cast(x, tf.as_dtype(dtype))
+
+    def reshape(self, x: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
+        return tf.reshape(x, shape)
+
+    def checked(
+        self, x: tf.Tensor, condition: tf.Tensor, error: type[FedraError], message: str
+    ) -> tf.Tensor:
+        check = tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[tf.constant(message)])
+        self.effects.append(check)
+        return x
+
+    def constant(self, atom: Atom, type_: Type) -> tf.Tensor | GraphSequence:
+        if isinstance(atom, Records):
+            return sequences.mirror(atom, type_.children[0].atoms, _constant)
+        return _constant(atom)
+
+    def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> list[tf.Tensor | GraphSequence]:
+        inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
+        outputs, effects = graph_defs.inline(leaf, inputs)
+        atoms = [
+            sequences.from_dataset(output, type_) if isinstance(type_, SequenceType) else output
+            for output, type_ in zip(outputs, leaf.type_signature.result.atoms, strict=True)
+        ]
+        if effects_of(leaf) & (Effect.ASSERTION | Effect.EXTERNAL):
+            self.effects += [effects, *(a.length.op for a in atoms if isinstance(a, GraphSequence))]
+        return atoms
+
+    def map(self, body: Body, sequence: GraphSequence, types: Sequence[Type]) -> GraphSequence:
+        specs = [graph_defs.spec_of(type_) for type_ in types]
+        _, lists = self.loop(sequence, lambda _, element: ([], body(element)), [], [], specs)
+        return sequences.from_lists(sequence.length, lists)
+
+    def reduce(
+        self, body: Body, sequence: GraphSequence, initial: Sequence[Any], types: Sequence[Type]
+    ) -> Tensors:
+        return self.loop(
+            sequence, lambda state, element: (body(state + element), []), initial, types, []
+        )[0]
+
+    def loop(
+        self,
+        sequence: GraphSequence,
+        body: Callable[[Tensors, list[Any]], tuple[Sequence[Any], Sequence[Any]]],
+        initial: Sequence[Any],
+        types: Sequence[Type],
+        collected: Sequence[tf.TensorSpec],
+    ) -> tuple[Tensors, list[tf.TensorArray]]:
+        """Calls `body(state, element)`, which gives the next state and tensors to collect."""
+        count = len(types)
+        shapes = [graph_defs.spec_of(type_).shape for type_ in types]
+
+        def iterate(index: tf.Tensor, carried: Tensors) -> tuple[Tensors, list[tf.Operation]]:
+            outer, self.effects = self.effects, []
+            state, tensors = body(carried[:count], sequence.read(index))
+            effects, self.effects = self.effects, outer
+            return [
+                *_shaped(state, shapes),
+                *sequences.written(carried[count:], index, tensors),
+            ], effects
+
+        lists = sequences.new_lists(collected, sequence.length)
+        invariants = shapes + [tf.TensorShape(None)] * len(lists)
+        final, done = sequences.loop(
+            sequence.length, iterate, [*_shaped(initial, shapes), *lists], invariants
+        )
+        self.effects.append(done)
+        return final[:count], final[count:]
+
+
+def _constant(array: np.ndarray) -> tf.Tensor:
+    return tf.constant(array, tf.as_dtype(array.dtype))
+
+
+def _shaped(tensors: Sequence[tf.Tensor], shapes: Sequence[tf.TensorShape]) -> Tensors:
+    """Tells TensorFlow the shapes that the types guarantee."""
+    shaped = [tf.identity(tensor) for tensor in tensors]
+    for tensor, shape in zip(shaped, shapes, strict=True):
+        tensor.set_shape(shape)
+    return shaped

@@ -1,0 +1,204 @@
+"""Sequences and columns inside a graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedra.data import packing
+from fedra.data.columns import Column, Nested, Records, Reshaped, Sliced, Stacked
+from fedra.graph.graph_defs import element_specs, spec_of
+from fedra.types import SequenceType, TensorType, Type
+
+Tensors = list[tf.Tensor]
+
+
+@attrs.frozen
+class GraphSequence:
+    """`read(i)` adds the ops that give the atoms of element `i`. Indices are int64."""
+
+    length: tf.Tensor
+    read: Callable[[tf.Tensor], list["tf.Tensor | GraphSequence"]]
+
+
+def arrays_in(records: Records) -> Iterator[np.ndarray]:
+    """The arrays behind records, in the order in which `mirror` asks for them."""
+    yield np.array(records.count, np.int64)
+    for column in records.columns:
+        yield from _column_arrays(column)
+
+
+def _column_arrays(column: Column) -> Iterator[np.ndarray]:
+    for part in attrs.astuple(column, recurse=False):
+        if isinstance(part, np.ndarray):
+            yield part
+        elif part is not None:
+            yield from arrays_in(part) if isinstance(part, Records) else _column_arrays(part)
+
+
+def mirror(
+    example: Records, types: Sequence[Type], tensor_for: Callable[[np.ndarray], tf.Tensor]
+) -> GraphSequence:
+    """Reads records that are laid out like `example` from tensors that stand for their arrays."""
+    length = tensor_for(np.array(example.count, np.int64))
+    readers = [
+        _reader(c, type_, tensor_for) for c, type_ in zip(example.columns, types, strict=True)
+    ]
+
+    def read(index: tf.Tensor) -> list[tf.Tensor | GraphSequence]:
+        atoms = [reader(index) for reader in readers]
+        for atom, type_ in zip(atoms, types, strict=True):
+            if isinstance(type_, TensorType):
+                atom.set_shape(type_.shape)
+        return atoms
+
+    return GraphSequence(length, read)
+
+
+def _reader(
+    column: Column, type_: Type, tensor_for: Callable[[np.ndarray], tf.Tensor]
+) -> Callable[[tf.Tensor], tf.Tensor]:
+    match column:
+        case Stacked():
+            data, index = tensor_for(column.data), tensor_for(column.index)
+            return lambda i: tf.gather(data, tf.gather(index, i))
+        case Sliced():
+            data, starts, stops = map(tensor_for, (column.data, column.starts, column.stops))
+            if column.order is None:
+                return lambda i: data[tf.gather(starts, i) : tf.gather(stops, i)]
+            order = tensor_for(column.order)
+            return lambda i: tf.gather(data, order[tf.gather(starts, i) : tf.gather(stops, i)])
+        case Reshaped():
+            flat, dims = (_reader(part, type_, tensor_for) for part in (column.flat, column.dims))
+            return lambda i: tf.reshape(flat(i), dims(i))
+        case Nested():
+            elements = mirror(column.elements, type_.children[0].atoms, tensor_for)
+            starts, stops = tensor_for(column.starts), tensor_for(column.stops)
+
+            def read(index: tf.Tensor) -> GraphSequence:
+                start = tf.gather(starts, index)
+                return GraphSequence(
+                    tf.gather(stops, index) - start, lambda i: elements.read(start + i)
+                )
+
+            return read
+
+
+def loop(
+    length: tf.Tensor,
+    body: Callable[[tf.Tensor, Tensors], tuple[Tensors, Sequence[tf.Operation]]],
+    initial: Tensors,
+    shapes: Sequence[tf.TensorShape],
+) -> tuple[Tensors, tf.Operation]:
+    """Calls `body(i, state)` for each index in turn.
+
+    The body gives the next state and the ops that must run, and the loop gives the same.
+    """
+
+    def iterate(index: tf.Tensor, *state: tf.Tensor) -> Tensors:
+        following, effects = body(index, list(state))
+        with tf.control_dependencies(effects):
+            return [tf.identity(index) + 1, *following]
+
+    count, *final = tf.while_loop(
+        lambda index, *_: index < length,
+        iterate,
+        [tf.constant(0, tf.int64), *initial],
+        shape_invariants=[tf.TensorShape([]), *shapes],
+        parallel_iterations=1,
+    )
+    return final, tf.group(count)
+
+
+def to_dataset(sequence: GraphSequence) -> tf.Tensor:
+    options = tf.data.Options()
+    # Otherwise each client's dataset would be optimized anew, at a millisecond or so each.
+    options.experimental_optimization.apply_default_optimizations = False
+    options.autotune.enabled = False
+    dataset = tf.data.Dataset.range(sequence.length).map(
+        tf.autograph.experimental.do_not_convert(lambda i: tuple(sequence.read(i)))
+    )
+    return tf.data.experimental.to_variant(dataset.with_options(options))
+
+
+def from_dataset(dataset: tf.Tensor, type_: SequenceType) -> GraphSequence:
+    """Reads a dataset to its end, so that a random one gives the same elements to every reader."""
+    specs = element_specs(type_)
+    signature = {
+        "output_types": [s.dtype for s in specs],
+        "output_shapes": [s.shape for s in specs],
+    }
+    iterator = tf.raw_ops.AnonymousIteratorV3(**signature)
+    with tf.control_dependencies([tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)]):
+        first = tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **signature)
+
+    def append(count: tf.Tensor, optional: tf.Tensor, *lists: tf.TensorArray) -> Tensors:
+        element = tf.raw_ops.OptionalGetValue(optional=optional, **signature)
+        with tf.control_dependencies(element):
+            following = tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **signature)
+        return [count + 1, following, *written(lists, count, element)]
+
+    length, _, *lists = tf.while_loop(
+        lambda _, optional, *__: tf.raw_ops.OptionalHasValue(optional=optional),
+        append,
+        [tf.constant(0, tf.int64), first, *new_lists(specs)],
+        parallel_iterations=1,
+    )
+    return from_lists(length, lists)
+
+
+def new_lists(
+    specs: Sequence[tf.TensorSpec], length: tf.Tensor | None = None
+) -> list[tf.TensorArray]:
+    size = 0 if length is None else tf.cast(length, tf.int32)
+    return [
+        tf.TensorArray(
+            spec.dtype,
+            size,
+            dynamic_size=length is None,
+            clear_after_read=False,
+            infer_shape=False,
+            element_shape=spec.shape,
+        )
+        for spec in specs
+    ]
+
+
+def written(
+    lists: Sequence[tf.TensorArray], index: tf.Tensor, tensors: Sequence[tf.Tensor]
+) -> list[tf.TensorArray]:
+    position = tf.cast(index, tf.int32)
+    return [list_.write(position, tensor) for list_, tensor in zip(lists, tensors, strict=True)]
+
+
+def from_lists(length: tf.Tensor, lists: Sequence[tf.TensorArray]) -> GraphSequence:
+    return GraphSequence(length, lambda i: [list_.read(tf.cast(i, tf.int32)) for list_ in lists])
+
+
+def packed_specs(types: Sequence[Type]) -> list[tf.TensorSpec]:
+    return [spec_of(TensorType(dtype, [None])) for dtype in packing.packed_dtypes(types)]
+
+
+def pack(atoms: Sequence[tf.Tensor | GraphSequence], types: Sequence[Type]) -> Tensors:
+    """The packed form of atoms, as `fedra.data.packing` defines it."""
+    packed = []
+    for atom, type_ in zip(atoms, types, strict=True):
+        if isinstance(atom, GraphSequence):
+            packed += [atom.length[None], *_pack_elements(atom, type_.children[0].atoms)]
+            continue
+        packed.append(tf.reshape(atom, [-1]))
+        if isinstance(type_, TensorType) and type_.static_shape is None:
+            packed += [tf.shape(atom, tf.int64), tf.cast(tf.rank(atom), tf.int64)[None]]
+    return packed
+
+
+def _pack_elements(sequence: GraphSequence, types: Sequence[Type]) -> Tensors:
+    lists = new_lists(packed_specs(types), sequence.length)
+    lists, _ = loop(
+        sequence.length,
+        lambda index, lists: (written(lists, index, pack(sequence.read(index), types)), ()),
+        lists,
+        [tf.TensorShape(None)] * len(lists),
+    )
+    return [list_.concat() for list_ in lists]

@@ -1,0 +1,106 @@
+"""Runs a graph in a session of its own, apart from the user's TensorFlow state."""
+
+import functools
+import re
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
+
+from fedra.backends.protocol import Cancellation
+from fedra.errors import BackendError, ExecutionError
+
+
+class GraphRunner:
+    """Feeds and fetches NumPy arrays, on the calling thread."""
+
+    def __init__(
+        self,
+        graph: tf.Graph,
+        feeds: Sequence[tf.Tensor],
+        fetches: Sequence[tf.Tensor],
+        targets: Sequence[tf.Operation],
+        device: str,
+    ) -> None:
+        self._graph = graph
+        self._device = device
+        self._options = CallableOptions(
+            feed=[tensor.name for tensor in feeds],
+            fetch=[tensor.name for tensor in fetches],
+            target=[op.name for op in targets],
+        )
+        self._dtypes = [np.dtype(tensor.dtype.as_numpy_dtype) for tensor in fetches]
+        self._lock = threading.Lock()
+        self._session = self._open()
+
+    def run(self, feeds: Sequence[np.ndarray], cancellation: Cancellation) -> list[np.ndarray]:
+        run = object()
+        with self._lock:
+            if self._session.is_retired:
+                self._session = self._open()
+            session = self._session
+            session.wanted.add(run)
+        try:
+            with cancellation.calling(functools.partial(self._leave, session, run, retire=True)):
+                fetched = session.call(*feeds)
+        except (tf.errors.OpError, RuntimeError) as error:
+            cancellation.check()
+            raise failure("An op failed.", error) from None
+        finally:
+            self._leave(session, run, retire=False)
+        return [
+            np.asarray(value, dtype) for value, dtype in zip(fetched, self._dtypes, strict=True)
+        ]
+
+    def _leave(self, session: "_Session", run: object, retire: bool) -> None:
+        # Closing a session is the only way to stop a run, and it stops them all. So a session with
+        # a cancelled run takes no new ones, and closes once those that are still wanted are over.
+        with self._lock:
+            session.wanted.discard(run)
+            session.is_retired |= retire
+            if session.is_retired and not session.wanted:
+                session.close()
+
+    def _open(self) -> "_Session":
+        try:
+            return _Session(self._graph, self._options, self._device)
+        except tf.errors.OpError as error:
+            raise failure("TensorFlow cannot build the graph.", error) from None
+
+
+class _Session:
+    def __init__(self, graph: tf.Graph, options: Any, device: str) -> None:
+        config = tf.compat.v1.ConfigProto(
+            allow_soft_placement=True,
+            # Ops run on the caller's thread. The parallelism comes from shards.
+            inter_op_parallelism_threads=-1,
+            device_count={
+                "CPU": max(1, len(tf.config.get_logical_device_configuration(_cpu()) or ()))
+            },
+        )
+        config.gpu_options.allow_growth = True
+        session = tf.compat.v1.Session(graph=graph, config=config)
+        present = [found.name.rpartition("device:")[2] for found in session.list_devices()]
+        if device not in present:
+            raise BackendError(f"TensorFlow has no device {device}. It has {', '.join(present)}.")
+        # Session.run costs ten times as much for each call.
+        self.call = session._make_callable_from_options(options)
+        self.close = session.close
+        self.wanted: set[object] = set()
+        self.is_retired = False
+
+
+def _cpu() -> tf.config.PhysicalDevice:
+    return tf.config.list_physical_devices("CPU")[0]
+
+
+def failure(message: str, error: Exception) -> ExecutionError:
+    """TensorFlow's text, without the internals that it appends."""
+    text = re.split(r"=== Source Location Trace|\n\s*\[\[", getattr(error, "message", str(error)))[
+        0
+    ]
+    text = re.sub(r"\{\{(function_)?node [^}]*\}\}\s*", "", text)
+    return ExecutionError(message, detail=text.strip())

@@ -1,0 +1,48 @@
+"""The `fedra` command."""
+
+import importlib
+import os
+from typing import Any
+
+import click
+
+from fedra.errors import FedraError
+from fedra.version import __version__
+
+__all__ = ["main"]
+
+# gRPC reads this when it is imported. Fedra reports the same failures, more clearly.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+
+class _Commands(click.Group):
+    """Imports a command's module only when it is needed, and shows errors without tracebacks."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return ["certs", "data", "demo", "inspect", "status", "worker"]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        return importlib.import_module(f"{__name__}.{cmd_name}").command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (FedraError, ValueError, OSError, ModuleNotFoundError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(
+    cls=_Commands,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "show_default": True,
+        "max_content_width": 100,
+    },
+)
+@click.version_option(__version__, prog_name="fedra")
+def main() -> None:
+    """A typed runtime for federated computation."""

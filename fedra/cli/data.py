@@ -1,0 +1,47 @@
+"""`fedra data`."""
+
+from pathlib import Path
+
+import click
+import numpy as np
+
+from fedra.cli import terminal
+from fedra.cli.parameters import FILE, csv_options
+from fedra.data.files import CsvOptions, read_table
+
+_CATEGORIES_SHOWN = 5
+
+
+@click.command("data")
+@click.argument("file", type=FILE)
+@click.option("--client-column", metavar="COLUMN", help="Split the rows into clients by a column.")
+@csv_options
+def command(file: Path, client_column: str | None, csv: CsvOptions) -> None:
+    """Show what a worker would serve from FILE. Nothing leaves this machine."""
+    table = read_table(file, client_column, csv)
+    counts = np.diff(table.offsets)
+    each = f", with {counts.min():,} to {counts.max():,} each" if len(counts) > 1 else ""
+    click.echo(f"{counts.sum():,} rows at {len(counts):,} client{'s' * (len(counts) != 1)}{each}\n")
+    rows = [
+        (
+            name,
+            table.column_types[name],
+            np.ma.count_masked(column),
+            _summary(np.ma.compressed(column)),
+        )
+        for name, column in table.columns.items()
+    ]
+    terminal.show_table(("column", "type", "missing", "values"), rows)
+
+
+def _summary(values: np.ndarray) -> str:
+    if not len(values):
+        return ""
+    if not values.dtype.hasobject:
+        return f"{values.min()} to {values.max()}"
+    distinct = np.unique(values)
+    shown = ", ".join(
+        f"{text.decode(errors='replace')!r:.30}" for text in distinct[:_CATEGORIES_SHOWN]
+    )
+    more = len(distinct) - _CATEGORIES_SHOWN
+    return f"{shown} and {more:,} more" if more > 0 else shown

@@ -1,0 +1,65 @@
+"""`fedra inspect`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from fedra.cli import terminal
+from fedra.cli.parameters import FILE
+from fedra.ir.program import Function
+from fedra.language import storage
+from fedra.language.computation import Computation
+from fedra.planner.plans import plan_for
+from fedra.planner.stages import ClientStage, struct_of
+from fedra.runtime.policy import RELEASE_OF_FOLD, Release, aggregates_of, external_ops
+from fedra.types import FunctionType, Type
+
+
+@click.command("inspect")
+@click.argument("file", type=FILE)
+def command(file: Path) -> None:
+    """Show what is saved in FILE: for a computation, its program and what it sends out of a site."""
+    stored = storage.read(file)
+    if not isinstance(stored, Computation):
+        click.echo(
+            f"type {stored}"
+            if isinstance(stored, Type)
+            else f"value of {stored.type_signature}, {stored.size:,} bytes"
+        )
+        return
+    terminal.import_tensorflow_quietly()
+    function = stored.definition
+    click.echo(f"{terminal.plain(function.name)}: {function.type_signature}")
+    click.echo(f"digest {function.digest}\n\n{stored!r}\n")
+    for line in _at_a_site(function):
+        click.echo(line)
+
+
+def _at_a_site(function: Function) -> Iterator[str]:
+    if ops := external_ops(function):
+        yield f"It may reach outside the computation, with: {', '.join(map(terminal.plain, ops))}"
+    if any(part.contains(FunctionType) for part in function.type_signature.children):
+        yield "It takes a computation, so it cannot be approved by itself."
+        return
+    stages = plan_for(function).client_stages
+    needed = Release(0)
+    for stage in stages:
+        needed |= aggregates_of(stage) | (Release.PER_CLIENT if stage.fetches else Release(0))
+        yield from _exchange(stage)
+    yield (
+        f"On held data it needs: --release {','.join(needed.labels)}"
+        if needed
+        else "It sends nothing out of a site."
+    )
+
+
+def _exchange(stage: ClientStage) -> Iterator[str]:
+    yield f"In stage {stage.index}, a site"
+    if stage.shared:
+        yield f"  gets whatever the driver chooses as {struct_of(stage.shared)}"
+    yield "  sends out its number of clients"
+    for fold in stage.folds:
+        yield f"  sends out {struct_of(fold.outputs)} for {fold.operator} ({RELEASE_OF_FOLD[fold.operator].labels[0]})"
+    for fetch in stage.fetches:
+        yield f"  sends out each client's id and {struct_of(fetch.inputs)} (per-client)"

@@ -1,0 +1,73 @@
+"""Kinds of parameter, and options, that several commands take."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import click
+
+from fedra.data.files import CsvOptions
+
+Command = Callable[..., None]
+
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
+SECONDS = click.FloatRange(0, 10**6, min_open=True)
+
+_UNITS = {
+    "": 1,
+    **{
+        prefix + suffix: base**power
+        for power, prefix in enumerate("kmgt", 1)
+        for suffix, base in (("", 1000), ("i", 1024))
+    },
+}
+
+
+def size(text: str) -> int:
+    """The bytes in a size such as 500MB or 4GiB."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?|)b?", text.lower())
+    if match is None:
+        raise ValueError(
+            f"{text!r} is not a size. Write a number of bytes, or as in 500MB or 4GiB."
+        )
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def csv_options(command: Command) -> Command:
+    """Adds the options for reading CSV, and passes them to the command together, as `csv`."""
+
+    @click.option(
+        "--delimiter",
+        metavar="TEXT",
+        help="What separates CSV fields, if it is not found by itself.",
+    )
+    @click.option(
+        "--decimal", type=click.Choice([".", ","]), default=".", help="The decimal mark in CSV."
+    )
+    @click.option(
+        "--skip-rows",
+        type=click.IntRange(0),
+        help="The lines above a CSV header, if they are not found by themselves.",
+    )
+    @click.option(
+        "--encoding",
+        type=click.Choice(["utf-8", "utf-16", "latin-1"]),
+        default="utf-8",
+        help="The encoding of CSV.",
+    )
+    @click.option(
+        "--missing",
+        metavar="WORD",
+        multiple=True,
+        help="A word, such as NA, for a missing value in CSV. Repeatable.",
+    )
+    @functools.wraps(command)
+    def with_csv(**options: Any) -> None:
+        csv = CsvOptions(**{name: options.pop(name) for name in attrs.fields_dict(CsvOptions)})
+        command(csv=csv, **options)
+
+    return with_csv

@@ -1,0 +1,55 @@
+"""`fedra status`."""
+
+import asyncio
+from pathlib import Path
+
+import click
+from google.protobuf.json_format import MessageToJson
+from rich.filesize import decimal
+
+from fedra.cli import terminal
+from fedra.cli.parameters import FOLDER, SECONDS
+from fedra.executors.remote.addresses import Address
+from fedra.executors.remote.credentials import Credentials
+from fedra.runtime.serving import status_of
+
+
+@click.command("status")
+@click.argument("address", type=Address.parse)
+@click.option("--credentials", type=FOLDER, help="A folder that `fedra certs` made for a driver.")
+@click.option("--timeout", type=SECONDS, default=10.0, help="Seconds to wait for an answer.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def command(address: Address, credentials: Path | None, timeout: float, as_json: bool) -> None:
+    """Show what the worker at ADDRESS serves, and what it is doing."""
+    own = Credentials.read(credentials, "driver", must_identify=False) if credentials else None
+    status = asyncio.run(status_of(address, own, timeout))
+    if as_json:
+        click.echo(
+            MessageToJson(
+                status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+            )
+        )
+        return
+    approved = (
+        f"{status.approved_programs} approved" if status.HasField("approved_programs") else "any"
+    )
+    datasets = [
+        (
+            f"dataset {dataset.name}",
+            f"{dataset.clients:,} clients, rows of <{','.join(f'{c.name}={c.type}' for c in dataset.columns)}>",
+        )
+        for dataset in status.datasets
+    ]
+    rows = [
+        ("name", status.name or address),
+        ("version", f"{status.version} (protocol {status.protocol})"),
+        ("backends", ", ".join(status.backends)),
+        *datasets,
+        ("programs", approved),
+        ("releases", ", ".join(status.releases) or "nothing"),
+        ("min rows", status.min_rows),
+        ("sessions", f"{status.sessions}, with {status.running} calls running"),
+        ("handles", f"{status.handles:,}, holding {decimal(status.value_bytes)}"),
+        ("cache", f"{status.cache_entries:,} entries, {decimal(status.cache_bytes)}"),
+    ]
+    terminal.show_table((), rows)

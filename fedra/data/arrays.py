@@ -1,0 +1,77 @@
+"""Arrays as Fedra keeps them: read-only, and aligned so that backends need not copy them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_ALIGNMENT = 64
+# Below this size, a backend's own copy costs less than aligning does.
+_WORTH_ALIGNING = 4096
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_ALIGNING or dtype.hasobject:
+        return np.empty(shape, dtype)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def freeze(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
+
+
+def snapshot(array: np.ndarray) -> np.ndarray:
+    """A copy that later changes to `array` cannot reach."""
+    copy = allocate(array.shape, array.dtype)
+    copy[...] = array
+    return freeze(copy)
+
+
+def concatenate(arrays: Sequence[np.ndarray], dtype: np.dtype | None = None) -> np.ndarray:
+    """A snapshot of at least one array, joined along the first axis."""
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    joined = allocate(shape, arrays[0].dtype if dtype is None else dtype)
+    return freeze(np.concatenate(arrays, out=joined, casting="unsafe"))
+
+
+def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Where each of consecutive runs starts, and where the last one ends."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(np.asarray(lengths, np.int64), out=offsets[1:])
+    return offsets
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Several `arange`s, one after the other."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def gather(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """`array[rows]`, without a copy if the rows are consecutive."""
+    if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
+        return array[rows[0] : rows[-1] + 1]
+    return array[rows]
+
+
+def balanced_cuts(costs: np.ndarray, count: int) -> list[slice]:
+    """Cuts items into `count` consecutive runs of about equal total cost."""
+    totals = offsets_of(costs)
+    middles = (totals[:-1] + totals[1:]) / 2
+    cuts = np.searchsorted(middles, totals[-1] * np.arange(1, count) / count, side="right")
+    bounds = [0, *cuts.tolist(), len(costs)]
+    return [slice(*bounds[index : index + 2]) for index in range(count)]
+
+
+def size_of(array: np.ndarray) -> int:
+    """The bytes that an array holds, strings included."""
+    return array.nbytes + (sum(map(len, array.flat)) if array.dtype.hasobject else 0)
+
+
+def bytes_of(array: np.ndarray) -> memoryview:
+    """The memory of a numeric array, in row-major order."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

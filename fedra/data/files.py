@@ -1,0 +1,183 @@
+"""Reads a data file into a table."""
+
+import glob
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedra import extras
+from fedra.data.table import Table
+from fedra.data.tabulation import table_of_columns
+from fedra.errors import DataError, FedraError
+
+_FORMATS = {
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".txt": "csv",
+    ".parquet": "parquet",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".npz": "npz",
+}
+# DuckDB would otherwise fetch an extension from the network when a path calls for one.
+_OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+_DECIMALS = ("decimal", "hugeint", "uhugeint")
+_NUMBERS = (
+    "boolean",
+    "tinyint",
+    "smallint",
+    "integer",
+    "bigint",
+    "utinyint",
+    "usmallint",
+    "uinteger",
+    "ubigint",
+    "float",
+    "double",
+)
+
+
+@attrs.frozen(kw_only=True)
+class CsvOptions:
+    """What DuckDB does not work out by itself, or may get wrong."""
+
+    delimiter: str | None = None
+    decimal: str = attrs.field(default=".", validator=attrs.validators.in_((".", ",")))
+    skip_rows: int | None = None
+    encoding: str = "utf-8"
+    missing: tuple[str, ...] = ()
+
+
+def read_table(
+    path: str | os.PathLike[str],
+    client_column: str | None = None,
+    csv: CsvOptions | None = None,
+    client: str | None = None,
+) -> Table:
+    """One client for each value of `client_column`, or else one named `client` or after the file."""
+    path = Path(path)
+    if not path.is_file():
+        raise DataError(f"There is no file {path}.")
+    try:
+        format_ = _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+        if format_ is None:
+            raise DataError(
+                f"Its name should end in one of {', '.join(_FORMATS)}. From a spreadsheet, save it as CSV."
+            )
+        found = (
+            _read_npz(path)
+            if format_ == "npz"
+            else _read_with_duckdb(path, format_, csv or CsvOptions())
+        )
+        columns = {name: _mask_nans(column) for name, column in found.items()}
+        return table_of_columns(columns, client_column, client or path.stem)
+    except FedraError as error:
+        raise DataError(f"Cannot read {path}. {error.message}", detail=error.detail) from None
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.lib.npyio.NpzFile(path) as archive:
+            return dict(archive)
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise DataError(
+            "It is not an intact NPZ file of numbers and text. Write it with numpy.savez, "
+            "and convert object arrays with astype(str).",
+            detail=str(error),
+        ) from None
+
+
+def _read_with_duckdb(path: Path, format_: str, csv: CsvOptions) -> dict[str, np.ndarray]:
+    duckdb = extras.require("duckdb", extra="tables", purpose=f"Reading {path.name}")
+    pattern = glob.escape(str(path.resolve()))
+    try:
+        with duckdb.connect(config=_OFFLINE) as connection:
+            relation = getattr(connection, f"read_{format_}")(
+                pattern, hive_partitioning=False, **_reader_options(format_, csv)
+            )
+            names = relation.columns
+            plain = relation.project(
+                ", ".join(
+                    f"{_as_plain(f'#{i + 1}', type_)} AS c{i}"
+                    for i, type_ in enumerate(relation.types)
+                )
+            )
+            columns = dict(zip(names, plain.fetchnumpy().values(), strict=True))
+    except duckdb.Error as error:
+        advice = (
+            " Check that it is UTF-8 with the same number of fields in each row, or give its encoding, delimiter or rows to skip."
+            if format_ == "csv"
+            else ""
+        )
+        raise DataError(
+            f"It is not a {format_.upper()} table that DuckDB can read.{advice}",
+            detail=str(error).split("\n\n")[0],
+        ) from None
+    return {name: _stacked(name, column) for name, column in _without_blank_rows(columns).items()}
+
+
+def _reader_options(format_: str, csv: CsvOptions) -> dict[str, Any]:
+    if format_ == "parquet":
+        return {}
+    if format_ == "json":
+        return {"format": "newline_delimited", "records": "true", "sample_size": -1}
+    given = {"delimiter": csv.delimiter, "skiprows": csv.skip_rows}
+    return {
+        "header": True,
+        "sample_size": -1,
+        # With booleans among these, a column of "yes" and "no" would stop being categories.
+        "auto_type_candidates": ["BIGINT", "DOUBLE", "VARCHAR"],
+        "decimal": csv.decimal,
+        "encoding": csv.encoding,
+        "na_values": ["", *csv.missing],
+        **{name: value for name, value in given.items() if value is not None},
+    }
+
+
+def _as_plain(column: str, type_: Any) -> str:
+    """SQL for a column as numbers, lists of numbers, bytes or text."""
+    entry, brackets = type_, ""
+    while entry.id in ("list", "array"):
+        entry, brackets = entry.children[0][1], f"{brackets}[]"
+    if entry.id in _DECIMALS:
+        return f"{column}::DOUBLE{brackets}"
+    if entry.id in _NUMBERS and len(brackets) <= len("[]") or type_.id == "blob":
+        return column
+    return f"{column}::VARCHAR"
+
+
+def _without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    is_blank = np.all([np.ma.getmaskarray(column) for column in columns.values()], axis=0)
+    if is_blank.all():
+        raise DataError("It has no rows below its header.")
+    if len(columns) == 1:  # Then a blank row is also how a missing value looks, except at the end.
+        is_blank[: np.flatnonzero(~is_blank)[-1]] = False
+    return (
+        {name: column[~is_blank] for name, column in columns.items()} if is_blank.any() else columns
+    )
+
+
+def _stacked(name: str, column: np.ndarray) -> np.ndarray:
+    """DuckDB gives a column of lists as an array of arrays."""
+    if not column.dtype.hasobject:
+        return column
+    is_missing = np.ma.getmaskarray(column)
+    present = np.ma.getdata(column)[~is_missing]
+    if not (len(present) and isinstance(present[0], np.ndarray)):
+        return column
+    if len({row.shape for row in present}) > 1:
+        raise DataError(f"The lists in column {name!r} differ in length. Pad them.")
+    stacked = np.ma.masked_all((len(column), *present[0].shape), present[0].dtype)
+    stacked[~is_missing] = np.ma.stack(list(present))
+    return stacked
+
+
+def _mask_nans(column: np.ndarray) -> np.ndarray:
+    """In a file, NaN is how a missing number is written."""
+    is_float = isinstance(column, np.ndarray) and column.dtype.kind == "f"
+    return np.ma.masked_where(np.isnan(column), column, copy=False) if is_float else column

@@ -1,0 +1,36 @@
+"""Random numbers that follow from a seed and a client's id, never from its position."""
+
+import secrets
+from collections.abc import Sequence
+
+import numpy as np
+
+from fedra.data.digests import digest_of
+from fedra.errors import DataError
+
+Seed = int | Sequence[int] | None
+
+
+def to_seed(seed: Seed) -> int:
+    """Folds a seed, or several such as (seed, round), into 64 bits. None draws a fresh one."""
+    if seed is None:
+        return secrets.randbits(64)
+    numbers = list(seed) if isinstance(seed, Sequence | np.ndarray) else [seed]
+    if not all(isinstance(number, int | np.integer) for number in numbers):
+        raise DataError(f"A seed is an integer or a tuple of integers, not {seed!r}.")
+    return int(digest_of(*(str(int(number)) for number in numbers))[:16], 16)
+
+
+def keys_of(ids: np.ndarray) -> np.ndarray:
+    """A 64-bit key for each id."""
+    if ids.dtype.hasobject:
+        return np.fromiter((int(digest_of(id_)[:16], 16) for id_ in ids), np.uint64, len(ids))
+    return ids.astype(np.uint64)
+
+
+def mix(keys: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
+    """A uniform 64-bit number for each key: output number `key` of SplitMix64 from `seed`."""
+    mixed = (keys + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.asarray(seed, np.uint64)
+    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return mixed ^ (mixed >> np.uint64(31))

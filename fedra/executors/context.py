@@ -1,0 +1,109 @@
+"""What one call carries down through the executors: its options, and the makings of its report."""
+
+import collections
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal
+
+import attrs
+
+from fedra.backends.protocol import Backend
+
+DEFAULT_TIMEOUT = 30.0
+SERVER_NAME = "server"
+
+
+@attrs.frozen
+class StageReport:
+    """One run of a stage by one executor. A stage whose result was cached has none."""
+
+    stage: int
+    worker: str
+    path: Literal["fused", "general"]
+    backends: tuple[str, ...]
+    clients: int
+    graph_calls: int
+    seconds: float
+
+
+@attrs.frozen
+class WorkerReport:
+    """One worker's share of a call. Bytes are counted at the driver."""
+
+    clients: int = 0
+    round_trips: int = 0
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    cache_hits: int = 0
+
+
+@attrs.frozen
+class Report:
+    """What happened in a call.
+
+    Attributes:
+        workers: Those whose clients the result covers, by name.
+        left_out: Those that it does not cover, each with the reason.
+        attempts: How many times the call started; it starts again when a worker is lost.
+    """
+
+    seconds: float
+    attempts: int
+    workers: Mapping[str, WorkerReport]
+    left_out: Mapping[str, str]
+    stages: tuple[StageReport, ...]
+
+    @property
+    def clients(self) -> int:
+        return sum(worker.clients for worker in self.workers.values())
+
+
+@attrs.define
+class Recorder:
+    attempts: int = 1
+    clients: dict[str, int] = attrs.field(factory=dict)
+    left_out: dict[str, str] = attrs.field(factory=dict)
+    stages: list[StageReport] = attrs.field(factory=list)
+    counts: dict[str, collections.Counter[str]] = attrs.field(
+        factory=lambda: collections.defaultdict(collections.Counter)
+    )
+
+    def report(self, seconds: float) -> Report:
+        workers = {
+            name: WorkerReport(clients, **self.counts[name])
+            for name, clients in self.clients.items()
+        }
+        return Report(seconds, self.attempts, workers, self.left_out, tuple(self.stages))
+
+
+@attrs.frozen(kw_only=True)
+class CallContext:
+    backends: tuple[Backend, ...] | None = None
+    num_clients: int | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    min_workers: int | None = None
+    late_after: float | None = None
+    worker: str = SERVER_NAME
+    recorder: Recorder = attrs.field(factory=Recorder)
+
+    def count(self, **amounts: int) -> None:
+        """Adds to the fields of the current worker's report."""
+        self.recorder.counts[self.worker].update(amounts)
+
+
+_context: contextvars.ContextVar[CallContext] = contextvars.ContextVar("call")
+
+
+def current_call() -> CallContext:
+    return _context.get(None) or CallContext()
+
+
+@contextlib.contextmanager
+def call_context(base: CallContext | None = None, /, **changes: Any) -> Iterator[CallContext]:
+    context = attrs.evolve(base or current_call(), **changes)
+    token = _context.set(context)
+    try:
+        yield context
+    finally:
+        _context.reset(token)

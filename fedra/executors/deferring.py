@@ -1,0 +1,81 @@
+"""The part that executors have in common if they keep their values in this process."""
+
+import abc
+from collections.abc import Awaitable, Callable, Sequence
+from typing import cast
+
+import attrs
+
+from fedra.data.values import Value
+from fedra.errors import TypeCheckError
+from fedra.executors import protocol
+from fedra.executors.protocol import Callee, Handle
+from fedra.executors.tasks import Shared, concurrently
+from fedra.types import Type
+
+
+@attrs.frozen(eq=False)
+class _Known:
+    content: Value | Callee
+
+    @property
+    def type_signature(self) -> Type:
+        return self.content.type_signature
+
+    async def compute(self) -> Value:
+        if not isinstance(self.content, Value):
+            raise TypeCheckError("A function has no value to compute. Call it.")
+        return self.content
+
+    def release(self) -> None:
+        """Memory goes with the last reference."""
+
+
+@attrs.frozen(eq=False)
+class _Pending:
+    type_signature: Type
+    compute: Callable[[], Awaitable[Value]]
+
+    def release(self) -> None:
+        """Memory goes with the last reference, and work with the last waiter."""
+
+
+class DeferringExecutor(abc.ABC):
+    """Puts each call off until its result is wanted, and then makes it once."""
+
+    async def create_value(self, value: Value | Callee) -> Handle:
+        return _Known(value)
+
+    async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
+        result_type = protocol.call_type(function, argument)
+        if not isinstance(function, _Known) or isinstance(function.content, Value):
+            raise TypeCheckError(
+                "Only a function made by this executor's create_value can be called."
+            )
+        callee = function.content
+
+        async def call() -> Value:
+            return await self._call(callee, argument and await argument.compute())
+
+        return cast("Handle", _Pending(result_type, Shared(call).result))
+
+    async def create_struct(
+        self, elements: Sequence[Handle], names: Sequence[str | None] | None = None
+    ) -> Handle:
+        struct = protocol.struct_type(elements, names)
+        elements = list(elements)
+
+        async def gather() -> Value:
+            await concurrently(e.compute() for e in elements if not isinstance(e, _Known))
+            return Value.of_elements([await element.compute() for element in elements], struct)
+
+        return cast("Handle", _Pending(struct, gather))
+
+    async def create_selection(self, source: Handle, index: int) -> Handle:
+        async def select() -> Value:
+            return (await source.compute()).element(index)
+
+        return cast("Handle", _Pending(protocol.selection_type(source, index), select))
+
+    @abc.abstractmethod
+    async def _call(self, function: Callee, argument: Value | None) -> Value: ...

@@ -1,0 +1,164 @@
+"""The executor that does the work, on this machine's backends."""
+
+import asyncio
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedra.backends.registry import BackendSpec, to_backends
+from fedra.data import arrays
+from fedra.data.bound import Arrange, Census, HeldView
+from fedra.data.clients import Clients
+from fedra.data.columns import Records
+from fedra.data.table import Table
+from fedra.data.values import Value
+from fedra.errors import CohortError, TypeCheckError
+from fedra.executors.compilation import Compiler
+from fedra.executors.context import StageReport, current_call
+from fedra.executors.deferring import DeferringExecutor
+from fedra.executors.protocol import Callee
+from fedra.executors.stage_runs import Outcome, StageRunner
+from fedra.executors.tasks import concurrently, planned
+from fedra.ir.program import Function
+from fedra.planner.stages import ClientStage, ServerStage
+
+T = TypeVar("T")
+
+
+class DeviceExecutor(DeferringExecutor):
+    """Runs leaves, stages, and programs that involve no clients, off the event loop.
+
+    Args:
+        backends: A preference list. Each leaf runs on the first backend that can run it.
+        threads: Into how many shards to cut the clients of a stage. By default, one for each core.
+        datasets: The tables that `held` refers to.
+    """
+
+    def __init__(
+        self,
+        backends: BackendSpec = None,
+        *,
+        threads: int | None = None,
+        datasets: Mapping[str, Table] | None = None,
+    ) -> None:
+        self.backends = to_backends(backends)
+        self._shards = threads or core_count()
+        self._datasets = datasets or {}
+        self._compiler = Compiler()
+        # More threads than cores, so that a long call does not hold up the others.
+        self._pool = ThreadPoolExecutor(
+            max(32, 4 * self._shards), thread_name_prefix="fedra-device"
+        )
+
+    async def close(self) -> None:
+        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._compiler = Compiler()
+
+    async def _call(self, function: Callee, argument: Value | None) -> Value:
+        parts = argument.parts if argument else ()
+        match function:
+            case HeldView() | Census():
+                return await self._in_thread(function.read, self._datasets)
+            case Arrange():
+                return await self._in_thread(function.apply, argument)
+            case ServerStage() | ClientStage():
+                parts = await self._run_stage(function, parts)
+            case _:
+                assert isinstance(function, Function)
+                parts = await self._run_whole(function, parts)
+        return Value(function.type_signature.result, parts)
+
+    async def _run_whole(self, function: Function, parts: Sequence[Any]) -> list[Any]:
+        plan = await planned(function)
+        values: dict[Any, Any] = {
+            **plan.constants,
+            **dict(zip(plan.parameters, parts, strict=True)),
+        }
+        for stage in plan.phases:
+            if not isinstance(stage, ServerStage):
+                raise TypeCheckError(
+                    f"{function.name} involves clients, so it needs a FederatingExecutor."
+                )
+            results = await self._run_stage(
+                stage, [values[slot] for slot in stage.block.parameters]
+            )
+            values.update(zip(stage.block.results, results, strict=True))
+        return [values[slot] for slot in plan.results]
+
+    async def _run_stage(
+        self, stage: ServerStage | ClientStage, parts: Sequence[Any]
+    ) -> Sequence[Any]:
+        call, started = current_call(), time.perf_counter()
+        runner = StageRunner(self._compiler, call.backends or self.backends)
+        try:
+            if isinstance(stage, ServerStage):
+                outcome = await self._in_thread(runner.run_server_stage, stage, parts)
+                results = outcome.atoms
+            else:
+                shared, cohort = parts[: len(stage.shared)], _zipped(parts[len(stage.shared) :])
+                outcome = await self._run_shards(runner, stage, shared, cohort)
+                results = _client_results(stage, cohort, outcome)
+        except BaseException:
+            runner.cancellation.cancel()
+            raise
+        call.recorder.stages.append(
+            StageReport(
+                stage=stage.index,
+                worker=call.worker,
+                path="fused" if outcome.route.fused_by else "general",
+                backends=outcome.route.backend_names,
+                clients=outcome.records.count,
+                graph_calls=outcome.graph_calls,
+                seconds=time.perf_counter() - started,
+            )
+        )
+        return results
+
+    async def _run_shards(
+        self, runner: StageRunner, stage: ClientStage, shared: Sequence[Any], cohort: Clients
+    ) -> Outcome:
+        cuts = [
+            cut
+            for cut in arrays.balanced_cuts(cohort.records.costs(), self._shards)
+            if cut.start < cut.stop
+        ]
+        shards = [cohort.take(cut) for cut in cuts] or [cohort]
+        outcomes = await concurrently(
+            self._in_thread(runner.run_shard, stage, shared, shard) for shard in shards
+        )
+        return (
+            outcomes[0]
+            if len(outcomes) == 1
+            else await self._in_thread(runner.merge, stage, shared, outcomes)
+        )
+
+    def _in_thread(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._pool, function, *args)
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _zipped(bundles: Sequence[Clients]) -> Clients:
+    first = max(bundles, key=lambda bundle: bundle.has_ids)
+    for bundle in bundles:
+        if len(bundle) != len(first) or (
+            bundle.has_ids and not np.array_equal(bundle.ids, first.ids)
+        ):
+            raise CohortError(
+                "The arguments have different clients. Choose the same ones from each."
+            )
+    return Clients(first.ids, Records(len(first), [c for b in bundles for c in b.records.columns]))
+
+
+def _client_results(stage: ClientStage, cohort: Clients, outcome: Outcome) -> list[Any]:
+    columns, cut = outcome.records.columns, len(stage.kept.slots)
+    kept, fetched = (
+        Clients(cohort.ids, Records(len(cohort), part)) for part in (columns[:cut], columns[cut:])
+    )
+    return [np.array(len(cohort), np.int64), *outcome.atoms, kept, fetched]

@@ -1,0 +1,171 @@
+"""Decides which clients go to which site, and how each site gets their values."""
+
+from collections.abc import Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from fedra.data import arrays, views
+from fedra.data.bound import POSITIONS, Arrange, Census, HeldView, ResidentView
+from fedra.data.clients import Clients
+from fedra.data.columns import Records
+from fedra.data.values import Value
+from fedra.errors import CohortError, DataError
+from fedra.executors.context import current_call
+from fedra.executors.sites import Deferred, Operand, Site, on_each
+from fedra.planner.exchanges import Bundle
+from fedra.planner.plans import COHORT
+
+ClientPart = Clients | ResidentView | HeldView
+
+
+@attrs.frozen
+class Placement:
+    """Where the clients of a call are.
+
+    Attributes:
+        operands: For each site that has clients, the value of each bundle there.
+        order: For the clients in the order of their sites, their places in the cohort.
+    """
+
+    operands: dict[Site, dict[Bundle, Operand]]
+    order: np.ndarray | None = None
+
+
+async def place(parts: Mapping[Bundle, ClientPart], sites: Sequence[Site]) -> Placement:
+    if any(isinstance(part, HeldView) for part in parts.values()):
+        return await _place_held(parts, sites)
+    supplied = {bundle: part for bundle, part in parts.items() if not isinstance(part, HeldView)}
+    return _place_supplied(supplied or {COHORT: _bare_cohort()}, sites)
+
+
+def _bare_cohort() -> Clients:
+    count = current_call().num_clients
+    if count is None:
+        raise CohortError(
+            "No argument shows how many clients there are. "
+            "Pass num_clients to the runtime, as in `with fd.local(num_clients=10):`."
+        )
+    return Clients.numbered(Records(count, ()))
+
+
+def _place_supplied(
+    parts: Mapping[Bundle, Clients | ResidentView], sites: Sequence[Site]
+) -> Placement:
+    residents = [part for part in parts.values() if isinstance(part, ResidentView)]
+    _require_same_counts([len(part) for part in parts.values()])
+    ids = (residents or list(parts.values()))[0].ids
+    if not all(np.array_equal(view.ids, ids) for view in residents):
+        raise CohortError("The arguments have different clients. Choose the same ones from each.")
+
+    def stays(part: Clients | ResidentView) -> bool:
+        """Whether the sites can keep all of the base, with room to spare for the rest."""
+        return isinstance(part, ResidentView) and all(
+            site.room is None or 2 * part.base.size <= site.room * len(sites) for site in sites
+        )
+
+    if leader := next(filter(stays, residents), None):
+        owners = [cut.stop for cut, _ in leader.base.shares(len(sites))]
+        site_of = np.searchsorted(owners, leader.positions, side="right")
+        shares = [np.flatnonzero(site_of == index) for index in range(len(sites))]
+    else:
+        costs = sum(_resolved(part).records.costs() for part in parts.values())
+        shares = [
+            np.arange(cut.start, cut.stop)
+            for cut in arrays.balanced_cuts(np.asarray(costs), len(sites))
+        ]
+
+    def operand(bundle: Bundle, part: Clients | ResidentView, index: int) -> Operand:
+        if isinstance(part, ResidentView) and stays(part):
+            cut, base = part.base.shares(len(sites))[index]
+            positions = part.positions[shares[index]]
+            if ((cut.start <= positions) & (positions < cut.stop)).all():
+                view = Arrange(base.type_signature, part.arrangement, part.member)
+                return Deferred(view, [base, Value(POSITIONS, [positions - cut.start])])
+        return Value(bundle.type, [Clients(ids, _resolved(part).records).take(shares[index])])
+
+    used = [index for index, share in enumerate(shares) if len(share)] or [0]
+    operands = {sites[i]: {b: operand(b, part, i) for b, part in parts.items()} for i in used}
+    return Placement(operands, np.concatenate(shares) if len(used) > 1 else None)
+
+
+def _resolved(part: Clients | ResidentView) -> Clients:
+    return part.resolve() if isinstance(part, ResidentView) else part
+
+
+def _require_same_counts(counts: Sequence[int]) -> None:
+    if len(set(counts)) > 1:
+        listed = " and ".join(map(str, dict.fromkeys(counts)))
+        raise CohortError(f"The arguments have {listed} clients. Give each the same clients.")
+
+
+async def _place_held(parts: Mapping[Bundle, ClientPart], sites: Sequence[Site]) -> Placement:
+    operands: dict[Site, dict[Bundle, Operand]] = {site: {} for site in sites}
+    listed = {}
+    for bundle, part in parts.items():
+        if isinstance(part, ResidentView):
+            raise CohortError(
+                "Held data and ClientData have different clients, so they cannot be mixed."
+            )
+        if isinstance(part, Clients):
+            listed[bundle] = part
+            continue
+        name, choices = part.name, await _local_choices(part, sites)
+        for site in sites:
+            view = attrs.evolve(part.view, choices=choices[site])
+            operands[site][bundle] = Deferred(attrs.evolve(part, view=view))
+    if listed:
+        counts = [count for count, _ in await _census(name, choices, None)]
+        _require_same_counts([sum(counts), *map(len, listed.values())])
+        offsets = arrays.offsets_of(counts)
+        for site, start, stop in zip(sites, offsets, offsets[1:], strict=False):
+            operands[site] |= {
+                b: Value(b.type, [part.take(slice(start, stop))]) for b, part in listed.items()
+            }
+    return Placement(operands)
+
+
+async def _local_choices(
+    held: HeldView, sites: Sequence[Site]
+) -> dict[Site, tuple[views.Choice, ...]]:
+    """Turns choices among all the workers' clients into one for each worker among its own."""
+    local: dict[Site, tuple[views.Choice, ...]] = dict.fromkeys(sites, ())
+    for choice in held.view.choices:
+        own: list[views.Choice] = [choice] * len(sites)
+        if not isinstance(choice, views.PoissonSample):
+            marks = [found for _, found in await _census(held.name, local, choice)]
+            if isinstance(choice, views.Sample):
+                own = [
+                    views.Sample(count, choice.seed) for count in _split_sample(choice.count, marks)
+                ]
+            elif not current_call().recorder.left_out:
+                _require_all_found(choice, marks)
+        local = {site: (*local[site], made) for site, made in zip(sites, own, strict=True)}
+    return local
+
+
+def _split_sample(count: int, draws: Sequence[np.ndarray]) -> list[int]:
+    owners = np.repeat(np.arange(len(draws)), list(map(len, draws)))
+    if len(owners) < count and not current_call().recorder.left_out:
+        raise DataError(f"Cannot sample {count} clients from {len(owners)}.")
+    lowest = np.argsort(np.concatenate(draws), kind="stable")[:count]
+    return list(np.bincount(owners[lowest], minlength=len(draws)).tolist())
+
+
+def _require_all_found(subset: views.Subset, found: Sequence[np.ndarray]) -> None:
+    absent = np.setdiff1d(np.arange(len(subset.ids), dtype=np.uint64), np.concatenate(found))
+    if len(absent):
+        raise DataError(f"No worker has a client with the id {subset.ids[absent[0]]!r}.")
+
+
+async def _census(
+    name: str,
+    choices: Mapping[Site, tuple[views.Choice, ...]],
+    pending: views.Sample | views.Subset | None,
+) -> list[tuple[int, np.ndarray]]:
+    async def ask(site: Site) -> tuple[int, np.ndarray]:
+        answer = await site.call(Census(name, choices[site], pending), None)
+        count, marks = (await answer.compute()).parts
+        return int(count), marks
+
+    return await on_each(list(choices), ask)

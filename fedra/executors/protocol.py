@@ -1,0 +1,66 @@
+"""The protocol that every executor offers, and that those which wrap another consume."""
+
+from collections.abc import Sequence
+from typing import Protocol, runtime_checkable
+
+from fedra.data.bound import Arrange, Census, HeldView
+from fedra.data.values import Value
+from fedra.errors import TypeCheckError
+from fedra.ir import requirements
+from fedra.ir.leaf import Leaf
+from fedra.ir.program import Program
+from fedra.planner.stages import Stage
+from fedra.types import StructType, Type
+
+# Each of these has a `type_signature` and a `digest`.
+Callee = Leaf | Program | Stage | Arrange | HeldView | Census
+
+
+class Handle(Protocol):
+    """A value, a function or a pending result inside one executor."""
+
+    @property
+    def type_signature(self) -> Type: ...
+
+    async def compute(self) -> Value:
+        """Does whatever work is still needed. Cancelling it stops work that nobody else awaits."""
+
+    def release(self) -> None:
+        """Gives the handle up. Handles that were made from it stay valid."""
+
+
+@runtime_checkable
+class Executor(Protocol):
+    """Creating a handle is cheap: work, and failure, may be put off until `compute`."""
+
+    async def create_value(self, value: Value | Callee) -> Handle: ...
+
+    async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle: ...
+
+    async def create_struct(
+        self, elements: Sequence[Handle], names: Sequence[str | None] | None = None
+    ) -> Handle: ...
+
+    async def create_selection(self, source: Handle, index: int) -> Handle: ...
+
+    async def close(self) -> None:
+        """Frees everything, and closes the executors that this one wraps."""
+
+
+def call_type(function: Handle, argument: Handle | None) -> Type:
+    given = None if argument is None else argument.type_signature
+    return requirements.application(function.type_signature, given, "function")
+
+
+def struct_type(elements: Sequence[Handle], names: Sequence[str | None] | None) -> StructType:
+    names = [None] * len(elements) if names is None else names
+    if len(names) != len(elements):
+        raise TypeCheckError("Each element of a struct needs one name, or None.")
+    return StructType(zip(names, (element.type_signature for element in elements), strict=True))
+
+
+def selection_type(source: Handle, index: int) -> Type:
+    struct = source.type_signature
+    if not (isinstance(struct, StructType) and 0 <= index < len(struct.children)):
+        raise TypeCheckError(f"{struct} has no element {index}.")
+    return struct.children[index]

@@ -1,0 +1,1 @@
+"""Executors across a network: the driver's end, the worker's end, and the stream between."""

@@ -1,0 +1,139 @@
+"""Sends messages with buffers of any size over a stream of small frames."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import AsyncIterator, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+import grpc
+import numpy as np
+from google.protobuf.message import DecodeError, Message
+
+from fedra.data import arrays
+from fedra.errors import FormatError, RefusedError, WorkerLostError
+from fedra.executors import tasks
+from fedra.serialization import worker_pb2 as pb
+from fedra.serialization.buffers import Buffer
+
+CHUNK_BYTES = 2**20
+DEFAULT_MAX_MESSAGE_BYTES = 2**32
+# The sizes of a message's buffers must fit in its first frame, beside a chunk.
+MAX_FRAME_BYTES = 4 * CHUNK_BYTES
+
+MessageT = TypeVar("MessageT", bound=Message)
+
+# What gRPC raises on a stream that is over.
+_BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+class Stream(Protocol):
+    """Either end of a gRPC call that streams serialized frames both ways."""
+
+    async def read(self) -> Any: ...
+    async def write(self, frame: bytes, /) -> None: ...
+
+
+class Link:
+    """Messages leave whole and in order, even if whoever sent them is cancelled."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._outbox: asyncio.Queue[Sequence[Buffer]] = asyncio.Queue()
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def over(cls, stream: Stream) -> AsyncIterator["Link"]:
+        link = cls(stream)
+        writer = asyncio.create_task(link._write_forever())
+        try:
+            yield link
+        finally:
+            await tasks.cancel([writer])
+
+    def send(self, message: Message, buffers: Sequence[Buffer] = ()) -> int:
+        """Queues a message, and gives its size."""
+        pieces = [*buffers, message.SerializeToString()]
+        self._outbox.put_nowait(pieces)
+        return sum(map(len, pieces))
+
+    async def flush(self, patience: float) -> None:
+        """Waits until all that is queued has left, or for `patience` seconds."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(patience):
+                await self._outbox.join()
+
+    async def receive(self, kind: type[MessageT], max_bytes: int) -> tuple[MessageT, list[Buffer]]:
+        first = await self._read()
+        sizes, chunk = list(first.sizes), memoryview(first.data)
+        if not sizes:
+            raise _out_of_step()
+        if sum(sizes) > max_bytes:
+            raise too_large(sum(sizes), max_bytes)
+        buffers: list[Buffer] = []
+        for size in sizes:
+            buffer, filled = arrays.allocate([size], np.dtype(np.uint8)).data, 0
+            while filled < size:
+                chunk = chunk or memoryview((await self._read()).data)
+                count = min(len(chunk), size - filled)
+                buffer[filled : filled + count] = chunk[:count]
+                chunk, filled = chunk[count:], filled + count
+            buffers.append(buffer)
+        if chunk:
+            raise _out_of_step()
+        return _parse(kind, bytes(buffers.pop())), buffers
+
+    async def _read(self) -> pb.Frame:
+        try:
+            frame = await self._stream.read()
+        except _BROKEN as error:
+            details = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+            raise WorkerLostError(f"The connection failed: {details}") from None
+        if frame is grpc.aio.EOF:
+            raise WorkerLostError("The other end closed the connection.")
+        return _parse(pb.Frame, frame)
+
+    async def _write_forever(self) -> None:
+        while True:
+            pieces = await self._outbox.get()
+            with contextlib.suppress(*_BROKEN):  # The reader finds out too, and reports it.
+                for frame in _frames(pieces):
+                    await self._stream.write(frame)
+            del pieces
+            self._outbox.task_done()
+
+
+def too_large(size: int, limit: int) -> RefusedError:
+    return RefusedError(
+        f"A message of {size:,} bytes is over the limit of {limit:,}. "
+        "Send less, or raise the worker's --max-message-size."
+    )
+
+
+def _frames(pieces: Sequence[Buffer]) -> Iterator[bytes]:
+    sizes = itertools.chain([list(map(len, pieces))], itertools.repeat(None))
+    for chunk in _chunks(pieces):
+        yield pb.Frame(sizes=next(sizes), data=chunk).SerializeToString()
+
+
+def _chunks(pieces: Sequence[Buffer]) -> Iterator[bytes]:
+    """The pieces, laid end to end and cut again. There is always a first chunk."""
+    parts, room = [], CHUNK_BYTES
+    for rest in map(memoryview, pieces):
+        while len(rest) > room:
+            yield b"".join([*parts, rest[:room]])
+            rest, parts, room = rest[room:], [], CHUNK_BYTES
+        parts.append(rest)
+        room -= len(rest)
+    yield b"".join(parts)
+
+
+def _parse(kind: type[MessageT], data: bytes) -> MessageT:
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise _out_of_step() from None
+
+
+def _out_of_step() -> FormatError:
+    return FormatError("The other end does not follow Fedra's protocol.")

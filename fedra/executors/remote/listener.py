@@ -1,0 +1,110 @@
+"""The fleet of a driver that listens, which workers join by dialling it."""
+
+import bisect
+import logging
+import time
+from collections.abc import Callable, Collection, Mapping
+
+from fedra.errors import FedraError, RefusedError, WorkerError
+from fedra.executors.context import current_call
+from fedra.executors.fleet import Fleet, Member
+from fedra.executors.remote import greeting, transport
+from fedra.executors.remote.addresses import Address
+from fedra.executors.remote.connections import WorkerConnection
+from fedra.executors.remote.credentials import Credentials
+from fedra.executors.remote.link import Link
+from fedra.serialization import worker_pb2 as pb
+
+LONGEST_REDIAL_PAUSE = 2.0
+# By then, every worker that was running when the driver started has had its turn.
+_SETTLING_SECONDS = LONGEST_REDIAL_PAUSE + 1
+
+_log = logging.getLogger("fedra.driver")
+
+
+class ListeningFleet(Fleet):
+    """Members are in the order of their names, and stay members when they are lost.
+
+    Args:
+        roster: The names of the workers to admit and wait for, or None to admit any.
+        enlist: Builds the executors over a new connection.
+    """
+
+    address: Address
+
+    def __init__(
+        self, roster: Collection[str] | None, enlist: Callable[[WorkerConnection], Member]
+    ) -> None:
+        super().__init__([])
+        self._is_open_to_any = roster is None
+        self._enlist = enlist
+        self._connections: dict[str, WorkerConnection] = {}
+        for name in roster or ():
+            self._connection(name)
+
+    async def start(
+        self, address: Address, credentials: Credentials | None, timeout: float
+    ) -> None:
+        self._is_secure, self._timeout = credentials is not None, timeout
+        self._server, self.address = transport.server_at(address, credentials, timeout)
+        transport.add_service(self._server, "driver", self._accept)
+        await self._server.start()
+        self._settled_at = time.monotonic() + min(_SETTLING_SECONDS, timeout / 2)
+
+    async def close(self) -> None:
+        await self._server.stop(None)
+        await super().close()
+
+    async def _accept(self, context: transport.Context) -> None:
+        async with Link.over(context) as link:
+            try:
+                worker = await greeting.listen_for_hello(
+                    link,
+                    context,
+                    "worker",
+                    must_be_certified=self._is_secure,
+                    timeout=self._timeout,
+                )
+                connection = self._admit(worker)
+            except FedraError as error:
+                _log.warning("Refused the worker at %s. %s", context.peer(), error.message)
+                await greeting.refuse(link, error.message)
+                return
+            link.send(greeting.hello())
+            await connection.converse(link, worker)
+
+    def _admit(self, worker: pb.Hello) -> WorkerConnection:
+        if not worker.name:
+            raise RefusedError("A worker that dials needs a name. Give it --name.")
+        if not self._is_open_to_any and worker.name not in self._connections:
+            raise RefusedError(f"The driver does not expect a worker named {worker.name}.")
+        connection = self._connection(worker.name)
+        if connection.is_open:
+            raise RefusedError(f"A worker named {worker.name} is connected already.")
+        return connection
+
+    def _connection(self, name: str) -> WorkerConnection:
+        if name not in self._connections:
+            self._connections[name] = WorkerConnection(name)
+            bisect.insort(
+                self.members, self._enlist(self._connections[name]), key=lambda m: m.connection.name
+            )
+        return self._connections[name]
+
+    def _may_grow(self) -> bool:
+        return self._is_open_to_any
+
+    def _is_settled(self) -> bool:
+        if self._is_open_to_any:
+            return time.monotonic() >= self._settled_at
+        return time.monotonic() >= self._settled_at or all(
+            m.connection.instance for m in self.members
+        )
+
+    def _shortfall(self, problems: Mapping[Member, FedraError], needs_all: bool) -> FedraError:
+        if self.members:
+            return super()._shortfall(problems, needs_all)
+        return WorkerError(
+            f"No worker connected within {current_call().timeout:g} s. "
+            f"Start one with: fedra worker --connect {self.address}"
+        )

@@ -1,0 +1,248 @@
+"""The worker's end of one session, which applies a driver's operations to an executor."""
+
+import asyncio
+import itertools
+import logging
+import time
+
+import attrs
+
+from fedra.errors import ExecutionError, FedraError, FormatError, RefusedError, WorkerLostError
+from fedra.executors import tasks
+from fedra.executors.context import Recorder, call_context
+from fedra.executors.protocol import Executor, Handle
+from fedra.executors.remote.link import DEFAULT_MAX_MESSAGE_BYTES, Link, too_large
+from fedra.ir.program import Function
+from fedra.serialization import worker_pb2 as pb
+from fedra.serialization.buffers import Buffers
+from fedra.serialization.failures import encode_error
+from fedra.serialization.programs import decode_definition
+from fedra.serialization.types import decode_names
+from fedra.serialization.values import decode_value, encode_value
+from fedra.serialization.views import decode_view
+
+_log = logging.getLogger("fedra.worker")
+
+
+@attrs.define
+class Allowance:
+    """What all the sessions of a worker may use, and how much of it they do."""
+
+    max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES
+    max_handles: int = 100_000
+    max_bytes: int = 2**34
+    used_bytes: int = 0
+
+    def take(self, size: int) -> None:
+        if self.used_bytes + size > self.max_bytes:
+            raise RefusedError(
+                f"A value of {size:,} bytes would take what drivers keep here over the limit of "
+                f"{self.max_bytes:,}. Send less, or raise the worker's --max-memory."
+            )
+        self.used_bytes += size
+
+
+@attrs.define(eq=False)
+class _Entry:
+    """Its bytes count for as long as the driver has it, or anything that was made from it."""
+
+    handle: Handle
+    size: int
+    parents: list["_Entry"]
+    function: Function | None = None
+    references: int = 1
+
+
+class Service:
+    """Owns the session's handles, so that no other can name them, and frees them when it ends."""
+
+    def __init__(self, link: Link, executor: Executor, allowance: Allowance) -> None:
+        self.last_active = time.monotonic()
+        self._link = link
+        self._executor = executor
+        self._allowance = allowance
+        self._entries: dict[int, _Entry | FedraError] = {}
+        self._live_count = 0
+        self._computing: dict[int, asyncio.Task[None]] = {}
+
+    @property
+    def handle_count(self) -> int:
+        return len(self._entries)
+
+    @property
+    def running_count(self) -> int:
+        return len(self._computing)
+
+    async def run(self) -> None:
+        """Returns when the driver goes, or breaks the protocol or a limit."""
+        try:
+            while True:
+                await self._serve_request()
+        except WorkerLostError:
+            pass
+        except FedraError as error:
+            _log.warning("Ended a session. %s", error.message)
+            self._link.send(pb.Reply(farewell=encode_error(error)))
+            await self._link.flush(patience=1)
+        finally:
+            for number in list(self._entries):
+                self._release(number)
+            await tasks.cancel(self._computing.values())
+
+    def announce_draining(self) -> None:
+        self._link.send(pb.Reply(draining=pb.Operation.Plain()))
+
+    async def flush(self, patience: float) -> None:
+        await self._link.flush(patience)
+
+    async def _serve_request(self) -> None:
+        request, buffers = await self._link.receive(pb.Request, self._allowance.max_message_bytes)
+        remaining = iter(buffers)
+        for operation in request.operations:
+            self.last_active = time.monotonic()
+            await self._apply(operation, Buffers(itertools.islice(remaining, operation.buffers)))
+
+    async def _apply(self, operation: pb.Operation, buffers: Buffers) -> None:
+        kind, number = operation.WhichOneof("kind"), operation.id
+        if kind == "release":
+            self._release(number)
+        elif kind == "cancel":
+            await tasks.cancel(filter(None, [self._computing.get(number)]))
+        elif number in (self._computing if kind == "compute" else self._entries):
+            raise FormatError("The driver used an id twice.")
+        elif (
+            max(self._live_count, len(self._entries)) + len(self._computing)
+            >= self._allowance.max_handles
+        ):
+            raise RefusedError(
+                f"A session may have {self._allowance.max_handles:,} handles at a time. "
+                "Make fewer calls at once, or raise the worker's --max-handles."
+            )
+        elif kind == "compute":
+            self._start(number, operation.compute)
+        else:
+            try:
+                self._entries[number] = await self._create(operation, buffers)
+            except Exception as error:
+                # Without its traceback, which would keep the refused value alive.
+                self._entries[number] = _reportable(error).with_traceback(None)
+
+    async def _create(self, operation: pb.Operation, buffers: Buffers) -> _Entry:
+        parents = [self._entry(number) for number in _operands(operation)]
+        size = buffers.size + operation.ByteSize()
+        self._allowance.take(size)
+        try:
+            handle, function = await self._handle(operation, buffers, parents)
+        except BaseException:
+            self._allowance.used_bytes -= size
+            raise
+        for parent in parents:
+            parent.references += 1
+        self._live_count += 1
+        return _Entry(handle, size, parents, function)
+
+    async def _handle(
+        self, operation: pb.Operation, buffers: Buffers, parents: list[_Entry]
+    ) -> tuple[Handle, Function | None]:
+        executor, handles = self._executor, [parent.handle for parent in parents]
+        match operation.WhichOneof("kind"):
+            case "value":
+                return await executor.create_value(decode_value(operation.value, buffers)), None
+            case "definition":
+                function = await asyncio.to_thread(decode_definition, operation.definition, buffers)
+                return await executor.create_value(function), function
+            case "stage" if parents[0].function is not None:
+                stages = (await tasks.planned(parents[0].function)).stages
+                if operation.stage.index < len(stages):
+                    return await executor.create_value(stages[operation.stage.index]), None
+            case "view":
+                return await executor.create_value(decode_view(operation.view)), None
+            case "call":
+                return await executor.create_call(*handles), None
+            case "struct":
+                return await executor.create_struct(
+                    handles, decode_names(operation.struct.names)
+                ), None
+            case "selection":
+                return await executor.create_selection(handles[0], operation.selection.index), None
+        raise FormatError("The worker does not understand an operation. Are the versions the same?")
+
+    def _entry(self, number: int) -> _Entry:
+        entry = self._entries.get(number) or RefusedError(f"This session has no handle {number}.")
+        if isinstance(entry, FedraError):
+            raise entry
+        return entry
+
+    def _release(self, number: int) -> None:
+        if isinstance(entry := self._entries.pop(number, None), _Entry):
+            self._unreference(entry)
+
+    def _unreference(self, entry: _Entry) -> None:
+        pending = [entry]
+        while pending:
+            entry = pending.pop()
+            entry.references -= 1
+            if not entry.references:
+                entry.handle.release()
+                self._allowance.used_bytes -= entry.size
+                self._live_count -= 1
+                pending += entry.parents
+
+    def _start(self, number: int, handle: int) -> None:
+        try:
+            entry = self._entry(handle)
+        except FedraError as error:
+            self._link.send(pb.Reply(id=number, error=encode_error(error)))
+            return
+
+        def finished(_: asyncio.Task[None]) -> None:
+            del self._computing[number]
+            self._unreference(entry)
+            self.last_active = time.monotonic()
+
+        entry.references += 1
+        self._computing[number] = asyncio.create_task(self._compute(number, entry.handle))
+        self._computing[number].add_done_callback(finished)
+
+    async def _compute(self, number: int, handle: Handle) -> None:
+        buffers, limit = Buffers(), self._allowance.max_message_bytes
+        with call_context(recorder=Recorder()) as call:
+            try:
+                reply = pb.Reply(id=number, value=encode_value(await handle.compute(), buffers))
+                _add_report(reply, call.recorder)
+                if (size := buffers.size + reply.ByteSize()) > limit:
+                    raise too_large(size, limit)
+            except Exception as error:
+                reply, buffers = (
+                    pb.Reply(id=number, error=encode_error(_reportable(error))),
+                    Buffers(),
+                )
+        self._link.send(reply, buffers.items)
+
+
+def _operands(operation: pb.Operation) -> list[int]:
+    match operation.WhichOneof("kind"):
+        case "stage":
+            return [operation.stage.definition]
+        case "call":
+            call = operation.call
+            return [call.function, call.argument] if call.HasField("argument") else [call.function]
+        case "struct":
+            return list(operation.struct.elements)
+        case "selection":
+            return [operation.selection.source]
+    return []
+
+
+def _add_report(reply: pb.Reply, recorder: Recorder) -> None:
+    reply.cache_hits = sum(counts["cache_hits"] for counts in recorder.counts.values())
+    for stage in recorder.stages:
+        reply.stages.add(**attrs.asdict(stage, filter=attrs.filters.exclude("worker")))
+
+
+def _reportable(error: Exception) -> FedraError:
+    """An error that nobody foresaw may quote anything, so its text stays here."""
+    if isinstance(error, FedraError):
+        return error
+    _log.error("An operation failed unexpectedly.", exc_info=error)
+    return ExecutionError(f"The worker met an unexpected {type(error).__name__}. Its log has more.")

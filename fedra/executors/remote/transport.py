@@ -1,0 +1,96 @@
+"""gRPC channels and servers, as both ends set them up."""
+
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import attrs
+import grpc
+
+from fedra.errors import WorkerError
+from fedra.executors.remote.addresses import Address
+from fedra.executors.remote.credentials import Credentials, Role, dns_name, name_among
+from fedra.executors.remote.link import MAX_FRAME_BYTES
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def service_of(role: Role) -> str:
+    return f"fedra.v1.{role.capitalize()}"
+
+
+@contextlib.asynccontextmanager
+async def channel_to(
+    address: Address, role: Role, credentials: Credentials | None, timeout: float
+) -> AsyncIterator[tuple[grpc.aio.Channel, str | None]]:
+    """A channel to a party of the given role, and the name that its certificate proves."""
+    options = [
+        *_options(timeout),
+        ("grpc.enable_http_proxy", 0),
+        # A shared subchannel would remember its failures, and back off for up to minutes.
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+    target, name = f"dns:///{address}", None
+    if credentials is None:
+        channel = grpc.aio.insecure_channel(target, options)
+    else:
+        name = await credentials.name_at(address, role)
+        options.append(("grpc.ssl_target_name_override", dns_name(name, role)))
+        channel = grpc.aio.secure_channel(target, credentials.for_channel(), options)
+    async with channel:
+        yield channel, name
+
+
+def server_at(
+    address: Address, credentials: Credentials | None, timeout: float, *, is_mutual: bool = True
+) -> tuple[grpc.aio.Server, Address]:
+    """A server that is not started yet, and the address that it got."""
+    # With port reuse, two workers could share a port unnoticed.
+    server = grpc.aio.server(options=[*_options(timeout), ("grpc.so_reuseport", 0)])
+    try:
+        if credentials is None:
+            port = server.add_insecure_port(str(address))
+        else:
+            port = server.add_secure_port(str(address), credentials.for_server(is_mutual=is_mutual))
+    except RuntimeError:
+        raise WorkerError(
+            f"Cannot listen on {address}: the port is taken, or the host is not this machine."
+        ) from None
+    return server, attrs.evolve(address, port=port)
+
+
+def add_service(
+    server: grpc.aio.Server,
+    role: Role,
+    session: Callable[[Context], Awaitable[None]],
+    **methods: Any,
+) -> None:
+    async def handle(_: Any, context: Context) -> None:
+        await session(context)
+
+    handlers = {"Session": grpc.stream_stream_rpc_method_handler(handle), **methods}
+    server.add_generic_rpc_handlers(
+        [grpc.method_handlers_generic_handler(service_of(role), handlers)]
+    )
+
+
+def certified_name(context: Context, role: Role) -> str | None:
+    """The caller's name, if it has shown a certificate for that role."""
+    names = context.auth_context().get("x509_subject_alternative_name", ())
+    return name_among((name.decode(errors="replace") for name in names), role)
+
+
+def _options(timeout: float) -> list[tuple[str, Any]]:
+    # gRPC answers pings on threads of its own, so they show that a peer lives however busy it is.
+    interval, patience = (
+        min(max(int(1000 * timeout * share), 50), 2**30) for share in (0.25, 0.75)
+    )
+    return [
+        ("grpc.keepalive_time_ms", interval),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+        ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+    ]

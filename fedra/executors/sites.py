@@ -1,0 +1,98 @@
+"""One executor as one attempt at a call uses it."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TypeVar
+
+import attrs
+
+from fedra.data.values import Value
+from fedra.errors import FedraError, WorkerError, WorkerLostError
+from fedra.executors.context import call_context, current_call
+from fedra.executors.protocol import Callee, Executor, Handle
+from fedra.executors.tasks import concurrently
+
+T = TypeVar("T")
+
+
+@attrs.frozen
+class Deferred:
+    """A call that a site makes to get a value, such as a view of data that is there already."""
+
+    function: Callee
+    arguments: Sequence[Value] = ()
+
+
+Operand = Value | Deferred | Handle
+
+
+@attrs.define(eq=False)
+class Site:
+    """Owns every handle that it makes, until `release`."""
+
+    name: str
+    executor: Executor
+    room: int | None = None
+    _handles: list[Handle] = attrs.field(factory=list)
+
+    async def call(self, function: Callee, argument: Operand | Sequence[Operand] | None) -> Handle:
+        """A sequence of operands is passed as a struct."""
+        callee = await self._own(self.executor.create_value(function))
+        return await self._own(
+            self.executor.create_call(
+                callee, None if argument is None else await self.embed(argument)
+            )
+        )
+
+    async def embed(self, operand: Operand | Sequence[Operand]) -> Handle:
+        if isinstance(operand, Value):
+            return await self._own(self.executor.create_value(operand))
+        if isinstance(operand, Deferred):
+            return await self.call(operand.function, operand.arguments or None)
+        if isinstance(operand, Sequence):
+            return await self._own(
+                self.executor.create_struct([await self.embed(e) for e in operand])
+            )
+        return operand
+
+    async def select(self, source: Handle, index: int) -> Handle:
+        return await self._own(self.executor.create_selection(source, index))
+
+    def release(self) -> None:
+        while self._handles:
+            self._handles.pop().release()
+
+    async def _own(self, creation: Awaitable[Handle]) -> Handle:
+        self._handles.append(await creation)
+        return self._handles[-1]
+
+
+class Dropout(Exception):
+    """Sites failed, through no fault of the computation."""
+
+    def __init__(self, problems: dict[Site, WorkerError]) -> None:
+        self.problems = problems
+
+
+async def on_each(sites: Sequence[Site], work: Callable[[Site], Awaitable[T]]) -> list[T]:
+    """One exchange with several sites at once."""
+    late_after = current_call().late_after
+    pending = set(sites)
+
+    async def at(site: Site) -> T:
+        with call_context(worker=site.name):
+            try:
+                result = await work(site)
+            except WorkerLostError as error:
+                raise Dropout({site: error}) from None
+            except FedraError as error:
+                raise error.at(worker=site.name) from None
+        pending.discard(site)
+        return result
+
+    try:
+        async with asyncio.timeout(late_after):
+            return await concurrently(map(at, sites))
+    except TimeoutError:
+        late = WorkerError(f"It was late: it took over {late_after:g} s (late_after).")
+        raise Dropout(dict.fromkeys(pending, late)) from None

@@ -1,0 +1,1 @@
+"""The intermediate representation: programs, their leaves, and the operators between them."""

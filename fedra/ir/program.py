@@ -1,0 +1,107 @@
+"""Programs: flat, typed lists of equations in single-assignment form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+
+from fedra.data.digests import digest_of
+from fedra.errors import TypeCheckError
+from fedra.ir.leaf import Leaf
+from fedra.lazy import cached_property
+from fedra.types import FunctionType, Type
+
+MAX_NESTING = 32
+
+
+@attrs.frozen(eq=False)
+class Equation:
+    """Defines one variable, whose number is the equation's position in its program.
+
+    Attributes:
+        operator: A key of `fedra.ir.operators.OPERATORS`.
+        attribute: What the operator needs to know besides its operands, if anything.
+        operands: The numbers of earlier variables.
+        type: What the operator's typing rule gives.
+    """
+
+    operator: str
+    attribute: Any
+    operands: tuple[int, ...]
+    type: Type
+
+    @property
+    def attribute_key(self) -> str:
+        """Text that identifies the attribute."""
+        return (
+            ""
+            if self.attribute is None
+            else getattr(self.attribute, "digest", None) or str(self.attribute)
+        )
+
+
+@attrs.frozen(slots=False, eq=False, repr=False)
+class Program:
+    """A function made of equations. At most one is a `parameter`; any number are `capture`s."""
+
+    name: str
+    equations: tuple[Equation, ...] = attrs.field(converter=tuple)
+    result: int
+
+    def __attrs_post_init__(self) -> None:
+        if not 0 <= self.result < len(self.equations) or len(self._types_of("parameter")) > 1:
+            raise TypeCheckError(f"{self.name} needs one result and at most one parameter.")
+        if self.type_signature.result.contains(FunctionType):
+            raise TypeCheckError(f"{self.name} returns a function. Return what calling it gives.")
+        if self.nesting > MAX_NESTING:
+            raise TypeCheckError(f"Functions may be nested at most {MAX_NESTING} deep.")
+
+    @cached_property
+    def type_signature(self) -> FunctionType:
+        parameter = next(iter(self._types_of("parameter")), None)
+        return FunctionType(parameter, self.equations[self.result].type)
+
+    @cached_property
+    def capture_types(self) -> tuple[Type, ...]:
+        return self._types_of("capture")
+
+    @cached_property
+    def functions(self) -> tuple[Function, ...]:
+        """The functions that the equations name."""
+        return tuple(e.attribute for e in self.equations if e.operator == "function")
+
+    @cached_property
+    def nesting(self) -> int:
+        return 1 + max((f.nesting for f in self.functions if isinstance(f, Program)), default=0)
+
+    @cached_property
+    def digest(self) -> str:
+        equations = (
+            text for e in self.equations for text in (e.operator, e.attribute_key, str(e.operands))
+        )
+        return digest_of("program", self.name, str(self.result), *equations)
+
+    def _types_of(self, operator: str) -> tuple[Type, ...]:
+        return tuple(equation.type for equation in self.equations if equation.operator == operator)
+
+    def __repr__(self) -> str:
+        return f"<program {self.name}: {self.type_signature}>"
+
+
+Function = Leaf | Program
+
+
+def functions_in(root: Function) -> list[Function]:
+    """Each distinct function that `root` is built from, after those it needs; `root` is last."""
+    seen: set[str] = set()
+
+    def visit(function: Function) -> Iterator[Function]:
+        if function.digest not in seen:
+            seen.add(function.digest)
+            for inner in function.functions if isinstance(function, Program) else ():
+                yield from visit(inner)
+            yield function
+
+    return list(visit(root))

@@ -1,0 +1,130 @@
+"""What operators require of their operands, and the errors when they do not get it."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from fedra.errors import TypeCheckError
+from fedra.ir.leaf import require_local_data
+from fedra.types import (
+    CLIENTS,
+    SERVER,
+    FederatedType,
+    FunctionType,
+    Placement,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    dtypes,
+)
+from fedra.types.relations import require_assignable
+
+_HOW_TO_MOVE = {
+    (None, CLIENTS): "Place it with federated_value.",
+    (None, SERVER): "Place it with federated_value.",
+    (SERVER, CLIENTS): "Send it there with federated_broadcast.",
+    (CLIENTS, SERVER): "Aggregate it first, for example with federated_sum.",
+    (SERVER, SERVER): "There is one server: write the type without braces.",
+}
+
+
+def member_at(placement: Placement, type_: Type, what: str) -> Type:
+    actual = type_.placement if isinstance(type_, FederatedType) else None
+    is_there = isinstance(type_, FederatedType) and (type_.all_equal or type_.is_per_client)
+    if actual is placement and is_there:
+        return type_.children[0]
+    raise TypeCheckError(
+        f"The {what} must be at {placement}, but is {type_}. {_HOW_TO_MOVE[actual, placement]}"
+    )
+
+
+def placements_in(type_: Type) -> set[Placement]:
+    if isinstance(type_, FederatedType):
+        return {type_.placement}
+    return (
+        set().union(*map(placements_in, type_.children)) if isinstance(type_, StructType) else set()
+    )
+
+
+def one_placement(type_: Type) -> Placement:
+    placements = placements_in(type_)
+    if not placements:
+        raise TypeCheckError(f"The value must be placed, but is {type_}. Use federated_value.")
+    if len(placements) > 1:
+        raise TypeCheckError(
+            f"The parts of {type_} are in different places. "
+            "Send those at the server to the clients with federated_broadcast."
+        )
+    return placements.pop()
+
+
+def placed_like(model: Type, member: Type) -> Type:
+    return model.with_member(member) if isinstance(model, FederatedType) else member
+
+
+def element_of(type_: Type) -> Type:
+    if not isinstance(type_, SequenceType):
+        raise TypeCheckError(f"The value must be a sequence, but is {type_}.")
+    return type_.element
+
+
+def tensors(
+    type_: Type, accepts: Callable[[np.dtype], bool], kind: str, static: bool = True
+) -> None:
+    for atom in type_.atoms:
+        part = "" if atom is type_ else f", which has {atom}"
+        if not (isinstance(atom, TensorType) and accepts(atom.dtype)):
+            raise TypeCheckError(f"The value must hold only {kind}, but is {type_}{part}.")
+        if static and atom.static_shape is None:
+            raise TypeCheckError(
+                f"The value must have a known shape, but is {type_}{part}. "
+                "Declare the shape, or fix it in a leaf with tf.ensure_shape."
+            )
+
+
+def application(function: Type, argument: Type | None, what: str) -> Type:
+    """The type of the result of applying a function."""
+    if not isinstance(function, FunctionType):
+        raise TypeCheckError(f"The {what} must be a computation, but is {function}.")
+    if function.parameter is None and argument is not None:
+        raise TypeCheckError(f"The {what} {function} takes no argument, but gets {argument}.")
+    if function.parameter is not None:
+        if argument is None:
+            raise TypeCheckError(f"The {what} {function} needs an argument, but gets none.")
+        require_assignable(function.parameter, argument, f"The argument of the {what}")
+    return function.result
+
+
+def fold_state(step: Type, zero: Type, element: Type, what: str) -> Type:
+    """The type that covers every state of a fold, from the zero on."""
+    require_local_data(zero, "The zero")
+    result = application(step, StructType([zero, element]), what)
+    application(step, StructType([result, element]), what)
+    assert isinstance(step, FunctionType)
+    assert step.parameter is not None
+    return result if result.is_assignable_from(zero) else step.parameter.children[0]
+
+
+def bound_positions(bound: Type, value: Type) -> list[int]:
+    """For each tensor of a secure sum's value, which tensor of the bound applies to it."""
+
+    def match(bound: Type, value: Type, first: int) -> Iterator[int]:
+        if isinstance(bound, TensorType) and dtypes.is_integer(bound.dtype):
+            if bound.static_shape is not None and np.prod(bound.static_shape) == 1:
+                yield from [first] * len(value.atoms)
+                return
+        elif (
+            isinstance(bound, StructType)
+            and isinstance(value, StructType)
+            and bound.names == value.names
+        ):
+            for index, pair in enumerate(zip(bound.children, value.children, strict=True)):
+                yield from match(*pair, first + bound.atom_range(index).start)
+            return
+        raise TypeCheckError(
+            f"The bound for {value} must be one unplaced integer, or a matching struct of them, "
+            f"but is {bound}."
+        )
+
+    return list(match(bound, value, 0))

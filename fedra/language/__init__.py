@@ -1,0 +1,1 @@
+"""The language: decorators, tracing, and the federated operators."""

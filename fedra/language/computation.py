@@ -1,0 +1,227 @@
+"""Computations: typed functions that can be called, composed, saved and sent to workers."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from fedra.data.conversion import to_value
+from fedra.errors import FedraError, TypeCheckError
+from fedra.ir import requirements
+from fedra.ir.printing import describe
+from fedra.ir.program import Function
+from fedra.language import calling, operands
+from fedra.language.arguments import Arguments, name_of, named_arguments
+from fedra.language.tracing import (
+    Closure,
+    Trace,
+    current_leaf,
+    current_trace,
+    require_trace,
+    type_of,
+)
+from fedra.types import FunctionType, StructType, Type, containers, to_type
+
+Tracer = Callable[[Callable[..., Any], Arguments], Closure]
+
+
+class Computation(operands.Traceable):
+    """A typed function, made by a decorator such as `tf_computation`, or by `load`.
+
+    Calling it runs it on the current runtime. Inside another computation, the call becomes part
+    of that one. Its `repr` is its program.
+    """
+
+    autograph_info__ = None  # Keeps AutoGraph out of these methods.
+    __name__: str
+
+    @property
+    def type_signature(self) -> FunctionType:
+        return self._typed().closure.type_signature
+
+    @property
+    def definition(self) -> Function:
+        """The leaf or program, as executors take it."""
+        closure = self._typed().closure
+        if closure.captured:
+            raise TypeCheckError(
+                f"{self.__name__} uses values of the computation that it is defined in, so it "
+                "cannot run or be saved by itself. Pass those values as arguments."
+            )
+        return closure.function
+
+    @abc.abstractmethod
+    def specialize(self, *types: Any) -> Computation:
+        """The computation for arguments of these types, traced for them if it has no type yet."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        tf = sys.modules.get("tensorflow")
+        is_in_graph = current_leaf.get() is not None or (
+            current_trace.get() is None and hasattr(tf, "inside_function") and tf.inside_function()
+        )
+        if not is_in_graph and current_trace.get() is None:
+            return calling.run(self._prepare(args, kwargs))
+        typed, argument = self._resolve(args, kwargs)
+        if is_in_graph:
+            from fedra.language import leaves  # noqa: PLC0415 - it imports TensorFlow
+
+            return leaves.call_in_leaf(typed.closure, argument)
+        return operands.call_closure(require_trace(self.__name__), typed.closure, argument)
+
+    @abc.abstractmethod
+    def _typed(self) -> TypedComputation: ...
+
+    @abc.abstractmethod
+    def _resolve(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[TypedComputation, Any]:
+        """The typed computation for a call, and the Python value of its parameter."""
+
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> calling.Call:
+        typed, argument = self._resolve(args, kwargs)
+        function, signature = typed.definition, typed.type_signature
+        parameter = signature.parameter
+        if parameter is None:
+            return calling.Call(function, None, signature.result)
+        try:
+            if parameter.contains(FunctionType):
+                function, parameter, argument = _with_functions_bound(
+                    typed.closure, parameter, argument
+                )
+            name = typed.arguments.names[0] if len(typed.arguments.names) == 1 else None
+            return calling.Call(
+                function, to_value(argument, parameter, name=name or "argument"), signature.result
+            )
+        except FedraError as error:
+            raise error.at(computation=self.__name__) from None
+
+
+class TypedComputation(Computation):
+    def __init__(self, closure: Closure, arguments: Arguments, doc: str | None) -> None:
+        self.closure = closure
+        self.arguments = arguments
+        self.__name__ = self.__qualname__ = closure.function.name
+        self.__doc__ = doc
+
+    @classmethod
+    def of_function(
+        cls, function: Callable[..., Any], arguments: Arguments, tracer: Tracer
+    ) -> TypedComputation:
+        computation = cls(tracer(function, arguments), arguments, None)
+        functools.update_wrapper(computation, function, updated=())
+        return computation
+
+    def specialize(self, *types: Any) -> Computation:
+        given = [to_type(spec) for spec in types]
+        parameter = StructType(given) if len(given) > 1 else next(iter(given), None)
+        requirements.application(self.type_signature, parameter, f"computation {self.__name__}")
+        return self
+
+    def __repr__(self) -> str:
+        return describe(self.closure.function)
+
+    def _typed(self) -> TypedComputation:
+        return self
+
+    def _resolve(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[TypedComputation, Any]:
+        return self, self.arguments.pack(self.__name__, args, kwargs)
+
+    def _closure_for(self, parameter: Type | None) -> Closure:
+        return self.closure
+
+    def _declared_type(self) -> FunctionType:
+        return self.type_signature
+
+
+class PolymorphicComputation(Computation):
+    """Traces its function once for each type of argument that it meets."""
+
+    def __init__(self, function: Callable[..., Any], tracer: Tracer) -> None:
+        self.__name__ = name_of(function)
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._tracer = tracer
+        self._traces: dict[object, TypedComputation] = {}
+
+    def specialize(self, *types: Any) -> TypedComputation:
+        return self._traced(Arguments.of_types(self._function, [to_type(spec) for spec in types]))
+
+    def __repr__(self) -> str:
+        return f"<polymorphic computation {self.__name__}>"
+
+    def _resolve(
+        self, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[TypedComputation, Any]:
+        names, values = named_arguments(self._function, args, kwargs)
+        types = [
+            type_of(value, f"The argument {name or index!r} of {self.__name__}")
+            for index, (name, value) in enumerate(zip(names, values, strict=True))
+        ]
+        parameter = (
+            StructType(zip(names, types, strict=True))
+            if len(types) > 1
+            else next(iter(types), None)
+        )
+        return self._traced(Arguments(parameter, names)), values[0] if len(values) == 1 else tuple(
+            values
+        )
+
+    def _closure_for(self, parameter: Type | None) -> Closure:
+        return self.specialize(*[parameter] * (parameter is not None)).closure
+
+    def _declared_type(self) -> None:
+        return None
+
+    def _traced(self, arguments: Arguments) -> TypedComputation:
+        parameter = arguments.parameter
+        key = (
+            arguments.names,
+            tuple(arguments.defaults),
+            parameter,
+            parameter and containers.containers_in(parameter),
+        )
+        if key in self._traces:
+            return self._traces[key]
+        typed = TypedComputation.of_function(self._function, arguments, self._tracer)
+        if not typed.closure.captured:
+            self._traces[key] = typed
+        return typed
+
+    def _typed(self) -> TypedComputation:
+        raise TypeCheckError(
+            f"{self.__name__} has no type until it gets an argument. "
+            f"Give its decorator types, or use {self.__name__}.specialize(types...)."
+        )
+
+
+def _with_functions_bound(
+    closure: Closure, parameter: Type, argument: Any
+) -> tuple[Function, Type, Any]:
+    """Builds the computations in an argument into the program, and leaves empty structs for them."""
+
+    def split(type_: Type, value: Any) -> tuple[Type, Any, Callable[[Any], Any]]:
+        if isinstance(type_, FunctionType):
+            return StructType([]), (), lambda _: value
+        if not (isinstance(type_, StructType) and type_.contains(FunctionType)):
+            return type_, value, lambda traced: traced
+        fields = containers.match_fields(value, type_, "The argument")
+        types, data, joins = zip(*map(split, type_.children, fields), strict=True)
+        return (
+            type_.with_children(types),
+            data,
+            lambda traced: tuple(join(part) for join, part in zip(joins, traced, strict=True)),
+        )
+
+    data_type, data, join = split(parameter, argument)
+    trace = Trace(closure.function.name)
+    bound = operands.trace_program(
+        lambda x: operands.call_closure(trace, closure, join(x)),
+        Arguments(data_type, (None,)),
+        trace,
+    )
+    return bound.function, data_type, data

@@ -1,0 +1,57 @@
+"""The decorators that make computations of Python functions."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, overload
+
+from fedra.language import operands
+from fedra.language.arguments import Arguments
+from fedra.language.computation import Computation, PolymorphicComputation, Tracer, TypedComputation
+from fedra.types import to_type
+
+Decorator = Callable[[Callable[..., Any]], Computation]
+
+
+@overload
+def tf_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+@overload
+def tf_computation(function: Callable[..., Any], /, *types: Any) -> Computation: ...
+@overload
+def tf_computation(*types: Any) -> Decorator: ...
+def tf_computation(*args: Any) -> Computation | Decorator:
+    """Makes a computation of TensorFlow code, which works on one participant's values.
+
+    Use it as `@tf_computation(types...)` or `tf_computation(function, types...)`, with a type for
+    each parameter. With no types, the function is traced once for each type of argument.
+
+    Tensors arrive as tensors, and sequences as `tf.data.Dataset`s. Variables and lookup tables
+    start afresh on each call; those from outside start with the value that they had when traced.
+    """
+    return _decorate(operands.trace_leaf, args)
+
+
+@overload
+def federated_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+@overload
+def federated_computation(function: Callable[..., Any], /, *types: Any) -> Computation: ...
+@overload
+def federated_computation(*types: Any) -> Decorator: ...
+def federated_computation(*args: Any) -> Computation | Decorator:
+    """Makes a computation of a function that applies federated operators and other computations.
+
+    It is used like `tf_computation`. The function runs once, on stand-ins, to record its steps.
+    """
+    return _decorate(operands.trace_program, args)
+
+
+def _decorate(tracer: Tracer, args: tuple[Any, ...]) -> Computation | Decorator:
+    # A class, such as np.float32, is callable too.
+    has_function = bool(args) and callable(args[0]) and not isinstance(args[0], type)
+    types = [to_type(spec) for spec in args[has_function:]]
+
+    def decorator(function: Callable[..., Any]) -> Computation:
+        if not types and inspect.signature(function).parameters:
+            return PolymorphicComputation(function, tracer)
+        return TypedComputation.of_function(function, Arguments.of_types(function, types), tracer)
+
+    return decorator(args[0]) if has_function else decorator

@@ -1,0 +1,202 @@
+"""Traces Python functions into TensorFlow leaves, and calls leaves from within leaves."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
+
+from fedra.errors import TypeCheckError
+from fedra.graph import extraction, graph_defs
+from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.ir.leaf import Leaf, require_local_data
+from fedra.language.arguments import Arguments, name_of
+from fedra.language.tracing import (
+    Closure,
+    OperatorInLeafError,
+    Traced,
+    current_leaf,
+    escaped,
+    type_of,
+)
+from fedra.types import (
+    FunctionType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+    containers,
+    to_type,
+)
+from fedra.types.relations import member_of, require_assignable, unplaced
+from fedra.types.tensors import to_tensor
+
+_unconverted = tf.autograph.experimental.do_not_convert
+
+
+def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
+    name, parameter = name_of(function), arguments.parameter
+    own = parameter or StructType([])
+    require_local_data(own, f"The tf_computation {name}")
+    scope = _Scope(len(own.atoms))
+    result_types = []
+
+    def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        with scope.opened():
+            values = arguments.unpack(_structured(own, tensors), _elements)
+            result = arguments.invoke(function, values, through=_with_control_flow(function))
+            result_types.append(type_of(result, f"The result of {name}"))
+            require_local_data(result_types[-1], f"The tf_computation {name}")
+            return list(_flattened(result, result_types[-1], f"The result of {name}"))
+
+    specs = [
+        graph_defs.spec_of(atom, graph_defs.INPUT.format(i)) for i, atom in enumerate(own.atoms)
+    ]
+    with tf.init_scope():
+        traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
+        payload = extraction.extract(traced, len(specs) + len(scope.captured))
+    signature = leaf_type = FunctionType(parameter, result_types[-1])
+    if scope.captured:
+        captured = StructType(member_of(value.type_signature) for value in scope.captured)
+        leaf_type = FunctionType(StructType([own, captured]), signature.result)
+    return Closure(
+        Leaf(name, leaf_type, TENSORFLOW_FORMAT, payload), signature, tuple(scope.captured)
+    )
+
+
+def call_in_leaf(closure: Closure, argument: Any) -> Any:
+    leaf = closure.function
+    if not isinstance(leaf, Leaf) or leaf.format != TENSORFLOW_FORMAT:
+        raise OperatorInLeafError(
+            f"A leaf can call only tf_computations, and {leaf.name} is not one. "
+            "Call it from a federated_computation."
+        )
+    parameter = closure.type_signature.parameter
+    inputs = (
+        list(_flattened(argument, parameter, f"The argument of {leaf.name}")) if parameter else []
+    )
+    inputs += [tf.convert_to_tensor(value) for value in closure.captured]
+    # A gradient tape sees the call of a function, but not imported ops.
+    call = tf.function(lambda *tensors: graph_defs.inline(leaf, tensors)[0], autograph=False)
+    return _structured(leaf.type_signature.result, call(*inputs))
+
+
+class _Scope:
+    """The leaf being traced."""
+
+    def __init__(self, input_count: int) -> None:
+        self.captured: dict[Traced, tf.Tensor] = {}
+        self._input_count = input_count
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        self._graph = tf.compat.v1.get_default_graph()
+        # A global seed would be stored in the leaf, and give every worker the same draws.
+        self._graph.seed = None
+        token = current_leaf.set(self)
+        try:
+            with tf.variable_creator_scope(_local_variable):
+                yield
+        finally:
+            current_leaf.reset(token)
+
+    def capture(self, value: Traced) -> tf.Tensor:
+        if not value._trace.is_open:
+            raise escaped(value)
+        type_ = member_of(value.type_signature)
+        if not isinstance(type_, TensorType):
+            raise TypeCheckError(
+                f"A leaf can capture tensors, but not {value.type_signature}. "
+                "Use its fields one by one, or pass it as an argument."
+            )
+        if value not in self.captured:
+            spec = graph_defs.spec_of(type_)
+            name = graph_defs.INPUT.format(self._input_count + len(self.captured))
+            with (
+                self._graph.as_default(),
+                self._graph.name_scope(None),
+                tf.control_dependencies(None),
+            ):
+                self.captured[value] = tf.compat.v1.placeholder(spec.dtype, spec.shape, name)
+        return self.captured[value]
+
+
+@_unconverted
+def _local_variable(_: Any, *, initial_value: Any = None, **kwargs: Any) -> tf.Variable:
+    """Makes a variable part of the graph, where tf.function would lift it out to last."""
+    kwargs["experimental_enable_variable_lifting"] = False
+    initializer = initial_value if callable(initial_value) else lambda: initial_value
+    return default_variable_creator_v2(initial_value=initializer, **kwargs)
+
+
+def _with_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Has AutoGraph turn `if`, `while` and `for` on tensors into ops."""
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx(), user_requested=True)  # type: ignore[no-any-return]
+
+
+def _elements(struct: Any) -> list[Any]:
+    return [field for _, field in containers.fields_of(struct) or ()]
+
+
+def _structured(type_: Type, tensors: Sequence[tf.Tensor]) -> Any:
+    atoms = (
+        _to_dataset(tensor, atom) if isinstance(atom, SequenceType) else tensor
+        for tensor, atom in zip(tensors, type_.atoms, strict=True)
+    )
+    return containers.nest(type_, atoms, containers.build_for_leaf)
+
+
+def _to_dataset(variant: tf.Tensor, sequence: SequenceType) -> tf.data.Dataset:
+    if not sequence.element.atoms:
+        raise TypeCheckError(f"tf.data has no datasets of {sequence}. Give the elements a field.")
+    flat = tf.data.experimental.from_variant(variant, graph_defs.element_specs(sequence))
+    return flat.map(
+        _unconverted(lambda *atoms: containers.nest(sequence.element, iter(atoms), _build_element))
+    )
+
+
+def _build_element(struct: StructType, values: Sequence[Any]) -> Any:
+    """tf.data takes a list for a tensor, and knows no dataclasses."""
+    if struct.container is not None and not issubclass(struct.container, tuple | dict):
+        struct = StructType(struct.elements)
+    return containers.build_for_leaf(struct, values)
+
+
+def _flattened(value: Any, type_: Type, where: str) -> Iterator[tf.Tensor]:
+    if isinstance(type_, StructType):
+        if isinstance(value, Traced):
+            require_assignable(type_, unplaced(value.type_signature), where)
+            value = tuple(value)
+        for index, field in enumerate(containers.match_fields(value, type_, where)):
+            yield from _flattened(field, type_.children[index], where + type_.step(index))
+    elif isinstance(type_, SequenceType):
+        yield _to_variant(value, type_, where)
+    elif isinstance(type_, TensorType):
+        yield _to_tensor(value, type_, where)
+
+
+def _to_variant(dataset: Any, sequence: SequenceType, where: str) -> tf.Tensor:
+    if not isinstance(dataset, tf.data.Dataset):
+        raise TypeCheckError(f"{where} should be {sequence}. In a leaf, pass a tf.data.Dataset.")
+    is_spread = type(dataset.element_spec) is tuple  # tf.data passes a tuple as several arguments.
+
+    def flatten(*parts: Any) -> tuple[tf.Tensor, ...]:
+        return tuple(
+            _flattened(parts if is_spread else parts[0], sequence.element, f"{where}[element]")
+        )
+
+    return tf.data.experimental.to_variant(dataset.map(_unconverted(flatten)))
+
+
+def _to_tensor(value: Any, type_: TensorType, where: str) -> tf.Tensor:
+    spec = graph_defs.spec_of(type_)
+    if not any(isinstance(part, Traced) or tf.is_tensor(part) for part in tf.nest.flatten(value)):
+        return tf.constant(to_tensor(value, type_, where), spec.dtype)
+    tensor = tf.convert_to_tensor(value)
+    actual = to_type(tf.TensorSpec(tensor.shape, tensor.dtype))
+    if not type_.is_assignable_from(actual) and spec.is_compatible_with(tensor):
+        return tf.ensure_shape(tensor, spec.shape)  # TensorFlow does not know the shape yet.
+    require_assignable(type_, actual, where)
+    return tensor

@@ -1,0 +1,152 @@
+"""Saves and loads types, computations and values."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from fedra.data.conversion import to_value
+from fedra.data.reading import to_python
+from fedra.data.values import Value
+from fedra.errors import FormatError, TypeCheckError
+from fedra.language.arguments import Arguments
+from fedra.language.computation import Computation, TypedComputation
+from fedra.language.tracing import Closure
+from fedra.serialization import container
+from fedra.serialization import stored_pb2 as pb
+from fedra.serialization.buffers import Buffer, Buffers
+from fedra.serialization.programs import decode_definition, encode_definition
+from fedra.serialization.types import decode_type, encode_type
+from fedra.serialization.values import decode_value, encode_value
+from fedra.types import FunctionType, StructType, Type, to_type
+from fedra.types.relations import require_assignable
+
+FilePath = str | os.PathLike[str]
+
+
+def dumps(x: Any, type: Any = None) -> bytes:
+    """The bytes that `save` would write."""
+    return b"".join(_encode(x, type))
+
+
+def loads(data: bytes | bytearray | memoryview) -> Any:
+    """What `dumps` was given, as `load` would return it."""
+    return _as_python(_decode(data, "the data"))
+
+
+def save(x: Any, path: FilePath, type: Any = None) -> None:
+    """Writes a type, computation or value. If anything fails, the file is left as it was.
+
+    Args:
+        x: What to store.
+        path: The file to write.
+        type: For a value, its type, which is otherwise inferred. For a computation, a function
+            type that it must fit; a polymorphic one is traced for its parameter.
+    """
+    write_atomically(path, _encode(x, type))
+
+
+def load(path: FilePath) -> Any:
+    """Reads what `save` wrote, and runs none of it. Named structs become dicts, others tuples."""
+    return _as_python(read(path))
+
+
+def read(path: FilePath) -> Type | TypedComputation | Value:
+    with Path(path).open("rb") as file:
+        start = file.read(container.HEADER_SIZE)
+        try:
+            container.check_header(start)  # Before reading the whole of some other, huge file.
+        except FormatError as error:
+            raise _cannot_load(str(path), error) from None
+        return _decode(start + file.read(), str(path))
+
+
+def write_atomically(path: FilePath, pieces: Iterable[Buffer]) -> None:
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}.")
+    draft = target.with_name(f".fedra-{secrets.token_hex(8)}.tmp")
+    try:
+        with draft.open("xb") as file:
+            if target.is_file():
+                draft.chmod(target.stat().st_mode)
+            file.writelines(pieces)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _encode(x: Any, type_: Any) -> list[Buffer]:
+    buffers = Buffers()
+    if isinstance(x, Type):
+        document = pb.Document(type=encode_type(x))
+    elif isinstance(x, Computation):
+        document = pb.Document(computation=_encode_computation(_reconciled(x, type_), buffers))
+    else:
+        document = pb.Document(value=encode_value(to_value(x, type_), buffers))
+    return container.wrap(document, buffers)
+
+
+def _reconciled(computation: Computation, spec: Any) -> TypedComputation:
+    if spec is not None:
+        expected = to_type(spec)
+        if not isinstance(expected, FunctionType):
+            raise TypeCheckError(f"The type of a computation is a function type, not {expected}.")
+        computation = computation.specialize(*expected.children[:-1])
+        require_assignable(expected, computation.type_signature, computation.__name__)
+    return computation._typed()
+
+
+def _encode_computation(computation: TypedComputation, buffers: Buffers) -> pb.Computation:
+    arguments = computation.arguments
+    return pb.Computation(
+        definition=encode_definition(computation.definition, buffers),
+        doc=computation.__doc__,
+        argument_names=[name or "" for name in arguments.names],
+        defaults=[
+            pb.Computation.Default(name=name, value=encode_value(value, buffers))
+            for name, value in arguments.defaults.items()
+        ],
+    )
+
+
+def _decode(data: bytes | bytearray | memoryview, source: str) -> Type | TypedComputation | Value:
+    try:
+        document, buffers = container.unwrap(bytes(data))
+        match document.WhichOneof("content"):
+            case "type":
+                return decode_type(document.type)
+            case "computation":
+                return _decode_computation(document.computation, buffers)
+            case "value":
+                return decode_value(document.value, buffers)
+        raise FormatError("It holds nothing that this version of Fedra knows. Upgrade Fedra.")
+    except (FormatError, TypeCheckError) as error:
+        raise _cannot_load(source, error) from None
+
+
+def _decode_computation(message: pb.Computation, buffers: Buffers) -> TypedComputation:
+    function = decode_definition(message.definition, buffers)
+    parameter = function.type_signature.parameter
+    names = tuple(name or None for name in message.argument_names)
+    counts = (
+        {len(parameter.names), 1} - {0}
+        if isinstance(parameter, StructType)
+        else {int(parameter is not None)}
+    )
+    if len(names) not in counts:
+        raise FormatError("A computation is damaged: its arguments do not fit its parameter.")
+    defaults = {default.name: decode_value(default.value, buffers) for default in message.defaults}
+    closure = Closure(function, function.type_signature)
+    return TypedComputation(closure, Arguments(parameter, names, defaults), message.doc or None)
+
+
+def _as_python(stored: Type | TypedComputation | Value) -> Any:
+    return to_python(stored) if isinstance(stored, Value) else stored
+
+
+def _cannot_load(source: str, error: FormatError | TypeCheckError) -> FormatError:
+    return FormatError(f"Cannot load {source}. {error.message}")

@@ -1,0 +1,346 @@
+"""Traces, which record the equations of a program, and the values that flow through them."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from fedra.data.conversion import to_value
+from fedra.errors import TypeCheckError
+from fedra.ir import operators
+from fedra.ir.program import Equation, Function, Program
+from fedra.types import FederatedType, FunctionType, Placement, StructType, TensorType, Type
+from fedra.types.inference import infer_type
+from fedra.types.relations import map_tensors, member_of, unplaced
+
+
+class NeedsLeafError(TypeCheckError):
+    """Something was asked of a traced value that only a tensor can do."""
+
+
+class OperatorInLeafError(TypeCheckError):
+    """Something was asked in a leaf that only a federated computation can do."""
+
+
+class LeafScope(Protocol):
+    def capture(self, value: Traced) -> Any:
+        """The tensor by which the leaf being traced sees a value from outside."""
+
+
+current_trace: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
+current_leaf: contextvars.ContextVar[LeafScope | None] = contextvars.ContextVar(
+    "leaf", default=None
+)
+
+
+@attrs.frozen(eq=False)
+class Closure:
+    """A function, and the values of an enclosing trace that it uses.
+
+    A leaf with captured values takes a pair: its own argument, and a struct of those values.
+    """
+
+    function: Function
+    type_signature: FunctionType
+    captured: tuple[Traced, ...] = ()
+
+
+class Trace:
+    """Records one program.
+
+    Args:
+        is_local: Whether the program runs at a single participant.
+        at: Where it runs, if that is known. It sees values placed there as their members.
+    """
+
+    def __init__(self, name: str, *, is_local: bool = False, at: Placement | None = None) -> None:
+        self.is_local = is_local
+        self.is_open = False
+        self._name = name
+        self._at = at
+        self._parent = current_trace.get()
+        self._equations: list[Equation] = []
+        self._captures: dict[Traced, Traced] = {}
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        tokens = current_trace.set(self), current_leaf.set(None)
+        self.is_open = True
+        try:
+            yield
+        finally:
+            self.is_open = False
+            current_trace.reset(tokens[0])
+            current_leaf.reset(tokens[1])
+
+    def emit(self, name: str, *operands: Traced, attribute: Any = None) -> Traced:
+        numbers = [self.adopt(operand)._number for operand in operands]
+        equation = operators.equation(name, attribute, numbers, self._equations)
+        if self.is_local and equation.type.contains(FederatedType):
+            raise TypeCheckError(
+                f"{self._name} runs at one participant, so it cannot make {equation.type}. "
+                f"Move the {name} out of it."
+            )
+        self._equations.append(equation)
+        return Traced(self, len(self._equations) - 1, equation.type)
+
+    def constant(self, value: Any, type_: Type | None, where: str) -> Traced:
+        if self.is_local and _is_tensorflows(value):
+            # It may be a random draw, which must not become the same constant for everyone.
+            raise NeedsLeafError(f"{self._name} uses TensorFlow. Make that part a tf_computation.")
+        return self.emit("constant", attribute=to_value(value, type_, name=where))
+
+    def struct(
+        self, names: Sequence[str | None], elements: Sequence[Traced], container: type | None = None
+    ) -> Traced:
+        return self.emit("struct", *elements, attribute=operators.Names(tuple(names), container))
+
+    def adopt(self, value: Traced) -> Traced:
+        """A value of this trace or of an enclosing one, as a variable of this one."""
+        if value._trace is self:
+            return value
+        if self._parent is None or not value._trace.is_open:
+            raise escaped(value)
+        outer = self._parent.adopt(value)
+        if outer not in self._captures:
+            self._captures[outer] = self.emit(
+                "capture", attribute=self._as_seen(outer.type_signature)
+            )
+        return self._captures[outer]
+
+    def inline(
+        self, program: Program, argument: Traced | None, captured: Sequence[Traced]
+    ) -> Traced:
+        """Copies a program's equations. The inputs must have exactly the types that it declares."""
+        captures = iter(captured)
+        numbers: list[int] = []
+        for equation in program.equations:
+            if equation.operator in ("parameter", "capture"):
+                given = argument if equation.operator == "parameter" else next(captures)
+                assert given is not None
+                numbers.append(self.adopt(given)._number)
+            else:
+                operands = tuple(numbers[number] for number in equation.operands)
+                numbers.append(len(self._equations))
+                self._equations.append(attrs.evolve(equation, operands=operands))
+        return Traced(self, numbers[program.result], program.type_signature.result)
+
+    def finish(self, result: Traced) -> Closure:
+        number = self.adopt(result)._number
+        program = Program(self._name, self._equations, number)
+        return Closure(program, program.type_signature, tuple(self._captures))
+
+    def _as_seen(self, type_: Type) -> Type:
+        if not (self.is_local and type_.contains(FederatedType)):
+            return type_
+        if isinstance(type_, FederatedType) and type_.placement is self._at:
+            return type_.member
+        raise TypeCheckError(
+            f"{self._name} cannot capture {type_}. A function can capture unplaced values, and "
+            "one that is mapped can also capture values placed where it runs. "
+            "Move the value there, for example with federated_broadcast."
+        )
+
+
+def require_trace(what: str) -> Trace:
+    if current_leaf.get() is not None:
+        raise OperatorInLeafError(
+            f"{what} cannot be used in a leaf, which works on one participant's tensors. "
+            "Keep the TensorFlow code in a tf_computation, and the rest in a federated_computation."
+        )
+    trace = current_trace.get()
+    if trace is None:
+        raise TypeCheckError(
+            f"{what} describes a step of a federated computation. "
+            "Use it in a function decorated with federated_computation, and then call that."
+        )
+    return trace
+
+
+def type_of(value: Any, where: str) -> Type:
+    """The type of a value as the function being traced sees it, which may be without placements."""
+
+    def declared(part: Any) -> Type:
+        trace = current_trace.get()
+        if not isinstance(part, Traced) or trace is None:
+            return part.type_signature  # type: ignore[no-any-return]
+        return (
+            unplaced(part.type_signature)
+            if current_leaf.get()
+            else trace.adopt(part).type_signature
+        )
+
+    return infer_type(value, where, declared)
+
+
+def escaped(value: Traced) -> TypeCheckError:
+    return TypeCheckError(
+        f"{value!r} is used outside the computation that it belongs to. "
+        "Return it from that computation, or pass it as an argument."
+    )
+
+
+def _is_tensorflows(value: Any) -> bool:
+    return type(value).__module__.startswith(("tensorflow.", "keras."))
+
+
+def _on_tensor(function: Callable[..., Any], what: str) -> Callable[..., Any]:
+    return lambda self, *arguments: function(self._tensor(what), *arguments)
+
+
+def _arithmetic(
+    name: str, function: Callable[[Any, Any], Any], swap: bool = False
+) -> Callable[[Traced, Any], Any]:
+    def method(self: Traced, other: Any) -> Any:
+        order = -1 if swap else 1
+        if current_leaf.get() is not None:
+            return function(*(self._tensor(name), other)[::order])
+        trace = require_trace("Arithmetic on traced values")
+        own = trace.adopt(self)
+        return trace.emit(
+            name, *(own, _operand_like(trace, own.type_signature, other, name))[::order]
+        )
+
+    return method
+
+
+def _operand_like(trace: Trace, model: Type, operand: Any, name: str) -> Traced:
+    member = member_of(model)
+    if isinstance(operand, Traced):
+        operand = trace.adopt(operand)
+        if not member.is_equivalent_to(member_of(operand.type_signature)):
+            raise NeedsLeafError(
+                f"{name}: the operands must have equivalent types, but are {model} and "
+                f"{operand.type_signature}. To broadcast or cast, use a tf_computation."
+            )
+        return operand  # type: ignore[no-any-return]
+    if isinstance(operand, int | float | complex | np.number):
+        member = map_tensors(lambda tensor: TensorType(tensor.dtype), member)
+        operand = _filled(member, operand)
+    constant = trace.constant(operand, member, f"The operand of {name}")
+    if isinstance(model, FederatedType):
+        return trace.emit("federated_value", constant, attribute=model.placement)
+    return constant
+
+
+def _filled(type_: Type, number: Any) -> Any:
+    return (
+        tuple(_filled(child, number) for child in type_.children)
+        if isinstance(type_, StructType)
+        else number
+    )
+
+
+class Traced:
+    """Stands for a value while a federated computation is traced.
+
+    A struct, placed or not, has its fields as attributes, and can be indexed and unpacked.
+    Values of equivalent types can be combined with `+`, `-`, `*` and `/`.
+    """
+
+    autograph_info__ = None  # Keeps AutoGraph out of these methods.
+    __array_ufunc__ = None  # Makes NumPy leave `array + traced` to this class.
+
+    def __init__(self, trace: Trace, number: int, type_: Type) -> None:
+        self._trace = trace
+        self._number = number
+        self._type = type_
+        self._elements: dict[int, Traced] = {}
+
+    @property
+    def type_signature(self) -> Type:
+        return self._type
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        struct = member_of(self._type)
+        if not isinstance(struct, StructType):
+            if current_leaf.get() is not None:
+                return getattr(self._tensor(f".{name}"), name)
+            raise AttributeError(f"{self!r} has no .{name}. Do this in a tf_computation.")
+        if name not in struct.positions:
+            raise AttributeError(f"There is no field {name!r} in {self._type}.")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        struct = member_of(self._type)
+        if not isinstance(struct, StructType):
+            return self._tensor("indexing")[key]
+        if isinstance(key, slice):
+            return self._owner().struct(struct.names[key], list(self)[key])
+        if isinstance(key, str):
+            if key not in struct.positions:
+                raise KeyError(f"There is no field {key!r} in {self._type}.")
+            key = struct.positions[key]
+        if not -len(self) <= operator.index(key) < len(self):
+            raise IndexError(f"There is no element {key} in {self._type}.")
+        index = operator.index(key) % len(self)
+        if index not in self._elements:
+            # In the value's own trace, so that a function captures only the field that it uses.
+            self._elements[index] = self._owner().emit("select", self, attribute=index)
+        return self._elements[index]
+
+    def __len__(self) -> int:
+        struct = member_of(self._type)
+        return len(struct.names) if isinstance(struct, StructType) else len(self._tensor("len()"))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[index] for index in range(len(self)))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Traced:
+        from fedra.language.operands import call_traced  # noqa: PLC0415 - it builds on this class
+
+        return call_traced(self, args, kwargs)
+
+    def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
+        return self._tensor("TensorFlow ops")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        raise NeedsLeafError(f"{self!r} has no contents yet. Compute on it in a tf_computation.")
+
+    def __repr__(self) -> str:
+        return f"<traced {self._type}>"
+
+    __hash__ = object.__hash__
+    __add__ = _arithmetic("add", operator.add)
+    __radd__ = _arithmetic("add", operator.add, swap=True)
+    __sub__ = _arithmetic("subtract", operator.sub)
+    __rsub__ = _arithmetic("subtract", operator.sub, swap=True)
+    __mul__ = _arithmetic("multiply", operator.mul)
+    __rmul__ = _arithmetic("multiply", operator.mul, swap=True)
+    __truediv__ = _arithmetic("divide", operator.truediv)
+    __rtruediv__ = _arithmetic("divide", operator.truediv, swap=True)
+    __bool__ = _on_tensor(bool, "if and while")
+    __eq__ = _on_tensor(operator.eq, "==")
+    __ne__ = _on_tensor(operator.ne, "!=")
+    __lt__ = _on_tensor(operator.lt, "<")
+    __le__ = _on_tensor(operator.le, "<=")
+    __gt__ = _on_tensor(operator.gt, ">")
+    __ge__ = _on_tensor(operator.ge, ">=")
+    __neg__ = _on_tensor(operator.neg, "negation")
+    __abs__ = _on_tensor(operator.abs, "abs()")
+    __pow__ = _on_tensor(operator.pow, "**")
+    __mod__ = _on_tensor(operator.mod, "%")
+    __floordiv__ = _on_tensor(operator.floordiv, "//")
+    __matmul__ = _on_tensor(operator.matmul, "@")
+
+    def _owner(self) -> Trace:
+        if not self._trace.is_open:
+            raise escaped(self)
+        return self._trace
+
+    def _tensor(self, what: str) -> Any:
+        leaf = current_leaf.get()
+        if leaf is None:
+            raise NeedsLeafError(
+                f"{self!r} does not support {what}: a federated computation only routes values. "
+                "Do this in a tf_computation, and call or map that."
+            )
+        return leaf.capture(self)

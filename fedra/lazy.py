@@ -1,0 +1,24 @@
+"""A `cached_property` that takes no lock.
+
+Before Python 3.12, the standard one holds a lock for the whole class while it computes, so two
+threads that walk nested types from different ends can deadlock.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+__all__ = ["cached_property"]
+
+if TYPE_CHECKING:
+    from functools import cached_property
+else:
+
+    class cached_property:  # noqa: N801
+        def __init__(self, compute: Callable[[Any], Any]) -> None:
+            self._compute = compute
+            self.__doc__ = compute.__doc__
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self._compute.__name__, self._compute(instance))

@@ -1,0 +1,84 @@
+"""The points of a lowered program at which the clients and the server communicate."""
+
+import attrs
+
+from fedra.planner.steps import Block, Slot, Slots, Step
+from fedra.types import FederatedType
+
+
+@attrs.frozen(eq=False)
+class AtClients:
+    """A step that each client takes. A bare `Step` is taken once, by the server."""
+
+    step: Step
+
+    @property
+    def inputs(self) -> Slots:
+        return self.step.inputs
+
+    @property
+    def outputs(self) -> Slots:
+        return self.step.outputs
+
+
+@attrs.frozen(eq=False)
+class Fold:
+    """An aggregation, up to the merged state.
+
+    Attributes:
+        operator: The operator that it comes from.
+        start: Gives the state of a shard with no clients.
+        accumulate: Takes a state, reads one client's slots, and gives the next state.
+        merge: Takes two states and gives one.
+    """
+
+    operator: str
+    start: Block
+    accumulate: Block
+    merge: Block
+    outputs: Slots
+
+    @property
+    def inputs(self) -> Slots:
+        return self.start.free + self.accumulate.free + self.merge.free
+
+
+@attrs.frozen(eq=False)
+class Fetch:
+    """Brings each client's own values to the driver. The one output holds them all."""
+
+    inputs: Slots
+    outputs: Slots
+
+
+@attrs.frozen(eq=False)
+class Bundle:
+    """Slots that are defined at each client, and that travel as one `{T}@CLIENTS` value.
+
+    Attributes:
+        kept_by: The index of the stage that leaves it at the clients, if one does.
+    """
+
+    type: FederatedType
+    slots: Slots
+    kept_by: int | None = None
+
+
+@attrs.frozen(eq=False)
+class Scatter:
+    """Gives each client the results of `lookup` for its fetched keys."""
+
+    keys: Slot
+    lookup: Block
+    bundle: Bundle
+
+    @property
+    def inputs(self) -> Slots:
+        return (self.keys, *self.lookup.free)
+
+    @property
+    def outputs(self) -> Slots:
+        return self.bundle.slots
+
+
+Node = Step | AtClients | Fold | Fetch | Scatter

@@ -1,0 +1,135 @@
+"""Stages: the parts of a plan, each a function that one executor can run."""
+
+from __future__ import annotations
+
+import attrs
+
+from fedra.data.digests import digest_of
+from fedra.graph.effects import effects_of
+from fedra.ir.leaf import Effect, Leaf
+from fedra.ir.program import Function
+from fedra.lazy import cached_property
+from fedra.planner.exchanges import Bundle, Fetch, Fold
+from fedra.planner.steps import Block, Slot, Slots, leaves_in, types_of
+from fedra.types import CLIENTS, FederatedType, FunctionType, StructType
+
+
+def struct_of(slots: Slots) -> StructType:
+    return StructType(types_of(slots))
+
+
+def bundle_of(slots: Slots) -> Bundle:
+    return Bundle(FederatedType(struct_of(slots), CLIENTS), slots)
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class Stage:
+    """Stage number `index` of the plan for `function`, which is all that a worker needs to know."""
+
+    function: Function
+    index: int
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        raise NotImplementedError
+
+    @property
+    def type_signature(self) -> FunctionType:
+        raise NotImplementedError
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of("stage", self.function.digest, str(self.index))
+
+    @cached_property
+    def leaves(self) -> tuple[Leaf, ...]:
+        return leaves_in(*self.blocks)
+
+    @cached_property
+    def effects(self) -> Effect:
+        return effects_of(*self.leaves)
+
+    def __repr__(self) -> str:
+        return f"<stage {self.index} of {self.function.name}: {self.type_signature}>"
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class ServerStage(Stage):
+    """Work that is done once. The block has no free slots."""
+
+    block: Block
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.block,)
+
+    @cached_property
+    def type_signature(self) -> FunctionType:
+        return FunctionType(struct_of(self.block.parameters), struct_of(self.block.results))
+
+
+@attrs.frozen(eq=False, slots=False, repr=False)
+class ClientStage(Stage):
+    """All that a shard of clients does between two exchanges with the server.
+
+    It takes the shared values and then the bundles. It gives the shard's client count and partial
+    aggregates, the bundle that stays for later stages, and the bundle that the driver fetches.
+
+    Attributes:
+        start: Gives the first state of all the folds.
+        step: Takes a state and reads one client. Gives the next state, then the client's kept
+            slots, then its fetched ones.
+        merge: Takes two states and then `merge_shared`, and gives one state.
+    """
+
+    shared: Slots
+    bundles: tuple[Bundle, ...]
+    start: Block
+    step: Block
+    merge: ServerStage
+    merge_shared: Slots
+    folds: tuple[Fold, ...]
+    fetches: tuple[Fetch, ...]
+    kept: Bundle
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return (self.start, self.step, self.merge.block)
+
+    @cached_property
+    def state(self) -> Slots:
+        """The slots that the merged state goes into."""
+        return tuple(slot for fold in self.folds for slot in fold.outputs)
+
+    @cached_property
+    def inputs(self) -> Slots:
+        """What each client has beforehand: the slots of all the bundles."""
+        return tuple(slot for bundle in self.bundles for slot in bundle.slots)
+
+    @cached_property
+    def outputs(self) -> Slots:
+        """What each client has afterwards: the kept slots, then the fetched ones."""
+        return self.step.results[len(self.state) :]
+
+    @cached_property
+    def fetched(self) -> Bundle:
+        return bundle_of(self.outputs[len(self.kept.slots) :])
+
+    @cached_property
+    def type_signature(self) -> FunctionType:
+        parameter = StructType([*types_of(self.shared), *(bundle.type for bundle in self.bundles)])
+        partial = StructType(["int64", *types_of(self.state)])
+        return FunctionType(parameter, StructType([partial, self.kept.type, self.fetched.type]))
+
+
+@attrs.frozen(eq=False)
+class SelectStage:
+    """The server's part of a `federated_select`.
+
+    Attributes:
+        lookup: Takes a sequence of distinct keys and then shared values, and gives a sequence.
+    """
+
+    keys: Slot
+    lookup: ServerStage
+    bundle: Bundle

@@ -1,0 +1,179 @@
+"""The steps that stages are made of, and how a machine evaluates them.
+
+Structs and placements are gone at this level: a step reads and writes slots, each one atom. The
+same evaluation runs a block on NumPy arrays and builds it into a graph, so the two cannot drift.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol
+
+import attrs
+import numpy as np
+
+from fedra.data.columns import Atom
+from fedra.errors import FedraError
+from fedra.ir.leaf import Leaf
+from fedra.lazy import cached_property
+from fedra.types import Type
+
+
+class Arrays(Protocol):
+    """What a kernel may do with a machine's tensors, besides arithmetic and comparison."""
+
+    def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> Any: ...
+    def cast(self, x: Any, dtype: np.dtype) -> Any: ...
+    def reshape(self, x: Any, shape: Sequence[int]) -> Any: ...
+    def where(self, condition: Any, x: Any, y: Any) -> Any: ...
+    def minimum(self, x: Any, y: Any) -> Any: ...
+    def maximum(self, x: Any, y: Any) -> Any: ...
+    def right_shift(self, x: Any, bits: Any) -> Any: ...
+
+    def scale(self, x: Any, factor: Any) -> Any:
+        """`x * factor`, but zero if the factor is zero, whatever `x` is."""
+
+    def checked(self, x: Any, condition: Any, error: type[FedraError], message: str) -> Any:
+        """`x`, once it is certain that the condition holds everywhere."""
+
+
+Body = Callable[[Sequence[Any]], Sequence[Any]]
+
+
+class Machine(Arrays, Protocol):
+    """Something that can evaluate steps, on its own kinds of tensor and sequence."""
+
+    def constant(self, atom: Atom, type_: Type) -> Any: ...
+    def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> Sequence[Any]: ...
+    def map(self, body: Body, sequence: Any, types: Sequence[Type]) -> Any: ...
+
+    def reduce(
+        self, body: Body, sequence: Any, initial: Sequence[Any], types: Sequence[Type]
+    ) -> Sequence[Any]:
+        """Calls `body` on the state followed by each element."""
+
+
+@attrs.frozen(eq=False)
+class Slot:
+    type: Type
+
+
+Slots = tuple[Slot, ...]
+Environment = dict[Slot, Any]
+
+
+def slots_for(type_: Type) -> Slots:
+    return tuple(map(Slot, type_.atoms))
+
+
+def types_of(slots: Iterable[Slot]) -> list[Type]:
+    return [slot.type for slot in slots]
+
+
+@attrs.frozen(eq=False)
+class Constant:
+    atoms: tuple[Atom, ...]
+    outputs: Slots
+    inputs: Slots = ()
+
+
+@attrs.frozen(eq=False)
+class Apply:
+    leaf: Leaf
+    inputs: Slots
+    outputs: Slots
+
+
+@attrs.frozen(eq=False)
+class Compute:
+    """Calls `kernel(arrays, *inputs)`, which gives a tensor for each output."""
+
+    kernel: Callable[..., Sequence[Any]]
+    inputs: Slots
+    outputs: Slots
+
+
+@attrs.frozen(eq=False)
+class Loop:
+    """Reduces a sequence from an initial state, or maps it if there is none."""
+
+    body: Block
+    sequence: Slot
+    initial: Slots | None
+    outputs: Slots
+
+    @property
+    def inputs(self) -> Slots:
+        return (self.sequence, *(self.initial or ()), *self.body.free)
+
+
+Step = Constant | Apply | Compute | Loop
+
+
+@attrs.frozen(eq=False, slots=False)
+class Block:
+    """Steps in order. They may read the slots of an enclosing block."""
+
+    parameters: Slots = attrs.field(converter=tuple)
+    steps: tuple[Step, ...] = attrs.field(converter=tuple)
+    results: Slots = attrs.field(converter=tuple)
+
+    @cached_property
+    def free(self) -> Slots:
+        """The slots that are read here but defined outside."""
+        defined = {*self.parameters, *(slot for step in self.steps for slot in step.outputs)}
+        read = [*(slot for step in self.steps for slot in step.inputs), *self.results]
+        return tuple(slot for slot in dict.fromkeys(read) if slot not in defined)
+
+    def walk(self) -> Iterator[Step]:
+        """All steps, those of loop bodies included."""
+        for step in self.steps:
+            yield step
+            if isinstance(step, Loop):
+                yield from step.body.walk()
+
+    def evaluate(
+        self, machine: Machine, values: Environment, arguments: Sequence[Any]
+    ) -> list[Any]:
+        """`values` must hold the free slots, and serves as scratch space."""
+        values.update(zip(self.parameters, arguments, strict=True))
+        for step, finished in zip(self.steps, self._finished_after, strict=True):
+            values.update(zip(step.outputs, _evaluate(step, machine, values), strict=True))
+            for slot in finished:
+                del values[slot]
+        return [values[slot] for slot in self.results]
+
+    @cached_property
+    def _finished_after(self) -> list[list[Slot]]:
+        """For each step, the slots that no later one needs, so that their memory can go."""
+        needed = {*self.results, *self.free, *self.parameters}
+        finished = []
+        for step in reversed(self.steps):
+            finished.append(
+                [s for s in dict.fromkeys(step.inputs + step.outputs) if s not in needed]
+            )
+            needed.update(step.inputs)
+        return finished[::-1]
+
+
+def leaves_in(*blocks: Block) -> tuple[Leaf, ...]:
+    applied = (step.leaf for block in blocks for step in block.walk() if isinstance(step, Apply))
+    return tuple({leaf.digest: leaf for leaf in applied}.values())
+
+
+def _evaluate(step: Step, machine: Machine, values: Environment) -> Sequence[Any]:
+    match step:
+        case Apply():
+            return machine.apply(step.leaf, [values[slot] for slot in step.inputs])
+        case Compute():
+            return step.kernel(machine, *[values[slot] for slot in step.inputs])
+        case Constant():
+            return list(map(machine.constant, step.atoms, types_of(step.outputs)))
+
+    def body(arguments: Sequence[Any]) -> Sequence[Any]:
+        return step.body.evaluate(machine, values, arguments)
+
+    if step.initial is None:
+        return [machine.map(body, values[step.sequence], step.outputs[0].type.children[0].atoms)]
+    initial = [values[slot] for slot in step.initial]
+    return machine.reduce(body, values[step.sequence], initial, types_of(step.outputs))

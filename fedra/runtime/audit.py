@@ -1,0 +1,60 @@
+"""The audit log: a line of JSON for all that a driver got, or was refused."""
+
+import datetime
+import json
+import logging
+from typing import Any, TextIO
+
+import attrs
+
+from fedra.data import views
+from fedra.runtime.marks import Output, Source
+
+_log = logging.getLogger("fedra.audit")
+
+
+@attrs.frozen
+class Audit:
+    """Records one driver's session. If a line cannot be written, the result does not leave.
+
+    Attributes:
+        driver: The name in the driver's certificate, if it showed one.
+        peer: Its address.
+    """
+
+    file: TextIO | None
+    driver: str | None
+    peer: str
+
+    def record(self, event: str, output: Output | None = None, **facts: Any) -> None:
+        if self.file is None and not _log.isEnabledFor(logging.DEBUG):
+            return
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        entry = {"time": now, "event": event, "driver": self.driver, "peer": self.peer}
+        line = json.dumps(entry | (_describe(output) if output else {}) | facts)
+        _log.debug("%s", line)
+        if self.file is not None:
+            self.file.write(f"{line}\n")
+            self.file.flush()
+
+
+def _describe(output: Output) -> dict[str, Any]:
+    return {
+        "program": output.stage.function.name,
+        "digest": output.stage.function.digest,
+        "stage": output.stage.index,
+        "kinds": output.kinds.labels,
+        "data": sorted(map(_describe_source, output.sources), key=str),
+    }
+
+
+def _describe_source(source: Source) -> dict[str, Any]:
+    preparation = source.view.view.preparation
+    return {
+        "dataset": source.view.name,
+        "type": str(source.view.member),
+        "columns": preparation.layout and views.columns_in(preparation.layout),
+        "filters": [attrs.astuple(test) for test in preparation.filters],
+        "clients": source.clients,
+        "rows": source.rows,
+    }

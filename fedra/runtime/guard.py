@@ -1,0 +1,171 @@
+"""The executor that holds a driver's session to the site's policy."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
+
+import attrs
+
+from fedra.data.bound import Census, HeldView
+from fedra.data.table import Table
+from fedra.data.values import Value
+from fedra.errors import FedraError, RefusedError, TypeCheckError
+from fedra.executors.protocol import Callee, Executor, Handle
+from fedra.ir.program import Function
+from fedra.planner.stages import ClientStage, Stage
+from fedra.runtime import marks
+from fedra.runtime.audit import Audit
+from fedra.runtime.marks import Mark, Output, Rows, Source
+from fedra.runtime.policy import Policy
+from fedra.types import TensorType, Type
+
+_log = logging.getLogger("fedra.worker")
+
+
+@attrs.frozen(eq=False)
+class _Marked:
+    guard: "GuardedExecutor"
+    inner: Handle
+    mark: Mark = None
+    callee: Callee | None = None
+
+    @property
+    def type_signature(self) -> Type:
+        return self.inner.type_signature
+
+    async def compute(self) -> Value:
+        return await self.guard._compute(self)
+
+    def release(self) -> None:
+        self.inner.release()
+
+
+class GuardedExecutor:
+    """Refuses before any work is done, and keeps the text of errors about held data at the site."""
+
+    def __init__(
+        self, inner: Executor, policy: Policy, datasets: Mapping[str, Table], audit: Audit
+    ) -> None:
+        self._inner = inner
+        self._policy = policy
+        self._datasets = datasets
+        self._audit = audit
+        self._last_admitted: str | None = None
+
+    async def create_value(self, value: Value | Callee) -> Handle:
+        if isinstance(value, Value):
+            with self._recording():
+                self._policy.check_size(value.size)
+            return _Marked(self, await self._inner.create_value(value))
+        if isinstance(value, Function | Stage):
+            await self._admit(value)
+        return _Marked(self, await self._inner.create_value(value), callee=value)
+
+    async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
+        callee = _marked(function).callee
+        if callee is None:
+            raise TypeCheckError(f"{function.type_signature} cannot be called.")
+        given = None if argument is None else _marked(argument)
+        call = await self._inner.create_call(_marked(function).inner, given and given.inner)
+        try:
+            with self._recording(is_held=isinstance(callee, HeldView)):
+                return _Marked(self, call, await self._mark_of_result(callee, given and given.mark))
+        except BaseException:
+            call.release()
+            raise
+
+    async def create_struct(
+        self, elements: Sequence[Handle], names: Sequence[str | None] | None = None
+    ) -> Handle:
+        marked = list(map(_marked, elements))
+        struct = await self._inner.create_struct([element.inner for element in marked], names)
+        return _Marked(self, struct, tuple(element.mark for element in marked))
+
+    async def create_selection(self, source: Handle, index: int) -> Handle:
+        selection = await self._inner.create_selection(_marked(source).inner, index)
+        return _Marked(self, selection, marks.element(_marked(source).mark, index))
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+    async def _admit(self, callee: Function | Stage) -> None:
+        function = callee.function if isinstance(callee, Stage) else callee
+        with self._recording(program=function.name, digest=function.digest):
+            if function.digest != self._last_admitted:
+                await asyncio.to_thread(self._policy.check_program, function)
+                self._last_admitted = function.digest
+            self._policy.check_size(_declared_size(callee.type_signature.result))
+            if isinstance(callee, ClientStage) and any(
+                "secure" in f.operator for f in callee.folds
+            ):
+                raise RefusedError(
+                    "Secure sums do not run on workers, since the driver would see each worker's "
+                    "sum unmasked. Use federated_sum, or a local runtime."
+                )
+
+    async def _mark_of_result(self, callee: Callee, argument: Mark) -> Mark:
+        if isinstance(callee, HeldView):
+            return Rows(frozenset([await asyncio.to_thread(self._source, callee)]))
+        if isinstance(callee, ClientStage):
+            return marks.of_stage_result(callee, argument)
+        if marks.is_held(argument):
+            raise marks.misuse()
+        if isinstance(callee, Census):
+            self._audit.record("census", dataset=callee.name)
+        return None
+
+    def _source(self, view: HeldView) -> Source:
+        counts = view.locate(self._datasets).row_counts
+        return Source(view, len(counts), int(counts.sum()), int(counts.min()) if len(counts) else 0)
+
+    async def _compute(self, handle: _Marked) -> Value:
+        parts, is_held = list(marks.flatten(handle.mark)), marks.is_held(handle.mark)
+        outputs = [part for part in parts if isinstance(part, Output)]
+        with self._recording(is_held=is_held, output=next(iter(outputs), None)):
+            if len(outputs) < len(parts):
+                raise marks.misuse()
+            for output in outputs:
+                if output.sources:
+                    self._policy.check_release(output.kinds, output.rows)
+            value = await handle.inner.compute()
+            if is_held:
+                # A graph can lie about its shapes, and so pass a column off as a sum.
+                Value.unpack(iter(value.pack()), value.type_signature)
+            self._policy.check_size(value.size)
+        for output in outputs:
+            self._audit.record("released", output)
+        return value
+
+    @contextlib.contextmanager
+    def _recording(
+        self, is_held: bool = False, output: Output | None = None, **facts: str
+    ) -> Iterator[None]:
+        try:
+            yield
+        except FedraError as error:
+            self._audit.record(
+                "refused" if isinstance(error, RefusedError) else "failed",
+                output,
+                reason=error.message,
+                **facts,
+            )
+            if not (is_held and error.detail):
+                raise
+            _log.warning("%s", error)
+            redacted = type(error)(error.message, detail="The details are in the worker's log.")
+            raise redacted.at(client=error.client) from None
+
+
+def _marked(handle: Handle) -> _Marked:
+    return cast("_Marked", handle)
+
+
+def _declared_size(type_: Type) -> int:
+    """The bytes that a value must have at least."""
+    tensors = (atom for atom in type_.atoms if isinstance(atom, TensorType))
+    return sum(
+        math.prod(t.static_shape) * t.dtype.itemsize for t in tensors if t.static_shape is not None
+    )

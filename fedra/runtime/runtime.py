@@ -1,0 +1,159 @@
+"""The `Runtime`: a stack of executors, and the ways to call computations on it."""
+
+import asyncio
+import atexit
+import contextvars
+import copy
+import os
+import threading
+import time
+from typing import Any, Self, Unpack
+
+import attrs
+
+from fedra.data.reading import to_python
+from fedra.data.values import Value
+from fedra.errors import ExecutionError, FedraError, TypeCheckError
+from fedra.executors import tasks
+from fedra.executors.context import CallContext, Recorder, Report, call_context
+from fedra.executors.protocol import Executor
+from fedra.executors.sites import Site
+from fedra.language.calling import Call, Runner, current_runner
+from fedra.language.computation import Computation
+from fedra.runtime import background
+from fedra.runtime.options import CallOptions, with_options
+
+_outer_runners = contextvars.ContextVar[tuple[Runner | None, ...]]("outer runners", default=())
+
+
+@attrs.frozen
+class Result:
+    """What `Runtime.run` gives."""
+
+    value: Any
+    report: Report
+
+
+class Runtime:
+    """Runs computations. `local`, `connect` and `listen` make one, or give it your own executor.
+
+    Inside `with runtime:` or `async with runtime:`, plain calls of computations run on it. Leaving
+    the outermost such block closes it. Any number of threads and tasks may call it at once.
+
+    Attributes:
+        address: Where workers dial it, if it listens.
+    """
+
+    address: str | None = None
+
+    def __init__(self, executor: Executor, **options: Unpack[CallOptions]) -> None:
+        self._context = with_options(CallContext(), options)
+        self._stack = _Stack(executor)
+        self._is_owner = True
+
+    async def call(self, computation: Computation, /, *args: Any, **kwargs: Any) -> Any:
+        """The value of a call. Cancelling it stops the work."""
+        return (await self.run(computation, *args, **kwargs)).value
+
+    async def run(self, computation: Computation, /, *args: Any, **kwargs: Any) -> Result:
+        """The value of a call, and a report of how it went."""
+        if not isinstance(computation, Computation):
+            raise TypeCheckError(
+                f"{computation!r:.80} is not a computation. "
+                "Decorate it with tf_computation or federated_computation."
+            )
+        call = computation._prepare(args, kwargs)
+        value, report = await background.awaited(self._stack.run(call, self._context))
+        return Result(to_python(value), report)
+
+    def with_options(self, **options: Unpack[CallOptions]) -> Self:
+        """This runtime with other options. Leaving a `with` block of the copy closes nothing."""
+        other = copy.copy(self)
+        other._context, other._is_owner = with_options(self._context, options), False
+        return other
+
+    def close(self) -> None:
+        """Fails the calls under way, and frees all that the runtime holds, here and at workers."""
+        background.wait(self._stack.close())
+
+    def __enter__(self) -> Self:
+        self._stack.count_users(self._is_owner)
+        _outer_runners.set((*_outer_runners.get(), current_runner.get()))
+        current_runner.set(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._leave():
+            self.close()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *exception: object) -> None:
+        if self._leave():
+            await asyncio.shield(background.awaited(self._stack.close()))
+
+    def _leave(self) -> bool:
+        """Whether that was the last block that keeps the runtime open."""
+        *outer, previous = _outer_runners.get() or (None,)
+        _outer_runners.set(tuple(outer))
+        current_runner.set(previous)
+        return self._is_owner and not self._stack.count_users(-1)
+
+    def _call_and_wait(self, call: Call) -> Any:
+        value, _ = background.wait(self._stack.run(call, self._context))
+        return to_python(value)
+
+
+class _Stack:
+    """What a runtime shares with its copies. The coroutines run on the background loop."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._closing: asyncio.Task[None] | None = None
+        self._users = 0
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        atexit.register(self._close_at_exit)
+
+    def count_users(self, change: int) -> int:
+        with self._lock:
+            self._users += change
+            return self._users
+
+    async def run(self, call: Call, options: CallContext) -> tuple[Value, Report]:
+        if self._closing is not None:
+            raise ExecutionError(
+                "The runtime is closed. Call inside its `with` block, or make a new one."
+            )
+        task, site, started = asyncio.current_task(), Site("", self._executor), time.perf_counter()
+        assert task is not None
+        self._calls.add(task)
+        try:
+            with call_context(options, recorder=Recorder()) as context:
+                result = await (await site.call(call.function, call.argument)).compute()
+        except FedraError as error:
+            raise error.at(computation=call.function.name) from error.__cause__
+        except asyncio.CancelledError:
+            if self._closing is None:
+                raise
+            raise ExecutionError("The runtime was closed during the call.") from None
+        finally:
+            self._calls.discard(task)
+            site.release()
+        report = context.recorder.report(time.perf_counter() - started)
+        return Value(call.result_type, result.parts), report
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.create_task(self._shut_down())
+        await asyncio.shield(self._closing)
+
+    async def _shut_down(self) -> None:
+        atexit.unregister(self._close_at_exit)
+        await tasks.cancel(self._calls)
+        await self._executor.close()
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._process:
+            background.wait(self.close())

@@ -1,0 +1,145 @@
+"""The runtimes that Fedra offers, each a particular stack of executors."""
+
+import functools
+import os
+from collections.abc import Iterable
+from typing import Unpack
+
+from fedra.backends.registry import BackendSpec
+from fedra.executors.caching import CachingExecutor
+from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
+from fedra.executors.device import DeviceExecutor
+from fedra.executors.federating import FederatingExecutor
+from fedra.executors.fleet import Fleet, Member
+from fedra.executors.remote.addresses import Address
+from fedra.executors.remote.connections import DialledConnection, WorkerConnection
+from fedra.executors.remote.credentials import Credentials, checked_name
+from fedra.executors.remote.executor import RemoteExecutor
+from fedra.executors.remote.listener import ListeningFleet
+from fedra.runtime import background
+from fedra.runtime.options import CallOptions, whole_number, with_options
+from fedra.runtime.runtime import Runtime
+
+
+def local(
+    *,
+    backends: BackendSpec = None,
+    num_clients: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    min_workers: int | None = None,
+    threads: int | None = None,
+    cache: bool = False,
+) -> Runtime:
+    """A runtime that simulates the server and all clients in this process.
+
+    Args:
+        backends: A preference list of names or backend objects. By default, TensorFlow.
+        num_clients: The number of clients in a call whose arguments do not show it.
+        timeout: As for `connect`. It has no effect here.
+        min_workers: As for `connect`. This process is the one worker.
+        threads: Into how many shards to cut the clients. By default, one for each core.
+        cache: Whether to reuse the results of equal calls that draw no random numbers.
+    """
+    device = DeviceExecutor(
+        backends, threads=None if threads is None else whole_number("threads", threads, 1)
+    )
+    clients = CachingExecutor(device) if cache else device
+    executor = FederatingExecutor(clients, {"local": clients})
+    return Runtime(executor, num_clients=num_clients, timeout=timeout, min_workers=min_workers)
+
+
+@functools.cache
+def default(process: int) -> Runtime:
+    """The runtime outside all `with` blocks. A forked child gets its own."""
+    return local()
+
+
+def connect(
+    addresses: str | Iterable[str],
+    *,
+    backends: BackendSpec = None,
+    num_clients: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    credentials: str | os.PathLike[str] | None = None,
+    min_workers: int | None = None,
+    late_after: float | None = None,
+) -> Runtime:
+    """A runtime whose clients are at workers that listen. It dials them on the first call.
+
+    Args:
+        addresses: Each worker's `HOST:PORT`.
+        backends: The preference list for the server's steps. Each worker has its own.
+        num_clients: The number of clients in a call whose arguments do not show it.
+        timeout: After how many seconds of silence a worker counts as lost, and for how long a call
+            waits for a worker that it needs. A worker that is busy is not silent.
+        credentials: A folder that `fedra certs` made for a driver.
+        min_workers: Lets a call go on without some workers, as long as this many are left.
+        late_after: Counts a worker as lost to a call if it takes more seconds than this for a stage.
+    """
+    options = _checked(
+        num_clients=num_clients, timeout=timeout, min_workers=min_workers, late_after=late_after
+    )
+    parsed = [
+        Address.parse(text) for text in ([addresses] if isinstance(addresses, str) else addresses)
+    ]
+    if not parsed or len(set(parsed)) < len(parsed):
+        raise ValueError("connect() needs the address of at least one worker, and each only once.")
+    own = (
+        None
+        if credentials is None
+        else Credentials.read(credentials, "driver", must_identify=False)
+    )
+    fleet = Fleet([_member(DialledConnection(address, own, timeout)) for address in parsed])
+    return Runtime(FederatingExecutor(DeviceExecutor(backends), fleet), **options)
+
+
+def listen(
+    address: str,
+    *,
+    workers: Iterable[str] | None = None,
+    backends: BackendSpec = None,
+    num_clients: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    credentials: str | os.PathLike[str] | None = None,
+    insecure: bool = False,
+    min_workers: int | None = None,
+    late_after: float | None = None,
+) -> Runtime:
+    """A runtime whose clients are at workers that dial it, with `fedra worker --connect`.
+
+    The other options are those of `connect`.
+
+    Args:
+        address: The `HOST:PORT` to listen on. Port 0 picks one; see `Runtime.address`.
+        workers: The names of the workers to admit, and to wait for. By default, any may join, and
+            a call uses those that have joined so far.
+        insecure: Allows an address other than loopback without credentials.
+    """
+    options = _checked(
+        num_clients=num_clients, timeout=timeout, min_workers=min_workers, late_after=late_after
+    )
+    parsed = Address.parse(address)
+    if not (parsed.is_loopback or credentials or insecure):
+        raise ValueError(
+            f"Anyone who can reach {parsed} could join as a worker. "
+            "Pass credentials (see `fedra certs`), or insecure=True."
+        )
+    names = [workers] if isinstance(workers, str) else workers
+    fleet = ListeningFleet(None if names is None else list(map(checked_name, names)), _member)
+    executor = FederatingExecutor(DeviceExecutor(backends), fleet)
+    own = None if credentials is None else Credentials.read(credentials, "driver")
+    background.wait(fleet.start(parsed, own, timeout))
+    runtime = Runtime(executor, **options)
+    runtime.address = str(fleet.address)
+    return runtime
+
+
+def _checked(**options: Unpack[CallOptions]) -> CallOptions:
+    with_options(CallContext(), options)
+    return options
+
+
+def _member(connection: WorkerConnection) -> Member:
+    cache = CachingExecutor(RemoteExecutor(connection))
+    connection.observers.append(lambda: cache.clear(max_bytes=connection.room))
+    return Member(cache, connection)

@@ -1,0 +1,1 @@
+"""Types, programs and values to and from bytes."""

@@ -1,0 +1,55 @@
+"""Values to and from protobuf."""
+
+import itertools
+
+import numpy as np
+
+from fedra.data import arrays
+from fedra.data.values import Value
+from fedra.errors import FormatError
+from fedra.serialization import stored_pb2 as pb
+from fedra.serialization.buffers import Buffer, Buffers
+from fedra.serialization.types import decode_type, encode_type
+from fedra.types import dtypes
+
+_LENGTH = np.dtype(np.int64)
+
+
+def encode_value(value: Value, buffers: Buffers) -> pb.Value:
+    packed = [_encode_array(array, buffers) for array in value.pack()]
+    return pb.Value(type=encode_type(value.type_signature), arrays=packed)
+
+
+def decode_value(message: pb.Value, buffers: Buffers) -> Value:
+    packed = (_decode_array(array, buffers) for array in message.arrays)
+    return Value.unpack(packed, decode_type(message.type))
+
+
+def _encode_array(array: np.ndarray, buffers: Buffers) -> pb.Array:
+    if not array.dtype.hasobject:
+        return pb.Array(
+            dtype=dtypes.name_of(array.dtype), buffer=buffers.add(arrays.bytes_of(array))
+        )
+    lengths = arrays.bytes_of(np.fromiter(map(len, array), _LENGTH, len(array)))
+    return pb.Array(
+        dtype="str", buffer=buffers.add(b"".join(array)), lengths_buffer=buffers.add(lengths)
+    )
+
+
+def _decode_array(message: pb.Array, buffers: Buffers) -> np.ndarray:
+    content = buffers.take(message.buffer)
+    if message.dtype != "str":
+        return _numbers(content, dtypes.to_dtype(message.dtype))
+    lengths = _numbers(buffers.take(message.lengths_buffer), _LENGTH).tolist()
+    if min(lengths, default=0) < 0 or sum(lengths) != len(content):
+        raise FormatError("An array of strings is damaged.")
+    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    strings = (bytes(content[start:stop]) for start, stop in bounds)
+    return arrays.freeze(np.fromiter(strings, object, len(lengths)))
+
+
+def _numbers(content: Buffer, dtype: np.dtype) -> np.ndarray:
+    raw = np.frombuffer(content, np.uint8)
+    if len(raw) % dtype.itemsize or (dtype == np.bool_ and raw.max(initial=0) > 1):
+        raise FormatError("An array is damaged.")
+    return arrays.freeze(np.require(raw.view(dtype), requirements="ALIGNED"))

@@ -1,0 +1,35 @@
+"""The functions that resolve views of client data, to and from protobuf."""
+
+import functools
+
+from cattrs.errors import BaseValidationError
+from cattrs.preconf.json import JsonConverter, make_converter
+
+from fedra.data.bound import Arrange, Census, HeldView
+from fedra.errors import FormatError
+from fedra.serialization import worker_pb2 as pb
+from fedra.types import Type, to_type
+
+ViewFunction = Arrange | HeldView | Census
+
+_KINDS: dict[str, type[ViewFunction]] = {"arrange": Arrange, "held": HeldView, "census": Census}
+
+
+def encode_view(function: ViewFunction) -> pb.Operation.View:
+    kind = next(name for name, class_ in _KINDS.items() if isinstance(function, class_))
+    return pb.Operation.View(kind=kind, json=_converter().dumps(function))
+
+
+def decode_view(message: pb.Operation.View) -> ViewFunction:
+    try:
+        return _converter().loads(message.json, _KINDS[message.kind])
+    except (KeyError, ValueError, TypeError, RecursionError, BaseValidationError):
+        raise FormatError("A view of client data is damaged.") from None
+
+
+@functools.cache
+def _converter() -> JsonConverter:
+    converter = make_converter()
+    converter.register_unstructure_hook(Type, str)
+    converter.register_structure_hook(Type, lambda notation, _: to_type(str(notation)))
+    return converter

@@ -1,0 +1,31 @@
+"""The type system: type classes, their relations and notation, and the types of Python values."""
+
+from fedra.types.core import (
+    CLIENTS,
+    SERVER,
+    AbstractType,
+    FederatedType,
+    FunctionType,
+    Placement,
+    PlacementType,
+    SequenceType,
+    StructType,
+    TensorType,
+    Type,
+)
+from fedra.types.specs import to_type
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "AbstractType",
+    "FederatedType",
+    "FunctionType",
+    "Placement",
+    "PlacementType",
+    "SequenceType",
+    "StructType",
+    "TensorType",
+    "Type",
+    "to_type",
+]

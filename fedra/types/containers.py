@@ -1,0 +1,150 @@
+"""The Python containers that stand for structs: taking them apart and building them again."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+
+from fedra.errors import TypeCheckError
+from fedra.types.core import StructType, Type
+
+Fields = list[tuple[str | None, Any]]
+
+
+class Record(dict[str, Any]):
+    """How a leaf sees a named struct of no declared container: `x["a"]`, `x.a` or `x[0]`."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self:
+            return self[name]
+        raise AttributeError(f"There is no field {name!r}. The fields are {', '.join(self)}.")
+
+    def __missing__(self, key: Any) -> Any:
+        if isinstance(key, int):
+            return list(self.values())[key]
+        raise KeyError(key)
+
+
+class _PartlyNamed(tuple[Any, ...]):
+    """How a leaf sees a struct in which only some elements have names."""
+
+    __slots__ = ()
+    _names: tuple[str | None, ...]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self._names:
+            return self[name]
+        raise AttributeError(f"There is no field {name!r}.")
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(self._names.index(key) if isinstance(key, str) else key)
+
+
+@functools.lru_cache
+def _partly_named(names: tuple[str | None, ...]) -> type:
+    return type("Struct", (_PartlyNamed,), {"_names": names, "__slots__": ()})
+
+
+def fields_of(value: Any) -> Fields | None:
+    """The (name, value) pairs in a container, or None if `value` is not one."""
+    if isinstance(value, tuple | list):
+        names = getattr(type(value), "_fields", None) or getattr(type(value), "_names", None)
+        return list(zip(names or [None] * len(value), value, strict=True))
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeCheckError(f"The key {key!r} cannot name a field. Use strings as keys.")
+        return list(value.items())
+    if attrs.has(type(value)):
+        return [(field.name, getattr(value, field.name)) for field in attrs.fields(type(value))]
+    if dataclasses.is_dataclass(type(value)):
+        return [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    return None
+
+
+def container_of(value: Any) -> type | None:
+    """The class in which to give back a struct that came as `value`."""
+    if isinstance(value, Record | _PartlyNamed):
+        return None
+    if isinstance(value, Mapping):
+        return collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+    if isinstance(value, tuple) and not hasattr(value, "_fields"):
+        return tuple
+    return list if isinstance(value, list) else type(value)
+
+
+def build(struct: StructType, values: Sequence[Any]) -> Any:
+    """Puts the elements of a struct in its container: by default a dict if named, else a tuple."""
+    container: Any = struct.container or (dict if struct.is_named else tuple)
+    if issubclass(container, dict):
+        return container(zip(struct.names, values, strict=True))
+    if issubclass(container, tuple | list):
+        return getattr(container, "_make", container)(values)
+    # Converters and __post_init__ have run on these fields once already.
+    instance = object.__new__(container)
+    for name, value in zip(struct.names, values, strict=True):
+        object.__setattr__(instance, str(name), value)
+    return instance
+
+
+def build_for_leaf(struct: StructType, values: Sequence[Any]) -> Any:
+    """Like `build`, but with a default container that keeps every name."""
+    if struct.container is not None or not struct.positions:
+        return build(struct, values)
+    if struct.is_named:
+        return Record(zip(struct.positions, values, strict=True))
+    return _partly_named(struct.names)(values)
+
+
+def nest(
+    type_: Type, atoms: Iterator[Any], builder: Callable[[StructType, Sequence[Any]], Any] = build
+) -> Any:
+    """Arranges flat atoms in the containers of a type."""
+    if isinstance(type_, StructType):
+        return builder(type_, [nest(child, atoms, builder) for child in type_.children])
+    return next(atoms)
+
+
+def match_fields(value: Any, struct: StructType, where: str) -> Sequence[Any]:
+    """The contents of a container in the order of a struct: by name, or else by position."""
+    if type(value) is tuple and len(value) == len(struct.names):
+        return value
+    if type(value) is dict and struct.is_named and value.keys() == struct.positions.keys():
+        return [value[name] for name in struct.positions]
+    fields = fields_of(value)
+    if fields is None:
+        raise TypeCheckError(
+            f"{where} should be {struct}, but is a {type(value).__name__}. Pass a tuple or a dict."
+        )
+    return arrange_fields(fields, struct, where)
+
+
+def arrange_fields(fields: Fields, struct: StructType, where: str) -> list[Any]:
+    """Orders (name, value) pairs as a struct does. Those without a name go by position."""
+    positions = [
+        index if name is None else struct.positions.get(name)
+        for index, (name, _) in enumerate(fields)
+    ]
+    found = dict(zip(positions, (field for _, field in fields), strict=True))
+    problems = [
+        f"has an unexpected field {name!r}"
+        for (name, _), position in zip(fields, positions, strict=True)
+        if position is None
+    ]
+    if any(name for name, _ in fields):
+        missing = (name or index for index, name in enumerate(struct.names) if index not in found)
+        problems += [f"lacks the field {name!r}" for name in missing]
+    if not problems and len(fields) != len(struct.names):
+        problems = [f"has {len(fields)} elements"]
+    if problems:
+        raise TypeCheckError(f"{where} should be {struct}, but {' and '.join(problems[:4])}.")
+    return [found[index] for index in range(len(struct.names))]
+
+
+def containers_in(type_: Type) -> tuple[type | None, ...]:
+    """All the containers in a type, which its equality leaves out."""
+    own = (type_.container,) if isinstance(type_, StructType) else ()
+    return own + tuple(found for child in type_.children for found in containers_in(child))

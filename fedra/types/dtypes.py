@@ -1,0 +1,78 @@
+"""The element types of tensors."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from fedra.errors import TypeCheckError
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+STRING = np.dtype(np.str_)
+
+DTYPES: dict[str, np.dtype] = {
+    "bool": np.dtype(np.bool_),
+    **{f"{kind}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{name: np.dtype(name) for name in ("float16", "float32", "float64", "complex64", "complex128")},
+    "bfloat16": BFLOAT16,
+    "str": STRING,
+}  # fmt: skip
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+# Python's numbers mean what they mean in TensorFlow and JAX, not the 64 bits of NumPy.
+_PYTHON_TYPES = {int: "int32", float: "float32", complex: "complex64"}
+
+
+def to_dtype(spec: Any) -> np.dtype:
+    """The dtype that a name, a Python type, or a NumPy or TensorFlow dtype stands for."""
+    if isinstance(spec, str):
+        name = spec
+    elif isinstance(spec, type) and spec in _PYTHON_TYPES:
+        name = _PYTHON_TYPES[spec]
+    else:
+        name = _numpy_name(getattr(spec, "as_numpy_dtype", spec))
+    if name not in DTYPES:
+        raise TypeCheckError(f"{spec!r} is not a dtype. Use one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def _numpy_name(spec: Any) -> str:
+    if spec is np.object_ or spec is object:
+        return "str"
+    if isinstance(spec, type) and issubclass(spec, np.generic | bool | str | bytes):
+        try:
+            spec = np.dtype(spec)
+        except TypeError:  # An abstract class, such as np.floating.
+            return ""
+    if not isinstance(spec, np.dtype):
+        return ""
+    return "str" if spec.kind in "OSUT" else spec.name
+
+
+def name_of(dtype: np.dtype) -> str:
+    return _NAMES[dtype]
+
+
+def storage_of(dtype: np.dtype) -> np.dtype:
+    """Strings are kept as objects, because NumPy's string dtypes drop trailing zero bytes."""
+    return np.dtype(object) if dtype == STRING else dtype
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu"
+
+
+def is_floating(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype == BFLOAT16
+
+
+def is_real(dtype: np.dtype) -> bool:
+    return is_integer(dtype) or is_floating(dtype)
+
+
+def is_inexact(dtype: np.dtype) -> bool:
+    return is_floating(dtype) or dtype.kind == "c"
+
+
+def is_numeric(dtype: np.dtype) -> bool:
+    return is_integer(dtype) or is_inexact(dtype)

@@ -1,0 +1,69 @@
+"""Reconciling one type with another."""
+
+from collections.abc import Callable
+
+from fedra.errors import TypeCheckError
+from fedra.types.core import FederatedType, SequenceType, StructType, TensorType, Type
+
+
+def require_assignable(expected: Type, actual: Type, what: str) -> None:
+    """Raises an error that shows both types and their first difference, unless there is none."""
+    difference = expected.difference_from(actual)
+    if difference is None:
+        return
+    lines = [f"{what} has the wrong type.", f"expected: {expected}", f"actual:   {actual}"]
+    if difference.expected is not expected:
+        where = f" at {difference.path}" if difference.path else ""
+        lines.append(f"first difference{where}: {difference.actual} is not {difference.expected}")
+    raise TypeCheckError("\n  ".join(lines))
+
+
+def common_supertype(left: Type, right: Type) -> Type | None:
+    """The narrowest type that is assignable from both, if there is one."""
+    if left.is_assignable_from(right):
+        return left
+    match left, right:
+        case TensorType(), TensorType() if left.dtype == right.dtype:
+            if left.shape is None or right.shape is None or len(left.shape) != len(right.shape):
+                return TensorType(left.dtype, None)
+            dims = zip(left.shape, right.shape, strict=True)
+            return TensorType(left.dtype, [a if a == b else None for a, b in dims])
+        case StructType(), StructType() if len(left.names) == len(right.names):
+            pairs = zip(left.children, right.children, strict=True)
+            children = list(filter(None, (common_supertype(a, b) for a, b in pairs)))
+            if len(children) < len(left.names):
+                return None
+            for named in (left, right):
+                joined = named.with_children(children)
+                if joined.is_assignable_from(left) and joined.is_assignable_from(right):
+                    return joined
+        case SequenceType(), SequenceType():
+            element = common_supertype(left.element, right.element)
+            return element and SequenceType(element)
+    return None
+
+
+def member_of(type_: Type) -> Type:
+    """What one participant has of a placed type; an unplaced type is its own member."""
+    return type_.member if isinstance(type_, FederatedType) else type_
+
+
+def unplaced(type_: Type) -> Type:
+    if isinstance(type_, StructType):
+        return type_.with_children(map(unplaced, type_.children))
+    return member_of(type_)
+
+
+def tensors_of(type_: Type) -> tuple[TensorType, ...]:
+    """The tensors of a type that is known to hold nothing else."""
+    tensors = tuple(atom for atom in type_.atoms if isinstance(atom, TensorType))
+    if len(tensors) != len(type_.atoms):
+        raise TypeCheckError(f"Only tensors and structs of tensors will do here, not {type_}.")
+    return tensors
+
+
+def map_tensors(function: Callable[[TensorType], Type], type_: Type) -> Type:
+    """Replaces each tensor in a struct of tensors."""
+    if isinstance(type_, StructType):
+        return type_.with_children(map_tensors(function, child) for child in type_.children)
+    return function(*tensors_of(type_))
