@@ -44,7 +44,7 @@ from fedra.types import (
 from fedra.version import __version__
 
 if TYPE_CHECKING:
-    from fedra import backends, executors
+    from fedra import aggregators, backends, executors, learning
     from fedra.language.storage import dumps, load, loads, save
     from fedra.runtime.launching import launch_workers
     from fedra.runtime.runtime import Runtime
@@ -65,6 +65,7 @@ __all__ = [
     "TensorType",
     "Type",
     "__version__",
+    "aggregators",
     "backends",
     "connect",
     "dumps",
@@ -86,6 +87,7 @@ __all__ = [
     "federated_zip",
     "held",
     "launch_workers",
+    "learning",
     "listen",
     "load",
     "loads",

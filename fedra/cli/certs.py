@@ -35,7 +35,8 @@ def command(folder: Path, drivers: Sequence[str], workers: Sequence[str], days: 
 
     Give each party its own folder, and keep the authority to yourself. Nothing is overwritten.
     """
-    roles: dict[str, Role] = dict.fromkeys(drivers, "driver") | dict.fromkeys(workers, "worker")
+    roles: dict[str, Role] = dict.fromkeys(drivers, "driver")
+    roles.update(dict.fromkeys(workers, "worker"))
     if len(roles) < len(drivers) + len(workers) or certificates.AUTHORITY_FOLDER in roles:
         raise click.UsageError(
             f"Give each party a name of its own, other than {certificates.AUTHORITY_FOLDER}."

@@ -31,7 +31,7 @@ def command() -> None:
             own = owners % _WORKERS == site
             np.savez(file, pixels=pixels[train[own]], digit=labels[train[own]], client=owners[own])
         click.echo(
-            f"Starting {_WORKERS} workers, which share {len(train):,} handwritten digits from {_CLIENTS} clients."
+            f"Starting {_WORKERS} workers, with {len(train):,} digits from {_CLIENTS} clients."
         )
         with (
             fd.launch_workers(
@@ -41,9 +41,7 @@ def command() -> None:
         ):
             model = _train()
     guesses = np.argmax(pixels[test] @ model["weights"] + model["bias"], axis=1)
-    click.echo(
-        f"Held-out accuracy: {np.mean(guesses == labels[test]):.1%} on {len(test)} digits that no worker saw."
-    )
+    click.echo(f"Held-out accuracy: {np.mean(guesses == labels[test]):.1%}")
 
 
 def _train() -> Any:

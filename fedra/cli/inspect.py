@@ -19,7 +19,7 @@ from fedra.types import FunctionType, Type
 @click.command("inspect")
 @click.argument("file", type=FILE)
 def command(file: Path) -> None:
-    """Show what is saved in FILE: for a computation, its program and what it sends out of a site."""
+    """Show what FILE holds: for a computation, its program and what it sends out of a site."""
     stored = storage.read(file)
     if not isinstance(stored, Computation):
         click.echo(
@@ -60,6 +60,7 @@ def _exchange(stage: ClientStage) -> Iterator[str]:
         yield f"  gets whatever the driver chooses as {struct_of(stage.shared)}"
     yield "  sends out its number of clients"
     for fold in stage.folds:
-        yield f"  sends out {struct_of(fold.outputs)} for {fold.operator} ({RELEASE_OF_FOLD[fold.operator].labels[0]})"
+        (kind,) = RELEASE_OF_FOLD[fold.operator].labels
+        yield f"  sends out {struct_of(fold.outputs)} for {fold.operator} ({kind})"
     for fetch in stage.fetches:
         yield f"  sends out each client's id and {struct_of(fetch.inputs)} (per-client)"

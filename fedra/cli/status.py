@@ -12,6 +12,7 @@ from fedra.cli.parameters import FOLDER, SECONDS
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials
 from fedra.runtime.serving import status_of
+from fedra.serialization import worker_pb2 as pb
 
 
 @click.command("status")
@@ -33,18 +34,11 @@ def command(address: Address, credentials: Path | None, timeout: float, as_json:
     approved = (
         f"{status.approved_programs} approved" if status.HasField("approved_programs") else "any"
     )
-    datasets = [
-        (
-            f"dataset {dataset.name}",
-            f"{dataset.clients:,} clients, rows of <{','.join(f'{c.name}={c.type}' for c in dataset.columns)}>",
-        )
-        for dataset in status.datasets
-    ]
     rows = [
         ("name", status.name or address),
         ("version", f"{status.version} (protocol {status.protocol})"),
         ("backends", ", ".join(status.backends)),
-        *datasets,
+        *((f"dataset {dataset.name}", _describe(dataset)) for dataset in status.datasets),
         ("programs", approved),
         ("releases", ", ".join(status.releases) or "nothing"),
         ("min rows", status.min_rows),
@@ -53,3 +47,8 @@ def command(address: Address, credentials: Path | None, timeout: float, as_json:
         ("cache", f"{status.cache_entries:,} entries, {decimal(status.cache_bytes)}"),
     ]
     terminal.show_table((), rows)
+
+
+def _describe(dataset: pb.WorkerStatus.Dataset) -> str:
+    row = ",".join(f"{column.name}={column.type}" for column in dataset.columns)
+    return f"{dataset.clients:,} clients, rows of <{row}>"

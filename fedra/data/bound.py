@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import attrs
 import numpy as np
 
+from fedra.attributes import cached_property
 from fedra.data import views
 from fedra.data.arrangement import arrange, row_type
 from fedra.data.clients import Clients
@@ -15,7 +16,6 @@ from fedra.data.table import Projection, Table
 from fedra.data.values import Value
 from fedra.data.views import Arrangement, Choice, View
 from fedra.errors import DataError
-from fedra.lazy import cached_property
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type, to_type
 
 POSITIONS = to_type("int64[?]")

@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator
 import attrs
 import numpy as np
 
+from fedra.attributes import as_tuple
 from fedra.data import arrays
 
 Positions = np.ndarray | slice
@@ -41,7 +42,7 @@ class Stacked:
 
 @attrs.frozen(eq=False)
 class Sliced:
-    """Tensors that differ in length. Value `i` is the rows `starts[i]:stops[i]` of `data[order]`."""
+    """Tensors that differ in length. Value `i` is `data[order][starts[i]:stops[i]]`."""
 
     data: np.ndarray
     starts: np.ndarray
@@ -137,7 +138,7 @@ class Records:
     """Values of one type, with a column for each of its atoms. A sequence is held as this."""
 
     count: int
-    columns: tuple[Column, ...] = attrs.field(converter=tuple)
+    columns: tuple[Column, ...] = attrs.field(converter=as_tuple)
 
     def __getitem__(self, position: int) -> list[Atom]:
         return [column[position] for column in self.columns]
@@ -165,4 +166,6 @@ def layout_of(part: Records | Column | np.ndarray | None) -> Hashable:
         return tuple(map(layout_of, part.columns))
     if isinstance(part, np.ndarray):
         return part.dtype, part.shape[1:]
-    return part and (type(part), *map(layout_of, attrs.astuple(part, recurse=False)))
+    if part is None:
+        return None
+    return (type(part).__name__, *map(layout_of, attrs.astuple(part, recurse=False)))

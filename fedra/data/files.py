@@ -59,7 +59,7 @@ def read_table(
     csv: CsvOptions | None = None,
     client: str | None = None,
 ) -> Table:
-    """One client for each value of `client_column`, or else one named `client` or after the file."""
+    """One client for each value of `client_column`, or else one: `client`, or the file's stem."""
     path = Path(path)
     if not path.is_file():
         raise DataError(f"There is no file {path}.")
@@ -67,7 +67,8 @@ def read_table(
         format_ = _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
         if format_ is None:
             raise DataError(
-                f"Its name should end in one of {', '.join(_FORMATS)}. From a spreadsheet, save it as CSV."
+                f"Its name should end in one of {', '.join(_FORMATS)}. "
+                "From a spreadsheet, save it as CSV."
             )
         found = (
             _read_npz(path)
@@ -82,7 +83,7 @@ def read_table(
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
-        with np.lib.npyio.NpzFile(path) as archive:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as archive:
             return dict(archive)
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise DataError(
@@ -110,7 +111,8 @@ def _read_with_duckdb(path: Path, format_: str, csv: CsvOptions) -> dict[str, np
             columns = dict(zip(names, plain.fetchnumpy().values(), strict=True))
     except duckdb.Error as error:
         advice = (
-            " Check that it is UTF-8 with the same number of fields in each row, or give its encoding, delimiter or rows to skip."
+            " Check that it is UTF-8 with the same number of fields in each row, "
+            "or give its encoding, delimiter or rows to skip."
             if format_ == "csv"
             else ""
         )
@@ -146,7 +148,7 @@ def _as_plain(column: str, type_: Any) -> str:
         entry, brackets = entry.children[0][1], f"{brackets}[]"
     if entry.id in _DECIMALS:
         return f"{column}::DOUBLE{brackets}"
-    if entry.id in _NUMBERS and len(brackets) <= len("[]") or type_.id == "blob":
+    if (entry.id in _NUMBERS and len(brackets) <= len("[]")) or type_.id == "blob":
         return column
     return f"{column}::VARCHAR"
 

@@ -36,7 +36,7 @@ class HeldData(Viewable):
 
 
 def held(name: str) -> HeldData:
-    """Stands for the dataset that workers serve with `--data NAME=FILE`, as a client-placed value."""
+    """The dataset that workers serve with `--data NAME=FILE`, as a client-placed value."""
     if not isinstance(name, str) or not name:
         raise DataError(f"held() takes the name of a dataset, not {name!r}.")
     return HeldData(name, View())

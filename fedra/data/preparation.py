@@ -28,7 +28,11 @@ class PreparedColumns:
         self._table = table
         self._layout = layout
         used = self._names([*views.columns_in(layout), *(test.column for test in steps.filters)])
-        named = [*steps.drops, *(step.column for step in (*steps.fills, *steps.encodings))]
+        named = [
+            *steps.drops,
+            *(f.column for f in steps.fills),
+            *(e.column for e in steps.encodings),
+        ]
         self._columns = {
             name: table[name] for name in used + self._names(list(filter(None, named)))
         }
@@ -136,7 +140,7 @@ def _fold(text: str | bytes) -> str:
 
 
 def _missing_rows(column: np.ndarray) -> np.ndarray:
-    return np.ma.getmaskarray(column).any(axis=tuple(range(1, column.ndim)))
+    return np.asarray(np.ma.getmaskarray(column).any(axis=tuple(range(1, column.ndim))))
 
 
 def _require_alike(name: str, column: np.ndarray, values: tuple[Scalar, ...]) -> None:

@@ -9,6 +9,7 @@ import attrs
 import cachetools
 import numpy as np
 
+from fedra.attributes import cached_property
 from fedra.data import arrays, seeds, views
 from fedra.data.clients import Clients, readable_id
 from fedra.data.columns import Records, Sliced
@@ -16,7 +17,6 @@ from fedra.data.preparation import PreparedColumns, find_column
 from fedra.data.values import Value
 from fedra.data.views import Choice, Group, Layout, Preparation, Single
 from fedra.errors import DataError
-from fedra.lazy import cached_property
 from fedra.types import CLIENTS, FederatedType, StructType, TensorType, Type
 
 _PROJECTIONS_KEPT = 8

@@ -10,11 +10,11 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedra.attributes import as_tuple, cached_property
 from fedra.data import arrays, packing
 from fedra.data.clients import Clients
 from fedra.data.digests import digest_of
 from fedra.errors import FormatError
-from fedra.lazy import cached_property
 from fedra.types import FederatedType, StructType, Type
 
 
@@ -23,7 +23,7 @@ class Value:
     """An immutable value and its type. `to_value` makes one, and `to_python` reads one."""
 
     type_signature: Type
-    parts: tuple[Any, ...] = attrs.field(converter=tuple, repr=False)
+    parts: tuple[Any, ...] = attrs.field(converter=as_tuple, repr=False)
 
     @classmethod
     def of_elements(cls, elements: Sequence[Value], struct: StructType) -> Value:

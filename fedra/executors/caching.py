@@ -138,7 +138,7 @@ class CachingExecutor:
         )
 
     def clear(self, *, max_bytes: int | None = None) -> None:
-        """Forgets everything, and takes a new bound if given. Handles in use are left as they are."""
+        """Forgets everything, and takes a new bound if given. Handles in use stay valid."""
         self._live.clear()
         self._kept.clear()
         if max_bytes is not None:

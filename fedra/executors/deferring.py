@@ -55,7 +55,7 @@ class DeferringExecutor(abc.ABC):
         callee = function.content
 
         async def call() -> Value:
-            return await self._call(callee, argument and await argument.compute())
+            return await self._call(callee, None if argument is None else await argument.compute())
 
         return cast("Handle", _Pending(result_type, Shared(call).result))
 

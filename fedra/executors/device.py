@@ -59,7 +59,7 @@ class DeviceExecutor(DeferringExecutor):
         self._compiler = Compiler()
 
     async def _call(self, function: Callee, argument: Value | None) -> Value:
-        parts = argument.parts if argument else ()
+        parts: Sequence[Any] = argument.parts if argument else ()
         match function:
             case HeldView() | Census():
                 return await self._in_thread(function.read, self._datasets)

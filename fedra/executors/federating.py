@@ -141,12 +141,12 @@ class _Attempt:
 
         sites = list(self._placement.operands)
         answers = await on_each(sites, exchange)
-        state = None
+        state: Sequence[Any] = ()
         for site, answer in zip(sites, answers, strict=True):
             count, *partial = answer[0].parts
             current_call().recorder.clients[site.name] = int(count)
             state = await self._at_server(stage.merge, *state, *partial) if state else partial
-        self._values.update(zip(stage.state, state or (), strict=True))
+        self._values.update(zip(stage.state, state, strict=True))
         start = 0
         for fetch in stage.fetches:
             columns = slice(start, start := start + len(fetch.inputs))

@@ -26,13 +26,17 @@ class HostMachine:
     minimum = staticmethod(np.minimum)
     maximum = staticmethod(np.maximum)
     right_shift = staticmethod(np.right_shift)
-    reshape = staticmethod(np.reshape)
-    full = staticmethod(np.full)
 
     def run(self, block: Block, values: Environment, arguments: Sequence[Atom]) -> list[Atom]:
         self._cancellation.check()
         with np.errstate(all="ignore"):
             return _atoms(block.evaluate(self, values, arguments))
+
+    def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> np.ndarray:
+        return np.full(shape, value, dtype)
+
+    def reshape(self, x: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        return x.reshape(shape)
 
     def cast(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return x.astype(dtype, copy=False)

@@ -54,7 +54,7 @@ def _place_supplied(
 ) -> Placement:
     residents = [part for part in parts.values() if isinstance(part, ResidentView)]
     _require_same_counts([len(part) for part in parts.values()])
-    ids = (residents or list(parts.values()))[0].ids
+    ids = residents[0].ids if residents else next(iter(parts.values())).ids
     if not all(np.array_equal(view.ids, ids) for view in residents):
         raise CohortError("The arguments have different clients. Choose the same ones from each.")
 

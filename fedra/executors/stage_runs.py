@@ -23,7 +23,7 @@ class Outcome:
     atoms: Sequence[Atom]
     route: Route
     graph_calls: int
-    records: Records = Records(0, ())
+    records: Records = attrs.field(factory=lambda: Records(0, ()))
 
 
 @attrs.frozen

@@ -9,6 +9,7 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from importlib import resources
+from typing import TypeAlias
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
@@ -18,8 +19,8 @@ from fedra.ir.leaf import Effect, Leaf
 from fedra.types import SequenceType, TensorType, Type, dtypes
 from fedra.types.relations import tensors_of
 
-GraphDef = tf.compat.v1.GraphDef
-NodeDef = tf.compat.v1.NodeDef
+GraphDef: TypeAlias = tf.compat.v1.GraphDef
+NodeDef: TypeAlias = tf.compat.v1.NodeDef
 
 INPUT = "fedra_input_{}"
 OUTPUT = "fedra_output_{}"

@@ -4,9 +4,9 @@ import enum
 
 import attrs
 
+from fedra.attributes import cached_property
 from fedra.data.digests import digest_of
 from fedra.errors import TypeCheckError
-from fedra.lazy import cached_property
 from fedra.types import AbstractType, FederatedType, FunctionType, PlacementType, Type
 
 

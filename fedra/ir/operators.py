@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from types import NoneType
 from typing import Any, TypeVar
 
 import attrs
@@ -76,7 +77,7 @@ def equation(
         raise TypeCheckError(f"{operator}: {error.message}") from None
 
 
-def _defines(*names: str, attribute: Any = type(None)) -> Callable[[Rule], Rule]:
+def _defines(*names: str, attribute: Any = NoneType) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         OPERATORS.update(dict.fromkeys(names, Operator(rule, attribute, inspect.signature(rule))))
         return rule

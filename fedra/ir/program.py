@@ -7,10 +7,10 @@ from typing import Any
 
 import attrs
 
+from fedra.attributes import as_tuple, cached_property
 from fedra.data.digests import digest_of
 from fedra.errors import TypeCheckError
 from fedra.ir.leaf import Leaf
-from fedra.lazy import cached_property
 from fedra.types import FunctionType, Type
 
 MAX_NESTING = 32
@@ -47,7 +47,7 @@ class Program:
     """A function made of equations. At most one is a `parameter`; any number are `capture`s."""
 
     name: str
-    equations: tuple[Equation, ...] = attrs.field(converter=tuple)
+    equations: tuple[Equation, ...] = attrs.field(converter=as_tuple)
     result: int
 
     def __attrs_post_init__(self) -> None:

@@ -76,7 +76,11 @@ class Arguments:
         types = cls(parameter, names).unpack(parameter, lambda struct: struct.children)
         defaults = {}
         for name, type_ in zip(names, types, strict=True):
-            default = signature.parameters[name].default if name in signature.parameters else None
+            default = (
+                signature.parameters[name].default
+                if name and name in signature.parameters
+                else None
+            )
             if default is not None and default is not _Kind.empty:
                 defaults[str(name)] = to_value(default, type_, name=f"The default of {name}")
         return cls(parameter, names, defaults)
@@ -134,9 +138,9 @@ class Arguments:
             problem = f"got an unexpected or repeated argument {unexpected[0]!r}"
         values = list(args)
         for index, key in enumerate(names[len(args) :], len(args)):
-            if key in kwargs:
+            if key and key in kwargs:
                 values.append(kwargs[key])
-            elif key in self.defaults:
+            elif key and key in self.defaults:
                 values.append(to_python(self.defaults[key]))
             else:
                 problem = problem or f"is missing the argument {key or index!r}"

@@ -60,13 +60,16 @@ class Computation(operands.Traceable):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         tf = sys.modules.get("tensorflow")
         is_in_graph = current_leaf.get() is not None or (
-            current_trace.get() is None and hasattr(tf, "inside_function") and tf.inside_function()
+            current_trace.get() is None
+            and tf is not None
+            and hasattr(tf, "inside_function")
+            and tf.inside_function()
         )
         if not is_in_graph and current_trace.get() is None:
             return calling.run(self._prepare(args, kwargs))
         typed, argument = self._resolve(args, kwargs)
         if is_in_graph:
-            from fedra.language import leaves  # noqa: PLC0415 - it imports TensorFlow
+            from fedra.language import leaves
 
             return leaves.call_in_leaf(typed.closure, argument)
         return operands.call_closure(require_trace(self.__name__), typed.closure, argument)
@@ -202,7 +205,7 @@ class PolymorphicComputation(Computation):
 def _with_functions_bound(
     closure: Closure, parameter: Type, argument: Any
 ) -> tuple[Function, Type, Any]:
-    """Builds the computations in an argument into the program, and leaves empty structs for them."""
+    """Builds the computations in an argument into the program. Empty structs replace them."""
 
     def split(type_: Type, value: Any) -> tuple[Type, Any, Callable[[Any], Any]]:
         if isinstance(type_, FunctionType):

@@ -53,8 +53,8 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
     specs = [
         graph_defs.spec_of(atom, graph_defs.INPUT.format(i)) for i, atom in enumerate(own.atoms)
     ]
+    traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
     with tf.init_scope():
-        traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
         payload = extraction.extract(traced, len(specs) + len(scope.captured))
     signature = leaf_type = FunctionType(parameter, result_types[-1])
     if scope.captured:
@@ -132,8 +132,15 @@ def _local_variable(_: Any, *, initial_value: Any = None, **kwargs: Any) -> tf.V
 
 def _with_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
     """Has AutoGraph turn `if`, `while` and `for` on tensors into ops."""
+
+    # Converting a tf.function itself would change it in place.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
     autograph = tf.__internal__.autograph
-    return autograph.tf_convert(function, autograph.control_status_ctx(), user_requested=True)  # type: ignore[no-any-return]
+    status = autograph.control_status_ctx()
+    enabled = type(status)(type(status.status).ENABLED)
+    return autograph.tf_convert(call, enabled, user_requested=True)
 
 
 def _elements(struct: Any) -> list[Any]:

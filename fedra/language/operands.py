@@ -156,7 +156,7 @@ def call_closure(trace: Trace, closure: Closure, argument: Any) -> Traced:
         pair = (() if traced is None else traced, closure.captured)
         traced = conform(trace, pair, function.type_signature.parameter, what)
     return trace.emit(
-        "call", trace.emit("function", attribute=function), *[traced] * (traced is not None)
+        "call", trace.emit("function", attribute=function), *([] if traced is None else [traced])
     )
 
 
@@ -183,14 +183,14 @@ def trace_program(
 
 
 def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
-    from fedra.language import leaves  # noqa: PLC0415 - it imports TensorFlow
+    from fedra.language import leaves
 
     return leaves.trace_leaf(function, arguments)
 
 
 def declared_parameter(function: Any) -> Type | None:
     """The parameter of something given to an operator, if it has a type already."""
-    declared = function._declared_type() if isinstance(function, Traceable) else None
+    declared: Type | None = function._declared_type() if isinstance(function, Traceable) else None
     declared = function.type_signature if isinstance(function, Traced) else declared
     return declared.parameter if isinstance(declared, FunctionType) else None
 

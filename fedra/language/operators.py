@@ -7,14 +7,13 @@ values of the enclosing computation.
 
 from typing import Any
 
-from fedra.errors import TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.operators import KEY
 from fedra.ir.program import Program
 from fedra.language import operands
 from fedra.language.arguments import Arguments
 from fedra.language.operands import declared_parameter, to_function, to_placed, to_traced
-from fedra.language.tracing import Trace, Traced, require_trace
+from fedra.language.tracing import Closure, Trace, Traced, require_trace
 from fedra.types import (
     CLIENTS,
     SERVER,
@@ -26,18 +25,19 @@ from fedra.types import (
     Type,
     containers,
 )
+from fedra.types.core import as_placement
 from fedra.types.relations import common_supertype, member_of
 
 
 def federated_value(value: Any, placement: Placement) -> Traced:
     """Places an unplaced value: `T -> T@placement`."""
     trace = require_trace("federated_value")
-    return trace.emit("federated_value", to_traced(trace, value), attribute=_checked(placement))
+    return trace.emit("federated_value", to_traced(trace, value), attribute=as_placement(placement))
 
 
 def federated_eval(fn: Any, placement: Placement) -> Traced:
     """Calls a function of no arguments at the server, or once at each client."""
-    return _apply_at(require_trace("federated_eval"), _checked(placement), fn, None)
+    return _apply_at(require_trace("federated_eval"), as_placement(placement), fn, None)
 
 
 def federated_broadcast(value: Any) -> Traced:
@@ -47,7 +47,7 @@ def federated_broadcast(value: Any) -> Traced:
 
 
 def federated_map(fn: Any, arg: Any) -> Traced:
-    """Applies a function at each client, or at the server: `(T -> U), {T}@CLIENTS -> {U}@CLIENTS`."""
+    """Applies a function at each client, or at the server, wherever its argument is."""
     trace = require_trace("federated_map")
     value = to_placed(trace, arg, declared_parameter(fn), where="The argument of federated_map")
     return _apply_at(trace, requirements.one_placement(value.type_signature), fn, value)
@@ -178,12 +178,6 @@ def sequence_sum(value: Any) -> Traced:
     return trace.emit("sequence_sum", sequence)
 
 
-def _checked(placement: Any) -> Placement:
-    if not isinstance(placement, Placement):
-        raise TypeCheckError(f"{placement!r} is not a placement. Use CLIENTS or SERVER.")
-    return placement
-
-
 def _named(name: str, function: Any) -> Any:
     function.__name__ = name
     return function
@@ -238,7 +232,7 @@ def _apply_at(trace: Trace, placement: Placement, function: Any, value: Traced |
     return trace.emit("federated_map", operand, value)
 
 
-def _apply_with_members(trace: Trace, closure: operands.Closure, value: Traced | None) -> Traced:
+def _apply_with_members(trace: Trace, closure: Closure, value: Traced | None) -> Traced:
     """Passes the placed values that a function captures beside its argument."""
     program = closure.function
     assert isinstance(program, Program)
@@ -248,7 +242,7 @@ def _apply_with_members(trace: Trace, closure: operands.Closure, value: Traced |
 
     def body(members: Traced, argument: Traced) -> Traced:
         seen = dict(zip(placed, members, strict=True))
-        local = operands.Closure(
+        local = Closure(
             program, closure.type_signature, tuple(seen.get(c, c) for c in closure.captured)
         )
         return operands.call_closure(inner, local, argument)

@@ -169,7 +169,7 @@ def type_of(value: Any, where: str) -> Type:
     def declared(part: Any) -> Type:
         trace = current_trace.get()
         if not isinstance(part, Traced) or trace is None:
-            return part.type_signature  # type: ignore[no-any-return]
+            return part.type_signature
         return (
             unplaced(part.type_signature)
             if current_leaf.get()
@@ -219,7 +219,7 @@ def _operand_like(trace: Trace, model: Type, operand: Any, name: str) -> Traced:
                 f"{name}: the operands must have equivalent types, but are {model} and "
                 f"{operand.type_signature}. To broadcast or cast, use a tf_computation."
             )
-        return operand  # type: ignore[no-any-return]
+        return operand
     if isinstance(operand, int | float | complex | np.number):
         member = map_tensors(lambda tensor: TensorType(tensor.dtype), member)
         operand = _filled(member, operand)
@@ -295,7 +295,7 @@ class Traced:
         return (self[index] for index in range(len(self)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Traced:
-        from fedra.language.operands import call_traced  # noqa: PLC0415 - it builds on this class
+        from fedra.language.operands import call_traced
 
         return call_traced(self, args, kwargs)
 

@@ -50,7 +50,7 @@ class _Tally:
     def add(self, state: Slots, values: Slots, *weight: Slot) -> Slots:
         def kernel(member: Any, xp: Arrays, *inputs: Any) -> Lanes:
             count = len(member.lanes)
-            return member.combine(xp, inputs[:count], member.spread(xp, *inputs[count:]))  # type: ignore[no-any-return]
+            return member.combine(xp, inputs[:count], member.spread(xp, *inputs[count:]))
 
         pairs = zip(self._split(state), values, strict=True)
         return self._each(kernel, [(*lanes, value, *weight) for lanes, value in pairs])

@@ -63,7 +63,7 @@ def lower(function: Function) -> Lowered:
     argument = [s for p in parameters for s in (p.slots if isinstance(p, Bundle) else [p])]
     emitter = Emitter()
     atoms = iter(_Lowering(emitter).call(_Closure(function, ()), argument))
-    results = []
+    results: list[Slot] = []
     for part in part_types(signature.result):
         slots = tuple(next(atoms) for _ in part.atoms)
         results += (
@@ -120,7 +120,7 @@ class _Lowering:
                     return self.call(operands[0].atoms[0], argument)
             case name if name in _ARITHMETIC:
                 with emitter.at(result):
-                    return self._arithmetic(name, *operands, result=result)
+                    return self._arithmetic(name, result, *operands)
             case "sequence_map":
                 function, sequence = operands
                 body = emitter.block(sequence.type.children[0].atoms, self._body(function))
@@ -134,13 +134,13 @@ class _Lowering:
             case "federated_aggregate":
                 return self._aggregate(*operands)
             case "federated_select":
-                return self._select(*operands, result=result)
+                return self._select(result, *operands)
         return aggregations.lower(emitter, equation.operator, [(o.type, o.atoms) for o in operands])
 
     def _body(self, function: _Operand, *before: Slot) -> Callable[[Slots], Slots]:
         return lambda slots: self.call(function.atoms[0], before + slots)
 
-    def _arithmetic(self, name: str, left: _Operand, right: _Operand, result: Type) -> Slots:
+    def _arithmetic(self, name: str, result: Type, left: _Operand, right: _Operand) -> Slots:
         def kernel(type_: Type) -> Callable[..., Any]:
             assert isinstance(type_, TensorType)
             dtype = quotient_dtype(type_.dtype) if name == "divide" else type_.dtype
@@ -177,7 +177,7 @@ class _Lowering:
         return self.call(report.atoms[0], emitter.add(fold))
 
     def _select(
-        self, keys: _Operand, max_key: _Operand, value: _Operand, select: _Operand, result: Type
+        self, result: Type, keys: _Operand, max_key: _Operand, value: _Operand, select: _Operand
     ) -> Slots:
         emitter = self._emitter
         assert isinstance(result, FederatedType)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import attrs
 
+from fedra.attributes import cached_property
 from fedra.data.digests import digest_of
 from fedra.graph.effects import effects_of
 from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.program import Function
-from fedra.lazy import cached_property
 from fedra.planner.exchanges import Bundle, Fetch, Fold
 from fedra.planner.steps import Block, Slot, Slots, leaves_in, types_of
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType

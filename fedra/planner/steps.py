@@ -12,10 +12,10 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
+from fedra.attributes import as_tuple, cached_property
 from fedra.data.columns import Atom
 from fedra.errors import FedraError
 from fedra.ir.leaf import Leaf
-from fedra.lazy import cached_property
 from fedra.types import Type
 
 
@@ -114,9 +114,9 @@ Step = Constant | Apply | Compute | Loop
 class Block:
     """Steps in order. They may read the slots of an enclosing block."""
 
-    parameters: Slots = attrs.field(converter=tuple)
-    steps: tuple[Step, ...] = attrs.field(converter=tuple)
-    results: Slots = attrs.field(converter=tuple)
+    parameters: Slots = attrs.field(converter=as_tuple)
+    steps: tuple[Step, ...] = attrs.field(converter=as_tuple)
+    results: Slots = attrs.field(converter=as_tuple)
 
     @cached_property
     def free(self) -> Slots:

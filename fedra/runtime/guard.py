@@ -68,11 +68,13 @@ class GuardedExecutor:
         callee = _marked(function).callee
         if callee is None:
             raise TypeCheckError(f"{function.type_signature} cannot be called.")
-        given = None if argument is None else _marked(argument)
-        call = await self._inner.create_call(_marked(function).inner, given and given.inner)
+        inner, mark = (
+            (_marked(argument).inner, _marked(argument).mark) if argument else (None, None)
+        )
+        call = await self._inner.create_call(_marked(function).inner, inner)
         try:
             with self._recording(is_held=isinstance(callee, HeldView)):
-                return _Marked(self, call, await self._mark_of_result(callee, given and given.mark))
+                return _Marked(self, call, await self._mark_of_result(callee, mark))
         except BaseException:
             call.release()
             raise

@@ -9,9 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import fedra.version
 from fedra.errors import WorkerError
 from fedra.executors.device import core_count
 from fedra.runtime.options import whole_number
@@ -99,9 +97,6 @@ class _Child(subprocess.Popen[str]):
     """A worker that stops when its standard input closes, as it does when this process dies."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        # The child must find this very package, wherever the parent found it.
-        start = "import sys; sys.path.append(sys.argv.pop(1)); from fedra.cli import main; main(prog_name='fedra')"
-        root = str(Path(fedra.version.__file__).parents[1])
         fixed = [
             "worker",
             "--listen",
@@ -111,7 +106,9 @@ class _Child(subprocess.Popen[str]):
             "warning",
         ]
         super().__init__(
-            [sys.executable, "-P", "-c", start, root, *fixed, *arguments],
+            [sys.executable, "-P", "-m", "fedra", *fixed, *arguments],
+            # The child must find this very package, wherever the parent found it.
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

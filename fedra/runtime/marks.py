@@ -92,7 +92,8 @@ def of_stage_result(stage: ClientStage, argument: Mark) -> Mark:
 
 def misuse() -> RefusedError:
     return RefusedError(
-        "Held data can go only through the stages of a program, in their order, and leave as their results."
+        "Held data can go only through the stages of a program, in their order, "
+        "and leave as their results."
     )
 
 

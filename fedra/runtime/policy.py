@@ -95,7 +95,7 @@ class Policy:
     def check_program(self, function: Function) -> None:
         if self.approved is not None and function.digest not in self.approved:
             raise RefusedError(
-                f"The program {function.digest[:16]} is not approved here. Save it with fedra.save, "
+                f"The program {function.digest[:16]} is not approved here. Save it, "
                 "and ask the site to pass that file to --approve."
             )
         if isinstance(function, Program) and function.nesting > self.max_nesting:
@@ -119,9 +119,10 @@ class Policy:
     def check_release(self, kinds: Release, rows: int | None) -> None:
         """`rows` is how many stand behind the result, or None if it has no clients."""
         if withheld := kinds & ~self.release:
+            what = " or ".join(_DESCRIPTIONS[kind] for kind in withheld)
             raise RefusedError(
-                f"This site does not release {' or '.join(_DESCRIPTIONS[kind] for kind in withheld)} "
-                f"from its data. It would need --release {','.join((self.release | kinds).labels)}."
+                f"This site does not release {what} from its data. "
+                f"It would need --release {','.join((self.release | kinds).labels)}."
             )
         if rows is not None and rows < self.min_rows:
             raise RefusedError(

@@ -104,7 +104,8 @@ async def status_of(
             asyncio.timeout(timeout),
             transport.channel_to(address, "worker", credentials, timeout) as (channel, _),
         ):
-            return pb.WorkerStatus.FromString(await channel.unary_unary(f"/{_SERVICE}/Status")(b""))
+            ask: Any = channel.unary_unary(f"/{_SERVICE}/Status")
+            return pb.WorkerStatus.FromString(await ask(b""))
     except TimeoutError:
         raise WorkerError(f"{address} did not answer within {timeout:g} s.") from None
     except grpc.aio.AioRpcError as error:

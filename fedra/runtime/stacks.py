@@ -74,7 +74,7 @@ def connect(
             waits for a worker that it needs. A worker that is busy is not silent.
         credentials: A folder that `fedra certs` made for a driver.
         min_workers: Lets a call go on without some workers, as long as this many are left.
-        late_after: Counts a worker as lost to a call if it takes more seconds than this for a stage.
+        late_after: Counts a worker as lost to a call if a stage takes it more seconds than this.
     """
     options = _checked(
         num_clients=num_clients, timeout=timeout, min_workers=min_workers, late_after=late_after

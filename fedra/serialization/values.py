@@ -52,4 +52,4 @@ def _numbers(content: Buffer, dtype: np.dtype) -> np.ndarray:
     raw = np.frombuffer(content, np.uint8)
     if len(raw) % dtype.itemsize or (dtype == np.bool_ and raw.max(initial=0) > 1):
         raise FormatError("An array is damaged.")
-    return arrays.freeze(np.require(raw.view(dtype), requirements="ALIGNED"))
+    return arrays.freeze(np.require(raw.view(dtype), requirements=["ALIGNED"]))

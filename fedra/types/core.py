@@ -12,8 +12,8 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedra.attributes import cached_property
 from fedra.errors import TypeCheckError
-from fedra.lazy import cached_property
 from fedra.types import dtypes
 
 MAX_DEPTH = 64
@@ -121,7 +121,7 @@ class Type:
 def _as_type(spec: Any) -> Type:
     if isinstance(spec, Type):
         return spec
-    from fedra.types.specs import to_type  # noqa: PLC0415 - specs are made of these classes
+    from fedra.types.specs import to_type
 
     return to_type(spec)
 
@@ -158,6 +158,19 @@ def _as_elements(elements: Any) -> tuple[tuple[str | None, Type], ...]:
         except TypeCheckError as error:
             raise TypeCheckError(f"Field {name or index!r}: {error.message}") from None
     return tuple(converted)
+
+
+def as_placement(placement: Any) -> Placement:
+    if not isinstance(placement, Placement):
+        raise TypeCheckError(f"{placement!r} is not a placement. Use CLIENTS or SERVER.")
+    return placement
+
+
+def _as_all_equal(given: bool | None, type_: Any) -> bool:
+    return type_.placement is SERVER if given is None else bool(given)
+
+
+_ALL_EQUAL = attrs.Converter(_as_all_equal, takes_self=True)
 
 
 def _with_name(element: Any) -> tuple[Any, Any]:
@@ -317,7 +330,7 @@ class FunctionType(Type):
         return f"({self.parameter or ''} -> {self.result})"
 
 
-@attrs.frozen(slots=False, repr=False, cache_hash=True, init=False)
+@attrs.frozen(slots=False, repr=False, cache_hash=True)
 class FederatedType(Type):
     """A placed value, as in `{int32}@CLIENTS` or `int32@SERVER`.
 
@@ -327,18 +340,15 @@ class FederatedType(Type):
         all_equal: Whether all participants have the same value. By default, only at the server.
     """
 
-    member: Type
-    placement: Placement
-    all_equal: bool
+    member: Type = attrs.field(converter=_as_type)
+    placement: Placement = attrs.field(converter=as_placement)
+    all_equal: bool = attrs.field(default=None, converter=_ALL_EQUAL)  # type: ignore[misc]
 
-    def __init__(self, member: Any, placement: Placement, all_equal: bool | None = None) -> None:
-        if not isinstance(placement, Placement):
-            raise TypeCheckError(f"{placement!r} is not a placement. Use CLIENTS or SERVER.")
-        all_equal = placement is SERVER if all_equal is None else bool(all_equal)
-        self.__attrs_init__(_as_type(member), placement, all_equal)  # type: ignore[attr-defined]
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
         if self.member.contains(FederatedType, FunctionType):
             raise TypeCheckError(
-                f"{self.member} cannot be placed at {placement}: "
+                f"{self.member} cannot be placed at {self.placement}: "
                 "a placed value cannot hold placed values or functions."
             )
 

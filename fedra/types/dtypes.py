@@ -12,11 +12,13 @@ STRING = np.dtype(np.str_)
 
 DTYPES: dict[str, np.dtype] = {
     "bool": np.dtype(np.bool_),
-    **{f"{kind}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{name: np.dtype(name) for name in ("float16", "float32", "float64", "complex64", "complex128")},
+    **{name: np.dtype(name) for name in ("int8", "int16", "int32", "int64")},
+    **{name: np.dtype(name) for name in ("uint8", "uint16", "uint32", "uint64")},
+    **{name: np.dtype(name) for name in ("float16", "float32", "float64")},
+    **{name: np.dtype(name) for name in ("complex64", "complex128")},
     "bfloat16": BFLOAT16,
     "str": STRING,
-}  # fmt: skip
+}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # Python's numbers mean what they mean in TensorFlow and JAX, not the 64 bits of NumPy.

@@ -34,11 +34,11 @@ class WorkerConnection:
 
     @property
     def instance(self) -> str | None:
-        return self.conversation and self.conversation.worker.instance
+        return self.conversation.worker.instance if self.conversation else None
 
     @property
     def room(self) -> int | None:
-        return self.conversation and self.conversation.worker.cache_bytes
+        return self.conversation.worker.cache_bytes if self.conversation else None
 
     @property
     def is_open(self) -> bool:

@@ -72,7 +72,7 @@ class Conversation:
                 raise too_large(parcel.size, self.worker.max_message_bytes)
 
     async def compute(self, handle: int, creations: Sequence[Parcel]) -> Value:
-        """One round trip. Sends before it first waits, so that later calls find the creations made."""
+        """One round trip. It sends before it first waits, so later calls can use the creations."""
         call, number = current_call(), next(self._numbers)
         self._waiting[number] = future = asyncio.get_running_loop().create_future()
         sent = self._send([*creations, Parcel(pb.Operation(id=number, compute=handle))])
@@ -106,7 +106,8 @@ class Conversation:
         queue, self._releases, self._timer = [*self._releases, *parcels], [], None
         if self.loss is not None:
             return 0
-        limit, batch, size, sent = min(CHUNK_BYTES, self.worker.max_message_bytes), [], 0, 0
+        batch: list[Parcel] = []
+        limit, size, sent = min(CHUNK_BYTES, self.worker.max_message_bytes), 0, 0
         for parcel in queue:
             cost = _with_framing(parcel.size)
             if batch and (size + cost > limit or len(batch) == _OPERATIONS_PER_REQUEST):

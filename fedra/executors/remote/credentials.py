@@ -61,14 +61,16 @@ class Credentials:
         for file in [AUTHORITY_FILE, *[CERTIFICATE_FILE, KEY_FILE] * is_identified]:
             if not (folder / file).is_file():
                 raise ValueError(
-                    f"There is no {folder / file}. Give a folder that `fedra certs` made for a {role}."
+                    f"There is no {folder / file}. "
+                    f"Give a folder that `fedra certs` made for a {role}."
                 )
         try:
             credentials = cls(folder, _own_name(folder, role) if is_identified else None)
             credentials._context()
         except (ssl.SSLError, PermissionError) as error:
             raise ValueError(
-                f"The credentials in {folder} are damaged, unreadable or do not belong together: {error}"
+                f"The credentials in {folder} are damaged, unreadable "
+                f"or do not belong together: {error}"
             ) from None
         return credentials
 
@@ -109,7 +111,8 @@ class Credentials:
             # In TLS 1.3 a server turns a client's certificate down only after the handshake.
             if not await _has_data(reader):
                 raise RefusedError(
-                    f"The {role} at {address} did not accept this end's certificate, or its lack of one. Use credentials from the same authority."
+                    f"The {role} at {address} did not accept this end's certificate, "
+                    "or its lack of one. Use credentials from the same authority."
                 )
             return name
         finally:

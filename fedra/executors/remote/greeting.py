@@ -34,7 +34,7 @@ async def dial(
                 channel, name = await stack.enter_async_context(
                     transport.channel_to(address, role, credentials, timeout)
                 )
-                call = channel.stream_stream(f"/{transport.service_of(role)}/Session")()
+                call: Any = channel.stream_stream(f"/{transport.service_of(role)}/Session")()
                 link = await stack.enter_async_context(Link.over(call))
                 link.send(own)
                 answer, _ = await link.receive(pb.Hello, _MAX_HELLO_BYTES)
@@ -50,7 +50,7 @@ async def dial(
 async def listen_for_hello(
     link: Link, context: transport.Context, role: Role, *, must_be_certified: bool, timeout: float
 ) -> pb.Hello:
-    """The hello of a caller that should have the given role. Raises `RefusedError` if it will not do."""
+    """The hello of a caller that should have the given role. It is refused if it will not do."""
     try:
         async with asyncio.timeout(timeout):
             greeting, _ = await link.receive(pb.Hello, _MAX_HELLO_BYTES)
@@ -79,8 +79,8 @@ def unreachable(
 def _checked(greeting: pb.Hello, certified_name: str | None) -> pb.Hello:
     if greeting.protocol != PROTOCOL:
         raise RefusedError(
-            f"Fedra {printable(greeting.version):.40} speaks protocol {greeting.protocol}, and Fedra "
-            f"{__version__} speaks protocol {PROTOCOL}. Upgrade the older of the two."
+            f"Fedra {printable(greeting.version):.40} speaks protocol {greeting.protocol}, and "
+            f"Fedra {__version__} speaks protocol {PROTOCOL}. Upgrade the older one."
         )
     greeting.name = certified_name or greeting.name
     if greeting.name and not re.fullmatch(NAME_PATTERN, greeting.name):

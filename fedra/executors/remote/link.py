@@ -118,8 +118,10 @@ def _frames(pieces: Sequence[Buffer]) -> Iterator[bytes]:
 
 def _chunks(pieces: Sequence[Buffer]) -> Iterator[bytes]:
     """The pieces, laid end to end and cut again. There is always a first chunk."""
-    parts, room = [], CHUNK_BYTES
-    for rest in map(memoryview, pieces):
+    parts: list[memoryview] = []
+    room = CHUNK_BYTES
+    for piece in pieces:
+        rest = memoryview(piece)
         while len(rest) > room:
             yield b"".join([*parts, rest[:room]])
             rest, parts, room = rest[room:], [], CHUNK_BYTES

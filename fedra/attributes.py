@@ -1,19 +1,27 @@
-"""A `cached_property` that takes no lock.
+"""Building blocks for the attributes of frozen classes."""
 
-Before Python 3.12, the standard one holds a lock for the whole class while it computes, so two
-threads that walk nested types from different ends can deadlock.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["cached_property"]
+__all__ = ["as_tuple", "cached_property"]
+
+
+def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+    """The converter `tuple`, with a signature that mypy can use."""
+    return tuple(items)
+
 
 if TYPE_CHECKING:
     from functools import cached_property
 else:
 
     class cached_property:  # noqa: N801
+        """One that takes no lock.
+
+        Before Python 3.12, the standard one locks the whole class while it computes, so two
+        threads that walk nested types from different ends can deadlock.
+        """
+
         def __init__(self, compute: Callable[[Any], Any]) -> None:
             self._compute = compute
             self.__doc__ = compute.__doc__

@@ -1,0 +1,53 @@
+# Each target sets up what it needs in .venv, with the tested versions.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(PIP) --constraint constraints.txt
+EXTRAS := demo,plot,privacy,tables
+PROTOS := $(wildcard fedra/serialization/*.proto)
+# An old protoc, because generated code refuses a protobuf library that is older than itself.
+PROTOC_VERSION := 1.67.1
+PROTOC := PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=.
+
+.PHONY: demo test test-slow lint protos check-protos
+
+demo: .venv/demo
+	@$(BIN)/fedra demo
+
+test: .venv/development
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+
+test-slow: .venv/development
+	$(BIN)/pytest -m slow
+
+lint: .venv/development
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+protos: build/protoc
+	$(PROTOC) --python_out=. --pyi_out=. $(PROTOS)
+
+check-protos: build/protoc
+	mkdir -p build/generated
+	$(PROTOC) --python_out=build/generated --pyi_out=build/generated $(PROTOS)
+	for file in $(PROTOS:.proto=_pb2.py) $(PROTOS:.proto=_pb2.pyi); do \
+		diff $$file build/generated/$$file || { echo "Run: make protos"; exit 1; }; done
+
+.venv/base:
+	$(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	@touch $@
+
+.venv/demo: .venv/base pyproject.toml constraints.txt
+	@echo "Installing Fedra and TensorFlow into .venv. This takes a minute or two."
+	$(INSTALL) --editable ".[demo]"
+	@touch $@
+
+.venv/development: .venv/base pyproject.toml constraints.txt
+	$(INSTALL) --editable ".[$(EXTRAS)]" --group test --group lint
+	@touch $@ .venv/demo
+
+build/protoc: | .venv/development
+	$(PIP) --no-deps --target $@ grpcio-tools==$(PROTOC_VERSION)

@@ -1,0 +1,1 @@
+"""Aggregators: ways to combine the clients' values, which nest."""

@@ -1,0 +1,1 @@
+"""Federated learning and analytics, built from the public operators."""

@@ -1,0 +1,168 @@
+"""Real `fedra` processes, and ways to watch and disturb them."""
+
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import textwrap
+import threading
+import time
+
+from click.testing import CliRunner
+
+from fedra.cli import main
+from fedra.executors.remote.addresses import Address
+from fedra.runtime import background
+from fedra.runtime.serving import status_of
+
+FEDRA = [sys.executable, "-m", "fedra"]
+
+
+class Worker:
+    """A `fedra worker` that listens on a free port, unless it is told to dial."""
+
+    def __init__(self, *arguments):
+        self.arguments = list(map(str, arguments))
+        self._address = "127.0.0.1:0"
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - closed on exit
+        self.start()
+
+    def start(self):
+        """Starts it, on the port that it had before. Does not wait for it."""
+        listen = [] if "--connect" in self.arguments else ["--listen", self._address]
+        self.process = subprocess.Popen(
+            [*FEDRA, "worker", "--until-stdin-closes", *listen, *self.arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+        )
+        self._is_ready = False
+
+    def ready(self):
+        if not self._is_ready:
+            line = self.process.stdout.readline()
+            assert line.startswith(("listening on ", "dialling ")), self.log
+            self._address, self._is_ready = line.split()[-1], True
+        return self
+
+    @property
+    def address(self):
+        return self.ready()._address
+
+    @property
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def status(self):
+        return status(self.address)
+
+    def kill(self):
+        with self.process:
+            self.process.kill()
+
+    def restart(self):
+        self.kill()
+        self.start()
+        self.ready()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+        self._log.close()
+
+
+class Relay:
+    """Forwards TCP connections to an address, until it is told to cut them."""
+
+    def __init__(self, target):
+        host, port = target.split(":")
+        self._target = (host, int(port))
+        self._server = socket.create_server(("127.0.0.1", 0))
+        self._sockets = []
+        self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        while self._sockets:
+            _hang_up(self._sockets.pop())
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._server.accept()
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
+                self._sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=_pump, args=ends, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        _hang_up(self._server)
+        self.cut()
+
+
+def _pump(source, target):
+    with contextlib.suppress(OSError):
+        while data := source.recv(2**16):
+            target.sendall(data)
+    _hang_up(target)
+
+
+def _hang_up(end):
+    with end, contextlib.suppress(OSError):
+        end.shutdown(socket.SHUT_RDWR)
+
+
+def status(address):
+    return background.wait(status_of(Address.parse(address), None, timeout=30))
+
+
+def run_command(*arguments):
+    """Runs `fedra` in this process."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def wait_until(condition, patience=60):
+    deadline = time.monotonic() + patience
+    while not condition():
+        assert time.monotonic() < deadline, "The condition never came true."
+        time.sleep(0.02)
+
+
+def run_python(code, *arguments, **options):
+    """What a script prints, when it runs in a fresh process."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        check=False,
+        **options,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
