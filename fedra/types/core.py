@@ -166,13 +166,6 @@ def as_placement(placement: Any) -> Placement:
     return placement
 
 
-def _as_all_equal(given: bool | None, type_: Any) -> bool:
-    return type_.placement is SERVER if given is None else bool(given)
-
-
-_ALL_EQUAL = attrs.Converter(_as_all_equal, takes_self=True)
-
-
 def _with_name(element: Any) -> tuple[Any, Any]:
     is_pair = isinstance(element, tuple) and len(element) == 2
     return element if is_pair and isinstance(element[0], str | None) else (None, element)
@@ -342,10 +335,12 @@ class FederatedType(Type):
 
     member: Type = attrs.field(converter=_as_type)
     placement: Placement = attrs.field(converter=as_placement)
-    all_equal: bool = attrs.field(default=None, converter=_ALL_EQUAL)  # type: ignore[misc]
+    all_equal: bool = attrs.field(default=None)
 
     def __attrs_post_init__(self) -> None:
         super().__attrs_post_init__()
+        all_equal = self.placement is SERVER if self.all_equal is None else bool(self.all_equal)
+        object.__setattr__(self, "all_equal", all_equal)
         if self.member.contains(FederatedType, FunctionType):
             raise TypeCheckError(
                 f"{self.member} cannot be placed at {self.placement}: "
