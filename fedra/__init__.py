@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from fedra import errors
 from fedra.data.client_data import ClientData
-from fedra.data.held import held
+from fedra.data.followers import client_seeds
 from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation, tf_computation
+from fedra.language.held import held
 from fedra.language.operators import (
     federated_aggregate,
     federated_broadcast,
@@ -28,6 +29,7 @@ from fedra.language.operators import (
     sequence_reduce,
     sequence_sum,
 )
+from fedra.language.state import ClientState
 from fedra.types import (
     CLIENTS,
     SERVER,
@@ -55,6 +57,7 @@ __all__ = [
     "SERVER",
     "AbstractType",
     "ClientData",
+    "ClientState",
     "Computation",
     "FederatedType",
     "FunctionType",
@@ -67,6 +70,7 @@ __all__ = [
     "__version__",
     "aggregators",
     "backends",
+    "client_seeds",
     "connect",
     "dumps",
     "errors",

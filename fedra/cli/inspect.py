@@ -7,6 +7,7 @@ import click
 
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE
+from fedra.data.values import Value
 from fedra.ir.program import Function
 from fedra.language import storage
 from fedra.language.computation import Computation
@@ -21,11 +22,14 @@ from fedra.types import FunctionType, Type
 def command(file: Path) -> None:
     """Show what FILE holds: for a computation, its program and what it sends out of a site."""
     stored = storage.read(file)
+    if isinstance(stored, Value):
+        click.echo(f"value of {stored.type_signature}, {stored.size:,} bytes")
+        return
     if not isinstance(stored, Computation):
         click.echo(
             f"type {stored}"
             if isinstance(stored, Type)
-            else f"value of {stored.type_signature}, {stored.size:,} bytes"
+            else f"client state of {stored.type_signature}"
         )
         return
     terminal.import_tensorflow_quietly()

@@ -23,6 +23,7 @@ from fedra.executors.device import DeviceExecutor
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials, checked_name
 from fedra.executors.remote.service import Allowance
+from fedra.executors.state_store import StateStore
 from fedra.ir.program import MAX_NESTING
 from fedra.language import storage
 from fedra.language.computation import Computation
@@ -114,6 +115,11 @@ def _listed(text: str) -> list[str]:
     help="Append who ran what on which data, as JSON Lines.",
 )
 @click.option(
+    "--state-dir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep clients' state here, so that it outlasts a restart.",
+)
+@click.option(
     "--backends", metavar="NAMES", default="tensorflow", help="A preference list, with commas."
 )
 @click.option(
@@ -148,6 +154,13 @@ def _listed(text: str) -> list[str]:
     metavar="SIZE",
     default="1GiB",
     help="What one driver may leave here between calls.",
+)
+@click.option(
+    "--max-state-size",
+    type=size,
+    metavar="SIZE",
+    default="16GiB",
+    help="The most client state that is kept.",
 )
 @click.option(
     "--max-nesting",
@@ -205,7 +218,10 @@ def command(**options: Any) -> None:
     worker = Worker(
         name=name,
         device=DeviceExecutor(
-            _listed(options["backends"]), threads=options["threads"], datasets=datasets
+            _listed(options["backends"]),
+            threads=options["threads"],
+            datasets=datasets,
+            states=StateStore(options["state_dir"], options["max_state_size"]),
         ),
         datasets=datasets,
         policy=policy,

@@ -11,7 +11,7 @@ from fedra.attributes import cached_property
 from fedra.data import views
 from fedra.data.arrangement import arrange, row_type
 from fedra.data.clients import Clients
-from fedra.data.digests import digest_of
+from fedra.data.site_functions import ANSWER, Reach, SiteFunction
 from fedra.data.table import Projection, Table
 from fedra.data.values import Value
 from fedra.data.views import Arrangement, Choice, View
@@ -52,8 +52,10 @@ class ResidentView:
 
 
 @attrs.frozen(slots=False)
-class Arrange:
+class Arrange(SiteFunction):
     """The function from a share of a projection, and positions in it, to a cohort's values."""
+
+    reach = Reach.NOTHING
 
     base: Type
     arrangement: Arrangement
@@ -64,10 +66,6 @@ class Arrange:
         parameter = StructType([self.base, POSITIONS])
         return FunctionType(parameter, FederatedType(self.member, CLIENTS))
 
-    @cached_property
-    def digest(self) -> str:
-        return digest_of(repr(self))
-
     def apply(self, argument: Value) -> Value:
         base, positions = argument.parts
         cohort = arrange(base.take(positions), self.arrangement, self.member)
@@ -75,7 +73,7 @@ class Arrange:
 
 
 @attrs.frozen(slots=False)
-class HeldView:
+class HeldView(SiteFunction):
     """A view of data that workers hold. It stands in for `Clients`, and a worker can call it."""
 
     name: str
@@ -85,10 +83,6 @@ class HeldView:
     @cached_property
     def type_signature(self) -> FunctionType:
         return FunctionType(None, FederatedType(self.member, CLIENTS))
-
-    @cached_property
-    def digest(self) -> str:
-        return digest_of(repr(self))
 
     def locate(self, datasets: Mapping[str, Table]) -> ResidentView:
         table = _table_named(self.name, datasets)
@@ -106,7 +100,7 @@ class HeldView:
 
 
 @attrs.frozen(slots=False)
-class Census:
+class Census(SiteFunction):
     """What a worker must tell the driver so that a choice can span all workers.
 
     That is how many clients the earlier `choices` leave, and for a `pending` sample the lowest
@@ -121,10 +115,6 @@ class Census:
     def type_signature(self) -> FunctionType:
         return _CENSUS
 
-    @cached_property
-    def digest(self) -> str:
-        return digest_of(repr(self))
-
     def read(self, datasets: Mapping[str, Table]) -> Value:
         table = _table_named(self.name, datasets)
         positions = _chosen(table, self.choices)
@@ -134,6 +124,22 @@ class Census:
         elif isinstance(self.pending, views.Subset):
             marks = np.flatnonzero(table.locate(positions, self.pending) >= 0).astype(np.uint64)
         return Value(_CENSUS.result, [np.array(len(positions), np.int64), marks])
+
+
+@attrs.frozen(slots=False)
+class DescribeRows(SiteFunction):
+    """Gives the notation for the type that a prepared row has, with no conversion."""
+
+    name: str
+    preparation: views.Preparation
+
+    @property
+    def type_signature(self) -> FunctionType:
+        return FunctionType(None, ANSWER)
+
+    def read(self, datasets: Mapping[str, Table]) -> Value:
+        row = _table_named(self.name, datasets).row_type(self.preparation)
+        return Value(ANSWER, [np.array(str(row).encode(), object)])
 
 
 def _table_named(name: str, datasets: Mapping[str, Table]) -> Table:

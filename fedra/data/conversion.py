@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from fedra.data import arrays, packing
-from fedra.data.client_data import ClientData
 from fedra.data.clients import Clients
 from fedra.data.columns import Column, Nested, Records, Stacked
-from fedra.data.held import HeldData
+from fedra.data.sources import ClientSource
 from fedra.data.values import Value
 from fedra.errors import TypeCheckError
 from fedra.types import (
@@ -37,9 +36,9 @@ def to_value(value: Any, type: Any = None, *, name: str = "The value") -> Value:
 
 def _parts(value: Any, type_: Type, where: str) -> Iterator[Any]:
     match type_:
-        case FederatedType(is_per_client=True) if isinstance(value, ClientData | HeldData):
+        case FederatedType(is_per_client=True) if isinstance(value, ClientSource):
             yield value._bind(type_.member, where)
-        case _ if isinstance(value, ClientData | HeldData):
+        case _ if isinstance(value, ClientSource):
             raise TypeCheckError(f"{where} should be {type_}, but is data at several clients.")
         case TensorType():
             yield arrays.snapshot(to_tensor(value, type_, where))

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedra.data.columns import Records
+from fedra.data.sources import ClientSource
 from fedra.data.values import Value
 from fedra.types import FederatedType, SequenceType, StructType, Type, containers
 
@@ -26,7 +27,9 @@ def _read(type_: Type, parts: Iterator[Any]) -> Any:
         case SequenceType():
             return list(to_python_list(type_.element, next(parts)))
         case FederatedType(is_per_client=True):
-            return list(to_python_list(type_.member, next(parts).records))
+            part = next(parts)
+            is_state = isinstance(part, ClientSource)
+            return part if is_state else list(to_python_list(type_.member, part.records))
         case FederatedType():
             member = _read(type_.member, parts)
             return member if type_.all_equal else [member]

@@ -9,13 +9,14 @@ import attrs
 import numpy as np
 
 from fedra.data import seeds, views
+from fedra.data.sources import ClientSource
 from fedra.data.views import Scalar, View
 from fedra.errors import DataError
 
 Key = str | int
 
 
-class Viewable(abc.ABC):
+class Viewable(ClientSource):
     """Rows at several clients. Each method gives a new, lazy view and copies no data.
 
     Columns always go by their original names. Whatever the order of the calls, missing values are

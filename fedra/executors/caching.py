@@ -10,8 +10,10 @@ from typing import cast
 import attrs
 import numpy as np
 
-from fedra.data.bound import Census, HeldView
+from fedra.data.bound import HeldView
 from fedra.data.digests import digest_of
+from fedra.data.followers import Follower
+from fedra.data.site_functions import Reach, SiteFunction
 from fedra.data.values import Value
 from fedra.errors import RefusedError, WorkerError
 from fedra.executors import protocol
@@ -154,7 +156,9 @@ class CachingExecutor:
             return value.digest, len(value.payload) if isinstance(value, Leaf) else 0
         tensors = [part for part in value.parts if isinstance(part, np.ndarray)]
         size = sum(tensor.nbytes for tensor in tensors)
-        if size > self._max_bytes or any(isinstance(part, HeldView) for part in value.parts):
+        if size > self._max_bytes or any(
+            isinstance(part, HeldView | Follower) for part in value.parts
+        ):
             return None, size
         if "fingerprint" in vars(value) or (
             len(tensors) == len(value.parts) and size < _QUICK_TO_HASH
@@ -169,7 +173,8 @@ class CachingExecutor:
             leaves = [inner for inner in functions_in(function) if isinstance(inner, Leaf)]
             effects = await asyncio.to_thread(effects_of, *leaves)
         else:
-            return self._owns_held_data or not isinstance(function, HeldView | Census)
+            reach = function.reach if isinstance(function, SiteFunction) else Reach.CHANGES_SITE
+            return reach is Reach.NOTHING or (reach is Reach.READS_SITE and self._owns_held_data)
         return not effects & (Effect.RANDOM | Effect.EXTERNAL)
 
     def _derive(

@@ -1,6 +1,7 @@
 """The executor that does the work, on this machine's backends."""
 
 import asyncio
+import itertools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,11 @@ import numpy as np
 
 from fedra.backends.registry import BackendSpec, to_backends
 from fedra.data import arrays
-from fedra.data.bound import Arrange, Census, HeldView
+from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
 from fedra.data.clients import Clients
 from fedra.data.columns import Records
+from fedra.data.followers import DrawSeeds
+from fedra.data.state import Pin, Recall, Remember
 from fedra.data.table import Table
 from fedra.data.values import Value
 from fedra.errors import CohortError, TypeCheckError
@@ -22,8 +25,10 @@ from fedra.executors.context import StageReport, current_call
 from fedra.executors.deferring import DeferringExecutor
 from fedra.executors.protocol import Callee
 from fedra.executors.stage_runs import Outcome, StageRunner
+from fedra.executors.state_store import StateStore
 from fedra.executors.tasks import concurrently, planned
-from fedra.ir.program import Function
+from fedra.ir.leaf import Leaf
+from fedra.ir.program import Function, Program
 from fedra.planner.stages import ClientStage, ServerStage
 
 T = TypeVar("T")
@@ -36,6 +41,7 @@ class DeviceExecutor(DeferringExecutor):
         backends: A preference list. Each leaf runs on the first backend that can run it.
         threads: Into how many shards to cut the clients of a stage. By default, one for each core.
         datasets: The tables that `held` refers to.
+        states: Where to keep the state of those tables' clients.
     """
 
     def __init__(
@@ -44,10 +50,12 @@ class DeviceExecutor(DeferringExecutor):
         *,
         threads: int | None = None,
         datasets: Mapping[str, Table] | None = None,
+        states: StateStore | None = None,
     ) -> None:
         self.backends = to_backends(backends)
         self._shards = threads or core_count()
         self._datasets = datasets or {}
+        self._states = states or StateStore()
         self._compiler = Compiler()
         # More threads than cores, so that a long call does not hold up the others.
         self._pool = ThreadPoolExecutor(
@@ -56,20 +64,24 @@ class DeviceExecutor(DeferringExecutor):
 
     async def close(self) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
+        self._states.close()
         self._compiler = Compiler()
 
     async def _call(self, function: Callee, argument: Value | None) -> Value:
         parts: Sequence[Any] = argument.parts if argument else ()
         match function:
-            case HeldView() | Census():
+            case HeldView() | Census() | DescribeRows():
                 return await self._in_thread(function.read, self._datasets)
-            case Arrange():
+            case Recall() | Remember() | Pin():
+                return await self._in_thread(self._states.apply, function, argument)
+            case Arrange() | DrawSeeds():
                 return await self._in_thread(function.apply, argument)
             case ServerStage() | ClientStage():
                 parts = await self._run_stage(function, parts)
-            case _:
-                assert isinstance(function, Function)
+            case Leaf() | Program():
                 parts = await self._run_whole(function, parts)
+            case _:
+                raise TypeCheckError(f"{function!r} needs a FederatingExecutor.")
         return Value(function.type_signature.result, parts)
 
     async def _run_whole(self, function: Function, parts: Sequence[Any]) -> list[Any]:
@@ -157,8 +169,9 @@ def _zipped(bundles: Sequence[Clients]) -> Clients:
 
 
 def _client_results(stage: ClientStage, cohort: Clients, outcome: Outcome) -> list[Any]:
-    columns, cut = outcome.records.columns, len(stage.kept.slots)
-    kept, fetched = (
-        Clients(cohort.ids, Records(len(cohort), part)) for part in (columns[:cut], columns[cut:])
-    )
-    return [np.array(len(cohort), np.int64), *outcome.atoms, kept, fetched]
+    columns = iter(outcome.records.columns)
+    bundles = [
+        Clients(cohort.ids, Records(len(cohort), itertools.islice(columns, len(bundle.slots))))
+        for bundle in (stage.kept, *stage.fetched)
+    ]
+    return [np.array(len(cohort), np.int64), *outcome.atoms, *bundles]

@@ -34,12 +34,12 @@ class Connection(Protocol):
     def room(self) -> int | None:
         """How many bytes may be left there between calls, if that is limited."""
 
-    def reconnect(self) -> "Attempt | None":
+    def reconnect(self) -> "Dialling | None":
         """Starts to dial, unless that is under way already or it is for the worker to do."""
 
 
 @attrs.frozen
-class Attempt:
+class Dialling:
     over: asyncio.Future[None]
     started: float
     is_first: bool

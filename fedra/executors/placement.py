@@ -1,5 +1,6 @@
 """Decides which clients go to which site, and how each site gets their values."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 
 import attrs
@@ -9,14 +10,17 @@ from fedra.data import arrays, views
 from fedra.data.bound import POSITIONS, Arrange, Census, HeldView, ResidentView
 from fedra.data.clients import Clients
 from fedra.data.columns import Records
+from fedra.data.followers import Follower
+from fedra.data.state import BoundState
 from fedra.data.values import Value
 from fedra.errors import CohortError, DataError
 from fedra.executors.context import current_call
 from fedra.executors.sites import Deferred, Operand, Site, on_each
+from fedra.executors.updates import require_keepers
 from fedra.planner.exchanges import Bundle
 from fedra.planner.plans import COHORT
 
-ClientPart = Clients | ResidentView | HeldView
+ClientPart = Clients | ResidentView | HeldView | Follower
 
 
 @attrs.frozen
@@ -30,13 +34,20 @@ class Placement:
 
     operands: dict[Site, dict[Bundle, Operand]]
     order: np.ndarray | None = None
+    is_held: bool = False
 
 
 async def place(parts: Mapping[Bundle, ClientPart], sites: Sequence[Site]) -> Placement:
-    if any(isinstance(part, HeldView) for part in parts.values()):
-        return await _place_held(parts, sites)
-    supplied = {bundle: part for bundle, part in parts.items() if not isinstance(part, HeldView)}
-    return _place_supplied(supplied or {COHORT: _bare_cohort()}, sites)
+    followers = {bundle: part for bundle, part in parts.items() if isinstance(part, Follower)}
+    held = {bundle: part for bundle, part in parts.items() if isinstance(part, HeldView)}
+    supplied = {b: part for b, part in parts.items() if isinstance(part, Clients | ResidentView)}
+    if held:
+        return await _place_held(held, supplied, followers, sites)
+    supplied = supplied or {COHORT: _bare_cohort()}
+    leader = max(supplied.values(), key=lambda part: isinstance(part, ResidentView))
+    for bundle, follower in followers.items():
+        supplied[bundle] = await asyncio.to_thread(follower.for_ids, leader.ids)
+    return _place_supplied(supplied, leader.ids, sites)
 
 
 def _bare_cohort() -> Clients:
@@ -50,11 +61,10 @@ def _bare_cohort() -> Clients:
 
 
 def _place_supplied(
-    parts: Mapping[Bundle, Clients | ResidentView], sites: Sequence[Site]
+    parts: Mapping[Bundle, Clients | ResidentView], ids: np.ndarray, sites: Sequence[Site]
 ) -> Placement:
     residents = [part for part in parts.values() if isinstance(part, ResidentView)]
     _require_same_counts([len(part) for part in parts.values()])
-    ids = residents[0].ids if residents else next(iter(parts.values())).ids
     if not all(np.array_equal(view.ids, ids) for view in residents):
         raise CohortError("The arguments have different clients. Choose the same ones from each.")
 
@@ -99,21 +109,29 @@ def _require_same_counts(counts: Sequence[int]) -> None:
         raise CohortError(f"The arguments have {listed} clients. Give each the same clients.")
 
 
-async def _place_held(parts: Mapping[Bundle, ClientPart], sites: Sequence[Site]) -> Placement:
+async def _place_held(
+    held: Mapping[Bundle, HeldView],
+    supplied: Mapping[Bundle, Clients | ResidentView],
+    followers: Mapping[Bundle, Follower],
+    sites: Sequence[Site],
+) -> Placement:
+    listed = {bundle: part for bundle, part in supplied.items() if isinstance(part, Clients)}
+    if len(listed) < len(supplied):
+        raise CohortError(
+            "Held data and ClientData have different clients, so they cannot be mixed."
+        )
     operands: dict[Site, dict[Bundle, Operand]] = {site: {} for site in sites}
-    listed = {}
-    for bundle, part in parts.items():
-        if isinstance(part, ResidentView):
-            raise CohortError(
-                "Held data and ClientData have different clients, so they cannot be mixed."
-            )
-        if isinstance(part, Clients):
-            listed[bundle] = part
-            continue
+    for leader, part in held.items():
         name, choices = part.name, await _local_choices(part, sites)
         for site in sites:
             view = attrs.evolve(part.view, choices=choices[site])
-            operands[site][bundle] = Deferred(attrs.evolve(part, view=view))
+            operands[site][leader] = Deferred(attrs.evolve(part, view=view))
+    for bundle, follower in followers.items():
+        if isinstance(follower, BoundState):
+            require_keepers(follower.memory.versions, sites)
+        for site in sites:
+            function, arguments = follower.at_worker(site.name, leader.type)
+            operands[site][bundle] = Deferred(function, [operands[site][leader], *arguments])
     if listed:
         counts = [count for count, _ in await _census(name, choices, None)]
         _require_same_counts([sum(counts), *map(len, listed.values())])
@@ -122,7 +140,7 @@ async def _place_held(parts: Mapping[Bundle, ClientPart], sites: Sequence[Site])
             operands[site] |= {
                 b: Value(b.type, [part.take(slice(start, stop))]) for b, part in listed.items()
             }
-    return Placement(operands)
+    return Placement(operands, is_held=True)
 
 
 async def _local_choices(

@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
-from fedra.data.bound import Arrange, Census, HeldView
+from fedra.data.site_functions import SiteFunction
 from fedra.data.values import Value
 from fedra.errors import TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.leaf import Leaf
 from fedra.ir.program import Program
+from fedra.language.calling import Survey
 from fedra.planner.stages import Stage
 from fedra.types import StructType, Type
 
 # Each of these has a `type_signature` and a `digest`.
-Callee = Leaf | Program | Stage | Arrange | HeldView | Census
+Callee = Leaf | Program | Stage | SiteFunction | Survey
 
 
 class Handle(Protocol):

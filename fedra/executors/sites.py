@@ -20,7 +20,7 @@ class Deferred:
     """A call that a site makes to get a value, such as a view of data that is there already."""
 
     function: Callee
-    arguments: Sequence[Value] = ()
+    arguments: Sequence["Operand"] = ()
 
 
 Operand = Value | Deferred | Handle

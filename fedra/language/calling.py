@@ -1,21 +1,38 @@
 """How a computation that is called finds the runtime to run on."""
 
 import contextvars
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 import attrs
 
+from fedra.data.site_functions import SiteFunction
 from fedra.data.values import Value
 from fedra.ir.program import Function
-from fedra.types import Type
+from fedra.types import FunctionType, Type
+
+
+@attrs.frozen(eq=False)
+class Survey:
+    """Has each worker call the function that `question` gives for its name, if it gives one.
+
+    Attributes:
+        required: Workers that the runtime must know of.
+    """
+
+    name: str
+    question: Callable[[str], SiteFunction | None]
+    required: Collection[str] = ()
+    type_signature = FunctionType(None, "str[?]")
+    digest: str = attrs.field(factory=secrets.token_hex, init=False)
 
 
 @attrs.frozen
 class Call:
     """A call whose argument is checked and copied. The result type has the Python containers."""
 
-    function: Function
+    function: Function | Survey
     argument: Value | None
     result_type: Type
 
@@ -37,3 +54,10 @@ def install_default_runner(provider: Callable[[], Runner]) -> None:
 
 def run(call: Call) -> Any:
     return (current_runner.get() or _default_runner())._call_and_wait(call)
+
+
+def ask_workers(
+    name: str, question: Callable[[str], SiteFunction | None], required: Collection[str] = ()
+) -> list[str]:
+    survey = Survey(name, question, required)
+    return [answer.decode() for answer in run(Call(survey, None, survey.type_signature.result))]

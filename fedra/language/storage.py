@@ -12,6 +12,8 @@ from fedra.data.values import Value
 from fedra.errors import FormatError, TypeCheckError
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
+from fedra.language.state import ClientState
+from fedra.language.state_storage import decode_state, encode_state
 from fedra.language.tracing import Closure
 from fedra.serialization import container
 from fedra.serialization import stored_pb2 as pb
@@ -23,6 +25,7 @@ from fedra.types import FunctionType, StructType, Type, to_type
 from fedra.types.relations import require_assignable
 
 FilePath = str | os.PathLike[str]
+Stored = Type | TypedComputation | Value | ClientState
 
 
 def dumps(x: Any, type: Any = None) -> bytes:
@@ -36,7 +39,7 @@ def loads(data: bytes | bytearray | memoryview) -> Any:
 
 
 def save(x: Any, path: FilePath, type: Any = None) -> None:
-    """Writes a type, computation or value. If anything fails, the file is left as it was.
+    """Writes a type, computation, value or `ClientState`. A failure leaves the file as it was.
 
     Args:
         x: What to store.
@@ -52,7 +55,7 @@ def load(path: FilePath) -> Any:
     return _as_python(read(path))
 
 
-def read(path: FilePath) -> Type | TypedComputation | Value:
+def read(path: FilePath) -> Stored:
     with Path(path).open("rb") as file:
         start = file.read(container.HEADER_SIZE)
         try:
@@ -83,6 +86,8 @@ def _encode(x: Any, type_: Any) -> list[Buffer]:
     buffers = Buffers()
     if isinstance(x, Type):
         document = pb.Document(type=encode_type(x))
+    elif isinstance(x, ClientState):
+        document = pb.Document(client_state=encode_state(x, buffers))
     elif isinstance(x, Computation):
         document = pb.Document(computation=_encode_computation(_reconciled(x, type_), buffers))
     else:
@@ -113,7 +118,7 @@ def _encode_computation(computation: TypedComputation, buffers: Buffers) -> pb.C
     )
 
 
-def _decode(data: bytes | bytearray | memoryview, source: str) -> Type | TypedComputation | Value:
+def _decode(data: bytes | bytearray | memoryview, source: str) -> Stored:
     try:
         document, buffers = container.unwrap(bytes(data))
         match document.WhichOneof("content"):
@@ -121,6 +126,8 @@ def _decode(data: bytes | bytearray | memoryview, source: str) -> Type | TypedCo
                 return decode_type(document.type)
             case "computation":
                 return _decode_computation(document.computation, buffers)
+            case "client_state":
+                return decode_state(document.client_state, buffers)
             case "value":
                 return decode_value(document.value, buffers)
         raise FormatError("It holds nothing that this version of Fedra knows. Upgrade Fedra.")
@@ -144,7 +151,7 @@ def _decode_computation(message: pb.Computation, buffers: Buffers) -> TypedCompu
     return TypedComputation(closure, Arguments(parameter, names, defaults), message.doc or None)
 
 
-def _as_python(stored: Type | TypedComputation | Value) -> Any:
+def _as_python(stored: Stored) -> Any:
     return to_python(stored) if isinstance(stored, Value) else stored
 
 

@@ -9,7 +9,9 @@ from typing import cast
 
 import attrs
 
-from fedra.data.bound import Census, HeldView
+from fedra.data.bound import Census, DescribeRows, HeldView
+from fedra.data.followers import DrawSeeds
+from fedra.data.state import Recall, Remember
 from fedra.data.table import Table
 from fedra.data.values import Value
 from fedra.errors import FedraError, RefusedError, TypeCheckError
@@ -18,8 +20,8 @@ from fedra.ir.program import Function
 from fedra.planner.stages import ClientStage, Stage
 from fedra.runtime import marks
 from fedra.runtime.audit import Audit
-from fedra.runtime.marks import Mark, Output, Rows, Source
-from fedra.runtime.policy import Policy
+from fedra.runtime.marks import Description, Mark, Output, Rows, Source, Write
+from fedra.runtime.policy import Policy, Release
 from fedra.types import TensorType, Type
 
 _log = logging.getLogger("fedra.worker")
@@ -113,10 +115,19 @@ class GuardedExecutor:
             return Rows(frozenset([await asyncio.to_thread(self._source, callee)]))
         if isinstance(callee, ClientStage):
             return marks.of_stage_result(callee, argument)
+        if isinstance(callee, Recall | DrawSeeds):
+            return marks.of_follower(argument)
+        if isinstance(callee, Remember):
+            if not (isinstance(argument, Output) and Release.PER_CLIENT in argument.kinds):
+                raise marks.misuse()
+            return Write(argument)
         if marks.is_held(argument):
             raise marks.misuse()
-        if isinstance(callee, Census):
-            self._audit.record("census", dataset=callee.name)
+        if isinstance(callee, Census | DescribeRows):
+            self._audit.record(
+                "counted" if isinstance(callee, Census) else "described", dataset=callee.name
+            )
+            return Description()
         return None
 
     def _source(self, view: HeldView) -> Source:
@@ -126,8 +137,9 @@ class GuardedExecutor:
     async def _compute(self, handle: _Marked) -> Value:
         parts, is_held = list(marks.flatten(handle.mark)), marks.is_held(handle.mark)
         outputs = [part for part in parts if isinstance(part, Output)]
-        with self._recording(is_held=is_held, output=next(iter(outputs), None)):
-            if len(outputs) < len(parts):
+        writes = [part.output for part in parts if isinstance(part, Write)]
+        with self._recording(is_held=is_held, output=next(iter(outputs + writes), None)):
+            if any(isinstance(part, Rows) for part in parts):
                 raise marks.misuse()
             for output in outputs:
                 if output.sources:
@@ -137,8 +149,9 @@ class GuardedExecutor:
                 # A graph can lie about its shapes, and so pass a column off as a sum.
                 Value.unpack(iter(value.pack()), value.type_signature)
             self._policy.check_size(value.size)
-        for output in outputs:
-            self._audit.record("released", output)
+        for event, made in (("released", outputs), ("stored", writes)):
+            for output in made:
+                self._audit.record(event, output)
         return value
 
     @contextlib.contextmanager

@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 from fedra.errors import WorkerError
 from fedra.executors.device import core_count
@@ -31,6 +32,7 @@ def launch_workers(
     data: Data | None = None,
     client_column: str | None = None,
     backends: str | Sequence[str] | None = None,
+    state_dir: FilePath | None = None,
     arguments: Sequence[str] = (),
 ) -> Iterator[list[str]]:
     """Runs `n` workers on loopback within a `with` block, and gives their addresses.
@@ -43,6 +45,8 @@ def launch_workers(
             for all of them. Or a list with a mapping from name to file for each worker.
         client_column: The column that says which client a row belongs to.
         backends: The names in the workers' preference list.
+        state_dir: A folder in which the workers keep their clients' state, for a later launch.
+            They are then named worker-0, worker-1 and so on.
         arguments: More arguments for `fedra worker`, such as `["--release", "all"]`.
     """
     shared = ["--threads", str(max(1, core_count() // whole_number("n", n, 1)))]
@@ -52,18 +56,12 @@ def launch_workers(
         shared += ["--backends", _names(backends)]
     with contextlib.ExitStack() as stack:
         pool = stack.enter_context(ThreadPoolExecutor(n))
-        children = [
-            stack.enter_context(
-                _Child(
-                    [
-                        *shared,
-                        *(f"--data={name}={os.fspath(path)}" for name, path in files.items()),
-                        *arguments,
-                    ]
-                )
-            )
-            for files in _files_of_each(data or {}, n)
-        ]
+        children = []
+        for index, files in enumerate(_files_of_each(data or {}, n)):
+            own = [f"--data={name}={os.fspath(path)}" for name, path in files.items()]
+            if state_dir is not None:
+                own += [f"--name=worker-{index}", f"--state-dir={Path(state_dir, str(index))}"]
+            children.append(stack.enter_context(_Child([*shared, *own, *arguments])))
         try:
             addresses = list(pool.map(_Child.address, children, timeout=_START_SECONDS))
         except TimeoutError:

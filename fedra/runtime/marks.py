@@ -1,7 +1,7 @@
 """Marks say how a value in a worker derives from held data, and so whether it may leave.
 
 Held rows can go to one place only: into a client stage, as what its clients have. So the marks need
-to follow nothing finer than the stage's three results.
+to follow nothing finer than the stage's results.
 """
 
 from __future__ import annotations
@@ -54,15 +54,27 @@ class Output:
         )
 
 
+@attrs.frozen
+class Write:
+    """The receipt for an output that was kept as client state."""
+
+    output: Output
+
+
+@attrs.frozen
+class Description:
+    """Counts or types of held data. They may leave, though the text of their errors may not."""
+
+
 # None marks what the driver knows already, and a tuple marks the elements of a struct.
-Mark = Rows | Output | tuple["Mark", ...] | None
+Mark = Rows | Output | Write | Description | tuple["Mark", ...] | None
 
 
 def element(mark: Mark, index: int) -> Mark:
     return mark[index] if isinstance(mark, tuple) else mark
 
 
-def flatten(mark: Mark) -> Iterator[Rows | Output]:
+def flatten(mark: Mark) -> Iterator[Mark]:
     if isinstance(mark, tuple):
         for inner in mark:
             yield from flatten(inner)
@@ -71,11 +83,11 @@ def flatten(mark: Mark) -> Iterator[Rows | Output]:
 
 
 def is_held(mark: Mark) -> bool:
-    return any(part.sources for part in flatten(mark))
+    return any(not isinstance(part, Output) or part.sources for part in flatten(mark))
 
 
 def of_stage_result(stage: ClientStage, argument: Mark) -> Mark:
-    """The marks of a stage's partial aggregates, kept values and fetched values."""
+    """The marks of a stage's partial aggregates, kept values and each fetch."""
     first = len(stage.shared)
     if any(is_held(element(argument, index)) for index in range(first)):
         raise misuse()
@@ -83,11 +95,17 @@ def of_stage_result(stage: ClientStage, argument: Mark) -> Mark:
         stage, [element(argument, first + index) for index in range(len(stage.bundles))]
     )
     kept = Rows(sources, stage.function.digest, stage.index) if sources else None
-    return (
-        Output(stage, aggregates_of(stage), sources),
-        kept,
-        Output(stage, Release.PER_CLIENT, sources),
-    )
+    fetched = [Output(stage, Release.PER_CLIENT, sources)] * len(stage.fetches)
+    return Output(stage, aggregates_of(stage), sources), kept, *fetched
+
+
+def of_follower(argument: Mark) -> Rows:
+    """Seeds and state are as guarded as the held clients that they are for."""
+    if not isinstance(argument, tuple) or not isinstance(cohort := argument[0], Rows):
+        raise misuse()
+    if cohort.kept_by is not None or is_held(argument[1:]):
+        raise misuse()
+    return cohort
 
 
 def misuse() -> RefusedError:
@@ -105,7 +123,7 @@ def _sources(stage: ClientStage, marks: Sequence[Mark]) -> frozenset[Source]:
         _fits(stage, bundle, mark) for bundle, mark in zip(stage.bundles, marks, strict=True)
     ):
         raise misuse()
-    return frozenset(source for mark in marks for part in flatten(mark) for source in part.sources)
+    return frozenset(source for mark in marks if isinstance(mark, Rows) for source in mark.sources)
 
 
 def _fits(stage: ClientStage, bundle: Bundle, mark: Mark) -> bool:

@@ -62,7 +62,8 @@ class Runtime:
                 f"{computation!r:.80} is not a computation. "
                 "Decorate it with tf_computation or federated_computation."
             )
-        call = computation._prepare(args, kwargs)
+        with self.with_options():  # The type of held data comes from this runtime's workers.
+            call = computation._prepare(args, kwargs)
         value, report = await background.awaited(self._stack.run(call, self._context))
         return Result(to_python(value), report)
 

@@ -16,14 +16,16 @@ CLIENTS: Placement
 SERVER: Placement
 
 class Document(_message.Message):
-    __slots__ = ("type", "computation", "value")
+    __slots__ = ("type", "computation", "value", "client_state")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     COMPUTATION_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_STATE_FIELD_NUMBER: _ClassVar[int]
     type: Type
     computation: Computation
     value: Value
-    def __init__(self, type: _Optional[_Union[Type, _Mapping]] = ..., computation: _Optional[_Union[Computation, _Mapping]] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
+    client_state: ClientState
+    def __init__(self, type: _Optional[_Union[Type, _Mapping]] = ..., computation: _Optional[_Union[Computation, _Mapping]] = ..., value: _Optional[_Union[Value, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ...) -> None: ...
 
 class Type(_message.Message):
     __slots__ = ("nodes",)
@@ -96,6 +98,25 @@ class Array(_message.Message):
     buffer: int
     lengths_buffer: int
     def __init__(self, dtype: _Optional[str] = ..., buffer: _Optional[int] = ..., lengths_buffer: _Optional[int] = ...) -> None: ...
+
+class ClientState(_message.Message):
+    __slots__ = ("default", "clients", "versions", "pin")
+    class VersionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    DEFAULT_FIELD_NUMBER: _ClassVar[int]
+    CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    VERSIONS_FIELD_NUMBER: _ClassVar[int]
+    PIN_FIELD_NUMBER: _ClassVar[int]
+    default: Value
+    clients: Value
+    versions: _containers.ScalarMap[str, str]
+    pin: str
+    def __init__(self, default: _Optional[_Union[Value, _Mapping]] = ..., clients: _Optional[_Union[Value, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., pin: _Optional[str] = ...) -> None: ...
 
 class Computation(_message.Message):
     __slots__ = ("definition", "doc", "argument_names", "defaults")

@@ -1,30 +1,40 @@
-"""The functions that resolve views of client data, to and from protobuf."""
+"""Site functions to and from protobuf."""
 
 import functools
 
 from cattrs.errors import BaseValidationError
 from cattrs.preconf.json import JsonConverter, make_converter
 
-from fedra.data.bound import Arrange, Census, HeldView
+from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
+from fedra.data.followers import DrawSeeds
+from fedra.data.site_functions import SiteFunction
+from fedra.data.state import Pin, Recall, Remember
 from fedra.errors import FormatError
 from fedra.serialization import worker_pb2 as pb
 from fedra.types import Type, to_type
 
-ViewFunction = Arrange | HeldView | Census
+_KINDS: dict[str, type[SiteFunction]] = {
+    "arrange": Arrange,
+    "held": HeldView,
+    "census": Census,
+    "describe": DescribeRows,
+    "seeds": DrawSeeds,
+    "recall": Recall,
+    "remember": Remember,
+    "pin": Pin,
+}
 
-_KINDS: dict[str, type[ViewFunction]] = {"arrange": Arrange, "held": HeldView, "census": Census}
 
-
-def encode_view(function: ViewFunction) -> pb.Operation.View:
+def encode_view(function: SiteFunction) -> pb.Operation.View:
     kind = next(name for name, class_ in _KINDS.items() if isinstance(function, class_))
     return pb.Operation.View(kind=kind, json=_converter().dumps(function))
 
 
-def decode_view(message: pb.Operation.View) -> ViewFunction:
+def decode_view(message: pb.Operation.View) -> SiteFunction:
     try:
         return _converter().loads(message.json, _KINDS[message.kind])
     except (KeyError, ValueError, TypeError, RecursionError, BaseValidationError):
-        raise FormatError("A view of client data is damaged.") from None
+        raise FormatError("A request for client data is damaged.") from None
 
 
 @functools.cache

@@ -1,6 +1,8 @@
 """Reconciling one type with another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from fedra.errors import TypeCheckError
 from fedra.types.core import FederatedType, SequenceType, StructType, TensorType, Type
@@ -41,6 +43,25 @@ def common_supertype(left: Type, right: Type) -> Type | None:
             element = common_supertype(left.element, right.element)
             return element and SequenceType(element)
     return None
+
+
+def promoted(types: Sequence[Type]) -> Type | None:
+    """The type that data of all these converts to, if they differ only in numeric dtypes."""
+    first = types[0]
+    tensors = [type_ for type_ in types if isinstance(type_, TensorType)]
+    if len(tensors) == len(types):
+        is_alike = len({(tensor.shape, tensor.dtype.kind == "U") for tensor in tensors}) == 1
+        return (
+            TensorType(np.result_type(*(t.dtype for t in tensors)), tensors[0].shape)
+            if is_alike
+            else None
+        )
+    if not isinstance(first, StructType) or any(
+        getattr(t, "names", None) != first.names for t in types
+    ):
+        return None
+    children = [promoted(parts) for parts in zip(*(type_.children for type_ in types), strict=True)]
+    return None if None in children else first.with_children(filter(None, children))
 
 
 def member_of(type_: Type) -> Type:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from fedra.errors import FedraError, WorkerError
 from fedra.executors import tasks
-from fedra.executors.fleet import Attempt
+from fedra.executors.fleet import Dialling
 from fedra.executors.remote import greeting
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.conversation import Conversation
@@ -50,7 +50,7 @@ class WorkerConnection:
             return self._failure
         return WorkerError("It is shutting down.") if self.conversation.is_draining else None
 
-    def reconnect(self) -> Attempt | None:
+    def reconnect(self) -> Dialling | None:
         return None
 
     async def converse(self, link: Link, worker: pb.Hello) -> None:
@@ -83,13 +83,13 @@ class DialledConnection(WorkerConnection):
         self._credentials = credentials
         self._timeout = timeout
         self._failure = WorkerError(f"{address} has not answered.")
-        self._attempt: Attempt | None = None
+        self._attempt: Dialling | None = None
         self._task: asyncio.Task[None] | None = None
 
-    def reconnect(self) -> Attempt | None:
+    def reconnect(self) -> Dialling | None:
         if self._task is None or self._task.done():
             over = asyncio.get_running_loop().create_future()
-            self._attempt = Attempt(over, time.monotonic(), is_first=self._attempt is None)
+            self._attempt = Dialling(over, time.monotonic(), is_first=self._attempt is None)
             self._task = asyncio.create_task(self._dial(over))
         return self._attempt
 

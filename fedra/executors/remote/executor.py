@@ -12,8 +12,9 @@ import attrs
 import cachetools
 import numpy as np
 
+from fedra.data.site_functions import SiteFunction
 from fedra.data.values import Value
-from fedra.errors import FormatError, WorkerLostError
+from fedra.errors import FormatError, TypeCheckError, WorkerLostError
 from fedra.executors import protocol
 from fedra.executors.context import DEFAULT_TIMEOUT
 from fedra.executors.lineage import lineage
@@ -128,8 +129,10 @@ class RemoteExecutor:
                     [definition],
                     stage=pb.Operation.Stage(definition=definition.id, index=value.index),
                 )
-            case _:
+            case SiteFunction():
                 entry = self._entry([], view=encode_view(value))
+            case _:
+                raise TypeCheckError(f"{value.name} needs a FederatingExecutor.")
         return _RemoteHandle(self, entry, value.type_signature)
 
     async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:

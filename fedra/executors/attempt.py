@@ -1,0 +1,134 @@
+"""One run of a plan with one cohort."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedra.data.clients import Clients
+from fedra.data.columns import Nested, Records, Stacked
+from fedra.data.values import Value
+from fedra.executors.context import SERVER_NAME, current_call
+from fedra.executors.placement import Placement, place
+from fedra.executors.protocol import Executor
+from fedra.executors.sites import Site, on_each
+from fedra.executors.tasks import concurrently
+from fedra.executors.updates import Updates
+from fedra.planner.exchanges import Bundle
+from fedra.planner.plans import Plan
+from fedra.planner.stages import ClientStage, SelectStage, ServerStage
+from fedra.planner.steps import Slot
+from fedra.types import FederatedType
+
+
+class Attempt:
+    """Nothing of it outlives it, so no client counts twice."""
+
+    def __init__(self, plan: Plan, server: Executor, updates: Updates) -> None:
+        self._updates = updates
+        self._plan = plan
+        self._server = server
+        self._values: dict[Slot, Any] = dict(plan.constants)
+        self._fetched: dict[Slot, list[Clients]] = {}
+        self._placement = Placement({})
+
+    async def run(self, argument: Sequence[Any], sites: Sequence[Site]) -> list[Any]:
+        given = dict(zip(self._plan.parameters, argument, strict=True))
+        self._values |= {slot: part for slot, part in given.items() if isinstance(slot, Slot)}
+        if sites:
+            current_call().recorder.clients = {site.name: 0 for site in sites}
+            bundles = {bundle: part for bundle, part in given.items() if isinstance(bundle, Bundle)}
+            self._placement = await place(bundles, sites)
+        for phase in self._plan.phases:
+            match phase:
+                case ServerStage():
+                    self._values.update(
+                        zip(phase.block.results, await self._at_server(phase), strict=True)
+                    )
+                case SelectStage():
+                    await self._select(phase)
+                case ClientStage():
+                    await self._at_clients(phase)
+        return list(map(self._result, self._plan.results))
+
+    async def _at_server(self, stage: ServerStage, *first: Any) -> Sequence[Any]:
+        """Calls a stage on `first`, and then on the values of its other parameters."""
+        parts = [*first, *(self._values[slot] for slot in stage.block.parameters[len(first) :])]
+        assert stage.type_signature.parameter is not None
+        server = Site(SERVER_NAME, self._server)
+        try:
+            result = await server.call(stage, Value(stage.type_signature.parameter, parts))
+            return (await result.compute()).parts
+        finally:
+            server.release()
+
+    async def _at_clients(self, stage: ClientStage) -> None:
+        shared = [Value(slot.type, [self._values[slot]]) for slot in stage.shared]
+        fetched = [fetch.outputs[0] for fetch in stage.fetches]
+
+        async def exchange(site: Site) -> list[Value]:
+            bundles = self._placement.operands[site]
+            for bundle in stage.bundles:
+                bundles[bundle] = await site.embed(bundles[bundle])
+            result = await site.call(
+                stage, [*shared, *(bundles[bundle] for bundle in stage.bundles)]
+            )
+            if stage.kept.slots:
+                bundles[stage.kept] = await site.select(result, 1)
+            wanted = [await site.select(result, 0)]
+            for index, slot in enumerate(fetched, 2):
+                wanted.append(await site.select(result, index))
+                if self._stays_at_sites(slot):
+                    wanted[-1] = await self._updates.write(slot, site, wanted[-1])
+            return await concurrently(handle.compute() for handle in wanted)
+
+        sites = list(self._placement.operands)
+        answers = await on_each(sites, exchange)
+        state: Sequence[Any] = ()
+        for site, answer in zip(sites, answers, strict=True):
+            count, *partial = answer[0].parts
+            current_call().recorder.clients[site.name] = int(count)
+            state = await self._at_server(stage.merge, *state, *partial) if state else partial
+        self._values.update(zip(stage.state, state, strict=True))
+        for index, slot in enumerate(fetched, 1):
+            self._fetched[slot] = [answer[index].parts[0] for answer in answers]
+
+    async def _select(self, stage: SelectStage) -> None:
+        """Looks each distinct key up once, and gives each site just what its clients asked for."""
+        shares = self._fetched[stage.keys]
+        columns = [
+            column
+            for share in shares
+            for column in share.records.columns
+            if not isinstance(column, Nested)
+        ]
+        keys = np.unique(np.concatenate([column.entries() for column in columns]))
+        (table,) = await self._at_server(
+            stage.lookup, Records(len(keys), [Stacked(keys, np.arange(len(keys)))])
+        )
+        for bundles, share, column in zip(
+            self._placement.operands.values(), shares, columns, strict=True
+        ):
+            chosen = table.take(np.searchsorted(keys, column.entries()))
+            sequences = Nested.of_lengths(
+                chosen, np.full(len(share), chosen.count // max(len(share), 1))
+            )
+            bundles[stage.bundle] = Value(
+                stage.bundle.type, [Clients(share.ids, Records(len(share), [sequences]))]
+            )
+
+    def _stays_at_sites(self, slot: Slot) -> bool:
+        return self._placement.is_held and slot in self._updates
+
+    def _result(self, slot: Slot) -> Any:
+        if slot in self._updates:
+            return self._updates.successor(
+                slot, None if self._stays_at_sites(slot) else self._gathered(slot)
+            )
+        return self._gathered(slot) if slot in self._fetched else self._values[slot]
+
+    def _gathered(self, slot: Slot) -> Clients:
+        assert isinstance(slot.type, FederatedType)
+        clients = Clients.concatenate(self._fetched[slot], slot.type.member)
+        order = self._placement.order
+        return clients if order is None else clients.take(np.argsort(order))

@@ -1,0 +1,79 @@
+"""The updates that one attempt at a call makes to `ClientState`s."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from fedra.data.clients import Clients
+from fedra.data.state import BoundState, Memory, Version
+from fedra.data.values import part_types
+from fedra.errors import CohortError, TypeCheckError
+from fedra.executors.context import current_call
+from fedra.executors.protocol import Handle
+from fedra.executors.sites import Site
+from fedra.planner.steps import Slot, Slots
+from fedra.types import CLIENTS, FederatedType, StructType, Type
+from fedra.types.relations import require_assignable
+
+
+class Updates:
+    """Knows each updated state by the slot of the result that updates it."""
+
+    def __init__(self, argument: Iterable[Any], result: Type, slots: Slots) -> None:
+        self._states: dict[Slot, BoundState] = {}
+        self._versions: dict[Slot, dict[str, Version]] = {}
+        for state in argument:
+            if isinstance(state, BoundState) and state.target is not None:
+                slot = slots[_position(result, state.target, state.member)]
+                if self._states.setdefault(slot, state) is not state:
+                    raise TypeCheckError("One part of a result cannot update two ClientStates.")
+
+    def __contains__(self, slot: Slot) -> bool:
+        return slot in self._states
+
+    async def write(self, slot: Slot, site: Site, values: Handle) -> Handle:
+        """Has a worker keep its clients' new values."""
+        version = self._versions.setdefault(slot, {})[site.name] = Version.at(site.name)
+        return await site.call(
+            self._states[slot].writer(site.name, values.type_signature, version), values
+        )
+
+    def successor(self, slot: Slot, clients: Clients | None) -> Any:
+        """The new state, of the values that were fetched, or else of those that workers kept."""
+        state = self._states[slot]
+        if clients is not None:
+            return state.successor(state.memory.with_clients(clients, state.member))
+        versions = {**state.memory.versions, **self._versions[slot]}
+        return state.successor(Memory(state.member, versions=versions))
+
+
+def require_keepers(keepers: Collection[str], sites: Sequence[Site]) -> None:
+    """A keeper under another name would pass for a new worker, whose clients start afresh."""
+    known = {site.name for site in sites} | current_call().recorder.left_out.keys()
+    if (unknown := set(keepers) - known) and any(site.name not in keepers for site in sites):
+        raise CohortError(
+            f"This ClientState is at {', '.join(sorted(unknown))}, which this runtime lacks. "
+            "Use the runtime whose workers keep it, and give each a --name that lasts."
+        )
+
+
+def _position(result: Type, path: Sequence[str | int], member: Type) -> int:
+    """Which part of a result a path leads to."""
+    position, type_ = 0, result
+    for step in path:
+        index = (
+            type_.positions.get(step)
+            if isinstance(type_, StructType) and isinstance(step, str)
+            else step
+        )
+        if not isinstance(type_, StructType) or index not in range(len(type_.children)):
+            raise TypeCheckError(
+                f"updated_by: {step!r} does not lead to a placed value in {result}."
+            )
+        assert isinstance(index, int)
+        position += sum(len(part_types(child)) for child in type_.children[:index])
+        type_ = type_.children[index]
+    what = "The part of the result that updates a ClientState"
+    require_assignable(FederatedType(member, CLIENTS), type_, what)
+    if isinstance(type_, FederatedType) and type_.all_equal:
+        raise TypeCheckError(f"{what} is {type_}. Give each client its own with federated_map.")
+    return position
