@@ -116,11 +116,6 @@ class ClientData(Viewable):
             raise TypeCheckError(message, detail=error.detail) from None
         return ResidentView(base, self._positions, self._view.arrangement, member)
 
-    def _with_view(self, view: View) -> Self:
-        data = copy.copy(self)
-        data._view = view
-        return data
-
     def _chosen(self, choice: views.Choice) -> Self:
         data = copy.copy(self)
         data._positions = self._table.choose(self._positions, choice)

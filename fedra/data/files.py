@@ -70,6 +70,8 @@ def read_table(
                 f"Its name should end in one of {', '.join(_FORMATS)}. "
                 "From a spreadsheet, save it as CSV."
             )
+        if not path.stat().st_size:
+            raise DataError("It is empty: it has no header and no rows.")
         found = (
             _read_npz(path)
             if format_ == "npz"
@@ -95,31 +97,32 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
 
 def _read_with_duckdb(path: Path, format_: str, csv: CsvOptions) -> dict[str, np.ndarray]:
     duckdb = extras.require("duckdb", extra="tables", purpose=f"Reading {path.name}")
-    pattern = glob.escape(str(path.resolve()))
+    options = {"hive_partitioning": False, **_reader_options(format_, csv)}
+    query = f"FROM read_{format_}($path, {', '.join(f'{name} = ${name}' for name in options)})"
     try:
         with duckdb.connect(config=_OFFLINE) as connection:
-            relation = getattr(connection, f"read_{format_}")(
-                pattern, hive_partitioning=False, **_reader_options(format_, csv)
+            found = connection.sql(
+                query, params={"path": glob.escape(str(path.resolve())), **options}
             )
-            names = relation.columns
-            plain = relation.project(
-                ", ".join(
-                    f"{_as_plain(f'#{i + 1}', type_)} AS c{i}"
-                    for i, type_ in enumerate(relation.types)
+            plain = (
+                f"{_as_plain(f'#{n}', type_, format_)} AS c{n}"
+                for n, type_ in enumerate(found.types, 1)
+            )
+            columns = dict(
+                zip(
+                    found.columns,
+                    found.project(", ".join(plain)).fetchnumpy().values(),
+                    strict=True,
                 )
             )
-            columns = dict(zip(names, plain.fetchnumpy().values(), strict=True))
     except duckdb.Error as error:
-        advice = (
-            " Check that it is UTF-8 with the same number of fields in each row, "
-            "or give its encoding, delimiter or rows to skip."
-            if format_ == "csv"
-            else ""
-        )
-        raise DataError(
-            f"It is not a {format_.upper()} table that DuckDB can read.{advice}",
-            detail=str(error).split("\n\n")[0],
-        ) from None
+        message = f"It is not a {format_.upper()} table that DuckDB can read."
+        if format_ == "csv":
+            message += (
+                " Check that it is UTF-8 with the same number of fields in each row, "
+                "or give its encoding, delimiter or rows to skip."
+            )
+        raise DataError(message, detail=str(error).split("\n\n")[0]) from None
     return {name: _stacked(name, column) for name, column in _without_blank_rows(columns).items()}
 
 
@@ -128,29 +131,27 @@ def _reader_options(format_: str, csv: CsvOptions) -> dict[str, Any]:
         return {}
     if format_ == "json":
         return {"format": "newline_delimited", "records": "true", "sample_size": -1}
-    given = {"delimiter": csv.delimiter, "skiprows": csv.skip_rows}
+    given = {"delim": csv.delimiter, "skip": csv.skip_rows}
     return {
         "header": True,
         "sample_size": -1,
         # With booleans among these, a column of "yes" and "no" would stop being categories.
         "auto_type_candidates": ["BIGINT", "DOUBLE", "VARCHAR"],
-        "decimal": csv.decimal,
+        "decimal_separator": csv.decimal,
         "encoding": csv.encoding,
-        "na_values": ["", *csv.missing],
+        "nullstr": ["", " ", *csv.missing],
         **{name: value for name, value in given.items() if value is not None},
     }
 
 
-def _as_plain(column: str, type_: Any) -> str:
+def _as_plain(column: str, type_: Any, format_: str) -> str:
     """SQL for a column as numbers, lists of numbers, bytes or text."""
-    entry, brackets = type_, ""
-    while entry.id in ("list", "array"):
-        entry, brackets = entry.children[0][1], f"{brackets}[]"
+    entry, brackets = (type_.children[0][1], "[]") if type_.id in ("list", "array") else (type_, "")
     if entry.id in _DECIMALS:
         return f"{column}::DOUBLE{brackets}"
-    if (entry.id in _NUMBERS and len(brackets) <= len("[]")) or type_.id == "blob":
+    if entry.id in _NUMBERS or type_.id == "blob":
         return column
-    return f"{column}::VARCHAR"
+    return f"trim({column}::VARCHAR)" if format_ == "csv" else f"{column}::VARCHAR"
 
 
 def _without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

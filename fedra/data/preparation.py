@@ -59,7 +59,9 @@ class PreparedColumns:
         if isinstance(layout, Single):
             return TensorType(columns[0].dtype, columns[0].shape[1:])
         width = sum(int(np.prod(column.shape[1:])) for column in columns)
-        return TensorType(np.result_type(*(column.dtype for column in columns)), [width])
+        # Text among numbers is a mistake, which converting it will explain.
+        numbers = [column.dtype for column in columns if not column.dtype.hasobject]
+        return TensorType(np.result_type(*numbers or [dtypes.STRING]), [width])
 
     def convert(self, row: Type, layout: Layout | None = None) -> Iterator[np.ndarray]:
         """An array of all kept rows for each tensor in the type of one row."""
@@ -131,7 +133,11 @@ def find_column(table: Mapping[str, Any], column: str) -> str:
     if not matches:
         # In a file without a header, the names are data.
         names = difflib.get_close_matches(column, table, n=20, cutoff=0)
-        raise DataError(f"There is no column {column!r}.", detail=f"The columns include {names}.")
+        raise DataError(
+            f"There is no column {column!r}. Check the name, and that no title or wrong delimiter "
+            "hides the file's header.",
+            detail=f"The columns include {names}.",
+        )
     return matches[0]
 
 

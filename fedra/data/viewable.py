@@ -1,6 +1,6 @@
 """The methods that data in memory and data held by workers have in common."""
 
-import abc
+import copy
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -113,8 +113,10 @@ class Viewable(ClientSource):
         """Goes over each client's rows several times. No batch spans two epochs."""
         return self._arranged(epochs=self._view.arrangement.epochs * _whole(epochs, "epochs", 1))
 
-    @abc.abstractmethod
-    def _with_view(self, view: View) -> Self: ...
+    def _with_view(self, view: View) -> Self:
+        data = copy.copy(self)
+        data._view = view
+        return data
 
     def _prepared(self, **changes: Any) -> Self:
         preparation = attrs.evolve(self._view.preparation, **changes)

@@ -1,7 +1,9 @@
 """Removes from a traced graph all that differs between two traces of the same code."""
 
+import collections
 import functools
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Mapping
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
@@ -15,6 +17,7 @@ _DROPPED_ATTRIBUTES = (
     "_original_func_name",
     "_user_specified_name",
     "backward_function_name",
+    "debug_name",
     "forward_function_name",
 )
 _EMPTIED_ATTRIBUTES = ("config_proto", "metadata")
@@ -37,6 +40,7 @@ def normalize(graph: GraphDef, roots: Iterable[str]) -> GraphDef:
         return str(function.signature.name)
 
     nodes = _needed(graph, roots)
+    _rename_nodes(nodes, _renumbered_scopes(nodes))
     for node in nodes:
         _normalize_node(node, rename)
     normal = GraphDef(node=nodes, versions=graph.versions)
@@ -57,6 +61,45 @@ def _needed(graph: GraphDef, roots: Iterable[str]) -> list[NodeDef]:
             needed.add(name)
             pending.extend(map(source_of, nodes[name].input))
     return [node for node in graph.node if node.name in needed]
+
+
+def _renumbered_scopes(nodes: Iterable[NodeDef]) -> dict[str, str]:
+    """New names for nodes. Keras numbers layers across the process, and this within the graph.
+
+    A scope that is alone of its kind gets no number, and others are counted from 1.
+    """
+    kinds: dict[tuple[str, ...], dict[str, int]] = collections.defaultdict(dict)
+    paths = {}
+    for node in nodes:
+        *scopes, last = node.name.split("/")
+        keys = [
+            (*scopes[:depth], re.sub(r"(?<=.)(_\d+)+$", "", scope))
+            for depth, scope in enumerate(scopes)
+        ]
+        paths[node.name] = (
+            [
+                (key, kinds[key].setdefault(scope, len(kinds[key]) + 1))
+                for key, scope in zip(keys, scopes, strict=True)
+            ],
+            last,
+        )
+    return {
+        name: "/".join(
+            [*(f"{key[-1]}_{n}" if len(kinds[key]) > 1 else key[-1] for key, n in path), last]
+        )
+        for name, (path, last) in paths.items()
+    }
+
+
+def _rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
+    for node in nodes:
+        node.name = names[node.name]
+        node.input[:] = [_renamed(edge, names) for edge in node.input]
+
+
+def _renamed(edge: str, names: Mapping[str, str]) -> str:
+    source = source_of(edge)
+    return edge.replace(source, names.get(source, source), 1)
 
 
 def _normalize_node(node: NodeDef, rename: Callable[[str], str]) -> None:
@@ -83,22 +126,20 @@ def _normalize_function(function: FunctionDef, rename: Callable[[str], str]) -> 
     signature = function.signature
     signature.name = ""
     names = {arg.name: f"fedra_arg_{index}" for index, arg in enumerate(signature.input_arg)}
-
-    def renamed(edge: str) -> str:
-        source = source_of(edge)
-        return edge.replace(source, names[source], 1) if source in names else edge
-
+    names |= _renumbered_scopes(function.node_def)
     for arg in signature.input_arg:
         arg.name = names[arg.name]
-    results = [renamed(function.ret[arg.name]) for arg in signature.output_arg]
+    results = [_renamed(function.ret[arg.name], names) for arg in signature.output_arg]
     function.ret.clear()
     for index, (arg, result) in enumerate(zip(signature.output_arg, results, strict=True)):
         arg.name = f"fedra_result_{index}"
         function.ret[arg.name] = result
-    signature.control_output.sort()
+    signature.control_output[:] = sorted(names[name] for name in function.control_ret.values())
+    function.control_ret.clear()
+    function.control_ret.update({name: name for name in signature.control_output})
     for attributes in (function.attr, *(entry.attr for entry in function.arg_attr.values())):
         for name in _DROPPED_ATTRIBUTES:
             attributes.pop(name, None)
+    _rename_nodes(function.node_def, names)
     for node in function.node_def:
-        node.input[:] = map(renamed, node.input)
         _normalize_node(node, rename)

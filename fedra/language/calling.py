@@ -52,8 +52,12 @@ def install_default_runner(provider: Callable[[], Runner]) -> None:
     _default_runner = provider
 
 
+def runner() -> Runner:
+    return current_runner.get() or _default_runner()
+
+
 def run(call: Call) -> Any:
-    return (current_runner.get() or _default_runner())._call_and_wait(call)
+    return runner()._call_and_wait(call)
 
 
 def ask_workers(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
 from fedra.errors import TypeCheckError
@@ -77,6 +78,11 @@ def call_in_leaf(closure: Closure, argument: Any) -> Any:
         list(_flattened(argument, parameter, f"The argument of {leaf.name}")) if parameter else []
     )
     inputs += [tf.convert_to_tensor(value) for value in closure.captured]
+    if current_leaf.get() is None:
+        # The user's own tf.function will run this, and looks functions up in the eager context.
+        for function in graph_defs.parse(leaf.payload).library.function:
+            if not context.context().has_function(function.signature.name):
+                context.context().add_function_def(function)
     # A gradient tape sees the call of a function, but not imported ops.
     call = tf.function(lambda *tensors: graph_defs.inline(leaf, tensors)[0], autograph=False)
     return _structured(leaf.type_signature.result, call(*inputs))

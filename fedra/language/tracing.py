@@ -274,7 +274,12 @@ class Traced:
         if not isinstance(struct, StructType):
             return self._tensor("indexing")[key]
         if isinstance(key, slice):
-            return self._owner().struct(struct.names[key], list(self)[key])
+            part = self._owner().struct(struct.names[key], list(self)[key])
+            return (
+                self._owner().emit("federated_zip", part)
+                if struct is not self._type and len(part)
+                else part
+            )
         if isinstance(key, str):
             if key not in struct.positions:
                 raise KeyError(f"There is no field {key!r} in {self._type}.")

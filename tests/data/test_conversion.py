@@ -119,12 +119,21 @@ def test_a_conversion_that_would_change_a_value_names_the_field(type_, value):
 
 
 def test_exact_conversions_are_made():
-    converted = to_python(to_value((2.0, [2**53 + 1, 1.0], 2**64 - 1, 1), "<int8,int64[2],uint64,float16>"))
-    assert_same(converted, (np.int8(2), np.array([2**53 + 1, 1]), np.uint64(2**64 - 1), np.float16(1)))
+    converted = to_python(
+        to_value((2.0, [2**53 + 1, 1.0], 2**64 - 1, 1), "<int8,int64[2],uint64,float16>")
+    )
+    assert_same(
+        converted, (np.int8(2), np.array([2**53 + 1, 1]), np.uint64(2**64 - 1), np.float16(1))
+    )
 
 
 def test_strings_are_exact_bytes(anywhere):
-    assert through_clients("str")([b"a\0\0", b"\xff", "é", ""]) == [b"a\0\0", b"\xff", b"\xc3\xa9", b""]
+    assert through_clients("str")([b"a\0\0", b"\xff", "é", ""]) == [
+        b"a\0\0",
+        b"\xff",
+        b"\xc3\xa9",
+        b"",
+    ]
 
 
 def test_results_and_arguments_share_no_memory():

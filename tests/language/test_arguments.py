@@ -45,7 +45,13 @@ def test_a_polymorphic_function_is_traced_once_for_each_type(decorator):
         traced.append(None)
         return x * factor
 
-    assert [double(1), double(x=2), double(1.5), double(2.5), double(3, factor=3)] == [2, 4, 3, 5, 9]
+    assert [double(1), double(x=2), double(1.5), double(2.5), double(3, factor=3)] == [
+        2,
+        4,
+        3,
+        5,
+        9,
+    ]
     assert len(traced) == 3
     assert str(double.specialize("int8[?]").type_signature) == "(int8[?] -> int8[?])"
     with pytest.raises(TypeError, match="specialize"):

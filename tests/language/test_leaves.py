@@ -1,5 +1,6 @@
 import gc
 
+import keras
 import numpy as np
 import psutil
 import pytest
@@ -148,11 +149,21 @@ def test_a_tf_function_is_wrapped_and_left_as_it_was():
 
 
 def test_a_keras_model_is_captured():
-    import keras
-
     model = keras.Sequential([keras.Input([3]), keras.layers.Dense(2, activation="tanh")])
     x = np.arange(6, dtype=np.float32).reshape(2, 3)
-    np.testing.assert_allclose(fd.tf_computation(lambda x: model(x), "float32[?,3]")(x), model(x), 1e-6)
+    np.testing.assert_allclose(
+        fd.tf_computation(lambda x: model(x), "float32[?,3]")(x), model(x), 1e-6
+    )
+
+
+def test_the_numbers_that_keras_gives_layers_do_not_reach_the_digest():
+    def digest():
+        layers = [keras.layers.Dense(2, kernel_initializer="ones") for _ in range(2)]
+        model = keras.Sequential([keras.Input([2]), *layers])
+        repeat = fd.tf_computation(lambda x: tf.map_fn(model, model(x)[None]), "float32[?,2]")
+        return repeat.definition.digest
+
+    assert digest() == digest()
 
 
 def test_a_failed_assertion_names_the_computation_and_the_client(anywhere):
@@ -182,7 +193,11 @@ def test_unseeded_draws_differ_by_client_and_by_call(addresses):
     tf.random.set_seed(1)
     draw = fd.tf_computation(lambda x: x + tf.random.uniform([], dtype=tf.float64), "float64")
     tf.random.set_seed(None)
-    for runtime in (fd.local(cache=True), fd.local(backends=fd.backends.TensorFlow(fuse=False)), fd.connect(addresses)):
+    for runtime in (
+        fd.local(cache=True),
+        fd.local(backends=fd.backends.TensorFlow(fuse=False)),
+        fd.connect(addresses),
+    ):
         with runtime:
             assert len({*at_clients(draw, [0] * 8), *at_clients(draw, [0] * 8)}) == 16
 

@@ -26,7 +26,10 @@ def test_arguments_must_agree_on_the_clients():
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "uint32", "int64", "uint64"])
 def test_integer_sums_are_exact_or_an_error(anywhere, dtype):
-    add, (least, most) = applied(fd.federated_sum, dtype), (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    add, (least, most) = (
+        applied(fd.federated_sum, dtype),
+        (np.iinfo(dtype).min, np.iinfo(dtype).max),
+    )
     assert add([most - 1, 0, 1]) == most
     with pytest.raises(OverflowError, match=dtype):
         add([most, 0, 1])
@@ -46,12 +49,19 @@ def test_floats_do_not_overflow_on_the_way(anywhere):
     assert applied(fd.federated_sum, "float16")([1] * 4096) == 4096
     assert applied(fd.federated_mean, "float32")([3e38, 3e38]) == np.float32(3e38)
     assert applied(fd.federated_mean, "float64")([1.7e308] * 4) == 1.7e308
-    assert applied(fd.federated_mean, "float32", "float32")([3e38, 3e38], [3e38, 3e38]) == np.float32(3e38)
+    assert applied(fd.federated_mean, "float32", "float32")(
+        [3e38, 3e38], [3e38, 3e38]
+    ) == np.float32(3e38)
 
 
 @pytest.mark.parametrize(
     ("values", "weights", "cause"),
-    [([], [], "no clients"), ([1, 2], [0, 0], "total weight is zero"), ([1, 2], [3, -1], "client 1.*negative"), ([1, 2], [np.nan, 1], "client 0.*NaN")],
+    [
+        ([], [], "no clients"),
+        ([1, 2], [0, 0], "total weight is zero"),
+        ([1, 2], [3, -1], "client 1.*negative"),
+        ([1, 2], [np.nan, 1], "client 0.*NaN"),
+    ],
 )
 def test_an_undefined_mean_names_its_cause(anywhere, values, weights, cause):
     with pytest.raises(InvalidValueError, match=cause):
@@ -87,7 +97,9 @@ def test_a_key_out_of_range_names_the_client(anywhere, key):
         select([[0, 0], [1, key]], np.zeros(5))
 
 
-@pytest.mark.parametrize(("operator", "bound"), [(fd.federated_secure_sum, 7), (fd.federated_secure_sum_bitwidth, 3)])
+@pytest.mark.parametrize(
+    ("operator", "bound"), [(fd.federated_secure_sum, 7), (fd.federated_secure_sum_bitwidth, 3)]
+)
 def test_secure_sums_check_their_range(operator, bound):
     add = applied(lambda x: operator(x, bound), "int32")
     assert add([7, 7, 0]) == 14
@@ -110,12 +122,19 @@ def test_sequence_reduce_takes_an_all_equal_zero(anywhere):
 
 
 def test_a_mapped_sequence_can_be_returned(anywhere):
-    assert applied(lambda x: fd.sequence_map(lambda n: n + 1, x), "int32*")([[1, 2], []]) == [[2, 3], []]
-    assert fd.federated_computation(lambda x: fd.sequence_map(lambda n: n + 1, x), "int32*")([1]) == [2]
+    assert applied(lambda x: fd.sequence_map(lambda n: n + 1, x), "int32*")([[1, 2], []]) == [
+        [2, 3],
+        [],
+    ]
+    assert fd.federated_computation(lambda x: fd.sequence_map(lambda n: n + 1, x), "int32*")(
+        [1]
+    ) == [2]
 
 
 def test_a_partly_named_struct(anywhere):
-    swap = applied(lambda x: (x, fd.federated_map(lambda v: tf.stack([v[1], v.a]), x)), "<a=int32,int32>")
+    swap = applied(
+        lambda x: (x, fd.federated_map(lambda v: tf.stack([v[1], v.a]), x)), "<a=int32,int32>"
+    )
     same, swapped = swap([(1, 2)])
     assert (same, swapped[0].tolist()) == ([(1, 2)], [2, 1])
 
@@ -126,7 +145,9 @@ def test_federated_eval_runs_once_at_each_place(anywhere):
 
     @fd.federated_computation
     def draws():
-        return fd.federated_eval(draw, fd.CLIENTS), fd.federated_map(lambda x: x, fd.federated_broadcast(fd.federated_eval(draw, fd.SERVER)))
+        return fd.federated_eval(draw, fd.CLIENTS), fd.federated_map(
+            lambda x: x, fd.federated_broadcast(fd.federated_eval(draw, fd.SERVER))
+        )
 
     with anywhere.with_options(num_clients=4):
         own, shared = draws()
@@ -144,6 +165,12 @@ def test_a_draw_that_two_stages_use_is_drawn_once(anywhere):
 
 def test_an_aggregate_with_a_growing_state_keeps_the_clients_in_order(anywhere):
     def gather(x):
-        return fd.federated_aggregate(x, np.zeros(0, np.int32), lambda s, v: tf.concat([s, [v]], 0), lambda a, b: tf.concat([a, b], 0), lambda s: s)
+        return fd.federated_aggregate(
+            x,
+            np.zeros(0, np.int32),
+            lambda s, v: tf.concat([s, [v]], 0),
+            lambda a, b: tf.concat([a, b], 0),
+            lambda s: s,
+        )
 
     assert applied(gather, "int32")(range(9)).tolist() == list(range(9))

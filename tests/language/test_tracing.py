@@ -84,15 +84,23 @@ def test_nested_federated_computations_are_inlined():
 def test_a_type_error_shows_both_types_the_path_and_the_line():
     leaf = fd.tf_computation(lambda x: x, "<a=int32,b=<c=float32[3]>>")
     with pytest.raises(TypeError) as caught:
-        fd.federated_computation(lambda x: fd.federated_map(leaf, x), "{<a=int32,b=<c=float32[2]>>}@CLIENTS")
-    for part in ("<a=int32,b=<c=float32[3]>>", "<a=int32,b=<c=float32[2]>>", ".b.c", __file__, "fd.federated_map(leaf, x)"):
+        fd.federated_computation(
+            lambda x: fd.federated_map(leaf, x), "{<a=int32,b=<c=float32[2]>>}@CLIENTS"
+        )
+    for part in (
+        "<a=int32,b=<c=float32[3]>>",
+        "<a=int32,b=<c=float32[2]>>",
+        ".b.c",
+        __file__,
+        "fd.federated_map(leaf, x)",
+    ):
         assert part in str(caught.value)
 
 
 @pytest.mark.parametrize(
     ("body", "fix"),
     [
-        (lambda x: x if x else x, "tf_computation"),
+        (lambda x: x if x else (), "tf_computation"),
         (lambda x: tf.square(x), "tf_computation"),
         (lambda x: np.square(x), "tf_computation|ufunc"),
         (lambda x: fd.tf_computation(lambda v: v, "int32")(x), "federated_map"),

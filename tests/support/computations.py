@@ -41,4 +41,6 @@ def identity(type_):
 def through_clients(member):
     """Passes each client's value through a leaf, and returns them all."""
     leaf = fd.tf_computation(lambda x: x, member)
-    return fd.federated_computation(lambda x: fd.federated_map(leaf, x), fd.FederatedType(member, fd.CLIENTS))
+    return fd.federated_computation(
+        lambda x: fd.federated_map(leaf, x), fd.FederatedType(member, fd.CLIENTS)
+    )

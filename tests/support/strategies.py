@@ -16,7 +16,12 @@ def tensor_types(names=tuple(dtypes.DTYPES)):
 
 
 def _structs(children, min_size=0):
-    elements = st.lists(st.tuples(_NAMES, children), min_size=min_size, max_size=3, unique_by=lambda e: e[0] or object())
+    elements = st.lists(
+        st.tuples(_NAMES, children),
+        min_size=min_size,
+        max_size=3,
+        unique_by=lambda e: e[0] or object(),
+    )
     return elements.map(fd.StructType)
 
 
@@ -28,13 +33,19 @@ def local_types(tensors=None):
 
 def value_types(tensors=None):
     local = local_types(tensors)
-    placed = st.builds(fd.FederatedType, local, st.just(fd.CLIENTS), st.booleans()) | st.builds(fd.FederatedType, local, st.just(fd.SERVER))
+    placed = st.builds(fd.FederatedType, local, st.just(fd.CLIENTS), st.booleans()) | st.builds(
+        fd.FederatedType, local, st.just(fd.SERVER)
+    )
     return st.recursive(local | placed, _structs, max_leaves=3)
 
 
 def all_types(tensors=None):
     simple = value_types(tensors) | st.just(fd.PlacementType()) | st.just(fd.AbstractType("T"))
-    return st.recursive(simple, lambda inner: _structs(inner) | st.builds(fd.FunctionType, st.none() | inner, inner), max_leaves=3)
+    return st.recursive(
+        simple,
+        lambda inner: _structs(inner) | st.builds(fd.FunctionType, st.none() | inner, inner),
+        max_leaves=3,
+    )
 
 
 @st.composite
@@ -43,10 +54,14 @@ def values(draw, type_):
     match type_:
         case fd.TensorType():
             shape = draw(st.lists(st.none(), max_size=2)) if type_.shape is None else type_.shape
-            return draw(_arrays(type_.dtype, [draw(st.integers(0, 3)) if d is None else d for d in shape]))[()]
+            return draw(
+                _arrays(type_.dtype, [draw(st.integers(0, 3)) if d is None else d for d in shape])
+            )[()]
         case fd.StructType():
             elements = [draw(values(child)) for child in type_.children]
-            return dict(zip(type_.names, elements, strict=True)) if type_.is_named else tuple(elements)
+            return (
+                dict(zip(type_.names, elements, strict=True)) if type_.is_named else tuple(elements)
+            )
         case fd.FederatedType(all_equal=True):
             return draw(values(type_.member))
     return draw(st.lists(values(type_.children[0]), max_size=3))

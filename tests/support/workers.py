@@ -155,14 +155,23 @@ def wait_until(condition, patience=60):
         time.sleep(0.02)
 
 
+@contextlib.contextmanager
+def python_process(code, *arguments, **options):
+    """A script in a fresh process. It is a file, so that AutoGraph can read its source."""
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        script.write(textwrap.dedent(code))
+        script.flush()
+        command = [sys.executable, "-P", script.name, *map(str, arguments)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+
 def run_python(code, *arguments, **options):
-    """What a script prints, when it runs in a fresh process."""
-    done = subprocess.run(
-        [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        check=False,
-        **options,
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout.strip()
+    """What a script prints."""
+    with python_process(code, *arguments, stderr=subprocess.PIPE, **options) as process:
+        output, errors = process.communicate()
+    assert process.returncode == 0, errors
+    return output.strip()

@@ -52,7 +52,9 @@ def test_assignability_is_a_partial_order(low, data):
 def test_parameters_vary_the_other_way(narrow, data):
     wide = data.draw(loosened(narrow))
     assert fd.FunctionType(narrow, wide).is_assignable_from(fd.FunctionType(wide, narrow))
-    assert fd.FunctionType(wide, "bool").is_assignable_from(fd.FunctionType(narrow, "bool")) == (wide == narrow)
+    assert fd.FunctionType(wide, "bool").is_assignable_from(fd.FunctionType(narrow, "bool")) == (
+        wide == narrow
+    )
 
 
 @given(local_types(NARROW), local_types(NARROW))

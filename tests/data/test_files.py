@@ -1,0 +1,127 @@
+import gzip
+
+import duckdb
+import numpy as np
+import pytest
+
+import fedra as fd
+from fedra.errors import DataError
+
+CLEAN = "ward,age,bmi,smoker\nnorth,30,20.5,yes\nsouth,40,21.5,no\nnorth,50,22.5,no\n"
+EXPECTED = {"north": [[30, 20.5, 1], [50, 22.5, 0]], "south": [[40, 21.5, 0]]}
+
+
+def read(path, **options):
+    data = fd.ClientData.from_file(path, client_column="ward", **options)
+    view = data.select(["age", "bmi", "smoker"]).encode("smoker", ["no", "yes"])
+    return {id_: rows.tolist() for id_, rows in zip(view.ids, view, strict=True)}
+
+
+def saved(tmp_path, content, name="site.csv"):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.replace(",", ";"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\n\n"),
+        CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("south", ",,,\nsouth") + ",,,\n",
+        CLEAN.replace("ward,age", "Ward,AGE ").replace("yes", "Yes"),
+        CLEAN.replace("north,50", "north ,50"),
+        "\ufeff" + CLEAN,
+        "Patients, spring\n\n" + CLEAN,
+        "\n".join(",".join(f'"{field}"' for field in line.split(",")) for line in CLEAN.split()),
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, content):
+    assert read(saved(tmp_path, content)) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint", "options"),
+    [
+        (CLEAN.replace(",", ";").replace(".", ","), "'bmi'.*decimal", {"decimal": ","}),
+        (CLEAN.encode("utf-16"), "UTF-8", {"encoding": "utf-16"}),
+        ("Patients,,,\n" + CLEAN, "no column 'ward'.*title", {"skip_rows": 1}),
+    ],
+)
+def test_what_is_ambiguous_is_an_error_until_an_option_settles_it(
+    tmp_path, content, complaint, options
+):
+    with pytest.raises((DataError, TypeError), match=complaint):
+        read(saved(tmp_path, content))
+    assert read(saved(tmp_path, content), **options) == EXPECTED
+
+
+def test_every_format_gives_the_same(tmp_path):
+    rows = duckdb.read_csv(
+        saved(tmp_path, CLEAN), dtype={"smoker": "VARCHAR", "bmi": "DECIMAL(4,1)"}
+    )
+    rows.write_parquet(str(tmp_path / "site.parquet"))
+    duckdb.sql(f"COPY (FROM rows) TO '{tmp_path / 'site.jsonl'}'")
+    columns = rows.fetchnumpy()
+    np.savez(
+        tmp_path / "site.npz",
+        **{name: np.array(column.tolist()) for name, column in columns.items()},
+    )
+    saved(tmp_path, gzip.compress(CLEAN.encode()), "site.csv.gz")
+    saved(tmp_path, CLEAN, "o'brien [1]*.CSV")
+    assert [read(path) for path in tmp_path.iterdir()] == [EXPECTED] * 6
+
+
+def test_missing_values_in_each_spelling(tmp_path):
+    path = saved(tmp_path, "a,b\n1,\n2,NA\n3,NaN\n4,1.5\n")
+    data = fd.ClientData.from_file(path, missing="NA").select("b")
+    assert data.ids == ["site"]
+    assert next(iter(data.fill_missing(0))).tolist() == [0, 0, 0, 1.5]
+
+
+def test_a_gap_in_a_lone_column_is_a_missing_value(tmp_path):
+    data = fd.ClientData.from_file(saved(tmp_path, "a\n1\n\n3\n\n\n")).select("a")
+    assert next(iter(data.fill_missing(0))).tolist() == [1, 0, 3]
+
+
+def test_lists_truths_dates_and_large_integers(tmp_path):
+    lines = '{"v": [1.5, 2], "day": "2024-01-02", "n": 9007199254740993}\n'
+    lines += '{"v": null, "day": null, "n": 1}\n'
+    (row,) = fd.ClientData.from_file(saved(tmp_path, lines, "site.jsonl")).drop_missing()
+    assert [column.tolist() for column in row.values()] == [
+        [[1.5, 2]],
+        [b"2024-01-02"],
+        [2**53 + 1],
+    ]
+    truths = fd.ClientData.from_file(saved(tmp_path, "ok\nTRUE\nfalse\n"))
+    assert fd.federated_computation(lambda x: x, "{bool[?]}@CLIENTS")(truths)[0].tolist() == [
+        True,
+        False,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "complaint"),
+    [
+        ("site.csv", "", "no rows"),
+        ("site.csv", "ward,age\n", "no rows"),
+        ("site.csv", "ward,age\nnorth,1\n,2\n", "one value in every row"),
+        ("site.xlsx", "PK", "save it as CSV"),
+        ("site.parquet", CLEAN, "not a PARQUET table"),
+        ("site.jsonl", '{"ward": 1}\n{"ward": ', "not a JSON table"),
+        ("site.npz", CLEAN, "not an intact NPZ"),
+    ],
+)
+def test_unreadable_files_are_named_with_the_cause(tmp_path, name, content, complaint):
+    with pytest.raises(DataError, match=f"{name}.*{complaint}"):
+        read(saved(tmp_path, content, name))
+
+
+def test_pickled_arrays_are_never_loaded(tmp_path):
+    np.savez(tmp_path / "site.npz", ward=np.array([{}], object))
+    with pytest.raises(DataError, match="astype"):
+        read(tmp_path / "site.npz")
