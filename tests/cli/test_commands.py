@@ -11,7 +11,8 @@ def test_inspect_shows_the_program_and_what_it_sends_out(tmp_path):
     @fd.federated_computation("{float32}@CLIENTS", "float32@SERVER")
     def scaled(values, factor):
         own = fd.federated_map(
-            fd.tf_computation(lambda v, f: (tf.print(v), v * f)[1]), (values, fd.federated_broadcast(factor))
+            fd.tf_computation(lambda v, f: (tf.print(v), v * f)[1]),
+            (values, fd.federated_broadcast(factor)),
         )
         return fd.federated_sum(own), own
 

@@ -1,0 +1,69 @@
+"""The code in the manual runs, and prints what its comments say."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.workers import free_address, run_python
+
+ROOT = Path(__file__).parents[2]
+PAGES = [
+    "README.md",
+    *(f"docs/{name}.md" for name in ("language", "runtimes", "data", "architecture")),
+]
+
+
+def blocks(page, language):
+    return "\n".join(re.findall(rf"(?ms)^```{language}\n(.*?)^```$", (ROOT / page).read_text()))
+
+
+def promised_output(code):
+    return re.findall(r"(?m)^ *print\(.*\)  # (.*)$", code)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_python_examples(page, tmp_path):
+    code = blocks(page, "python")
+    assert run_python(code, cwd=tmp_path).splitlines() == promised_output(code)
+
+
+def test_the_deployment_guide(tmp_path):
+    script = blocks("docs/deployment.md", "sh")
+    for address in set(re.findall(r"127\.0\.0\.1:\d+", script)):
+        script = script.replace(address, free_address())
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    with subprocess.Popen(
+        ["bash", "-ec", script],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as shell:
+        try:
+            output = shell.communicate(timeout=280)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert shell.returncode == 0
+    assert [line for line in output.splitlines() if line == "50.0"] == promised_output(script)
+    assert "1 approved" in output
+    assert '"driver": "hub"' in (tmp_path / "west.jsonl").read_text()
+
+
+def test_links_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page.name} links to {target}"
+            if anchor:
+                headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower())
+                assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings], (
+                    anchor
+                )

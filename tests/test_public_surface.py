@@ -1,0 +1,37 @@
+"""Whatever is exported is promised for good, so a change here needs a reason."""
+
+import pytest
+
+import fedra as fd
+
+PUBLIC = {
+    "fedra": """
+        CLIENTS SERVER AbstractType FederatedType FunctionType PlacementType SequenceType StructType
+        TensorType Type to_type
+        Computation federated_computation tf_computation
+        federated_aggregate federated_broadcast federated_eval federated_map federated_max
+        federated_mean federated_min federated_secure_sum federated_secure_sum_bitwidth
+        federated_select federated_sum federated_value federated_zip
+        sequence_map sequence_reduce sequence_sum
+        Runtime connect launch_workers listen local
+        dumps load loads save
+        ClientData ClientState client_seeds held
+        __version__ aggregators backends errors executors learning
+    """,
+    "fedra.errors": """
+        BackendError CohortError DataError ExecutionError FedraError FormatError InvalidValueError
+        RefusedError SumOverflowError TypeCheckError WorkerError WorkerLostError
+    """,
+    "fedra.executors": """
+        CachingExecutor DeviceExecutor Executor FederatingExecutor Handle RemoteExecutor
+        Value to_python to_value
+    """,
+}
+
+
+@pytest.mark.parametrize(
+    "module", [fd, fd.errors, fd.executors], ids=lambda module: module.__name__
+)
+def test_exactly_these_names_are_exported(module):
+    assert sorted(module.__all__) == sorted(PUBLIC[module.__name__].split())
+    assert all(hasattr(module, name) for name in module.__all__)
