@@ -3,13 +3,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := $(PIP) --constraint constraints.txt
-EXTRAS := demo,plot,privacy,tables
+EXTRAS := demo,iree,litert,plot,privacy,tables,xla
 PROTOS := $(wildcard fedra/serialization/*.proto)
 # An old protoc, because generated code refuses a protobuf library that is older than itself.
 PROTOC_VERSION := 1.67.1
 PROTOC := PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=.
 
-.PHONY: demo test test-slow lint protos check-protos
+.PHONY: demo test test-slow lint protos check-protos executorch
 
 demo: .venv/demo
 	@$(BIN)/fedra demo
@@ -25,6 +25,10 @@ lint: .venv/development
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Adds PyTorch and ExecuTorch, whose tests are otherwise skipped.
+executorch: .venv/development
+	$(INSTALL) --editable ".[executorch]"
 
 protos: build/protoc
 	$(PROTOC) --python_out=. --pyi_out=. $(PROTOS)

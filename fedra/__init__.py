@@ -9,7 +9,7 @@ from fedra.data.client_data import ClientData
 from fedra.data.followers import client_seeds
 from fedra.language import calling
 from fedra.language.computation import Computation
-from fedra.language.decorators import federated_computation, tf_computation
+from fedra.language.decorators import federated_computation, jax_computation, tf_computation
 from fedra.language.held import held
 from fedra.language.operators import (
     federated_aggregate,
@@ -47,6 +47,7 @@ from fedra.version import __version__
 
 if TYPE_CHECKING:
     from fedra import aggregators, backends, executors, learning
+    from fedra.language.models import from_model
     from fedra.language.storage import dumps, load, loads, save
     from fedra.runtime.launching import launch_workers
     from fedra.runtime.runtime import Runtime
@@ -89,7 +90,9 @@ __all__ = [
     "federated_sum",
     "federated_value",
     "federated_zip",
+    "from_model",
     "held",
+    "jax_computation",
     "launch_workers",
     "learning",
     "listen",
@@ -109,6 +112,7 @@ __all__ = [
 _MODULE_OF = {
     **dict.fromkeys(["dumps", "load", "loads", "save"], "language.storage"),
     **dict.fromkeys(["connect", "listen", "local"], "runtime.stacks"),
+    "from_model": "language.models",
     "launch_workers": "runtime.launching",
     "Runtime": "runtime.runtime",
 }

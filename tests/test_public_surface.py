@@ -8,7 +8,7 @@ PUBLIC = {
     "fedra": """
         CLIENTS SERVER AbstractType FederatedType FunctionType PlacementType SequenceType StructType
         TensorType Type to_type
-        Computation federated_computation tf_computation
+        Computation federated_computation from_model jax_computation tf_computation
         federated_aggregate federated_broadcast federated_eval federated_map federated_max
         federated_mean federated_min federated_secure_sum federated_secure_sum_bitwidth
         federated_select federated_sum federated_value federated_zip

@@ -1,6 +1,24 @@
-"""Backends: the engines that run leaves."""
+"""Backends: the engines that run leaves. Their libraries are imported when they are first used."""
 
+from fedra.backends.armnn import ArmNN
+from fedra.backends.executorch import ExecuTorch
+from fedra.backends.iree import IREE
+from fedra.backends.litert import LiteRT, quantization_of
 from fedra.backends.protocol import Backend, Cancellation, Executable
+from fedra.backends.registry import BackendWarning
 from fedra.backends.tensorflow import TensorFlow
+from fedra.backends.xla import XLA
 
-__all__ = ["Backend", "Cancellation", "Executable", "TensorFlow"]
+__all__ = [
+    "IREE",
+    "XLA",
+    "ArmNN",
+    "Backend",
+    "BackendWarning",
+    "Cancellation",
+    "ExecuTorch",
+    "Executable",
+    "LiteRT",
+    "TensorFlow",
+    "quantization_of",
+]

@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Protocol, Self, runtime_checkable
 
+from fedra.backends.options import Configured
 from fedra.data.columns import Records
+from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage
 
@@ -44,11 +46,16 @@ class Cancellation:
                 self._callbacks.remove(callback)
 
 
+class CompileError(BackendError):
+    """A backend cannot compile something, and would fail again if it were asked again."""
+
+
 class Executable(Protocol):
     def __call__(self, arguments: Sequence[Any], cancellation: Cancellation, /) -> Sequence[Any]:
         """Maps the parameter's atoms, which it must not change, to the result's.
 
         It is called from several threads at once. It raises `ExecutionError` if the code fails.
+        Any other exception means that the backend has failed, and that the next should be tried.
         """
 
 
@@ -69,7 +76,8 @@ class Backend(Protocol):
 class FusingBackend(Backend, Protocol):
     """A backend that can also run a whole stage, with its loops, in one call."""
 
-    def can_fuse(self, stage: ServerStage | ClientStage) -> bool: ...
+    def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
+        """The reason that it cannot fuse a stage whose leaves it can run, or None if it can."""
 
     def fuse_server_stage(self, stage: ServerStage) -> Executable: ...
 
@@ -79,3 +87,24 @@ class FusingBackend(Backend, Protocol):
         It takes the shared atoms and then the records of a shard, with the columns of all bundles.
         It gives the atoms of the state, and then records of the kept and fetched slots.
         """
+
+
+@runtime_checkable
+class SpreadingBackend(Backend, Protocol):
+    """A backend that may have several devices. Shards take them in turn."""
+
+    def by_device(self) -> Mapping[str, Self]:
+        """For the name of each device, this backend on that device alone."""
+
+
+@runtime_checkable
+class OptionalBackend(Backend, Protocol):
+    """A backend whose library may be missing."""
+
+    def why_unavailable(self) -> str | None:
+        """What is missing and how to install it, or None if nothing is."""
+
+
+def label_of(backend: Backend) -> str:
+    """The name of a backend, with the options that it was given if it can spell them."""
+    return str(backend) if isinstance(backend, Configured) else backend.name

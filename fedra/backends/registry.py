@@ -1,29 +1,120 @@
-"""Backends by name."""
+"""Backends by name: Fedra's own, and those that other packages declare as entry points."""
 
+import contextlib
+import warnings
 from collections.abc import Callable, Iterable
+from importlib import metadata
 
-from fedra.backends.protocol import Backend
+import attrs
+
+from fedra.backends import options
+from fedra.backends.armnn import ArmNN
+from fedra.backends.executorch import ExecuTorch
+from fedra.backends.iree import IREE
+from fedra.backends.litert import LiteRT
+from fedra.backends.protocol import Backend, Executable, OptionalBackend, label_of
 from fedra.backends.tensorflow import TensorFlow
+from fedra.backends.xla import XLA
 from fedra.errors import BackendError
+from fedra.ir.leaf import Leaf
+
+ENTRY_POINTS = "fedra.backends"
 
 BackendSpec = str | Backend | Iterable[str | Backend] | None
+Factory = Callable[..., Backend]
 
-_BY_NAME: dict[str, Callable[[], Backend]] = {"tensorflow": TensorFlow}
+# These are entry points too. Knowing them spares a search of every installed package.
+_OWN: dict[str, Factory] = {c.name: c for c in (TensorFlow, XLA, LiteRT, IREE, ArmNN, ExecuTorch)}
+# Each format of leaf goes to the engine that it was made for.
+_DEFAULTS = (TensorFlow, XLA, LiteRT, ExecuTorch)
+_ANNOUNCED = ("allow", "fuse", "precision")
+
+
+class BackendWarning(RuntimeWarning):
+    """A backend in a preference list is skipped."""
+
+
+@attrs.frozen
+class Missing:
+    """Keeps the place of a backend that is not there, so that an error can say why."""
+
+    name: str
+    reason: str
+
+    def why_unavailable(self) -> str:
+        return self.reason
+
+    def why_not(self, leaf: Leaf) -> str:
+        return self.reason
+
+    def compile(self, leaf: Leaf) -> Executable:
+        raise BackendError(f"{self.name}: {self.reason}")
 
 
 def to_backends(spec: BackendSpec) -> tuple[Backend, ...]:
-    """A preference list of backends, from names and backend objects."""
+    """A preference list of backends, from backend objects and text such as `litert:threads=2`."""
     if spec is None:
-        return (TensorFlow(),)
-    entries = [spec] if isinstance(spec, str | Backend) else list(spec)
+        return tuple(_if_available(factory()) for factory in _DEFAULTS)
+    entries = [spec] if isinstance(spec, str) or not isinstance(spec, Iterable) else list(spec)
     if not entries:
         raise BackendError("The list of backends is empty. Name at least one.")
-    return tuple(map(_to_backend, entries))
+    backends = tuple(dict.fromkeys(map(to_backend, entries)))
+    for backend in backends:
+        if isinstance(backend, Missing) and backend not in entries:
+            message = f"Skipping the backend {backend.name}: {backend.reason}"
+            warnings.warn(message, BackendWarning, stacklevel=4)
+    return backends
 
 
-def _to_backend(entry: str | Backend) -> Backend:
-    if isinstance(entry, Backend):
-        return entry
-    if entry not in _BY_NAME:
-        raise BackendError(f"There is no backend {entry!r}. Use one of {', '.join(_BY_NAME)}.")
-    return _BY_NAME[entry]()
+def to_backend(entry: str | Backend) -> Backend:
+    if isinstance(entry, str):
+        name, given = options.parse(entry)
+        return _if_available(factory_named(name)(**given))
+    if isinstance(entry, type) or not isinstance(entry, Backend):
+        raise TypeError(
+            f"{entry!r:.80} is not a backend. Give a name, or an object with a name, "
+            "why_not(leaf) and compile(leaf), such as fedra.backends.LiteRT()."
+        )
+    return _if_available(entry)
+
+
+def announcement(backend: Backend) -> str:
+    """What a worker tells drivers of a backend: enough for them to foresee its choices."""
+    name, given = options.parse(label_of(backend))
+    return ":".join([name, *(f"{key}={given[key]}" for key in _ANNOUNCED if key in given)])
+
+
+def as_announced(text: str) -> Backend:
+    """Stands for a worker's backend, which need not be installed here, and is never run."""
+    with contextlib.suppress(KeyError, ValueError):
+        name, given = options.parse(text)
+        return _OWN[name](**{key: given[key] for key in _ANNOUNCED if key in given})
+    return Missing(f"{text!r:.40}".strip("'"), "only the worker can tell what it takes")
+
+
+def available(backends: Iterable[Backend]) -> list[Backend]:
+    return [backend for backend in backends if not isinstance(backend, Missing)]
+
+
+def names() -> list[str]:
+    declared = metadata.entry_points(group=ENTRY_POINTS).names
+    return [*_OWN, *sorted(declared - _OWN.keys())]
+
+
+def factory_named(name: str) -> Factory:
+    if name in _OWN:
+        return _OWN[name]
+    point = next(iter(metadata.entry_points(group=ENTRY_POINTS, name=name)), None)
+    if point is None:
+        reason = f"there is no backend of that name. Use one of {', '.join(names())}."
+    else:
+        try:
+            return point.load()
+        except Exception as error:  # One broken package must not take the others down.
+            reason = f"{point.value} cannot be loaded ({type(error).__name__}: {error})."
+    return lambda **_: Missing(name, reason)
+
+
+def _if_available(backend: Backend) -> Backend:
+    reason = backend.why_unavailable() if isinstance(backend, OptionalBackend) else None
+    return backend if reason is None else Missing(backend.name, reason)

@@ -10,10 +10,11 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import click
 
+from fedra.backends import Backend, registry
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE, FOLDER, SECONDS, csv_options, size
 from fedra.data.files import CsvOptions, read_table
@@ -24,6 +25,7 @@ from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials, checked_name
 from fedra.executors.remote.service import Allowance
 from fedra.executors.state_store import StateStore
+from fedra.executors.tuning import Tuner, TuningLevel
 from fedra.ir.program import MAX_NESTING
 from fedra.language import storage
 from fedra.language.computation import Computation
@@ -120,7 +122,20 @@ def _listed(text: str) -> list[str]:
     help="Keep clients' state here, so that it outlasts a restart.",
 )
 @click.option(
-    "--backends", metavar="NAMES", default="tensorflow", help="A preference list, with commas."
+    "--backends",
+    metavar="NAMES",
+    help="A preference list with commas, as in litert:threads=2,tensorflow. "
+    "By default, each leaf runs on the engine that it was made for.",
+)
+@click.option(
+    "--tuning-file",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Time each stage on each backend, and keep the winners here.",
+)
+@click.option(
+    "--tuning-level",
+    type=click.Choice(get_args(TuningLevel)),
+    help="How long to time for.  [default: normal]",
 )
 @click.option(
     "--threads",
@@ -218,10 +233,11 @@ def command(**options: Any) -> None:
     worker = Worker(
         name=name,
         device=DeviceExecutor(
-            _listed(options["backends"]),
+            _backends(options["backends"]),
             threads=options["threads"],
             datasets=datasets,
             states=StateStore(options["state_dir"], options["max_state_size"]),
+            tuner=Tuner.of_options(options["tuning_file"], options["tuning_level"]),
         ),
         datasets=datasets,
         policy=policy,
@@ -325,6 +341,13 @@ def _datasets(
         name: read_table(Path(path).expanduser(), columns.get(name, columns.get(None)), csv, worker)
         for name, path in paths.items()
     }
+
+
+def _backends(text: str | None) -> tuple[Backend, ...]:
+    backends = registry.to_backends(None if text is None else _listed(text))
+    if not registry.available(backends):
+        raise click.BadParameter("None of these is available.", param_hint="--backends")
+    return backends
 
 
 def _digest_of_program(path: Path) -> str:

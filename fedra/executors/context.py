@@ -16,7 +16,11 @@ SERVER_NAME = "server"
 
 @attrs.frozen
 class StageReport:
-    """One run of a stage by one executor. A stage whose result was cached has none."""
+    """One run of a stage by one executor. A stage whose result was cached has none.
+
+    Attributes:
+        fallbacks: A line for each backend that was chosen, failed, and gave way to the next.
+    """
 
     stage: int
     worker: str
@@ -25,6 +29,8 @@ class StageReport:
     clients: int
     graph_calls: int
     seconds: float
+    devices: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()
 
 
 @attrs.frozen

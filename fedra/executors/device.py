@@ -27,6 +27,7 @@ from fedra.executors.protocol import Callee
 from fedra.executors.stage_runs import Outcome, StageRunner
 from fedra.executors.state_store import StateStore
 from fedra.executors.tasks import concurrently, planned
+from fedra.executors.tuning import Tuner
 from fedra.ir.leaf import Leaf
 from fedra.ir.program import Function, Program
 from fedra.planner.stages import ClientStage, ServerStage
@@ -42,6 +43,7 @@ class DeviceExecutor(DeferringExecutor):
         threads: Into how many shards to cut the clients of a stage. By default, one for each core.
         datasets: The tables that `held` refers to.
         states: Where to keep the state of those tables' clients.
+        tuner: Chooses among backends by measurement.
     """
 
     def __init__(
@@ -51,8 +53,10 @@ class DeviceExecutor(DeferringExecutor):
         threads: int | None = None,
         datasets: Mapping[str, Table] | None = None,
         states: StateStore | None = None,
+        tuner: Tuner | None = None,
     ) -> None:
         self.backends = to_backends(backends)
+        self.tuner = tuner
         self._shards = threads or core_count()
         self._datasets = datasets or {}
         self._states = states or StateStore()
@@ -105,7 +109,7 @@ class DeviceExecutor(DeferringExecutor):
         self, stage: ServerStage | ClientStage, parts: Sequence[Any]
     ) -> Sequence[Any]:
         call, started = current_call(), time.perf_counter()
-        runner = StageRunner(self._compiler, call.backends or self.backends)
+        runner = StageRunner(self._compiler, call.backends or self.backends, self.tuner)
         try:
             if isinstance(stage, ServerStage):
                 outcome = await self._in_thread(runner.run_server_stage, stage, parts)
@@ -121,11 +125,13 @@ class DeviceExecutor(DeferringExecutor):
             StageReport(
                 stage=stage.index,
                 worker=call.worker,
-                path="fused" if outcome.route.fused_by else "general",
-                backends=outcome.route.backend_names,
+                path="fused" if outcome.is_fused else "general",
+                backends=outcome.backends,
                 clients=outcome.records.count,
                 graph_calls=outcome.graph_calls,
                 seconds=time.perf_counter() - started,
+                devices=outcome.devices,
+                fallbacks=outcome.fallbacks,
             )
         )
         return results
@@ -140,7 +146,8 @@ class DeviceExecutor(DeferringExecutor):
         ]
         shards = [cohort.take(cut) for cut in cuts] or [cohort]
         outcomes = await concurrently(
-            self._in_thread(runner.run_shard, stage, shared, shard) for shard in shards
+            self._in_thread(runner.run_shard, stage, shared, shard, index)
+            for index, shard in enumerate(shards)
         )
         return (
             outcomes[0]

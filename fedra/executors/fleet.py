@@ -34,6 +34,10 @@ class Connection(Protocol):
     def room(self) -> int | None:
         """How many bytes may be left there between calls, if that is limited."""
 
+    @property
+    def backends(self) -> Sequence[str]:
+        """The worker's preference list, as it announced it."""
+
     def reconnect(self) -> "Dialling | None":
         """Starts to dial, unless that is under way already or it is for the worker to do."""
 
@@ -50,6 +54,7 @@ class AlwaysThere:
     name: str
     problem: None = None
     room: None = None
+    backends: tuple[str, ...] = ()
 
     @property
     def instance(self) -> str:

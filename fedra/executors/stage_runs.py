@@ -1,6 +1,8 @@
-"""Runs a stage on the calling thread, by the fused path or the general one."""
+"""Runs a stage on the calling thread, by the fused path or the general one, with fallback."""
 
-from collections.abc import Sequence
+import functools
+import logging
+from collections.abc import Callable, Sequence
 
 import attrs
 
@@ -9,46 +11,121 @@ from fedra.data import packing
 from fedra.data.clients import Clients
 from fedra.data.columns import Atom, Records
 from fedra.errors import ExecutionError
-from fedra.executors.compilation import Compiler, Route
+from fedra.executors.compilation import Compiler, SetbackError
 from fedra.executors.host import HostMachine
+from fedra.executors.routing import Route, Runnable, Setback
+from fedra.executors.tuning import Candidate, Tuner
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import types_of
 from fedra.types import dtypes
 
+_log = logging.getLogger("fedra.backends")
+
 
 @attrs.frozen
 class Outcome:
-    """What a run gave: atoms and, for a client stage, the clients' kept and fetched slots."""
+    """What a run gave: atoms and, for a client stage, the clients' kept and fetched slots.
+
+    Attributes:
+        fallbacks: What each backend that was chosen, and then failed, had to say.
+    """
 
     atoms: Sequence[Atom]
-    route: Route
     graph_calls: int
     records: Records = attrs.field(factory=lambda: Records(0, ()))
+    is_fused: bool = False
+    backends: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()
 
 
 @attrs.frozen
 class StageRunner:
     compiler: Compiler
     backends: tuple[Backend, ...]
+    tuner: Tuner | None = None
     cancellation: Cancellation = attrs.field(factory=Cancellation)
 
     def run_server_stage(self, stage: ServerStage, arguments: Sequence[Atom]) -> Outcome:
-        route = self.compiler.route(stage, self.backends)
+        run = functools.partial(self._server_stage, stage, arguments)
+        return self._by_first_that_works(stage, run, 0, lambda route, _: run(route))
+
+    def run_shard(
+        self, stage: ClientStage, shared: Sequence[Atom], shard: Clients, index: int = 0
+    ) -> Outcome:
+        def trial(route: Route, clients: int | None) -> Outcome:
+            return self._shard(stage, shared, shard.take(slice(clients)), index, route)
+
+        run = functools.partial(self._shard, stage, shared, shard, index)
+        return self._by_first_that_works(stage, run, index, trial if len(shard) else None)
+
+    def merge(
+        self, stage: ClientStage, shared: Sequence[Atom], shards: Sequence[Outcome]
+    ) -> Outcome:
+        """Combines the outcomes of shards, in their order."""
+        values = dict(zip(stage.shared, shared, strict=True))
+        captured = [values[slot] for slot in stage.merge_shared]
+        state, calls = shards[0].atoms, sum(shard.graph_calls for shard in shards)
+        for shard in shards[1:]:
+            merged = self.run_server_stage(stage.merge, [*state, *shard.atoms, *captured])
+            state, calls = merged.atoms, calls + merged.graph_calls
+        records = packing.concatenate([shard.records for shard in shards], types_of(stage.outputs))
+        names = {
+            field: tuple(dict.fromkeys(name for s in shards for name in getattr(s, field)))
+            for field in ("backends", "devices", "fallbacks")
+        }
+        return Outcome(state, calls, records, all(shard.is_fused for shard in shards), **names)
+
+    def _by_first_that_works(
+        self,
+        stage: Runnable,
+        run: Callable[[Route], Outcome],
+        shard: int,
+        trial: Callable[[Route, int | None], Outcome] | None,
+    ) -> Outcome:
+        """Starts again each time that a backend fails, without that backend for that part."""
+        start = Candidate(self.backends)
+        if self.tuner is not None:
+            start = self.tuner.best(stage, self.backends, self.compiler, trial)
+        failures: tuple[Setback, ...] = ()
+        while True:
+            route = self.compiler.route(stage, start.backends, start.setbacks + failures)
+            if error := route.error(failures):
+                raise error
+            try:
+                outcome = run(route)
+                break
+            except SetbackError as failure:
+                failures += (failure.setback,)
+        devices = (self.compiler.device(backend, shard)[0] for backend in route.backends)
+        return Outcome(
+            outcome.atoms,
+            outcome.graph_calls,
+            outcome.records,
+            is_fused=route.fused_by is not None,
+            backends=tuple(dict.fromkeys(backend.name for backend in route.backends)),
+            devices=tuple(dict.fromkeys(filter(None, devices))),
+            fallbacks=tuple(_reported(stage, setback) for setback in failures),
+        )
+
+    def _server_stage(self, stage: ServerStage, arguments: Sequence[Atom], route: Route) -> Outcome:
         if route.fused_by is None:
             return self._server_stage_in_steps(stage, route, arguments)
         executable = self.compiler.server_stage(stage, route.fused_by)
         try:
-            return Outcome(executable(arguments, self.cancellation), route, graph_calls=1)
+            return Outcome(executable(arguments, self.cancellation), graph_calls=1)
         except ExecutionError:
             self._server_stage_in_steps(stage, route, arguments)  # It can say what failed.
             raise
 
-    def run_shard(self, stage: ClientStage, shared: Sequence[Atom], shard: Clients) -> Outcome:
-        route = self.compiler.route(stage, self.backends)
+    def _shard(
+        self, stage: ClientStage, shared: Sequence[Atom], shard: Clients, index: int, route: Route
+    ) -> Outcome:
+        in_steps = functools.partial(self._shard_in_steps, stage, route, shared, index)
         if route.fused_by is None:
-            return self._shard_in_steps(stage, route, shared, shard)
+            return in_steps(shard)
         records = _without_unused_strings(stage, shard.records)
-        executable = self.compiler.client_stage(stage, route.fused_by, records)
+        executable = self.compiler.client_stage(stage, route.fused_by, records, index)
 
         def fails(clients: slice) -> bool:
             try:
@@ -65,35 +142,22 @@ class StageRunner:
             while stop - start > 1:
                 middle = (start + stop) // 2
                 start, stop = (start, middle) if fails(slice(start, middle)) else (middle, stop)
-            self._shard_in_steps(stage, route, shared, shard.take(slice(start, stop)))
+            in_steps(shard.take(slice(start, stop)))
             # The failure comes from chance, or from the state that several clients build up.
-            self._shard_in_steps(stage, route, shared, shard)
+            in_steps(shard)
             raise
-        return Outcome(state, route, 1, outputs)
-
-    def merge(
-        self, stage: ClientStage, shared: Sequence[Atom], shards: Sequence[Outcome]
-    ) -> Outcome:
-        """Combines the outcomes of shards, in their order."""
-        values = dict(zip(stage.shared, shared, strict=True))
-        captured = [values[slot] for slot in stage.merge_shared]
-        state, calls = shards[0].atoms, sum(shard.graph_calls for shard in shards)
-        for shard in shards[1:]:
-            merged = self.run_server_stage(stage.merge, [*state, *shard.atoms, *captured])
-            state, calls = merged.atoms, calls + merged.graph_calls
-        records = packing.concatenate([shard.records for shard in shards], types_of(stage.outputs))
-        return Outcome(state, shards[0].route, calls, records)
+        return Outcome(state, 1, outputs)
 
     def _server_stage_in_steps(
         self, stage: ServerStage, route: Route, arguments: Sequence[Atom]
     ) -> Outcome:
         machine = HostMachine(self.compiler.leaves(route), self.cancellation)
-        return Outcome(machine.run(stage.block, {}, arguments), route, machine.graph_calls)
+        return Outcome(machine.run(stage.block, {}, arguments), machine.graph_calls)
 
     def _shard_in_steps(
-        self, stage: ClientStage, route: Route, shared: Sequence[Atom], shard: Clients
+        self, stage: ClientStage, route: Route, shared: Sequence[Atom], index: int, shard: Clients
     ) -> Outcome:
-        machine = HostMachine(self.compiler.leaves(route), self.cancellation)
+        machine = HostMachine(self.compiler.leaves(route, index), self.cancellation)
         values = dict(zip(stage.shared, shared, strict=True))
         state, outputs = machine.run(stage.start, values, ()), []
         for position, atoms in enumerate(shard.records):
@@ -104,9 +168,16 @@ class StageRunner:
                 raise error.at(client=shard.id_at(position)) from None
             state = results[: len(state)]
             outputs.append(results[len(state) :])
-        return Outcome(
-            state, route, machine.graph_calls, packing.stack(outputs, types_of(stage.outputs))
-        )
+        return Outcome(state, machine.graph_calls, packing.stack(outputs, types_of(stage.outputs)))
+
+
+def _reported(stage: Runnable, setback: Setback) -> str:
+    """The line of a report. What may quote data goes only to this process's log."""
+    names = {leaf.digest: leaf.name for leaf in stage.leaves}
+    what = f"run {names[setback.digest]}" if setback.digest in names else "fuse the stage"
+    line = f"{setback.backend.name} could not {what}: {setback.reason}"
+    _log.info("%s. %s", line, setback.detail)
+    return line
 
 
 def _without_unused_strings(stage: ClientStage, records: Records) -> Records:

@@ -1,4 +1,4 @@
-"""The effects of a leaf, worked out from its payload and never taken on trust."""
+"""The ops and effects of a leaf, worked out from its payload and never taken on trust."""
 
 import importlib
 import threading
@@ -9,9 +9,17 @@ import cachetools
 from fedra.ir.leaf import Effect, Leaf
 
 TENSORFLOW_FORMAT = "tensorflow.graph/1"
+STABLEHLO_FORMAT = "stablehlo.module/1"
+LITERT_FORMAT = "litert.model/1"
+EXECUTORCH_FORMAT = "executorch.program/1"
 
 # For each format, the module whose `effectful_ops(payload)` can see into it.
-_INSPECTORS = {TENSORFLOW_FORMAT: "fedra.graph.graph_defs"}
+_INSPECTORS = {
+    TENSORFLOW_FORMAT: "fedra.graph.graph_defs",
+    STABLEHLO_FORMAT: "fedra.graph.stablehlo_modules",
+    LITERT_FORMAT: "fedra.graph.litert_models",
+    EXECUTORCH_FORMAT: "fedra.graph.executorch_programs",
+}
 
 
 @cachetools.cached(cachetools.LRUCache(4096), key=lambda leaf: leaf.digest, lock=threading.Lock())

@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
+from fedra.extras import require
 from fedra.language import operands
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, PolymorphicComputation, Tracer, TypedComputation
+from fedra.language.tracing import Closure
 from fedra.types import to_type
 
 Decorator = Callable[[Callable[..., Any]], Computation]
@@ -31,6 +33,21 @@ def tf_computation(*args: Any) -> Computation | Decorator:
 
 
 @overload
+def jax_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+@overload
+def jax_computation(function: Callable[..., Any], /, *types: Any) -> Computation: ...
+@overload
+def jax_computation(*types: Any) -> Decorator: ...
+def jax_computation(*args: Any) -> Computation | Decorator:
+    """Makes a computation of JAX code, which works on one participant's tensors.
+
+    It is used like `tf_computation`. An unknown size is symbolic, and must be at least 1 in a call.
+    Where the code needs two of them to be equal, all those of the same axis must be.
+    """
+    return _decorate(_trace_jax, args)
+
+
+@overload
 def federated_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
 @overload
 def federated_computation(function: Callable[..., Any], /, *types: Any) -> Computation: ...
@@ -42,6 +59,13 @@ def federated_computation(*args: Any) -> Computation | Decorator:
     It is used like `tf_computation`. The function runs once, on stand-ins, to record its steps.
     """
     return _decorate(operands.trace_program, args)
+
+
+def _trace_jax(function: Callable[..., Any], arguments: Arguments) -> Closure:
+    require("jax", extra="xla", purpose="jax_computation")
+    from fedra.language import jax_leaves
+
+    return jax_leaves.trace_leaf(function, arguments)
 
 
 def _decorate(tracer: Tracer, args: tuple[Any, ...]) -> Computation | Decorator:

@@ -21,6 +21,7 @@ from fedra.executors.sites import Site
 from fedra.language.calling import Call, Runner, current_runner
 from fedra.language.computation import Computation
 from fedra.runtime import background
+from fedra.runtime.explaining import Explanation, Topology
 from fedra.runtime.options import CallOptions, with_options
 
 _outer_runners = contextvars.ContextVar[tuple[Runner | None, ...]]("outer runners", default=())
@@ -45,6 +46,7 @@ class Runtime:
     """
 
     address: str | None = None
+    _topology: Topology | None = None
 
     def __init__(self, executor: Executor, **options: Unpack[CallOptions]) -> None:
         self._context = with_options(CallContext(), options)
@@ -66,6 +68,15 @@ class Runtime:
             call = computation._prepare(args, kwargs)
         value, report = await background.awaited(self._stack.run(call, self._context))
         return Result(to_python(value), report)
+
+    def explain(self, computation: Computation) -> Explanation:
+        """What will run where, by which path, and why. It dials workers, and compiles nothing."""
+        if self._topology is None or not isinstance(computation, Computation):
+            raise TypeCheckError(
+                "explain() takes a computation, on a runtime from local(), connect() or listen()."
+            )
+        context = attrs.evolve(self._context, recorder=Recorder())
+        return background.wait(self._topology.explain(computation.definition, context))
 
     def with_options(self, **options: Unpack[CallOptions]) -> Self:
         """This runtime with other options. Leaving a `with` block of the copy closes nothing."""

@@ -16,9 +16,13 @@ from fedra.executors.remote.connections import DialledConnection, WorkerConnecti
 from fedra.executors.remote.credentials import Credentials, checked_name
 from fedra.executors.remote.executor import RemoteExecutor
 from fedra.executors.remote.listener import ListeningFleet
+from fedra.executors.tuning import Tuner, TuningLevel
 from fedra.runtime import background
+from fedra.runtime.explaining import Topology
 from fedra.runtime.options import CallOptions, whole_number, with_options
 from fedra.runtime.runtime import Runtime
+
+FilePath = str | os.PathLike[str]
 
 
 def local(
@@ -29,23 +33,33 @@ def local(
     min_workers: int | None = None,
     threads: int | None = None,
     cache: bool = False,
+    tuning_file: FilePath | None = None,
+    tuning_level: TuningLevel | None = None,
 ) -> Runtime:
     """A runtime that simulates the server and all clients in this process.
 
     Args:
-        backends: A preference list of names or backend objects. By default, TensorFlow.
+        backends: A preference list of names or backend objects. By default, each leaf runs on
+            the engine that it was made for.
         num_clients: The number of clients in a call whose arguments do not show it.
         timeout: As for `connect`. It has no effect here.
         min_workers: As for `connect`. This process is the one worker.
         threads: Into how many shards to cut the clients. By default, one for each core.
         cache: Whether to reuse the results of equal calls that draw no random numbers.
+        tuning_file: Has each stage timed on each of the backends, and the winner kept in this file.
+        tuning_level: How long to time for: "rapid", "normal" or "exhaustive". With "none", the
+            file is only read.
     """
     device = DeviceExecutor(
-        backends, threads=None if threads is None else whole_number("threads", threads, 1)
+        backends,
+        threads=None if threads is None else whole_number("threads", threads, 1),
+        tuner=Tuner.of_options(tuning_file, tuning_level),
     )
     clients = CachingExecutor(device) if cache else device
     executor = FederatingExecutor(clients, {"local": clients})
-    return Runtime(executor, num_clients=num_clients, timeout=timeout, min_workers=min_workers)
+    runtime = Runtime(executor, num_clients=num_clients, timeout=timeout, min_workers=min_workers)
+    runtime._topology = Topology(device)
+    return runtime
 
 
 @functools.cache
@@ -63,6 +77,8 @@ def connect(
     credentials: str | os.PathLike[str] | None = None,
     min_workers: int | None = None,
     late_after: float | None = None,
+    tuning_file: FilePath | None = None,
+    tuning_level: TuningLevel | None = None,
 ) -> Runtime:
     """A runtime whose clients are at workers that listen. It dials them on the first call.
 
@@ -75,6 +91,7 @@ def connect(
         credentials: A folder that `fedra certs` made for a driver.
         min_workers: Lets a call go on without some workers, as long as this many are left.
         late_after: Counts a worker as lost to a call if a stage takes it more seconds than this.
+        tuning_file: As for `local`, for the server's steps. So is `tuning_level`.
     """
     options = _checked(
         num_clients=num_clients, timeout=timeout, min_workers=min_workers, late_after=late_after
@@ -90,7 +107,10 @@ def connect(
         else Credentials.read(credentials, "driver", must_identify=False)
     )
     fleet = Fleet([_member(DialledConnection(address, own, timeout)) for address in parsed])
-    return Runtime(FederatingExecutor(DeviceExecutor(backends), fleet), **options)
+    device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
+    runtime = Runtime(FederatingExecutor(device, fleet), **options)
+    runtime._topology = Topology(device, fleet)
+    return runtime
 
 
 def listen(
@@ -104,6 +124,8 @@ def listen(
     insecure: bool = False,
     min_workers: int | None = None,
     late_after: float | None = None,
+    tuning_file: FilePath | None = None,
+    tuning_level: TuningLevel | None = None,
 ) -> Runtime:
     """A runtime whose clients are at workers that dial it, with `fedra worker --connect`.
 
@@ -126,11 +148,12 @@ def listen(
         )
     names = [workers] if isinstance(workers, str) else workers
     fleet = ListeningFleet(None if names is None else list(map(checked_name, names)), _member)
-    executor = FederatingExecutor(DeviceExecutor(backends), fleet)
+    device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
+    executor = FederatingExecutor(device, fleet)
     own = None if credentials is None else Credentials.read(credentials, "driver")
     background.wait(fleet.start(parsed, own, timeout))
     runtime = Runtime(executor, **options)
-    runtime.address = str(fleet.address)
+    runtime.address, runtime._topology = str(fleet.address), Topology(device, fleet)
     return runtime
 
 

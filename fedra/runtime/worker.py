@@ -9,6 +9,7 @@ from typing import TextIO
 
 import attrs
 
+from fedra.backends import registry
 from fedra.data.table import Table
 from fedra.errors import RefusedError, WorkerError
 from fedra.executors.caching import DEFAULT_CACHE_BYTES, CachingExecutor
@@ -52,6 +53,7 @@ class Worker:
             instance=self._instance,
             max_message_bytes=self.allowance.max_message_bytes,
             cache_bytes=self._cache_bytes,
+            backends=map(registry.announcement, registry.available(self.device.backends)),
         )
 
     def check_vacancy(self) -> None:
@@ -100,7 +102,7 @@ class Worker:
             name=self.name,
             version=__version__,
             protocol=greeting.PROTOCOL,
-            backends=[backend.name for backend in self.device.backends],
+            backends=[backend.name for backend in registry.available(self.device.backends)],
             datasets=[_describe(name, table) for name, table in self.datasets.items()],
             releases=self.policy.release.labels,
             min_rows=self.policy.min_rows,

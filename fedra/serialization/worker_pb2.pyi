@@ -15,7 +15,7 @@ class Frame(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes")
+    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes", "backends")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class Hello(_message.Message):
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BACKENDS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     name: str
@@ -30,7 +31,8 @@ class Hello(_message.Message):
     instance: str
     max_message_bytes: int
     cache_bytes: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ...) -> None: ...
+    backends: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("operations",)
@@ -137,20 +139,24 @@ class Error(_message.Message):
     def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., detail: _Optional[str] = ..., client_number: _Optional[int] = ..., client_name: _Optional[str] = ...) -> None: ...
 
 class StageRun(_message.Message):
-    __slots__ = ("stage", "path", "backends", "clients", "graph_calls", "seconds")
+    __slots__ = ("stage", "path", "backends", "clients", "graph_calls", "seconds", "devices", "fallbacks")
     STAGE_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
     BACKENDS_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     GRAPH_CALLS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     stage: int
     path: str
     backends: _containers.RepeatedScalarFieldContainer[str]
     clients: int
     graph_calls: int
     seconds: float
-    def __init__(self, stage: _Optional[int] = ..., path: _Optional[str] = ..., backends: _Optional[_Iterable[str]] = ..., clients: _Optional[int] = ..., graph_calls: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
+    devices: _containers.RepeatedScalarFieldContainer[str]
+    fallbacks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, stage: _Optional[int] = ..., path: _Optional[str] = ..., backends: _Optional[_Iterable[str]] = ..., clients: _Optional[int] = ..., graph_calls: _Optional[int] = ..., seconds: _Optional[float] = ..., devices: _Optional[_Iterable[str]] = ..., fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import re
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar, Self
 
 import attrs
 
-from fedra.errors import BackendError
+from fedra.backends import options
+from fedra.backends.options import Configured, option
 from fedra.graph.effects import TENSORFLOW_FORMAT
 from fedra.ir.leaf import Effect, Leaf
 from fedra.planner.stages import ClientStage, ServerStage
@@ -19,26 +20,23 @@ if TYPE_CHECKING:
     from fedra.data.columns import Records
 
 
-def _device_name(name: str) -> str:
-    match = re.fullmatch(r"/?(?:device:)?([A-Za-z_]+)(?::(\d+))?", str(name))
-    if match is None:
-        raise BackendError(f"{name!r} does not name a device. Use a name such as CPU:0 or GPU:1.")
-    return f"{match[1].upper()}:{match[2] or 0}"
-
-
-@attrs.frozen(kw_only=True)
-class TensorFlow:
-    """Runs TensorFlow leaves as they were traced.
-
-    Args:
-        device: Where to run, such as "CPU:0" or "GPU:1". Ops that it lacks run on the CPU.
-        fuse: Whether to build the loops over clients and sequences into one graph.
-    """
+@attrs.frozen(kw_only=True, cache_hash=True)
+class TensorFlow(Configured):
+    """Runs TensorFlow leaves as traced. `fedra backends show tensorflow` has the options."""
 
     name: ClassVar[str] = "tensorflow"
 
-    device: str = attrs.field(default="CPU:0", converter=_device_name)
-    fuse: bool = True
+    device: str | Sequence[str] = option(
+        options.DEVICES, ("CPU",), "Where shards run, in turn. Ops that it lacks run on the CPU."
+    )
+    fuse: bool = option(options.FLAG, True, "Whether to build loops over clients into one graph.")
+
+    def by_device(self) -> dict[str, Self]:
+        names = options.devices_named(self.device, _device_count)
+        return {name: attrs.evolve(self, device=name) for name in names}
+
+    def devices_present(self) -> list[str]:
+        return options.devices_present(_device_count)
 
     def why_not(self, leaf: Leaf) -> str | None:
         return None if leaf.format == TENSORFLOW_FORMAT else f"it cannot read {leaf.format!r}"
@@ -52,25 +50,41 @@ class TensorFlow:
         from fedra.backends.tensorflow import fusion
 
         return fusion.compile_block(
-            Block(inputs, [Apply(leaf, inputs, outputs)], outputs), self.device
+            Block(inputs, [Apply(leaf, inputs, outputs)], outputs), self._first_device
         )
 
-    def can_fuse(self, stage: ServerStage | ClientStage) -> bool:
+    def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
         loops = [step for block in stage.blocks for step in block.walk() if isinstance(step, Loop)]
         carried = [slot for loop in loops if loop.initial for slot in loop.outputs]
         carried += stage.state if isinstance(stage, ClientStage) else ()
-        return (
-            self.fuse
-            and not stage.effects & (Effect.LOCAL_STATE | Effect.EXTERNAL)
-            and all(isinstance(type_, TensorType) for type_ in types_of(carried))
-        )
+        if not self.fuse:
+            return "it was told not to"
+        if stage.effects & (Effect.LOCAL_STATE | Effect.EXTERNAL):
+            return "a leaf has variables or tables, or may reach outside the computation"
+        if not all(isinstance(type_, TensorType) for type_ in types_of(carried)):
+            return "the state of a loop holds a sequence"
+        return None
 
     def fuse_server_stage(self, stage: ServerStage) -> Executable:
         from fedra.backends.tensorflow import fusion
 
-        return fusion.compile_block(stage.block, self.device)
+        return fusion.compile_block(stage.block, self._first_device)
 
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
         from fedra.backends.tensorflow import fusion
 
-        return fusion.compile_client_stage(stage, example, self.device)
+        return fusion.compile_client_stage(stage, example, self._first_device)
+
+    @property
+    def _first_device(self) -> str:
+        return options.devices_named(self.device, lambda _: 1)[0]
+
+
+def _device_count(kind: str) -> int:
+    """Counts logical devices without listing them, which would fix TensorFlow's settings."""
+    import tensorflow as tf
+
+    return sum(
+        len(tf.config.get_logical_device_configuration(device) or [device])
+        for device in tf.config.get_visible_devices(kind)
+    )

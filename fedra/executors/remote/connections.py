@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fedra.errors import FedraError, WorkerError
 from fedra.executors import tasks
@@ -39,6 +39,10 @@ class WorkerConnection:
     @property
     def room(self) -> int | None:
         return self.conversation.worker.cache_bytes if self.conversation else None
+
+    @property
+    def backends(self) -> Sequence[str]:
+        return self.conversation.worker.backends if self.conversation else ()
 
     @property
     def is_open(self) -> bool:

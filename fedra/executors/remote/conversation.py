@@ -144,4 +144,6 @@ def _stage_report(run: pb.StageRun, worker: str) -> StageReport:
         clients=run.clients,
         graph_calls=run.graph_calls,
         seconds=run.seconds,
+        devices=tuple(run.devices),
+        fallbacks=tuple(run.fallbacks),
     )

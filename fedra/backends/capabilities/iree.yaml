@@ -1,0 +1,113 @@
+format: fedra.capabilities/1
+backend: iree
+versions: {iree-base-compiler: 3.14.0, iree-base-runtime: 3.14.0, tensorflow: 2.22.0}
+blocked: []
+unprobed: {ExpandDims: its sample does not run in its own framework with any of the dtypes, Max: its sample
+    does not run in its own framework with any of the dtypes, Mean: its sample does not run in its own
+    framework with any of the dtypes, Min: its sample does not run in its own framework with any of the
+    dtypes, Prod: its sample does not run in its own framework with any of the dtypes, Split: its sample
+    does not run in its own framework with any of the dtypes, Sum: its sample does not run in its own
+    framework with any of the dtypes}
+aliases:
+  T0: [int8, int32, int64, float16, float32, float64]
+  T1: [int8, int32, int64, float16, float32, float64, complex64]
+  T2: [bool, int8, int32, int64, float16, float32, float64]
+  T3: [float16, float32, complex64]
+  T4: [float16, float32, float64]
+  T5: [int32, int64, float16, float32, float64, complex64]
+  T6: [bool, int8, int32, int64, float16, float32, float64, complex64]
+  T7: [int32, float16, float32, float64]
+  T8: [float16, float32, float64, complex64]
+  T9: [int8, int32, int64, float16, float32]
+  T10: [int32, int64]
+  T11: [int8, int32, int64]
+  T12: [int32, float32, float64]
+  T13: [float32, float64]
+ops:
+  Abs: {works: [{T: T0}]}
+  AddN: {works: [{T: T1}]}
+  AddV2: {works: [{T: T1}]}
+  ArgMax: {works: [{T: T2}]}
+  ArgMin: {works: [{T: T2}]}
+  Atan: {works: [{T: T3}], fails: [{T: float64}]}
+  AvgPool: {works: [{T: T4}]}
+  BatchMatMulV2: {works: [{T: T5}]}
+  BiasAdd: {works: [{T: T1}]}
+  BiasAddGrad: {works: [{T: T1}]}
+  BroadcastTo: {works: [{T: T6}]}
+  Cast: {works: [{DstT: T6, SrcT: T6}]}
+  Ceil: {works: [{T: T4}]}
+  ConcatV2: {works: [{T: T6}]}
+  Conv2D: {works: [{T: T7}]}
+  Conv2DBackpropFilter: {works: [{T: T4}]}
+  Conv2DBackpropInput: {works: [{T: T7}]}
+  Cos: {works: [{T: T3}], fails: [{T: float64}]}
+  Cumsum: {works: [{T: T5}], fails: [{T: int8}]}
+  DepthwiseConv2dNative: {works: [{T: T4}]}
+  DivNoNan: {works: [{T: T8}]}
+  Elu: {works: [{T: T4}]}
+  Equal: {works: [{T: T6}]}
+  Erf: {fails: [{T: T4}]}
+  Exp: {works: [{T: T8}]}
+  Fill: {works: [{T: T6}]}
+  Floor: {works: [{T: T4}]}
+  FloorDiv: {works: [{T: T0}]}
+  FloorMod: {works: [{T: T9}], fails: [{T: float64}]}
+  GatherV2: {works: [{Tindices: T10, Tparams: T6}]}
+  Greater: {works: [{T: T0}]}
+  GreaterEqual: {works: [{T: T0}]}
+  Identity: {works: [{T: T6}]}
+  IsFinite: {works: [{T: T4}]}
+  IsNan: {works: [{T: T4}]}
+  LeakyRelu: {works: [{T: T4}]}
+  Less: {works: [{T: T0}]}
+  LessEqual: {works: [{T: T0}]}
+  Log: {works: [{T: T8}]}
+  Log1p: {works: [{T: T8}]}
+  LogSoftmax: {works: [{T: T4}]}
+  MatMul: {works: [{T: T5}]}
+  MaxPool: {works: [{T: T0}]}
+  MaxPoolGrad: {works: [{T: T4}], wrong: [{T: T11}]}
+  Maximum: {works: [{T: T0}]}
+  Minimum: {works: [{T: T0}]}
+  Mul: {works: [{T: T1}]}
+  Neg: {works: [{T: T12}]}
+  NotEqual: {works: [{T: T12}]}
+  OneHot: {works: [{T: T12, TI: int32}]}
+  OnesLike: {works: [{T: T12}]}
+  Pack: {works: [{T: T12}]}
+  Pad: {works: [{T: T12}]}
+  Pow: {works: [{T: T12}]}
+  RealDiv: {works: [{T: T13}]}
+  Reciprocal: {works: [{T: T13}]}
+  Relu: {works: [{T: T12}]}
+  Relu6: {works: [{T: T12}]}
+  ReluGrad: {works: [{T: T12}]}
+  Reshape: {works: [{T: T12}]}
+  ReverseV2: {works: [{T: T12}]}
+  Round: {works: [{T: T13}], fails: [{T: int32}]}
+  Rsqrt: {works: [{T: T13}]}
+  SelectV2: {works: [{T: T12}]}
+  Selu: {works: [{T: T13}]}
+  Sigmoid: {works: [{T: T13}]}
+  SigmoidGrad: {works: [{T: T13}]}
+  Sign: {works: [{T: T12}]}
+  Sin: {works: [{T: float32}], fails: [{T: float64}]}
+  Slice: {works: [{T: T12}]}
+  Softmax: {works: [{T: T13}]}
+  Softplus: {works: [{T: T13}]}
+  SparseSoftmaxCrossEntropyWithLogits: {works: [{T: T13, Tlabels: int32}]}
+  Sqrt: {works: [{T: T13}]}
+  Square: {works: [{T: T12}]}
+  SquaredDifference: {works: [{T: T12}]}
+  Squeeze: {works: [{T: T12}]}
+  StridedSlice: {works: [{T: T12}]}
+  Sub: {works: [{T: T12}]}
+  Tanh: {works: [{T: float32}], fails: [{T: float64}]}
+  TanhGrad: {works: [{T: T13}]}
+  Tile: {works: [{T: T12}]}
+  TopKV2: {works: [{T: T12}]}
+  Transpose: {works: [{T: T12}]}
+  Unpack: {works: [{T: T12}]}
+  UnsortedSegmentSum: {works: [{T: T12, Tindices: int32}]}
+  ZerosLike: {works: [{T: T12}]}

@@ -1,0 +1,252 @@
+"""What the backends that compile ahead of running have in common."""
+
+import abc
+import functools
+import importlib.util
+import logging
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import attrs
+import cachetools
+import numpy as np
+
+from fedra.backends import meaning, options
+from fedra.backends.capabilities import tables
+from fedra.backends.disk_cache import DiskCache, processor
+from fedra.backends.options import Configured, option
+from fedra.backends.protocol import Cancellation, CompileError, Executable
+from fedra.data.digests import digest_of
+from fedra.errors import BackendError
+from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.graph.operations import operations_in
+from fedra.ir.leaf import Leaf
+from fedra.types import TensorType, Type, dtypes
+from fedra.version import __version__
+
+Inputs = tuple[TensorType, ...]
+Key = TypeVar("Key", bound=Hashable)
+T = TypeVar("T")
+
+_SHAPES_KEPT = 64
+
+_logger = logging.getLogger("fedra.backends")
+
+
+@attrs.frozen(kw_only=True)
+class CompilingBackend(Configured, abc.ABC):
+    """Translates a leaf to an artifact, which can be kept on disk, and loads that for each shape.
+
+    A subclass names the `formats` of leaf that it reads, and the `libraries` that it needs: each
+    module, with the package that has it. Its extra has its name.
+    """
+
+    formats: ClassVar[tuple[str, ...]]
+    libraries: ClassVar[Mapping[str, str]]
+    # The options that leave an artifact as it is.
+    _run_time_options: ClassVar[tuple[str, ...]] = ()
+
+    cache_dir: Path | None = option(options.FOLDER, None, "Where to keep what is compiled.")
+    capabilities: Path | None = option(options.FILE, None, "A table in place of the shipped one.")
+    log_level: str = option(
+        options.one_of("debug", "info", "warning"),
+        "warning",
+        "What to log: info shows each compile, and debug each call.",
+    )
+
+    @abc.abstractmethod
+    def translate(self, leaf: Leaf, inputs: Inputs) -> bytes:
+        """The artifact of a leaf, for arguments of these types."""
+
+    @abc.abstractmethod
+    def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
+        """An executable for arguments of exactly these types."""
+
+    def __attrs_post_init__(self) -> None:
+        super().__attrs_post_init__()
+        if self.capabilities is not None:
+            tables.read(self.capabilities, self.name)
+
+    def why_unavailable(self) -> str | None:
+        missing = [package for module, package in self.libraries.items() if not _exists(module)]
+        if not missing:
+            return None
+        return f"it needs {missing[0]}. Install it with: pip install 'fedra[{self.name}]'"
+
+    def versions(self) -> dict[str, str]:
+        """Of the libraries that an artifact, and a capability table, depend on."""
+        packages = {"tensorflow": "tensorflow"} if TENSORFLOW_FORMAT in self.formats else {}
+        return {p: _version(p, module) for module, p in {**self.libraries, **packages}.items()}
+
+    def table(self) -> tables.Table:
+        if self.capabilities is None:
+            return tables.shipped(self.name)
+        return tables.read(self.capabilities, self.name)
+
+    def why_not(self, leaf: Leaf) -> str | None:
+        if leaf.format not in self.formats:
+            return f"it cannot read {leaf.format!r}"
+        signature = leaf.type_signature
+        for atom in (atom for part in signature.children for atom in part.atoms):
+            if not isinstance(atom, TensorType) or atom.dtype == dtypes.STRING:
+                return f"it works on tensors of numbers, not on {atom}"
+        if leaf.format == TENSORFLOW_FORMAT and (
+            difference := meaning.why_it_would_differ(leaf, self._allowed)
+        ):
+            return difference
+        return self._why_not_by_table(leaf)
+
+    def compile(self, leaf: Leaf) -> Executable:
+        declared = inputs_of(leaf)
+        results = leaf.type_signature.result.atoms
+
+        @once_each
+        def artifact_for(inputs: Inputs) -> bytes:
+            return self.artifact(
+                leaf.name, leaf.digest, inputs, lambda: self.translate(leaf, inputs)
+            )
+
+        @once_each
+        def executable_for(shapes: tuple[tuple[int, ...], ...]) -> Executable:
+            inputs = tuple(TensorType(t.dtype, s) for t, s in zip(declared, shapes, strict=True))
+            return self.load(artifact_for(self._translated_for(leaf, inputs)), leaf, inputs)
+
+        def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[np.ndarray]:
+            shapes = tuple(argument.shape for argument in arguments)
+            self.log(logging.DEBUG, "runs %s on the shapes %s", leaf.name, shapes)
+            return checked(executable_for(shapes)(arguments, cancellation), results)
+
+        return run
+
+    def artifact(self, name: str, digest: str, variant: Any, build: Callable[[], bytes]) -> bytes:
+        """What `build` gives for the content `digest`, from the disk if it is there."""
+        cache = None if self.cache_dir is None else DiskCache(self.cache_dir)
+        key = "" if cache is None else self._cache_key(digest, repr(variant))
+        if cache and (artifact := cache.read(key)) is not None:
+            self.log(logging.INFO, "found %s in the cache", name)
+            return artifact
+        started = time.perf_counter()
+        artifact = build()
+        self.log(logging.INFO, "compiled %s in %.2f s", name, time.perf_counter() - started)
+        if cache:
+            cache.write(key, artifact)
+        return artifact
+
+    def is_logging(self, level: int) -> bool:
+        return level >= getattr(logging, self.log_level.upper()) or _logger.isEnabledFor(level)
+
+    def log(self, level: int, message: str, *args: object) -> None:
+        if self.is_logging(level):
+            self.show(level, message % args)
+
+    def show(self, level: int, message: str) -> None:
+        """Logs what an option asked for, whatever the level of Python's logger."""
+        text = f"{self.name} {message}"
+        if _logger.hasHandlers():
+            _logger.handle(_logger.makeRecord(_logger.name, level, __file__, 0, text, (), None))
+        else:
+            sys.stderr.write(f"{text}\n")
+
+    @property
+    def _allowed(self) -> tuple[str, ...]:
+        return getattr(self, "allow", ())
+
+    def _why_not_by_table(self, leaf: Leaf) -> str | None:
+        return next(filter(None, map(self.table().why_not, operations_in(leaf))), None)
+
+    def _translated_for(self, leaf: Leaf, inputs: Inputs) -> Inputs:
+        """The types to translate for, which may be wider than those of the arguments."""
+        return inputs
+
+    def _cache_key(self, *content: str) -> str:
+        ignored = {"cache_dir", "capabilities", "log_level", *self._run_time_options}
+        settings = attrs.asdict(self, filter=lambda field, _: field.name not in ignored)
+        context = (__version__, self.name, repr(settings), repr(self.versions()), processor())
+        return digest_of(*context, *content)
+
+
+def inputs_of(leaf: Leaf) -> Inputs:
+    parameter = leaf.type_signature.parameter
+    atoms = () if parameter is None else parameter.atoms
+    return tuple(atom for atom in atoms if isinstance(atom, TensorType))
+
+
+def once_each(build: Callable[[Key], T]) -> Callable[[Key], T]:
+    """Remembers what `build` gives for recent keys, or that it fails, across threads."""
+
+    @cachetools.cached(
+        cachetools.LRUCache(_SHAPES_KEPT), lambda key: key, condition=threading.Condition()
+    )
+    def outcome(key: Key) -> T | BackendError:
+        try:
+            return build(key)
+        except BackendError as error:
+            return error.with_traceback(None)
+        except Exception as error:  # Each library has its own kinds.
+            return BackendError("compiling failed", detail=summary_of(error))
+
+    def built(key: Key) -> T:
+        result = outcome(key)
+        if isinstance(result, BackendError):
+            raise CompileError(result.message, detail=result.detail) from result
+        return result
+
+    return built
+
+
+def pooled(make: Callable[[], Executable]) -> Executable:
+    """Gives each thread that calls at the same time an executable of its own."""
+    idle: queue.SimpleQueue[Executable] = queue.SimpleQueue()
+    idle.put(make())
+
+    def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
+        try:
+            executable = idle.get_nowait()
+        except queue.Empty:
+            executable = make()
+        results = executable(arguments, cancellation)
+        idle.put(executable)
+        return results
+
+    return run
+
+
+def checked(arrays: Sequence[np.ndarray], types: Sequence[Type]) -> Sequence[np.ndarray]:
+    """A model is not bound by the type that it comes with, and nothing later checks again."""
+    if len(arrays) != len(types) or not all(
+        isinstance(type_, TensorType)
+        and array.dtype == type_.dtype
+        and type_.admits_shape(array.shape)
+        for array, type_ in zip(arrays, types, strict=True)
+    ):
+        found = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
+        raise BackendError("its results do not have the leaf's type", detail=f"They are {found}.")
+    return arrays
+
+
+def summary_of(error: BaseException) -> str:
+    """The start of a library's text, which may go on for pages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    telling = [line for line in lines if "error:" in line] or lines
+    return f"{type(error).__name__}: {' '.join(telling[:3])[:500]}"
+
+
+def _exists(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+@functools.cache
+def _version(package: str, module: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:  # It came under another name, such as tensorflow-cpu.
+        return str(getattr(importlib.import_module(module), "__version__", "unknown"))

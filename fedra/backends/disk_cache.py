@@ -1,0 +1,59 @@
+"""Compiled artifacts on disk, which any number of processes may share."""
+
+import contextlib
+import functools
+import logging
+import platform
+import secrets
+from pathlib import Path
+
+import attrs
+
+from fedra.data.digests import digest_of
+
+_FORMAT = b"fedra.artifact/1\n"
+
+_log = logging.getLogger("fedra.backends")
+
+
+@attrs.frozen
+class DiskCache:
+    """An entry is the format, a digest of its key and content, and the content."""
+
+    folder: Path
+
+    def read(self, key: str) -> bytes | None:
+        """The content, unless it is missing or damaged."""
+        try:
+            entry = (self.folder / key).read_bytes()
+        except OSError:
+            return None
+        content = entry[len(_header(key, b"")) :]
+        return content if entry.startswith(_header(key, content)) else None
+
+    def write(self, key: str, content: bytes) -> None:
+        """Readers see a whole entry or none. A folder that takes no more costs only a warning."""
+        draft = self.folder / f".{secrets.token_hex(8)}.tmp"
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            draft.write_bytes(_header(key, content) + content)
+            draft.replace(self.folder / key)
+        except OSError as error:
+            _log.warning("Cannot write to the cache in %s: %s.", self.folder, error.strerror)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+
+def _header(key: str, content: bytes) -> bytes:
+    return _FORMAT + digest_of(key, content).encode()
+
+
+@functools.cache
+def processor() -> str:
+    """What machine code, and its speed, depend on: the model of the CPU and its features."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        lines = []
+    facts = [line for line in lines if line.startswith(("model", "flags", "Features", "CPU part"))]
+    return f"{platform.machine()} {digest_of(platform.system(), platform.processor(), *facts)[:16]}"

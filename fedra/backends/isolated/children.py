@@ -1,0 +1,85 @@
+"""A child process that answers messages, each some JSON and some byte strings."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import IO, Any
+
+from fedra.errors import BackendError
+
+Blob = bytes | memoryview
+
+
+class ChildDiedError(BackendError):
+    """The child crashed, or was stopped for taking too long."""
+
+
+class Child:
+    """The command gets the descriptor of a socket as its last argument, and ends when it closes."""
+
+    def __init__(self, command: Sequence[str], shares_modules: bool) -> None:
+        near, far = socket.socketpair()
+        self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed with the child
+        self._shown = 0
+        environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+        if shares_modules:
+            environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+        with near, far:
+            self._process = subprocess.Popen(
+                [*command, str(far.fileno())],
+                pass_fds=[far.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                start_new_session=True,  # A Ctrl-C is for the parent to handle.
+            )
+            self._connection = Connection(near.detach())
+        self.close = weakref.finalize(self, _close, self._process, self._connection, self._output)
+
+    def ask(
+        self, request: dict[str, Any], blobs: Sequence[Blob] = (), timeout: float | None = None
+    ) -> tuple[dict[str, Any], list[bytes]]:
+        connection = self._connection
+        try:
+            for part in (json.dumps({**request, "blobs": len(blobs)}).encode(), *blobs):
+                connection.send_bytes(part)
+            if not connection.poll(timeout):
+                self.close()
+                raise ChildDiedError(f"its process gave no answer in {timeout:g} s")
+            answer = json.loads(connection.recv_bytes())
+            return answer, [connection.recv_bytes() for _ in range(answer.pop("blobs", 0))]
+        except (EOFError, OSError):
+            status, last_words = self._process.wait(), self.new_output()[-500:]
+            self.close()
+            how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
+            raise ChildDiedError(f"its process ended {how}", detail=last_words.strip()) from None
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def new_output(self) -> str:
+        """What it has printed since this was last asked."""
+        self._output.seek(self._shown)
+        output = self._output.read()
+        self._shown += len(output)
+        return output.decode(errors="replace")
+
+    def interrupt(self) -> None:
+        """Makes an `ask` on another thread fail."""
+        self._process.kill()
+
+
+def _close(process: subprocess.Popen[bytes], connection: Connection, output: IO[bytes]) -> None:
+    process.kill()
+    process.wait()
+    connection.close()
+    output.close()

@@ -1,0 +1,95 @@
+"""The parent's end: executables whose models live in a pool of children."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedra.backends.isolated.children import Child, ChildDiedError
+from fedra.backends.protocol import Cancellation, Executable
+from fedra.data import arrays
+from fedra.data.digests import digest_of
+from fedra.errors import BackendError
+
+_FOLDER = Path(__file__).parent
+# A child keeps every model that it has loaded, so it is replaced after this many.
+_MODELS_PER_CHILD = 64
+
+
+class Engine:
+    """The file `NAME_engine.py` of this folder, under one Python, with fixed options."""
+
+    def __init__(self, name: str, python: str, shares_modules: bool, options: str) -> None:
+        command = [python, "-P", str(_FOLDER / "server.py"), str(_FOLDER / f"{name}_engine.py")]
+        self._start = functools.partial(Child, command, shares_modules)
+        self._options = json.loads(options)
+        self._idle: list[tuple[Child, set[str]]] = []
+
+    def load(
+        self, model: bytes, is_stateful: bool = False, show: Callable[[str], None] | None = None
+    ) -> Executable:
+        """A stateful model is loaded afresh for each call. `show` gets the lines that it prints."""
+        key = digest_of(model)
+
+        def prepare(child: Child, loaded: set[str]) -> None:
+            if is_stateful or key not in loaded:
+                request = {"model": key, "options": self._options}
+                _ask(child, request, [model], "it cannot load the model")
+                loaded.add(key)
+
+        def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[np.ndarray]:
+            request = {"model": key, "arrays": [(a.dtype.str, a.shape) for a in arguments]}
+            try:
+                with self._child() as (child, loaded), cancellation.calling(child.interrupt):
+                    prepare(child, loaded)
+                    if show:
+                        child.new_output()
+                    blobs = list(map(arrays.bytes_of, arguments))
+                    answer, blobs = _ask(child, request, blobs, "the model failed")
+                    if show:
+                        for line in child.new_output().splitlines():
+                            show(line)
+            except ChildDiedError:
+                cancellation.check()
+                raise
+            specs = zip(blobs, answer["arrays"], strict=True)
+            return [np.frombuffer(blob, dtype).reshape(shape) for blob, (dtype, shape) in specs]
+
+        with self._child() as (child, loaded):
+            prepare(child, loaded)
+        return run
+
+    @contextlib.contextmanager
+    def _child(self) -> Iterator[tuple[Child, set[str]]]:
+        try:
+            child, loaded = self._idle.pop()
+        except IndexError:
+            child, loaded = self._start(), set()
+        try:
+            yield child, loaded
+        finally:
+            if child.is_alive and len(loaded) < _MODELS_PER_CHILD:
+                self._idle.append((child, loaded))
+            else:
+                child.close()
+
+
+def engine(name: str, python: str, shares_modules: bool, options: Mapping[str, Any]) -> Engine:
+    return _engine(os.getpid(), name, python, shares_modules, json.dumps(options))
+
+
+@functools.lru_cache(maxsize=8)
+def _engine(process: int, name: str, python: str, shares_modules: bool, options: str) -> Engine:
+    return Engine(name, python, shares_modules, options)
+
+
+def _ask(child: Child, request: dict[str, Any], blobs: Any, failure: str) -> tuple[Any, list[Any]]:
+    answer, blobs = child.ask(request, blobs)
+    if "error" in answer:
+        raise BackendError(failure, detail=f"{answer['error']}\n{child.new_output()}"[:800].strip())
+    return answer, blobs

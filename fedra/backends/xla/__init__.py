@@ -1,0 +1,117 @@
+"""The XLA backend: StableHLO, compiled by the XLA that comes with JAX."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self
+
+import attrs
+import numpy as np
+
+from fedra.backends import options
+from fedra.backends.compiling import CompilingBackend, Inputs
+from fedra.backends.options import option
+from fedra.backends.protocol import Cancellation, Executable
+from fedra.data.columns import Records
+from fedra.graph.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT
+from fedra.ir.leaf import Leaf
+from fedra.planner.stages import ClientStage, ServerStage
+from fedra.planner.steps import types_of
+from fedra.types import TensorType, dtypes
+
+
+@attrs.frozen(kw_only=True, cache_hash=True)
+class XLA(CompilingBackend):
+    """Runs TensorFlow and JAX leaves on XLA. `fedra backends show xla` has the options."""
+
+    name: ClassVar[str] = "xla"
+    formats: ClassVar[tuple[str, ...]] = (TENSORFLOW_FORMAT, STABLEHLO_FORMAT)
+    libraries: ClassVar[Mapping[str, str]] = {"jax": "jax", "jaxlib": "jaxlib"}
+    _run_time_options: ClassVar[tuple[str, ...]] = ("fuse", "zero_copy")
+
+    device: str | Sequence[str] = option(options.DEVICES, ("CPU",), "Where shards run, in turn.")
+    fuse: bool = option(options.FLAG, True, "Whether to compile loops over clients and batches.")
+    fast_math: bool = option(
+        options.FLAG, False, "Whether to reorder arithmetic, and assume no NaN or infinity."
+    )
+    precision: str = option(
+        options.one_of("float32", "float16", "bfloat16"),
+        "float32",
+        "What the operands of float32 matrix products and convolutions are rounded to.",
+    )
+    zero_copy: bool = option(options.FLAG, True, "Whether to read arguments where they are.")
+    allow: tuple[str, ...] = option(
+        options.any_of("assertions", "random"),
+        (),
+        "Accept dropped assertions, or other seeded draws.",
+    )
+
+    def by_device(self) -> dict[str, Self]:
+        from fedra.backends.xla import engine
+
+        names = options.devices_named(self.device, engine.device_count)
+        return {name: attrs.evolve(self, device=name) for name in names}
+
+    def devices_present(self) -> list[str]:
+        from fedra.backends.xla import engine
+
+        return options.devices_present(engine.device_count)
+
+    def translate(self, leaf: Leaf, inputs: Inputs) -> bytes:
+        from fedra.backends import stablehlo
+
+        return self.compile_module(stablehlo.lower_leaf(leaf, inputs, self.precision))
+
+    def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
+        return self.load_module(artifact)
+
+    def compile_module(self, module: str) -> bytes:
+        from fedra.backends.xla import engine
+
+        return engine.compiled(module, self.device[0], self.fast_math)
+
+    def load_module(self, artifact: bytes) -> Executable:
+        from fedra.backends.xla import engine
+
+        program = engine.Program(artifact, self.device[0], self.zero_copy)
+
+        def run(arguments: Sequence[Any], _: Cancellation) -> list[np.ndarray]:
+            buffers = list(map(program.place, arguments))
+            if self.is_logging(logging.DEBUG):
+                copied = engine.bytes_copied(arguments, buffers)
+                self.show(logging.DEBUG, f"copied {copied} bytes of arguments")
+            return program.run(buffers)
+
+        return run
+
+    def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
+        if not self.fuse:
+            return "it was told not to"
+        is_server = isinstance(stage, ServerStage)
+        slots = [slot for block in stage.blocks for slot in (*block.parameters, *block.free)]
+        slots += [slot for block in stage.blocks for step in block.walk() for slot in step.outputs]
+        if any(_has_strings(type_) for type_ in types_of(slots)):
+            return "the stage handles strings"
+        for result in types_of(slot for block in stage.blocks for slot in block.results):
+            if not isinstance(result, TensorType) or not (
+                is_server or result.static_shape is not None
+            ):
+                return f"the stage gives {result}, whose size is not fixed"
+        return None
+
+    def fuse_server_stage(self, stage: ServerStage) -> Executable:
+        from fedra.backends.xla import fusion
+
+        return fusion.fuse_server_stage(stage, self)
+
+    def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
+        from fedra.backends.xla import fusion
+
+        return fusion.fuse_client_stage(stage, self)
+
+
+def _has_strings(type_: Any) -> bool:
+    if isinstance(type_, TensorType):
+        return type_.dtype == dtypes.STRING
+    return any(map(_has_strings, type_.children))

@@ -1,0 +1,135 @@
+"""Compiles whole stages with XLA, once for each way in which their arguments are padded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import attrs
+import numpy as np
+
+from fedra.backends.compiling import checked, once_each
+from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.xla import padding
+from fedra.backends.xla.padding import Layout, Padder
+from fedra.data.columns import Atom, Records, Stacked
+from fedra.errors import ExecutionError
+from fedra.planner.stages import ClientStage, ServerStage, Stage
+from fedra.planner.steps import types_of
+from fedra.types import TensorType
+from fedra.types.relations import tensors_of
+
+if TYPE_CHECKING:
+    from fedra.backends.xla import XLA
+
+_LEAST_ROOM = 16
+
+
+@attrs.frozen(cache_hash=True)
+class _Variant:
+    """All that one compiled form of a stage is specific to.
+
+    Attributes:
+        layouts: For each argument, None if it is a tensor.
+        room: For how many clients there are outputs.
+    """
+
+    layouts: tuple[Layout | None, ...]
+    arrays: tuple[tuple[np.dtype, tuple[int, ...]], ...]
+    room: int
+
+
+def fuse_server_stage(stage: ServerStage, backend: XLA) -> Executable:
+    fused = _Fused(
+        stage, backend, lambda machine, atoms, _: stage.block.evaluate(machine, {}, atoms)
+    )
+    results = types_of(stage.block.results)
+    return lambda arguments, cancellation: checked(fused(arguments, 0, cancellation), results)
+
+
+def fuse_client_stage(stage: ClientStage, backend: XLA) -> Executable:
+    cut = len(stage.state)
+
+    def evaluate(machine: Any, atoms: list[Any], room: int) -> list[Any]:
+        from fedra.backends.xla.machine import with_row
+
+        *shared, clients = atoms
+        values = dict(zip(stage.shared, shared, strict=True))
+
+        def visit(index: Any, carried: list[Any], client: list[Any]) -> list[Any]:
+            values.update(zip(stage.inputs, client, strict=True))
+            results = stage.step.evaluate(machine, values, carried[:cut])
+            pairs = zip(carried[cut:], results[cut:], strict=True)
+            return [*results[:cut], *(with_row(column, index, row) for column, row in pairs)]
+
+        outputs = [tensor for slot in stage.outputs for tensor in tensors_of(slot.type)]
+        columns = [TensorType(tensor.dtype, (room, *(tensor.shape or ()))) for tensor in outputs]
+        start = stage.start.evaluate(machine, values, ())
+        start += [machine.full(column.shape, 0, column.dtype) for column in columns]
+        return machine.loop(clients, visit, start, [*types_of(stage.state), *columns])
+
+    fused = _Fused(stage, backend, evaluate)
+
+    def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
+        count = arguments[-1].count
+        room = padding.capacity(max(count, _LEAST_ROOM)) if stage.outputs else 0
+        results = fused(arguments, room, cancellation)
+        columns = [Stacked(column[:count], np.arange(count)) for column in results[cut:]]
+        return [*results[:cut], Records(count, columns)]
+
+    return run
+
+
+class _Fused:
+    """Runs `evaluate(machine, atoms, room)`, which gives tensors."""
+
+    def __init__(self, stage: Stage, backend: XLA, evaluate: Callable[..., list[Any]]) -> None:
+        self._padder = Padder()
+        name = f"stage {stage.index} of {stage.function.name}"
+
+        def build(variant: _Variant) -> Executable:
+            def translate() -> bytes:
+                return backend.compile_module(_lowered(stage, evaluate, variant, backend.precision))
+
+            return backend.load_module(backend.artifact(name, stage.digest, variant, translate))
+
+        self._executable_for = once_each(build)
+
+    def __call__(
+        self, atoms: Sequence[Atom], room: int, cancellation: Cancellation
+    ) -> list[np.ndarray]:
+        arrays: list[np.ndarray] = []
+        layouts: list[Layout | None] = []
+        for atom in atoms:
+            if isinstance(atom, Records):
+                layouts.append(self._padder.pad(atom, arrays))
+            else:
+                layouts.append(None)
+                arrays.append(atom)
+        variant = _Variant(tuple(layouts), tuple((a.dtype, a.shape) for a in arrays), room)
+        executable = self._executable_for(variant)
+        cancellation.check()
+        is_sound, *results = executable(arrays, cancellation)
+        if not is_sound:
+            raise ExecutionError("A check failed.")
+        return results
+
+
+def _lowered(
+    stage: Stage, evaluate: Callable[..., list[Any]], variant: _Variant, precision: str
+) -> str:
+    from fedra.backends import stablehlo
+    from fedra.backends.xla.machine import StaticMachine, span_of
+
+    def function(*tensors: Any) -> list[Any]:
+        machine, remaining = StaticMachine(), iter(tensors)
+        atoms = [
+            next(remaining) if layout is None else span_of(layout, remaining)
+            for layout in variant.layouts
+        ]
+        results = evaluate(machine, atoms, variant.room)
+        return [machine.is_sound, *results]
+
+    return stablehlo.lower(
+        function, [TensorType(*array) for array in variant.arrays], stage.leaves, precision
+    )

@@ -1,0 +1,177 @@
+"""`fedra backends`."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import attrs
+import click
+
+from fedra.backends import options, registry
+from fedra.backends.capabilities import tables
+from fedra.backends.capabilities.probing import DEFAULT_DTYPES, DEFAULT_TIMEOUT, Prober
+from fedra.backends.capabilities.tables import Table, Verdict
+from fedra.backends.compiling import CompilingBackend
+from fedra.backends.protocol import Backend, SpreadingBackend
+from fedra.cli import terminal
+from fedra.cli.parameters import SECONDS
+from fedra.errors import BackendError
+from fedra.language.storage import write_atomically
+from fedra.types.dtypes import DTYPES
+
+
+@click.group("backends", invoke_without_command=True)
+@click.pass_context
+def command(context: click.Context) -> None:
+    """List the backends, with their devices and options."""
+    if context.invoked_subcommand is None:
+        terminal.import_tensorflow_quietly()
+        rows = map(_summary, map(registry.to_backend, registry.names()))
+        terminal.show_table(("backend", "status", "devices", "options"), rows)
+        click.echo("\nFor a backend's options and capability table: fedra backends show NAME")
+
+
+@command.command()
+@click.argument("name")
+def show(name: str) -> None:
+    """Explain the options of the backend NAME, and sum up its capability table."""
+    backend = _usable(name)
+    rows = [
+        (
+            f.name,
+            options.as_text(f.default) or "none",
+            f.metadata["values"].description,
+            f.metadata["meaning"],
+        )
+        for f in options.options_of(type(backend))
+    ]
+    terminal.show_table(("option", "default", "values", "meaning"), rows)
+    if isinstance(backend, CompilingBackend):
+        table = backend.table()
+        click.echo(f"\n{_tally(table)}, probed with {_listed_versions(table.versions)}.")
+        if dict(table.versions) != backend.versions():
+            click.echo(f"This machine has {_listed_versions(backend.versions())}.")
+
+
+@command.command()
+@click.argument("backend")
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(dir_okay=False, path_type=Path),
+    required=True,
+    help="The YAML file to write.",
+)
+@click.option(
+    "--extend", is_flag=True, help="Keep what the file has, and probe only what it lacks."
+)
+@click.option("--ops", metavar="NAMES", help="With commas.  [default: the common ops]")
+@click.option("--dtypes", metavar="NAMES", default=",".join(DEFAULT_DTYPES), help="With commas.")
+@click.option("--block", metavar="NAMES", default="", help="Ops never to probe or to use.")
+@click.option(
+    "--timeout",
+    type=SECONDS,
+    default=DEFAULT_TIMEOUT,
+    help="Seconds after which an op counts as crashed.",
+)
+def probe(
+    backend: str,
+    output: Path,
+    extend: bool,
+    ops: str | None,
+    dtypes: str,
+    block: str,
+    timeout: float,
+) -> None:
+    """Run ops on BACKEND with each dtype, and write down which give the right results.
+
+    A table that is written again keeps its block list.
+    """
+    if unknown := [dtype for dtype in _listed(dtypes) if dtype not in DTYPES.keys() - {"str"}]:
+        known = ", ".join(dtype for dtype in DTYPES if dtype != "str")
+        raise click.BadParameter(f"{unknown[0]!r} is not one of {known}.", param_hint="--dtypes")
+    terminal.import_tensorflow_quietly()
+    table = _starting_table(_usable(backend), output, extend)
+    table = attrs.evolve(table, blocked=table.blocked.union(_listed(block)))
+    # A new table takes the place of an old one only when it is complete.
+    saves_as_it_goes = extend or not output.exists()
+    if saves_as_it_goes:
+        _save(table, output)
+    with contextlib.closing(Prober(backend, timeout)) as prober:
+        names = prober.common_ops() if ops is None else _listed(ops)
+        steps = prober.extend(table, names, _listed(dtypes))
+        for op, table in zip(names, steps, strict=True):
+            click.echo(f"{op}: {'; '.join(_outcomes(table, op))}")
+            if saves_as_it_goes:
+                _save(table, output)
+    _save(table, output)
+    click.echo(f"Wrote {output}: {_tally(table)}.")
+    if table.unprobed:
+        click.echo(f"Not probed: {', '.join(table.unprobed)}")
+
+
+def _starting_table(backend: Backend, path: Path, extend: bool) -> Table:
+    versions = backend.versions() if isinstance(backend, CompilingBackend) else {}
+    if not path.exists():
+        return Table(backend.name, versions)
+    earlier = tables.read(path, backend.name)
+    if extend and dict(earlier.versions) != versions:
+        raise click.UsageError(
+            f"{path} was probed with {_listed_versions(earlier.versions)}, and this machine has "
+            f"{_listed_versions(versions)}. Leave out --extend to probe it all again."
+        )
+    return earlier if extend else Table(backend.name, versions, blocked=earlier.blocked)
+
+
+def _save(table: Table, path: Path) -> None:
+    write_atomically(path, [tables.dumps(table).encode()])
+
+
+def _outcomes(table: Table, op: str) -> Iterator[str]:
+    if op in table.unprobed:
+        yield f"not probed, as {table.unprobed[op]}"
+        return
+    for verdict in Verdict:
+        if found := [c for c, given in table.ops[op].items() if given is verdict]:
+            folded = (" x ".join(map(",".join, each.values())) for each in tables.fold(found))
+            yield f"{verdict} {' and '.join(folded)}"
+
+
+def _tally(table: Table) -> str:
+    verdicts = [verdict for op in table.ops.values() for verdict in op.values()]
+    return (
+        f"{len(table.ops)} ops, of whose {len(verdicts)} cases {verdicts.count(Verdict.WORKS)} work"
+    )
+
+
+def _summary(backend: Backend) -> tuple[str, str, str, str]:
+    if isinstance(backend, registry.Missing):
+        return backend.name, f"unavailable: {backend.reason}", "", ""
+    versions = backend.versions() if isinstance(backend, CompilingBackend) else {}
+    return (
+        backend.name,
+        f"installed ({_listed_versions(versions)})" if versions else "installed",
+        ", ".join(_devices(backend)),
+        ", ".join(field.name for field in options.options_of(type(backend))),
+    )
+
+
+def _devices(backend: Backend) -> list[str]:
+    if hasattr(backend, "devices_present"):
+        return backend.devices_present()
+    return list(backend.by_device()) if isinstance(backend, SpreadingBackend) else ["CPU"]
+
+
+def _usable(spec: str) -> Backend:
+    backend = registry.to_backend(spec)
+    if isinstance(backend, registry.Missing):
+        raise BackendError(f"{backend.name}: {backend.reason}")
+    return backend
+
+
+def _listed(text: str) -> list[str]:
+    return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
+def _listed_versions(versions: Mapping[str, str]) -> str:
+    return ", ".join(map(" ".join, versions.items())) or "unknown versions"

@@ -1,0 +1,104 @@
+"""Chooses a backend for each leaf of a stage, and a path for the stage. It compiles nothing."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from fedra.attributes import cached_property
+from fedra.backends.protocol import Backend, FusingBackend
+from fedra.errors import BackendError
+from fedra.ir.leaf import Leaf
+from fedra.planner.stages import ClientStage, ServerStage
+from fedra.planner.steps import Loop
+
+Runnable = ServerStage | ClientStage
+
+
+@attrs.frozen
+class Setback:
+    """A backend is not to be given the leaf, or to fuse the stage, that has a digest.
+
+    Attributes:
+        detail: Text that may quote data.
+    """
+
+    digest: str
+    backend: Backend
+    reason: str
+    detail: str = attrs.field(default="", eq=False)
+
+
+@attrs.frozen
+class Choice:
+    """The first backend that takes a leaf, if any does, and why those before it do not."""
+
+    leaf: Leaf
+    backend: Backend | None
+    refusals: tuple[str, ...]
+
+
+@attrs.frozen(slots=False, eq=False)
+class Route:
+    """How a stage runs: the backend of each of its leaves, and that which fuses it, if any."""
+
+    choices: tuple[Choice, ...]
+    fused_by: FusingBackend | None
+    why_not_fused: tuple[str, ...] = ()
+
+    @cached_property
+    def leaves(self) -> tuple[tuple[Leaf, Backend], ...]:
+        return tuple((c.leaf, c.backend) for c in self.choices if c.backend is not None)
+
+    @cached_property
+    def backends(self) -> tuple[Backend, ...]:
+        chosen = [self.fused_by] if self.fused_by else [backend for _, backend in self.leaves]
+        return tuple(dict.fromkeys(chosen))
+
+    def error(self, setbacks: Sequence[Setback] = ()) -> BackendError | None:
+        """Says which leaf no backend takes, if there is one."""
+        stuck = next((choice for choice in self.choices if choice.backend is None), None)
+        if stuck is None:
+            return None
+        details = [
+            f"{setback.backend.name}: {setback.detail}"
+            for setback in setbacks
+            if setback.detail and setback.digest == stuck.leaf.digest
+        ]
+        return BackendError(
+            "\n  ".join([f"No backend can run {stuck.leaf.name}.", *stuck.refusals]),
+            detail="\n  ".join(details),
+        )
+
+
+def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Setback]) -> Route:
+    barred = {(setback.digest, setback.backend): setback.reason for setback in setbacks}
+
+    def choose(leaf: Leaf) -> Choice:
+        refusals: list[str] = []
+        for backend in backends:
+            reason = barred.get((leaf.digest, backend)) or backend.why_not(leaf)
+            if reason is None:
+                return Choice(leaf, backend, tuple(refusals))
+            refusals.append(f"{backend.name}: {reason}")
+        return Choice(leaf, None, tuple(refusals))
+
+    choices = tuple(map(choose, stage.leaves))
+    chosen = {choice.backend for choice in choices}
+    if None in chosen:
+        return Route(choices, None)
+    if isinstance(stage, ServerStage) and not any(isinstance(s, Loop) for s in stage.block.steps):
+        # There is nothing to gain, and the leaves may be compiled already.
+        return Route(choices, None, ("it has no loop",))
+    if len(chosen) > 1:
+        return Route(choices, None, ("its leaves are on different backends",))
+    reasons = []
+    for backend in (backend for backend in backends if chosen <= {backend}):
+        if not isinstance(backend, FusingBackend):
+            reasons.append(f"{backend.name}: it runs one leaf at a time")
+        elif reason := barred.get((stage.digest, backend)) or backend.why_not_fuse(stage):
+            reasons.append(f"{backend.name}: {reason}")
+            if not getattr(backend, "fuse", True):
+                break
+        else:
+            return Route(choices, backend)
+    return Route(choices, None, tuple(reasons))

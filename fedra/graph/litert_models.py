@@ -1,0 +1,134 @@
+"""The payload of a LiteRT leaf: a .tflite file.
+
+The inputs and outputs of its first subgraph are the atoms, in order.
+"""
+
+import contextlib
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+from tensorflow.lite.python import schema_py_generated as schema
+
+from fedra.errors import FormatError
+from fedra.ir.leaf import Effect
+from fedra.types import TensorType
+
+
+def _names_in(enumeration: type) -> dict[int, str]:
+    return {value: name for name, value in vars(enumeration).items() if name.isupper()}
+
+
+_DTYPES = _names_in(schema.TensorType)
+_OPS = _names_in(schema.BuiltinOperator)
+# The other built-in ops are arithmetic and control flow.
+_EFFECTS = {
+    op: effect
+    for effect, ops in {
+        Effect.EXTERNAL: "CALL CUSTOM DELEGATE STABLEHLO_CUSTOM_CALL",
+        Effect.RANDOM: "MULTINOMIAL RANDOM_STANDARD_NORMAL RANDOM_UNIFORM",
+        Effect.LOCAL_STATE: "ASSIGN_VARIABLE CALL_ONCE HASHTABLE READ_VARIABLE VAR_HANDLE",
+    }.items()
+    for op in ops.split()
+}
+
+
+@attrs.frozen
+class Quantization:
+    """How integers stand for real numbers: `real = scale * (integer - zero_point)`."""
+
+    scale: float
+    zero_point: int
+    dtype: np.dtype
+
+    def quantize(self, real: Any) -> np.ndarray:
+        limits = np.iinfo(self.dtype)
+        steps = np.rint(np.asarray(real, np.float64) / self.scale) + self.zero_point
+        return np.clip(steps, limits.min, limits.max).astype(self.dtype)
+
+    def dequantize(self, integers: Any) -> np.ndarray:
+        return ((np.asarray(integers, np.float64) - self.zero_point) * self.scale).astype("float32")
+
+
+@attrs.frozen
+class Port:
+    """An input or output. It has a name if the model has a signature."""
+
+    name: str | None
+    type: TensorType
+    quantization: Quantization | None
+
+
+def effectful_ops(payload: bytes) -> dict[str, Effect]:
+    found = {}
+    with _reading(payload) as model:
+        for code in _items(model, "OperatorCodes"):
+            number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+            op = _OPS.get(number, f"LiteRT op {number}")
+            custom = (code.CustomCode() or b"").decode(errors="replace")
+            found[custom if op == "CUSTOM" and custom else op] = (
+                _EFFECTS.get(op, Effect.NONE) if number in _OPS else Effect.EXTERNAL
+            )
+        graphs = _items(model, "Subgraphs")
+        if any(tensor.IsVariable() for graph in graphs for tensor in _items(graph, "Tensors")):
+            found["a variable tensor"] = Effect.LOCAL_STATE
+        if hasattr(model, "ExternalBuffersLength") and model.ExternalBuffersLength():
+            found["weights in another file"] = Effect.EXTERNAL
+    return {op: effect for op, effect in found.items() if effect}
+
+
+def ports_of(payload: bytes) -> tuple[list[Port], list[Port]]:
+    """The inputs and the outputs."""
+    with _reading(payload) as model:
+        return _ports(model, "Inputs"), _ports(model, "Outputs")
+
+
+def reordered(payload: bytes, inputs: Sequence[int], outputs: Sequence[int]) -> bytes:
+    """The same model with its inputs and outputs taken from the given positions."""
+    changed = bytearray(payload)
+    graph = schema.Model.GetRootAs(changed).Subgraphs(0)
+    for tensors, order in ((graph.InputsAsNumpy(), inputs), (graph.OutputsAsNumpy(), outputs)):
+        if order:
+            tensors[:] = tensors[list(order)]
+    return bytes(changed)
+
+
+def _ports(model: Any, side: str) -> list[Port]:
+    graph = model.Subgraphs(0)
+    signature = next((s for s in _items(model, "SignatureDefs") if s.SubgraphIndex() == 0), None)
+    # A signature lists its tensors in another order than the subgraph does.
+    named = [(e.TensorIndex(), e.Name().decode()) for e in _items(signature, side)]
+    ports = []
+    for index in _items(graph, side):
+        entry = next((entry for entry in named if entry[0] == index), None)
+        if entry is not None:
+            named.remove(entry)  # Two outputs may be one tensor.
+        ports.append(_port(entry[1] if entry else None, graph.Tensors(index)))
+    return ports
+
+
+def _port(name: str | None, tensor: Any) -> Port:
+    sizes = _items(tensor, "ShapeSignature") or _items(tensor, "Shape")
+    dtype = _DTYPES.get(tensor.Type(), "").lower().replace("string", "str")
+    type_ = TensorType(dtype, [None if size < 0 else size for size in sizes])
+    scales, zeros = (_items(tensor.Quantization(), field) for field in ("Scale", "ZeroPoint"))
+    is_quantized = len(scales) == len(zeros) == 1 and type_.dtype.kind in "iu"
+    quantization = Quantization(scales[0], zeros[0], type_.dtype) if is_quantized else None
+    return Port(name, type_, quantization)
+
+
+def _items(table: Any, field: str) -> list[Any]:
+    count = 0 if table is None else getattr(table, f"{field}Length")()
+    return [getattr(table, field)(index) for index in range(count)]
+
+
+@contextlib.contextmanager
+def _reading(payload: bytes) -> Iterator[Any]:
+    try:
+        if payload[4:8] != b"TFL3":
+            raise ValueError
+        yield schema.Model.GetRootAs(payload)
+    except (struct.error, AttributeError, IndexError, TypeError, ValueError):
+        raise FormatError("It is damaged, or not a LiteRT model.") from None

@@ -1,0 +1,40 @@
+"""The ops of a leaf with their dtypes, which is what capability tables go by."""
+
+import threading
+from collections.abc import Iterator
+
+import attrs
+import cachetools
+
+from fedra.graph import executorch_programs
+from fedra.graph.effects import EXECUTORCH_FORMAT, TENSORFLOW_FORMAT
+from fedra.ir.leaf import Leaf
+
+
+@attrs.frozen(order=True)
+class Operation:
+    """An op, and a dtype for each of its type attributes, as in `(("T", "float32"),)`."""
+
+    op: str
+    dtypes: tuple[tuple[str, str], ...]
+
+
+@cachetools.cached(cachetools.LRUCache(1024), key=lambda leaf: leaf.digest, lock=threading.Lock())
+def operations_in(leaf: Leaf) -> tuple[Operation, ...]:
+    """Each distinct operation, in the order of first use. Only formats with tables have any."""
+    if leaf.format == TENSORFLOW_FORMAT:
+        return tuple(dict.fromkeys(_of_graph(leaf.payload)))
+    if leaf.format == EXECUTORCH_FORMAT:
+        kernels = executorch_programs.read(leaf.payload).kernels
+        return tuple(dict.fromkeys(Operation(op, (("T", dtype),)) for op, dtype in kernels))
+    return ()
+
+
+def _of_graph(payload: bytes) -> Iterator[Operation]:
+    import tensorflow as tf
+
+    from fedra.graph import graph_defs
+
+    for node in graph_defs.nodes_in(graph_defs.parse(payload)):
+        typed = ((name, value.type) for name, value in sorted(node.attr.items()) if value.type)
+        yield Operation(node.op, tuple((name, tf.as_dtype(type_).name) for name, type_ in typed))

@@ -1,0 +1,84 @@
+"""The payload of a StableHLO leaf: a portable artifact whose `main` maps atoms to atoms.
+
+Its sizes may be symbolic, under version 10 of JAX's calling convention.
+"""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from fedra.errors import FormatError
+from fedra.ir.leaf import Effect
+
+CALLING_CONVENTION = 10
+
+# An op that is not listed counts as external, as feeds, sends and collectives should.
+_PURE_OPS = """
+abs add and atan2 batch_norm_grad batch_norm_inference batch_norm_training bitcast_convert broadcast
+broadcast_in_dim case cbrt ceil cholesky clamp compare complex composite concatenate constant
+convert convolution cosine count_leading_zeros divide dot dot_general dynamic_broadcast_in_dim
+dynamic_conv dynamic_gather dynamic_iota dynamic_pad dynamic_reshape dynamic_slice
+dynamic_update_slice exponential exponential_minus_one fft floor gather get_dimension_size
+get_tuple_element if imag iota is_finite log log_plus_one logistic map maximum minimum multiply
+negate not optimization_barrier or pad popcnt power real real_dynamic_slice reduce reduce_precision
+reduce_window remainder reshape return reverse rng_bit_generator round_nearest_afz
+round_nearest_even rsqrt scatter select select_and_scatter shift_left shift_right_arithmetic
+shift_right_logical sign sine slice sort sqrt subtract tan tanh transpose triangular_solve tuple
+while xor
+"""
+_EFFECTS = {
+    **dict.fromkeys(["builtin.module", "func.call", "func.func", "func.return"], Effect.NONE),
+    **{f"stablehlo.{op}": Effect.NONE for op in _PURE_OPS.split()},
+    "stablehlo.rng": Effect.RANDOM,
+}
+# A custom call runs whatever the process has registered under its name, Python callbacks included.
+_PURE_CALLS = re.compile(
+    r"shape_assertion|ApproxTopK|lapack_[a-z]+_ffi|mhlo\.(a(cos|sin|tan)h?|cosh|erf|sinh|tan|topk)"
+    r"|stablehlo\.dynamic_(approx_top_k|reduce_window|rng_bit_generator|top_k)"
+)
+
+
+def effectful_ops(payload: bytes) -> dict[str, Effect]:
+    if importlib.util.find_spec("jax") is None:
+        return {"StableHLO (to check it, install 'fedra[xla]')": Effect.EXTERNAL}
+    found = {}
+    for op in _operations(parse(payload).operation):
+        if op.name != "stablehlo.custom_call":
+            found[op.name] = _EFFECTS.get(op.name, Effect.EXTERNAL)
+        elif not _PURE_CALLS.fullmatch(target := op.attributes["call_target_name"].value):
+            found[f"the custom call {target}"] = Effect.EXTERNAL
+    return {op: effect for op, effect in found.items() if effect}
+
+
+def parse(payload: bytes) -> Any:
+    from jax.extend import mlir
+    from jax.interpreters.mlir import make_ir_context
+
+    try:
+        with make_ir_context():
+            return mlir.deserialize_portable_artifact(payload)
+    except (RuntimeError, ValueError):
+        raise FormatError(
+            "A leaf is damaged, or from a newer JAX: it cannot be read as StableHLO."
+        ) from None
+
+
+def without_locations(payload: bytes) -> bytes:
+    """Drops the paths and lines of the code that was traced."""
+    from jax.extend import mlir
+    from jaxlib.mlir.dialects import stablehlo
+    from jaxlib.mlir.passmanager import PassManager
+
+    module = parse(payload)
+    PassManager.parse("builtin.module(strip-debuginfo)", module.context).run(module.operation)
+    age = stablehlo.StablehloCompatibilityRequirement.WEEK_4
+    version = stablehlo.get_version_from_compatibility_requirement(age)
+    return mlir.serialize_portable_artifact(module, version)
+
+
+def _operations(root: Any) -> Iterator[Any]:
+    pending = [root]
+    while pending:
+        yield (op := pending.pop())
+        pending += [inner.operation for region in op.regions for block in region for inner in block]

@@ -1,0 +1,233 @@
+"""Trained and compiled models as typed computations."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedra.errors import FormatError, TypeCheckError
+from fedra.graph import executorch_programs
+from fedra.graph.effects import EXECUTORCH_FORMAT, LITERT_FORMAT
+from fedra.ir.leaf import Leaf
+from fedra.language import operands
+from fedra.language.arguments import Arguments
+from fedra.language.computation import Computation, TypedComputation
+from fedra.language.tracing import Closure
+from fedra.types import FunctionType, StructType, Type, containers, to_type
+from fedra.types.relations import require_assignable
+
+Fields = Sequence[tuple[str | None, Type]]
+
+_DEFAULT_SIGNATURE = "serving_default"
+_KINDS = "a Keras model, a .keras file, a SavedModel, or a .tflite or .pte file or its bytes"
+
+
+def from_model(model: Any, type: Any = None, *, signature: str | None = None) -> Computation:
+    """Makes a computation that runs a model for inference, with the weights that it has now.
+
+    A model with one input takes that tensor, and one with several takes a struct. Likewise for its
+    outputs. Where the model names them, they go by name.
+
+    Args:
+        model: A Keras model or .keras file, a SavedModel or its folder, or a .tflite or .pte file
+            or its bytes.
+        type: The function type that you expect, which must be equivalent to the model's own. It
+            may list named inputs and outputs in another order, and then that order holds.
+        signature: Which signature of a SavedModel to use, if not the default or only one.
+    """
+    expected = None if type is None else to_type(type)
+    if expected is not None and not isinstance(expected, FunctionType):
+        raise TypeCheckError(f"The type of a model is a function type, not {expected}.")
+    computation = _wrapped(model, expected, signature)
+    if expected is not None:
+        actual, name = computation.type_signature, f"The model {computation.__name__}"
+        require_assignable(expected, actual, name)
+        if not expected.is_equivalent_to(actual):
+            raise TypeCheckError(
+                f"{name} has the wrong type.\n  expected: {expected}\n  actual:   {actual}"
+            )
+    return computation
+
+
+def _wrapped(model: Any, expected: FunctionType | None, signature: str | None) -> Computation:
+    name = "model"
+    if isinstance(model, str | os.PathLike):
+        path = Path(model).expanduser()
+        name, model = re.sub(r"\W", "_", path.stem) or name, _read(path)
+    if hasattr(model, "signatures"):
+        return _of_saved_model(model, name, expected, signature)
+    if signature is not None:
+        raise TypeCheckError("Only a SavedModel has signatures to choose from. Leave that out.")
+    if isinstance(model, bytes | bytearray | memoryview):
+        try:
+            return _of_bytes(bytes(model), name, expected)
+        except FormatError as error:
+            raise FormatError(f"Cannot read the model {name}. {error.message}") from None
+    if "keras" in sys.modules and isinstance(model, sys.modules["keras"].Model):
+        return _of_keras(model, expected)
+    raise TypeCheckError(f"from_model takes {_KINDS}, not a {model.__class__.__name__}.")
+
+
+def _read(path: Path) -> Any:
+    if path.is_dir():
+        if not any(path.glob("saved_model.pb*")):
+            raise FormatError(f"The folder {path} is not a SavedModel: it has no saved_model.pb.")
+        import tensorflow as tf
+
+        return tf.saved_model.load(path)
+    if path.suffix == ".keras" and path.exists():
+        import keras
+
+        return keras.saving.load_model(path, compile=False)
+    return path.read_bytes()
+
+
+def _of_bytes(payload: bytes, name: str, expected: FunctionType | None) -> Computation:
+    if payload[4:6] == b"ET":
+        method = executorch_programs.read(payload)
+        if None in (*method.inputs, *method.outputs):
+            raise FormatError("All that it takes and gives must be tensors of plain dtypes.")
+        sides: list[Fields] = [
+            [(None, type_) for type_ in side if type_] for side in (method.inputs, method.outputs)
+        ]
+        return _of_leaf(name, sides[0], sides[1], EXECUTORCH_FORMAT, payload)
+    if payload[4:8] != b"TFL3":
+        raise FormatError(f"from_model takes {_KINDS}, and this is none of them.")
+    from fedra.graph import litert_models
+
+    inputs, outputs = (
+        [(port.name, port.type) for port in side] for side in litert_models.ports_of(payload)
+    )
+    first, second = _order(inputs, expected, "parameter"), _order(outputs, expected, "result")
+    payload = litert_models.reordered(payload, first, second)
+    inputs, outputs = [inputs[i] for i in first], [outputs[i] for i in second]
+    return _of_leaf(name, inputs, outputs, LITERT_FORMAT, payload)
+
+
+def _of_leaf(
+    name: str, inputs: Fields, outputs: Fields, format_: str, payload: bytes
+) -> Computation:
+    arguments = _arguments(inputs)
+    signature = FunctionType(arguments.parameter, _joined(outputs))
+    return TypedComputation(
+        Closure(Leaf(name, signature, format_, payload), signature), arguments, None
+    )
+
+
+def _of_keras(model: Any, expected: FunctionType | None) -> Computation:
+    import keras
+
+    if keras.backend.backend() != "tensorflow":
+        raise TypeCheckError("from_model needs Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
+    try:
+        layout = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+    except (AttributeError, ValueError):
+        if expected is None or expected.parameter is None or not model.built:
+            raise TypeCheckError(
+                f"The model {model.name} does not say what it takes. "
+                "Build it on a keras.Input, or call it once and give from_model its type."
+            ) from None
+        return _traced(model.name, lambda x: model(x, training=False), [(None, expected.parameter)])
+    tensors = keras.tree.flatten(layout)
+    names = sorted(layout) if isinstance(layout, dict) else [tensor.name for tensor in tensors]
+    if len(names) != len(tensors) or any(re.match(r"(input_layer|keras_tensor)", n) for n in names):
+        names = [None] * len(tensors)  # Keras numbers these anew in each process.
+    inputs: Fields = [(n, to_type(_spec(t))) for n, t in zip(names, tensors, strict=True)]
+    order = _order(inputs, expected, "parameter")
+
+    def call(*given: Any) -> Any:
+        flat = [given[order.index(position)] for position in range(len(given))]
+        result = model(keras.tree.pack_sequence_as(layout, flat), training=False)
+        return _in_order(result, expected)
+
+    return _traced(model.name, call, [inputs[position] for position in order])
+
+
+def _of_saved_model(
+    model: Any, name: str, expected: FunctionType | None, signature: str | None
+) -> Computation:
+    import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
+
+    known = list(model.signatures)
+    key = signature or (known[0] if len(known) == 1 else _DEFAULT_SIGNATURE)
+    if key not in known:
+        raise FormatError(
+            f"The SavedModel has no signature {key!r}. It has {', '.join(known) or 'none'}. "
+            "Pass one as signature=..., or save it with one."
+        )
+    function = model.signatures[key]
+    specs, keys = function.structured_input_signature[1], sorted(function.structured_outputs)
+    inputs: Fields = [(key, to_type(specs[key])) for key in sorted(specs)]
+    inputs = [inputs[position] for position in _order(inputs, expected, "parameter")]
+    # With constants in place of its variables, the graph can go to any backend.
+    frozen = convert_variables_to_constants_v2(
+        function, lower_control_flow=False, aggressive_inlining=True
+    )
+    if any(tensor.dtype == tf.resource for tensor in frozen.inputs):
+        frozen = None
+
+    def call(*given: Any) -> Any:
+        named = {str(key): tensor for (key, _), tensor in zip(inputs, given, strict=True)}
+        results = frozen(*tf.nest.flatten(named)) if frozen else function(**named)
+        flat = tf.nest.flatten(results)
+        return (
+            flat[0] if len(keys) == 1 else _in_order(dict(zip(keys, flat, strict=True)), expected)
+        )
+
+    return _traced(name, call, inputs)
+
+
+def _traced(name: str, call: Callable[..., Any], inputs: Fields) -> Computation:
+    import tensorflow as tf
+
+    arguments = _arguments(inputs)
+    unconverted = tf.autograph.experimental.do_not_convert(call)
+
+    def model(*values: Any, **named: Any) -> Any:
+        return unconverted(*values, *named.values())
+
+    model.__name__ = name
+    return TypedComputation(operands.trace_leaf(model, arguments), arguments, None)
+
+
+def _spec(tensor: Any) -> Any:
+    import tensorflow as tf
+
+    return tf.TensorSpec(tensor.shape, tensor.dtype)
+
+
+def _arguments(inputs: Fields) -> Arguments:
+    return Arguments(_joined(inputs) if inputs else None, tuple(name for name, _ in inputs))
+
+
+def _joined(fields: Fields) -> Type:
+    return fields[0][1] if len(fields) == 1 else StructType(fields)
+
+
+def _order(
+    fields: Sequence[tuple[str | None, Any]], expected: FunctionType | None, side: str
+) -> list[int]:
+    """The positions of fields in the order of the expected type, or else of their names."""
+    names, wanted = [name for name, _ in fields], getattr(expected, side, None)
+    if None in names:
+        return list(range(len(names)))
+    if isinstance(wanted, StructType) and set(wanted.names) == set(names):
+        return [names.index(name) for name in wanted.names]
+    return sorted(range(len(names)), key=lambda position: _naturally(str(names[position])))
+
+
+def _naturally(name: str) -> list[Any]:
+    """Puts output_2 before output_10."""
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def _in_order(result: Any, expected: FunctionType | None) -> Any:
+    if not isinstance(result, dict):
+        return result
+    fields = containers.fields_of(result) or []
+    return dict(fields[position] for position in _order(fields, expected, "result"))

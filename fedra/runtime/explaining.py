@@ -1,0 +1,124 @@
+"""Says beforehand what will run where, by which path, and why."""
+
+import asyncio
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+import attrs
+
+from fedra.backends import registry
+from fedra.backends.protocol import Backend, label_of
+from fedra.executors.compilation import Compiler
+from fedra.executors.context import SERVER_NAME, CallContext, call_context
+from fedra.executors.device import DeviceExecutor
+from fedra.executors.fleet import Fleet
+from fedra.executors.routing import Runnable
+from fedra.executors.tasks import planned
+from fedra.executors.tuning import Candidate, Tuner
+from fedra.ir.program import Function
+from fedra.planner.plans import Plan
+from fedra.planner.stages import ClientStage, SelectStage
+
+
+@attrs.frozen
+class LeafExplanation:
+    """The backend that a leaf goes to, if any takes it, and why those before it do not."""
+
+    name: str
+    backend: str | None
+    refusals: tuple[str, ...]
+
+
+@attrs.frozen
+class StageExplanation:
+    """How one executor will run a stage. `why` is about the path."""
+
+    stage: int
+    worker: str
+    path: Literal["fused", "general"]
+    backends: tuple[str, ...]
+    why: str
+    leaves: tuple[LeafExplanation, ...]
+
+
+@attrs.frozen(repr=False)
+class Explanation:
+    """What `Runtime.explain` gives. Printing it shows a line for each stage and each leaf."""
+
+    stages: tuple[StageExplanation, ...]
+
+    @property
+    def can_run(self) -> bool:
+        """Whether some backend takes each leaf. It may still fail to compile it."""
+        return all(leaf.backend for stage in self.stages for leaf in stage.leaves)
+
+    def __repr__(self) -> str:
+        return "\n".join(line for stage in self.stages for line in _lines(stage))
+
+
+@attrs.frozen
+class Topology:
+    """Where a runtime's stages go: to its own device, and to workers if it has a fleet."""
+
+    device: DeviceExecutor
+    fleet: Fleet | None = None
+
+    async def explain(self, function: Function, context: CallContext) -> Explanation:
+        plan, own = await planned(function), context.backends or self.device.backends
+        workers = {"local": own}
+        if self.fleet is not None and plan.client_stages:
+            with call_context(context):
+                members = await self.fleet.muster(needs_all=False, excluded={})
+            workers = {
+                member.connection.name: tuple(
+                    map(registry.as_announced, member.connection.backends)
+                )
+                for member in members
+            }
+        return await asyncio.to_thread(self._explanation, plan, own, workers)
+
+    def _explanation(
+        self, plan: Plan, own: tuple[Backend, ...], workers: Mapping[str, tuple[Backend, ...]]
+    ) -> Explanation:
+        tuner, stages = self.device.tuner, []
+        for phase in plan.phases:
+            if isinstance(phase, ClientStage):
+                for name, backends in workers.items():
+                    stages.append(_explained(phase, name, backends, None if self.fleet else tuner))
+            else:
+                stage = phase.lookup if isinstance(phase, SelectStage) else phase
+                stages.append(_explained(stage, SERVER_NAME, own, tuner))
+        return Explanation(tuple(stages))
+
+
+def _explained(
+    stage: Runnable, worker: str, backends: tuple[Backend, ...], tuner: Tuner | None
+) -> StageExplanation:
+    compiler = Compiler()
+    start = Candidate(backends) if tuner is None else tuner.best(stage, backends, compiler, None)
+    route = compiler.route(stage, start.backends, start.setbacks)
+    reasons: Sequence[str] = route.why_not_fused or ["one backend takes all of it"]
+    if route.error():
+        reasons = ["it cannot run"]
+    elif start != Candidate(backends):
+        reasons = ["the tuning file says so"]
+    leaves = (
+        LeafExplanation(c.leaf.name, label_of(c.backend) if c.backend else None, c.refusals)
+        for c in route.choices
+    )
+    return StageExplanation(
+        stage=stage.index,
+        worker=worker,
+        path="fused" if route.fused_by else "general",
+        backends=tuple(dict.fromkeys(backend.name for backend in route.backends)),
+        why="; ".join(reasons),
+        leaves=tuple(leaves),
+    )
+
+
+def _lines(stage: StageExplanation) -> Iterator[str]:
+    path = f"fused by {stage.backends[0]}" if stage.path == "fused" else "general path"
+    yield f"stage {stage.stage} at {stage.worker}: {path} ({stage.why})"
+    for leaf in stage.leaves:
+        yield f"  {leaf.name} on {leaf.backend or 'no backend'}"
+        yield from (f"    not {refusal}" for refusal in leaf.refusals)
