@@ -11,6 +11,7 @@ import attrs
 import numpy as np
 
 from fedra import extras
+from fedra.data.preparation import fold
 from fedra.data.table import Table
 from fedra.data.tabulation import table_of_columns
 from fedra.errors import DataError, FedraError
@@ -78,9 +79,23 @@ def read_table(
             else _read_with_duckdb(path, format_, csv or CsvOptions())
         )
         columns = {name: _mask_nans(column) for name, column in found.items()}
-        return table_of_columns(columns, client_column, client or path.stem)
+        table = table_of_columns(columns, client_column, client or path.stem)
+        if format_ == "csv" and table.ids.dtype.hasobject:
+            _require_distinct(table.ids, str(client_column))
+        return table
     except FedraError as error:
         raise DataError(f"Cannot read {path}. {error.message}", detail=error.detail) from None
+
+
+def _require_distinct(ids: np.ndarray, column: str) -> None:
+    spellings: dict[str, bytes] = {}
+    for id_ in ids:
+        if (other := spellings.setdefault(fold(id_), id_)) != id_:
+            raise DataError(
+                f"The client column {column!r} has ids that differ only in case or Unicode form. "
+                "Spell each client one way or, if they really differ, use another file format.",
+                detail=f"Two are {other.decode()!r} and {id_.decode()!r}.",
+            )
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -119,8 +134,8 @@ def _read_with_duckdb(path: Path, format_: str, csv: CsvOptions) -> dict[str, np
         message = f"It is not a {format_.upper()} table that DuckDB can read."
         if format_ == "csv":
             message += (
-                " Check that it is UTF-8 with the same number of fields in each row, "
-                "or give its encoding, delimiter or rows to skip."
+                " Check that it is UTF-8, with one kind of line ending and the same number of "
+                "fields in each row, or give its encoding, delimiter or rows to skip."
             )
         raise DataError(message, detail=str(error).split("\n\n")[0]) from None
     return {name: _stacked(name, column) for name, column in _without_blank_rows(columns).items()}

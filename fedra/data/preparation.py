@@ -2,6 +2,7 @@
 
 import difflib
 import operator
+import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -112,8 +113,8 @@ class PreparedColumns:
     def _converted(self, column: str, dtype: np.dtype) -> np.ndarray:
         values = self._complete(column)
         if values.dtype.hasobject and dtype != dtypes.STRING and values.size:
-            if dtype == np.bool_ and all(_fold(text) in _TRUTHS for text in values.flat):
-                return np.vectorize(lambda text: _TRUTHS[_fold(text)], [bool])(values)
+            if dtype == np.bool_ and all(fold(text) in _TRUTHS for text in values.flat):
+                return np.vectorize(lambda text: _TRUTHS[fold(text)], [bool])(values)
             raise TypeCheckError(
                 f"Column {column!r} should be {dtypes.name_of(dtype)}, but holds text. Map "
                 "categories to numbers with encode(). If these are numbers, look for decimal "
@@ -127,7 +128,7 @@ def find_column(table: Mapping[str, Any], column: str) -> str:
     """The table's own name for a column, which may differ in case and surrounding spaces."""
     if column in table:
         return column
-    matches = [name for name in table if _fold(name) == _fold(column)]
+    matches = [name for name in table if fold(name) == fold(column)]
     if len(matches) > 1:
         raise DataError(f"Column {column!r} could be any of {matches}. Give its exact name.")
     if not matches:
@@ -141,8 +142,10 @@ def find_column(table: Mapping[str, Any], column: str) -> str:
     return matches[0]
 
 
-def _fold(text: str | bytes) -> str:
-    return (text.decode(errors="replace") if isinstance(text, bytes) else text).strip().casefold()
+def fold(text: str | bytes) -> str:
+    """Text without the differences that people do not mean: case, outer spaces, Unicode forms."""
+    decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
+    return unicodedata.normalize("NFKC", decoded).strip().casefold()
 
 
 def _missing_rows(column: np.ndarray) -> np.ndarray:
@@ -176,7 +179,7 @@ def _comparable(
     if not column.dtype.hasobject:
         # So that 0.1 equals the float32 that was stored for it.
         return column, [column.dtype.type(v) if column.dtype.kind == "f" else v for v in values]
-    return np.array([_fold(text) for text in column], object), [_fold(str(v)) for v in values]
+    return np.array([fold(text) for text in column], object), [fold(str(v)) for v in values]
 
 
 def _passes(test: views.Filter, column: np.ndarray) -> np.ndarray:

@@ -1,8 +1,8 @@
 """The executor that does the work, on this machine's backends."""
 
 import asyncio
+import contextvars
 import itertools
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from fedra.backends.registry import BackendSpec, to_backends
+from fedra.cores import core_count, threads_per_op
 from fedra.data import arrays
 from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
 from fedra.data.clients import Clients
@@ -145,9 +146,14 @@ class DeviceExecutor(DeferringExecutor):
             if cut.start < cut.stop
         ]
         shards = [cohort.take(cut) for cut in cuts] or [cohort]
+        share = max(1, min(self._shards, core_count()) // len(shards))
+
+        def run(index: int, shard: Clients) -> Outcome:
+            threads_per_op.set(share)
+            return runner.run_shard(stage, shared, shard, index)
+
         outcomes = await concurrently(
-            self._in_thread(runner.run_shard, stage, shared, shard, index)
-            for index, shard in enumerate(shards)
+            self._in_thread(contextvars.Context().run, run, *each) for each in enumerate(shards)
         )
         return (
             outcomes[0]
@@ -157,10 +163,6 @@ class DeviceExecutor(DeferringExecutor):
 
     def _in_thread(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         return asyncio.get_running_loop().run_in_executor(self._pool, function, *args)
-
-
-def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _zipped(bundles: Sequence[Clients]) -> Clients:

@@ -9,13 +9,14 @@ from fedra.ir.requirements import bound_positions
 from fedra.planner import accumulators
 from fedra.planner.accumulators import FLOAT64, UINT64, Accumulator, Extreme, FloatSum, Lanes
 from fedra.planner.emitter import Emitter
-from fedra.planner.exchanges import Fold
+from fedra.planner.exchanges import Addend, Combiner, Fold
 from fedra.planner.steps import Arrays, Loop, Slot, Slots
 from fedra.types import CLIENTS, FederatedType, TensorType, Type
 from fedra.types.relations import member_of, tensors_of
 
 Operand = tuple[Type, Slots]
 
+_EXTREMES: dict[str, Combiner] = {"federated_min": "min", "federated_max": "max"}
 _SCALAR = TensorType(FLOAT64)
 _AT_CLIENTS = FederatedType(_SCALAR, CLIENTS)
 
@@ -27,7 +28,7 @@ def lower(emitter: Emitter, operator: str, operands: Sequence[Operand]) -> Slots
     tensors = tensors_of(type_)
     if operator == "federated_mean":
         return _mean(emitter, tensors, slots, others[0][1] if others else ())
-    if operator in ("federated_min", "federated_max"):
+    if operator in _EXTREMES:
         return _extreme(emitter, operator, tensors, slots)
     if others:
         slots = _within_bounds(emitter, operator, operands[0], others[0])
@@ -66,12 +67,20 @@ class _Tally:
 
     def fold(self, operator: str, values: Slots, *weight: Slot) -> Slots:
         block = self._emitter.block
+        is_extreme = any(isinstance(member, Extreme) for member in self._members)
+        firsts = itertools.accumulate(map(len, self._lane_types), initial=0)
         fold = Fold(
             operator,
             start=block((), self.start),
             accumulate=block(self.types, lambda state: self.add(state, values, *weight)),
             merge=block(self.types * 2, self.merge),
             outputs=tuple(map(Slot, self.types)),
+            combiner=_EXTREMES[operator] if is_extreme else "sum",
+            addends=tuple(
+                Addend(lane, value, next(iter(weight), None))
+                for lane, member, value in zip(firsts, self._members, values, strict=False)
+                if isinstance(member, FloatSum) and len(member.lanes) == 1
+            ),
         )
         return self._emitter.add(fold)
 

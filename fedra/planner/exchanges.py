@@ -1,9 +1,13 @@
 """The points of a lowered program at which the clients and the server communicate."""
 
+from typing import Literal
+
 import attrs
 
 from fedra.planner.steps import Block, Slot, Slots, Step
 from fedra.types import FederatedType
+
+Combiner = Literal["sum", "min", "max"]
 
 
 @attrs.frozen(eq=False)
@@ -21,6 +25,15 @@ class AtClients:
         return self.step.outputs
 
 
+@attrs.frozen
+class Addend:
+    """Says that each client adds `value`, times `weight` if there is one, to a slot of a state."""
+
+    lane: int
+    value: Slot
+    weight: Slot | None
+
+
 @attrs.frozen(eq=False)
 class Fold:
     """An aggregation, up to the merged state.
@@ -30,6 +43,8 @@ class Fold:
         start: Gives the state of a shard with no clients.
         accumulate: Takes a state, reads one client's slots, and gives the next state.
         merge: Takes two states and gives one.
+        combiner: What `merge` does to each slot, if it does the same simple thing to all.
+        addends: The slots of the state that are plain float sums.
     """
 
     operator: str
@@ -37,6 +52,8 @@ class Fold:
     accumulate: Block
     merge: Block
     outputs: Slots
+    combiner: Combiner | None = None
+    addends: tuple[Addend, ...] = ()
 
     @property
     def inputs(self) -> Slots:

@@ -11,8 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from fedra.cores import core_count
 from fedra.errors import WorkerError
-from fedra.executors.device import core_count
 from fedra.runtime.options import whole_number
 
 FilePath = str | os.PathLike[str]

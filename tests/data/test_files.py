@@ -110,6 +110,7 @@ def test_lists_truths_dates_and_large_integers(tmp_path):
         ("site.csv", "", "no rows"),
         ("site.csv", "ward,age\n", "no rows"),
         ("site.csv", "ward,age\nnorth,1\n,2\n", "one value in every row"),
+        ("site.csv", "ward,age\nnorth,1\nNorth,2\n", "differ only in case"),
         ("site.xlsx", "PK", "save it as CSV"),
         ("site.parquet", CLEAN, "not a PARQUET table"),
         ("site.jsonl", '{"ward": 1}\n{"ward": ', "not a JSON table"),

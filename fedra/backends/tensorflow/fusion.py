@@ -1,14 +1,16 @@
 """Builds leaves and whole stages into graphs."""
 
 import contextlib
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import cachetools
 import numpy as np
 import tensorflow as tf
 
 from fedra.backends.protocol import Cancellation, Executable
-from fedra.backends.tensorflow import sequences
+from fedra.backends.tensorflow import client_loops, sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.session import GraphRunner, failure
 from fedra.data import packing
@@ -32,21 +34,42 @@ def compile_block(block: Block, device: str) -> Executable:
 
 
 def compile_client_stage(stage: ClientStage, example: Records, device: str) -> Executable:
+    """The graphs are built when they are first needed. Which one runs depends only on the shard."""
+
+    @cachetools.cached({}, condition=threading.Condition())
+    def compiled(strategy: client_loops.Strategy) -> Executable | None:
+        return _compile_loop(stage, example, device, strategy)
+
+    quick_sums = client_loops.quick_sums(stage)
+    may_vectorize = client_loops.may_vectorize(stage, example)
+
+    def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Atom]:
+        is_many = may_vectorize and arguments[-1].count >= client_loops.VECTOR_WIDTH
+        if is_many and (vectorized := compiled(client_loops.vectorized)):
+            return vectorized(arguments, cancellation)
+        if quick_sums and (quick := compiled(client_loops.summing_quickly)):
+            results = quick(arguments, cancellation)
+            if all(np.isfinite(results[lane].sum()) for lane in quick_sums):
+                return results
+        exact = compiled(client_loops.one_by_one)
+        assert exact is not None
+        return exact(arguments, cancellation)
+
+    return run
+
+
+def _compile_loop(
+    stage: ClientStage, example: Records, device: str, strategy: client_loops.Strategy
+) -> Executable | None:
     shared, state = types_of(stage.shared), types_of(stage.state)
     outputs = types_of(stage.outputs)
     with _building(device) as graph:
-        machine = graph.machine
         values = {slot: graph.input(slot.type) for slot in stage.shared}
         clients = sequences.mirror(example, types_of(stage.inputs), graph.placeholder_like)
-
-        def visit(current: Sequence[Any], client: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-            values.update(zip(stage.inputs, client, strict=True))
-            results = stage.step.evaluate(machine, values, current)
-            return results[: len(state)], sequences.pack(results[len(state) :], outputs)
-
-        start = stage.start.evaluate(machine, values, ())
-        final, lists = machine.loop(clients, visit, start, state, sequences.packed_specs(outputs))
-        runner = graph.finish(final + [list_.concat() for list_ in lists])
+        built = strategy(client_loops.Shard(graph.machine, stage, values, clients))
+        if built is None:
+            return None
+        runner = graph.finish(built[0] + built[1])
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         *atoms, shard = arguments

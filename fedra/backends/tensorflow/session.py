@@ -1,9 +1,11 @@
 """Runs a graph in a session of its own, apart from the user's TensorFlow state."""
 
+import ctypes
 import functools
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,10 @@ import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from fedra.backends.protocol import Cancellation
+from fedra.cores import threads_per_op
 from fedra.errors import BackendError, ExecutionError
+
+_UNLIMITED = 10**6
 
 
 class GraphRunner:
@@ -38,6 +43,7 @@ class GraphRunner:
 
     def run(self, feeds: Sequence[np.ndarray], cancellation: Cancellation) -> list[np.ndarray]:
         run = object()
+        _limit_threads()(threads_per_op.get() or _UNLIMITED)
         with self._lock:
             if self._session.is_retired:
                 self._session = self._open()
@@ -91,6 +97,19 @@ class _Session:
         self.close = session.close
         self.wanted: set[object] = set()
         self.is_retired = False
+
+
+@functools.cache
+def _limit_threads() -> Callable[[int], Any]:
+    """Sets how many threads the ops that this thread runs may use.
+
+    TensorFlow's Python API has that only for a whole process, and only before its first op.
+    """
+    try:
+        library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")))
+        return library["_ZN10tensorflow26SetPerThreadMaxParallelismEi"]
+    except (OSError, AttributeError):  # Shards are then slower, but no less right.
+        return lambda _: None
 
 
 def _cpu() -> tf.config.PhysicalDevice:

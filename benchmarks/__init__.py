@@ -1,0 +1,1 @@
+"""Measures Fedra beside its peers. `python -m benchmarks --help` says how."""

@@ -1,0 +1,122 @@
+"""Runs the measurements in turn, checks that the systems agree, and prints the ratios."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+
+from benchmarks import environments, reporting
+from benchmarks.environments import PEERS, measure
+from benchmarks.workloads import WORKLOADS, fashion_mnist
+
+# FedJAX orders and pads batches in its own way. The others see exactly the same batches.
+_ACCURACY_TOLERANCE = 0.03
+# The noise between two runs is as large as what separates these systems, so they take turns.
+_REPEATED = ("fedra", "fedra tuned", "fedra on workers", "fedjax")
+
+
+def accuracy(workload, weights):
+    import keras
+
+    model, (pixels, labels) = workload.keras_model(keras), fashion_mnist("t10k")
+    model.set_weights(weights)
+    return float(np.mean(np.argmax(model(pixels), axis=1) == labels))
+
+
+def training(workload, peers, repeats):
+    with tempfile.TemporaryDirectory() as folder:
+        tuned = {"tuning_file": Path(folder, "tuning")}
+        measure("fedra", workload.name, **tuned)
+        systems = {"fedra": {}, "fedra tuned": tuned, **{peer: {} for peer in peers}}
+        if workload.name == "mlp":
+            systems["fedra on workers"] = {"workers": 2}
+        runs = {name: [] for name in systems}
+        for turn in range(repeats):
+            for name in (name for name in systems if not turn or name in _REPEATED):
+                figures, weights = measure(name.split()[0], workload.name, **systems[name])
+                runs[name].append(figures | {"accuracy": accuracy(workload, weights)})
+                click.echo(f"{workload.name}, {name}: {runs[name][-1]}", err=True)
+    return {
+        name: {key: statistics.median(run[key] for run in each) for key in each[0]}
+        for name, each in runs.items()
+    }
+
+
+def small_calls(peers):
+    measured = {system: measure(system, "small") for system in ["fedra", *{"tff"} & set(peers)]}
+    for _, arrays in measured.values():
+        for theirs, ours in zip(arrays, measured["fedra"][1], strict=True):
+            np.testing.assert_allclose(theirs, ours, atol=1e-6)
+    return {system: figures for system, (figures, _) in measured.items()}
+
+
+def imports():
+    def seconds(module):
+        script = f"import timeit; print(timeit.timeit('import {module}', 'gc.enable()', number=1))"
+        return float(subprocess.check_output([sys.executable, "-c", script]))
+
+    turns = [(seconds("numpy"), seconds("fedra")) for _ in range(11)]
+    return dict(zip(("numpy", "fedra"), np.median(turns, axis=0).tolist(), strict=True))
+
+
+_PARTS = {
+    "small": small_calls,
+    "imports": lambda _: imports(),
+    "remote": lambda _: json.loads(environments.run(sys.executable, "benchmarks.remote")),
+    "growth": lambda _: json.loads(environments.run(sys.executable, "benchmarks.growth")),
+}
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice([*WORKLOADS, *_PARTS]))
+@click.option(
+    "--peer",
+    "peers",
+    multiple=True,
+    type=click.Choice(list(PEERS)),
+    default=list(PEERS),
+    help="Repeatable. By default, all.",
+)
+@click.option(
+    "--repeats",
+    type=click.IntRange(1),
+    default=3,
+    show_default=True,
+    help="Runs of Fedra and of FedJAX.",
+)
+@click.option(
+    "--chart", type=click.Path(path_type=Path), help="Draw the time per round into this file."
+)
+@click.option(
+    "--set-up-only",
+    is_flag=True,
+    help="Install the peers, so that the run itself needs no network.",
+)
+def main(parts, peers, repeats, chart, set_up_only):
+    """Measure the PARTS, by default all. The machine must be otherwise idle."""
+    for peer in peers:
+        environments.python_of(peer)
+    if set_up_only:
+        return
+    parts = parts or [*WORKLOADS, *_PARTS]
+    rounds = {
+        name: training(WORKLOADS[name], peers, repeats) for name in parts if name in WORKLOADS
+    }
+    others = {name: _PARTS[name](peers) for name in parts if name in _PARTS}
+    click.echo(reporting.tables(rounds, others))
+    if chart:
+        reporting.draw(rounds, chart)
+    for name, systems in rounds.items():
+        for system, figures in systems.items():
+            if abs(figures["accuracy"] - systems["fedra"]["accuracy"]) > _ACCURACY_TOLERANCE:
+                raise click.ClickException(
+                    f"On {name}, {system} reached another accuracy, so its time is no measure."
+                )
+
+
+main()

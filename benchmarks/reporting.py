@@ -1,0 +1,123 @@
+"""The measurements as Markdown tables, and as a chart."""
+
+_LABELS = {
+    "fedra": "Fedra",
+    "fedra tuned": "Fedra, tuned",
+    "fedjax": "FedJAX",
+    "tff": "TensorFlow Federated",
+    "pfl": "pfl",
+    "flower": "Flower",
+}
+
+
+def tables(rounds, others):
+    parts = [_by_system(rounds), _comparisons(rounds, others), *_growth(others.get("growth"))]
+    return "\n\n".join(_table(rows) for rows in parts if len(rows) > 1)
+
+
+def draw(rounds, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 2.6), layout="constrained")
+    axes = figure.subplots(1, len(rounds), sharey=True, squeeze=False)[0]
+    for axis, (workload, systems) in zip(axes, rounds.items(), strict=True):
+        names = [name for name in _LABELS if name in systems]
+        seconds = [systems[name]["round"] for name in names]
+        colours = ["tab:blue" if name.startswith("fedra") else "tab:gray" for name in names]
+        axis.bar_label(
+            axis.barh([_LABELS[name] for name in names], seconds, color=colours),
+            fmt="%.2f",
+            padding=2,
+        )
+        axis.set(
+            title=workload, xlim=(0, 1.3 * max(seconds)), xticks=[], ylim=(len(names) - 0.4, -0.6)
+        )
+        axis.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.supxlabel("Seconds per round", fontsize="medium")
+    figure.savefig(path, metadata={"Software": None})
+
+
+def _by_system(rounds):
+    rows = [["Seconds per round (accuracy)", *rounds]]
+    for name, label in _LABELS.items():
+        found = [systems[name] for systems in rounds.values() if name in systems]
+        rows += [[label, *(f"{f['round']:.3f} ({f['accuracy']:.3f})" for f in found)]] * bool(found)
+    return rows
+
+
+def _comparisons(rounds, others):
+    rows = [["Measure", "Fedra", "Baseline", "Baseline's time", "Fedra is"]]
+
+    def add(measure, ours, baseline, theirs):
+        verdict = (
+            f"{theirs / ours:.1f}x faster" if ours <= theirs else f"{ours / theirs:.2f}x slower"
+        )
+        rows.append([measure, _time(ours), baseline, _time(theirs), verdict])
+
+    for workload, systems in rounds.items():
+        ours = systems["fedra"]
+        if "fedjax" in systems:
+            for measure, name in ((workload, "fedra"), (f"{workload}, tuned", "fedra tuned")):
+                add(measure, systems[name]["round"], "FedJAX", systems["fedjax"]["round"])
+        if "tff" in systems:
+            add(
+                f"{workload}, building and the first round",
+                ours["first"],
+                "TFF",
+                systems["tff"]["first"],
+            )
+        if "fedra on workers" in systems:
+            add(
+                f"{workload}, held by two workers",
+                systems["fedra on workers"]["round"],
+                "in process",
+                ours["round"],
+            )
+    if "tff" in (small := others.get("small", {})):
+        add("A warm scalar call", small["fedra"]["scalar"], "TFF", small["tff"]["scalar"])
+        add(
+            "Clip and mean over 10,000 clients", small["fedra"]["clip"], "TFF", small["tff"]["clip"]
+        )
+    if remote := others.get("remote"):
+        add(
+            f"A small call to a worker, in {remote['round_trips']} round trip",
+            remote["call"],
+            "a bare unary echo",
+            remote["echo"],
+        )
+        add("256 MB to a worker", remote["tensor"], "a bare stream", remote["stream"])
+    if imports := others.get("imports"):
+        add("`import fedra`", imports["fedra"], "`import numpy`", imports["numpy"])
+    return rows
+
+
+def _growth(growth):
+    if growth:
+        yield [
+            ["Clients", "Time", "For each", "Memory beyond the input"],
+            *(
+                [
+                    f"{int(n):,}",
+                    _time(f["seconds"]),
+                    _time(f["seconds"] / int(n)),
+                    f"{f['extra_bytes'] / 1e6:.0f} MB",
+                ]
+                for n, f in growth["clients"].items()
+            ),
+        ]
+        yield [
+            ["Equations", "Tracing", "Planning", "Saving"],
+            *([f"{int(n):,}", *map(_time, f.values())] for n, f in growth["equations"].items()),
+        ]
+
+
+def _time(seconds):
+    unit, scale = next(
+        (unit, scale) for unit, scale in (("s", 1), ("ms", 1e-3), ("µs", 0)) if seconds >= scale
+    )
+    return f"{seconds / (scale or 1e-6):.3g} {unit}"
+
+
+def _table(rows):
+    lines = [f"| {' | '.join(row)} |" for row in rows]
+    return "\n".join([lines[0], "|---" * len(rows[0]) + "|", *lines[1:]])

@@ -1,0 +1,204 @@
+"""The ways to build the loop over a shard. Each gives the state and the packed outputs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedra.backends.tensorflow import sequences
+from fedra.backends.tensorflow.machine import GraphMachine
+from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
+from fedra.data.columns import Records, Stacked
+from fedra.graph import graph_defs
+from fedra.ir.leaf import Effect
+from fedra.planner.exchanges import Addend
+from fedra.planner.stages import ClientStage
+from fedra.planner.steps import Block, Environment, Loop, Slots, types_of
+from fedra.types import TensorType, dtypes
+
+# How many clients a vectorized step takes, and so the fewest for which building one pays.
+VECTOR_WIDTH = 512
+# Up to this many entries, a tensor's ops cost more to dispatch than to compute.
+_SMALL = 1024
+# How many clients add up in single precision before that sum joins the one in double precision.
+_RUN_LENGTH = 64
+
+_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
+_COMBINATIONS = {"sum": tf.add, "min": tf.minimum, "max": tf.maximum}
+
+Built = tuple[Tensors, Tensors]
+
+
+@attrs.frozen
+class Shard:
+    """A stage and its inputs, in a graph that is being built."""
+
+    machine: GraphMachine
+    stage: ClientStage
+    values: Environment
+    clients: GraphSequence
+
+    def start(self) -> Tensors:
+        return self.stage.start.evaluate(self.machine, self.values, ())
+
+    def visit(
+        self, state: Sequence[Any], client: Sequence[Any], also: Slots = ()
+    ) -> tuple[Tensors, Tensors, Tensors]:
+        """One client's step: the next state, its packed outputs, and the values of `also`."""
+        step, count = self.stage.step, len(self.stage.state)
+        self.values.update(zip(self.stage.inputs, client, strict=True))
+        results = Block(step.parameters, step.steps, step.results + also).evaluate(
+            self.machine, self.values, state
+        )
+        outputs = sequences.pack(results[count : len(step.results)], types_of(self.stage.outputs))
+        return results[:count], outputs, results[len(step.results) :]
+
+    def loop(
+        self,
+        items: GraphSequence,
+        body: Callable[[Tensors, list[Any]], tuple[Tensors, Tensors]],
+        initial: Tensors,
+        types: Sequence[Any] | None = None,
+    ) -> Built:
+        specs = sequences.packed_specs(types_of(self.stage.outputs))
+        final, lists = self.machine.loop(
+            items, body, initial, types or types_of(self.stage.state), specs
+        )
+        return final, [list_.concat() for list_ in lists]
+
+    def runs(self, length: int) -> GraphSequence:
+        """The clients in runs of at most `length`, each a sequence."""
+
+        def read(index: tf.Tensor) -> list[GraphSequence]:
+            first = index * length
+            count = tf.minimum(self.clients.length - first, length)
+            return [GraphSequence(count, lambda i: self.clients.read(first + i))]
+
+        return GraphSequence((self.clients.length + length - 1) // length, read)
+
+
+Strategy = Callable[[Shard], Built | None]
+
+
+def one_by_one(shard: Shard) -> Built:
+    return shard.loop(
+        shard.clients, lambda state, client: shard.visit(state, client)[:2], shard.start()
+    )
+
+
+def quick_sums(stage: ClientStage) -> dict[int, Addend]:
+    """The slots of the state that `summing_quickly` takes over: sums of large float32 tensors."""
+    found, first = {}, 0
+    for fold in stage.folds:
+        for addend in fold.addends:
+            type_ = addend.value.type
+            if (
+                isinstance(type_, TensorType)
+                and type_.dtype == np.float32
+                and not _is_small(type_.shape)
+            ):
+                found[first + addend.lane] = addend
+        first += len(fold.outputs)
+    # A shard that is run again must not get to draw again.
+    return {} if Effect.RANDOM in stage.effects else found
+
+
+def summing_quickly(shard: Shard) -> Built:
+    """Widening each client's model to double precision would cost a third of a small round.
+
+    A sum that comes out infinite or NaN may be wrong. The caller then goes one by one.
+    """
+    addends = quick_sums(shard.stage)
+    slots = tuple(dict.fromkeys(s for a in addends.values() for s in (a.value, a.weight) if s))
+    types = [
+        addends[lane].value.type if lane in addends else slot.type
+        for lane, slot in enumerate(shard.stage.state)
+    ]
+
+    def add_run(wide: Tensors, run: list[GraphSequence]) -> tuple[Tensors, Tensors]:
+        def add_client(state: Tensors, client: list[Any]) -> tuple[Tensors, Tensors]:
+            # What the step adds to the wide lanes is never read, so TensorFlow prunes it.
+            stand_ins = [wide[lane] if lane in addends else x for lane, x in enumerate(state)]
+            following, outputs, values = shard.visit(stand_ins, client, slots)
+            known = dict(zip(slots, values, strict=True))
+            weights = {a.weight: _narrowed(known[a.weight]) for a in addends.values() if a.weight}
+            for lane, addend in addends.items():
+                value = known[addend.value]
+                following[lane] = state[lane] + (
+                    value * weights[addend.weight] if addend.weight else value
+                )
+            return following, outputs
+
+        zeros = [
+            tf.zeros(x.shape, tf.float32) if lane in addends else x for lane, x in enumerate(wide)
+        ]
+        narrow, outputs = shard.loop(run[0], add_client, zeros, types)
+        return [
+            wide[lane] + tf.cast(x, tf.float64) if lane in addends else x
+            for lane, x in enumerate(narrow)
+        ], outputs
+
+    return shard.loop(shard.runs(_RUN_LENGTH), add_run, shard.start())
+
+
+def _narrowed(weight: tf.Tensor) -> tf.Tensor:
+    """A weight as float32, or NaN if products with it could underflow."""
+    return tf.where(
+        (weight > 0) & (weight < 2.0**-24), np.float32(np.nan), tf.cast(weight, tf.float32)
+    )
+
+
+def may_vectorize(stage: ClientStage, example: Records) -> bool:
+    """Whether each client only puts small numeric tensors through straight-line code."""
+    slots = [*stage.inputs, *(slot for step in stage.step.steps for slot in step.outputs)]
+    return (
+        not stage.effects
+        and all(fold.combiner for fold in stage.folds)
+        and all(isinstance(column, Stacked) for column in example.columns)
+        and not any(isinstance(step, Loop) for step in stage.step.steps)
+        and all(
+            isinstance(t, TensorType) and t.dtype != dtypes.STRING and _is_small(t.shape)
+            for t in types_of(slots)
+        )
+        and not any(graph_defs.parse(leaf.payload).library.function for leaf in stage.leaves)
+    )
+
+
+def vectorized(shard: Shard) -> Built | None:
+    """Each client folds itself into an empty state, and those states are then reduced."""
+    combiners = [fold.combiner for fold in shard.stage.folds for _ in fold.outputs]
+    empty, machine = shard.start(), shard.machine
+
+    def alone(client: list[Any]) -> tuple[Tensors, Tensors]:
+        graph = tf.compat.v1.get_default_graph()
+        known, outer, machine.effects = len(graph.get_operations()), machine.effects, []
+        state, outputs, _ = shard.visit(empty, client)
+        if not all(_is_small(t.shape) for op in graph.get_operations()[known:] for t in op.outputs):
+            raise ValueError("The stage has a tensor that may be large.")
+        with tf.control_dependencies(machine.effects):
+            machine.effects = outer
+            return list(map(tf.identity, state)), list(map(tf.identity, outputs))
+
+    def add_run(state: Tensors, run: list[GraphSequence]) -> tuple[Tensors, Tensors]:
+        indices = tf.range(run[0].length)
+        states, outputs = tf.vectorized_map(
+            lambda i: alone(run[0].read(i)), indices, fallback_to_while_loop=False
+        )
+        following = [
+            _COMBINATIONS[str(how)](x, _REDUCTIONS[str(how)](each, 0))
+            for how, x, each in zip(combiners, state, states, strict=True)
+        ]
+        return following, [tf.reshape(each, [-1]) for each in outputs]
+
+    try:
+        return shard.loop(shard.runs(VECTOR_WIDTH), add_run, empty)
+    except (ValueError, TypeError):  # Not every op can be vectorized.
+        return None
+
+
+def _is_small(shape: Any) -> bool:
+    dims = tf.TensorShape(shape)
+    return dims.is_fully_defined() and math.prod(dims) <= _SMALL
