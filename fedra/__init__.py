@@ -5,12 +5,10 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from fedra import errors
-from fedra.data.client_data import ClientData
 from fedra.data.followers import client_seeds
 from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation, jax_computation, tf_computation
-from fedra.language.held import held
 from fedra.language.operators import (
     federated_aggregate,
     federated_broadcast,
@@ -29,7 +27,6 @@ from fedra.language.operators import (
     sequence_reduce,
     sequence_sum,
 )
-from fedra.language.state import ClientState
 from fedra.types import (
     CLIENTS,
     SERVER,
@@ -47,7 +44,10 @@ from fedra.version import __version__
 
 if TYPE_CHECKING:
     from fedra import aggregators, backends, executors, learning
+    from fedra.data.client_data import ClientData
+    from fedra.language.held import held
     from fedra.language.models import from_model
+    from fedra.language.state import ClientState
     from fedra.language.storage import dumps, load, loads, save
     from fedra.runtime.launching import launch_workers
     from fedra.runtime.runtime import Runtime
@@ -107,12 +107,15 @@ __all__ = [
     "to_type",
 ]
 
-# These need gRPC, protobuf or TensorFlow, so they are imported on first use. The other public
+# These take a while to import, so that happens on first use. The other public
 # names that are missing above are subpackages.
 _MODULE_OF = {
     **dict.fromkeys(["dumps", "load", "loads", "save"], "language.storage"),
     **dict.fromkeys(["connect", "listen", "local"], "runtime.stacks"),
     "from_model": "language.models",
+    "ClientData": "data.client_data",
+    "ClientState": "language.state",
+    "held": "language.held",
     "launch_workers": "runtime.launching",
     "Runtime": "runtime.runtime",
 }
@@ -122,7 +125,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fedra' has no attribute {name!r}")
     module = importlib.import_module(f"fedra.{_MODULE_OF.get(name, name)}")
-    return getattr(module, name) if name in _MODULE_OF else module
+    return globals().setdefault(name, getattr(module, name) if name in _MODULE_OF else module)
 
 
 def __dir__() -> list[str]:

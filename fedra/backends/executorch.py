@@ -35,7 +35,7 @@ class ExecuTorch(CompilingBackend):
         if reason := super().why_not(leaf):
             return reason
         tensors = (*inputs_of(leaf), *tensors_of(leaf.type_signature.result))
-        has_bfloat16 = any(tensor.dtype == dtypes.BFLOAT16 for tensor in tensors)
+        has_bfloat16 = any(dtypes.name_of(tensor.dtype) == "bfloat16" for tensor in tensors)
         return "it cannot pass bfloat16 in or out" if has_bfloat16 else None
 
     def translate(self, leaf: Leaf, inputs: Inputs) -> bytes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,9 +14,12 @@ import numpy as np
 from fedra.attributes import as_tuple, cached_property
 from fedra.data import arrays, packing
 from fedra.data.clients import Clients
+from fedra.data.columns import Records, Stacked
 from fedra.data.digests import digest_of
 from fedra.errors import FormatError
 from fedra.types import FederatedType, StructType, Type
+
+_SMALL_BYTES = 2**18
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -63,13 +67,31 @@ class Value:
         packed = self.pack()
         return digest_of(str(self.type_signature), *packed), sum(map(arrays.size_of, packed))
 
-    @property
+    @cached_property
+    def is_small(self) -> bool:
+        """Whether packing and hashing it costs less than handing that to another thread."""
+        return sum(map(_footprint, self.parts)) < _SMALL_BYTES
+
+    @cached_property
     def size(self) -> int:
         return sum(map(arrays.size_of, self.pack()))
 
     @property
     def digest(self) -> str:
         return self.fingerprint[0]
+
+
+def _footprint(part: Any) -> float:
+    """The bytes of a part, if that is quick to tell."""
+    if isinstance(part, np.ndarray):
+        return part.nbytes
+    if isinstance(part, Clients):
+        return _footprint(part.records)
+    if isinstance(part, Records):
+        return sum(map(_footprint, part.columns))
+    if isinstance(part, Stacked):
+        return part.data.nbytes // max(len(part.data), 1) * len(part.index)
+    return math.inf
 
 
 @functools.lru_cache(maxsize=4096)

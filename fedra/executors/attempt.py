@@ -1,5 +1,6 @@
 """One run of a plan with one cohort."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from fedra.executors.context import SERVER_NAME, current_call
 from fedra.executors.placement import Placement, place
 from fedra.executors.protocol import Executor
 from fedra.executors.sites import Site, on_each
-from fedra.executors.tasks import concurrently
 from fedra.executors.updates import Updates
 from fedra.planner.exchanges import Bundle
 from fedra.planner.plans import Plan
@@ -64,34 +64,33 @@ class Attempt:
 
     async def _at_clients(self, stage: ClientStage) -> None:
         shared = [Value(slot.type, [self._values[slot]]) for slot in stage.shared]
-        fetched = [fetch.outputs[0] for fetch in stage.fetches]
-
-        async def exchange(site: Site) -> list[Value]:
-            bundles = self._placement.operands[site]
-            for bundle in stage.bundles:
-                bundles[bundle] = await site.embed(bundles[bundle])
-            result = await site.call(
-                stage, [*shared, *(bundles[bundle] for bundle in stage.bundles)]
-            )
-            if stage.kept.slots:
-                bundles[stage.kept] = await site.select(result, 1)
-            wanted = [await site.select(result, 0)]
-            for index, slot in enumerate(fetched, 2):
-                wanted.append(await site.select(result, index))
-                if self._stays_at_sites(slot):
-                    wanted[-1] = await self._updates.write(slot, site, wanted[-1])
-            return await concurrently(handle.compute() for handle in wanted)
-
         sites = list(self._placement.operands)
-        answers = await on_each(sites, exchange)
+        answers = await on_each(sites, functools.partial(self._exchange, stage, shared))
         state: Sequence[Any] = ()
         for site, answer in zip(sites, answers, strict=True):
-            count, *partial = answer[0].parts
+            count, *partial = answer.element(0).parts
             current_call().recorder.clients[site.name] = int(count)
             state = await self._at_server(stage.merge, *state, *partial) if state else partial
         self._values.update(zip(stage.state, state, strict=True))
-        for index, slot in enumerate(fetched, 1):
-            self._fetched[slot] = [answer[index].parts[0] for answer in answers]
+        for index, fetch in enumerate(stage.fetches, 1):
+            self._fetched[fetch.outputs[0]] = [answer.element(index).parts[0] for answer in answers]
+
+    async def _exchange(self, stage: ClientStage, shared: Sequence[Value], site: Site) -> Value:
+        """One round trip. Gives a struct of the site's partial aggregates, and of each fetch."""
+        bundles = self._placement.operands[site]
+        for bundle in stage.bundles:
+            bundles[bundle] = await site.embed(bundles[bundle])
+        result = await site.call(stage, [*shared, *(bundles[bundle] for bundle in stage.bundles)])
+        fetched = [fetch.outputs[0] for fetch in stage.fetches]
+        if stage.kept.slots or any(map(self._stays_at_sites, fetched)):
+            wanted = [await site.select(result, index) for index in range(1 + len(stage.results))]
+            if stage.kept.slots:
+                bundles[stage.kept] = wanted.pop(1)
+            for index, slot in enumerate(fetched, 1):
+                if self._stays_at_sites(slot):
+                    wanted[index] = await self._updates.write(slot, site, wanted[index])
+            result = await site.embed(wanted)
+        return await result.compute()
 
     async def _select(self, stage: SelectStage) -> None:
         """Looks each distinct key up once, and gives each site just what its clients asked for."""

@@ -29,7 +29,6 @@ from fedra.planner.stages import Stage
 from fedra.types import Type
 
 DEFAULT_CACHE_BYTES = 2**30
-_QUICK_TO_HASH = 2**18
 
 
 @attrs.define(eq=False)
@@ -160,9 +159,7 @@ class CachingExecutor:
             isinstance(part, HeldView | Follower) for part in value.parts
         ):
             return None, size
-        if "fingerprint" in vars(value) or (
-            len(tensors) == len(value.parts) and size < _QUICK_TO_HASH
-        ):
+        if "fingerprint" in vars(value) or value.is_small:
             return value.fingerprint
         return await asyncio.to_thread(lambda: value.fingerprint)
 
@@ -223,7 +220,8 @@ class CachingExecutor:
         members = lineage(node, lambda member: member.parents)
         try:
             for member in members:
-                await self._realize(member)
+                if member.create is not None:
+                    await self._realize(member)
             assert node.inner is not None
             value = await node.inner.compute()
         except (WorkerError, RefusedError):

@@ -1,8 +1,8 @@
 """The part that executors have in common if they keep their values in this process."""
 
 import abc
-from collections.abc import Awaitable, Callable, Sequence
-from typing import cast
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import attrs
 
@@ -10,8 +10,10 @@ from fedra.data.values import Value
 from fedra.errors import TypeCheckError
 from fedra.executors import protocol
 from fedra.executors.protocol import Callee, Handle
-from fedra.executors.tasks import Shared, concurrently
+from fedra.executors.tasks import concurrently
 from fedra.types import Type
+
+_DEPTH_PER_TASK = 32
 
 
 @attrs.frozen(eq=False)
@@ -31,10 +33,29 @@ class _Known:
         """Memory goes with the last reference."""
 
 
-@attrs.frozen(eq=False)
 class _Pending:
-    type_signature: Type
-    compute: Callable[[], Awaitable[Value]]
+    """Its work runs in the task of whoever waits first. If that one leaves, the next does it."""
+
+    def __init__(
+        self, type_: Type, work: Callable[[], Awaitable[Value]], sources: Iterable[Handle | None]
+    ) -> None:
+        self.type_signature = type_
+        self._depth: int = 1 + max(
+            (s._depth for s in sources if isinstance(s, _Pending)), default=0
+        )
+        self._work: Callable[[], Awaitable[Value]] | None = work
+        self._lock = asyncio.Lock()
+
+    async def compute(self) -> Value:
+        async with self._lock:
+            if self._work is not None:
+                # A task now and then keeps a long chain of handles from filling the stack.
+                work = self._work()
+                self._value = await (
+                    work if self._depth % _DEPTH_PER_TASK else asyncio.ensure_future(work)
+                )
+                self._work = None  # With it go the values that it needed.
+        return self._value
 
     def release(self) -> None:
         """Memory goes with the last reference, and work with the last waiter."""
@@ -57,7 +78,7 @@ class DeferringExecutor(abc.ABC):
         async def call() -> Value:
             return await self._call(callee, None if argument is None else await argument.compute())
 
-        return cast("Handle", _Pending(result_type, Shared(call).result))
+        return _Pending(result_type, call, [argument])
 
     async def create_struct(
         self, elements: Sequence[Handle], names: Sequence[str | None] | None = None
@@ -69,13 +90,13 @@ class DeferringExecutor(abc.ABC):
             await concurrently(e.compute() for e in elements if not isinstance(e, _Known))
             return Value.of_elements([await element.compute() for element in elements], struct)
 
-        return cast("Handle", _Pending(struct, gather))
+        return _Pending(struct, gather, elements)
 
     async def create_selection(self, source: Handle, index: int) -> Handle:
         async def select() -> Value:
             return (await source.compute()).element(index)
 
-        return cast("Handle", _Pending(protocol.selection_type(source, index), select))
+        return _Pending(protocol.selection_type(source, index), select, [source])
 
     @abc.abstractmethod
     async def _call(self, function: Callee, argument: Value | None) -> Value: ...

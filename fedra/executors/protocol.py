@@ -1,5 +1,6 @@
 """The protocol that every executor offers, and that those which wrap another consume."""
 
+import functools
 from collections.abc import Sequence
 from typing import Protocol, runtime_checkable
 
@@ -57,7 +58,15 @@ def struct_type(elements: Sequence[Handle], names: Sequence[str | None] | None) 
     names = [None] * len(elements) if names is None else names
     if len(names) != len(elements):
         raise TypeCheckError("Each element of a struct needs one name, or None.")
-    return StructType(zip(names, (element.type_signature for element in elements), strict=True))
+    types = tuple(element.type_signature for element in elements)
+    return _struct_of(tuple(names), types, tuple(type_.containers for type_ in types))
+
+
+@functools.lru_cache(maxsize=1024)
+def _struct_of(
+    names: tuple[str | None, ...], types: tuple[Type, ...], containers: object
+) -> StructType:
+    return StructType(zip(names, types, strict=True))
 
 
 def selection_type(source: Handle, index: int) -> Type:

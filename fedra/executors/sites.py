@@ -1,6 +1,7 @@
 """One executor as one attempt at a call uses it."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -91,7 +92,7 @@ async def on_each(sites: Sequence[Site], work: Callable[[Site], Awaitable[T]]) -
         return result
 
     try:
-        async with asyncio.timeout(late_after):
+        async with asyncio.timeout(late_after) if late_after else contextlib.nullcontext():
             return await concurrently(map(at, sites))
     except TimeoutError:
         late = WorkerError(f"It was late: it took over {late_after:g} s (late_after).")

@@ -44,8 +44,8 @@ class Shared(Generic[T]):
 async def concurrently(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     """The results, in order. The first failure cancels the rest, and is raised as it is."""
     pending = list(awaitables)
-    if len(pending) == 1:
-        return [await pending[0]]
+    if len(pending) < 2:
+        return [await only for only in pending]
     tasks = list(map(asyncio.ensure_future, pending))
     try:
         return await asyncio.gather(*tasks)

@@ -186,7 +186,7 @@ class PolymorphicComputation(Computation):
             arguments.names,
             tuple(arguments.defaults),
             parameter,
-            parameter and containers.containers_in(parameter),
+            parameter and parameter.containers,
         )
         if key in self._traces:
             return self._traces[key]

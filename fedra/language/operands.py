@@ -127,7 +127,7 @@ def conform(trace: Trace, value: Any, type_: Type, where: str) -> Traced:
     if isinstance(type_, FederatedType):
         traced = to_placed(trace, traced)
     actual = traced.type_signature
-    if actual == type_ and containers.containers_in(actual) == containers.containers_in(type_):
+    if actual == type_ and actual.containers == type_.containers:
         return traced
     if actual.contains(FederatedType) and not type_.contains(FederatedType):
         raise TypeCheckError(

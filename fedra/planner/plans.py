@@ -13,6 +13,7 @@ from typing import TypeVar
 import attrs
 import cachetools
 
+from fedra.attributes import cached_property
 from fedra.data.columns import Atom
 from fedra.graph.effects import effects_of
 from fedra.ir.leaf import Effect
@@ -31,7 +32,7 @@ StageT = TypeVar("StageT", bound=Stage)
 COHORT = bundle_of(())
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Plan:
     """How to run a function.
 
@@ -48,7 +49,7 @@ class Plan:
     results: Slots
     stages: tuple[Stage, ...]
 
-    @property
+    @cached_property
     def client_stages(self) -> list[ClientStage]:
         return [phase for phase in self.phases if isinstance(phase, ClientStage)]
 

@@ -73,7 +73,7 @@ class ClientStage(Stage):
     """All that a shard of clients does between two exchanges with the server.
 
     It takes the shared values and then the bundles. It gives the shard's client count and partial
-    aggregates, the bundle that stays for later stages, and a bundle for each fetch.
+    aggregates, a bundle for later stages if they need one, and a bundle for each fetch.
 
     Attributes:
         start: Gives the first state of all the folds.
@@ -112,15 +112,16 @@ class ClientStage(Stage):
         return self.step.results[len(self.state) :]
 
     @cached_property
-    def fetched(self) -> tuple[Bundle, ...]:
-        return tuple(bundle_of(fetch.inputs) for fetch in self.fetches)
+    def results(self) -> tuple[Bundle, ...]:
+        """The bundles of the outputs."""
+        kept = (self.kept,) if self.kept.slots else ()
+        return (*kept, *(bundle_of(fetch.inputs) for fetch in self.fetches))
 
     @cached_property
     def type_signature(self) -> FunctionType:
         parameter = StructType([*types_of(self.shared), *(bundle.type for bundle in self.bundles)])
         partial = StructType(["int64", *types_of(self.state)])
-        results = [partial, *(bundle.type for bundle in (self.kept, *self.fetched))]
-        return FunctionType(parameter, StructType(results))
+        return FunctionType(parameter, StructType([partial, *(b.type for b in self.results)]))
 
 
 @attrs.frozen(eq=False)

@@ -96,7 +96,7 @@ def of_stage_result(stage: ClientStage, argument: Mark) -> Mark:
     )
     kept = Rows(sources, stage.function.digest, stage.index) if sources else None
     fetched = [Output(stage, Release.PER_CLIENT, sources)] * len(stage.fetches)
-    return Output(stage, aggregates_of(stage), sources), kept, *fetched
+    return Output(stage, aggregates_of(stage), sources), *[kept] * bool(stage.kept.slots), *fetched
 
 
 def of_follower(argument: Mark) -> Rows:

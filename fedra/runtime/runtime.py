@@ -2,11 +2,14 @@
 
 import asyncio
 import atexit
+import concurrent.futures
+import contextlib
 import contextvars
 import copy
 import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Self, Unpack
 
 import attrs
@@ -16,10 +19,13 @@ from fedra.data.values import Value
 from fedra.errors import ExecutionError, FedraError, TypeCheckError
 from fedra.executors import tasks
 from fedra.executors.context import CallContext, Recorder, Report, call_context
+from fedra.executors.device import DeviceExecutor
 from fedra.executors.protocol import Executor
 from fedra.executors.sites import Site
+from fedra.ir.program import Function
 from fedra.language.calling import Call, Runner, current_runner
 from fedra.language.computation import Computation
+from fedra.planner.plans import known_plan
 from fedra.runtime import background
 from fedra.runtime.explaining import Explanation, Topology
 from fedra.runtime.options import CallOptions, with_options
@@ -47,6 +53,8 @@ class Runtime:
 
     address: str | None = None
     _topology: Topology | None = None
+    # Plain calls that involve no clients go straight to this, if nothing is stacked on it.
+    _server: DeviceExecutor | None = None
 
     def __init__(self, executor: Executor, **options: Unpack[CallOptions]) -> None:
         self._context = with_options(CallContext(), options)
@@ -113,8 +121,15 @@ class Runtime:
         return self._is_owner and not self._stack.count_users(-1)
 
     def _call_and_wait(self, call: Call) -> Any:
-        value, _ = background.wait(self._stack.run(call, self._context))
-        return to_python(value)
+        plan = known_plan(call.function) if isinstance(call.function, Function) else None
+        if self._server is None or plan is None or plan.client_stages:
+            return to_python(background.wait(self._stack.run(call, self._context))[0])
+        context = attrs.evolve(self._context, recorder=Recorder())
+        with self._stack.naming_failures(call):
+            parts = self._server.call_and_wait(
+                plan, call.argument.parts if call.argument else (), context
+            )
+        return to_python(Value(call.result_type, parts))
 
 
 class _Stack:
@@ -135,27 +150,32 @@ class _Stack:
             return self._users
 
     async def run(self, call: Call, options: CallContext) -> tuple[Value, Report]:
-        if self._closing is not None:
-            raise ExecutionError(
-                "The runtime is closed. Call inside its `with` block, or make a new one."
-            )
         task, site, started = asyncio.current_task(), Site("", self._executor), time.perf_counter()
         assert task is not None
         self._calls.add(task)
         try:
-            with call_context(options, recorder=Recorder()) as context:
+            with self.naming_failures(call), call_context(options, recorder=Recorder()) as context:
                 result = await (await site.call(call.function, call.argument)).compute()
-        except FedraError as error:
-            raise error.at(computation=call.function.name) from error.__cause__
-        except asyncio.CancelledError:
-            if self._closing is None:
-                raise
-            raise ExecutionError("The runtime was closed during the call.") from None
         finally:
             self._calls.discard(task)
             site.release()
         report = context.recorder.report(time.perf_counter() - started)
         return Value(call.result_type, result.parts), report
+
+    @contextlib.contextmanager
+    def naming_failures(self, call: Call) -> Iterator[None]:
+        if self._closing is not None:
+            raise ExecutionError(
+                "The runtime is closed. Call inside its `with` block, or make a new one."
+            )
+        try:
+            yield
+        except FedraError as error:
+            raise error.at(computation=call.function.name) from error.__cause__
+        except (asyncio.CancelledError, concurrent.futures.CancelledError):
+            if self._closing is None:
+                raise
+            raise ExecutionError("The runtime was closed during the call.") from None
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.create_task(self._shut_down())

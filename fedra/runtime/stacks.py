@@ -58,7 +58,7 @@ def local(
     clients = CachingExecutor(device) if cache else device
     executor = FederatingExecutor(clients, {"local": clients})
     runtime = Runtime(executor, num_clients=num_clients, timeout=timeout, min_workers=min_workers)
-    runtime._topology = Topology(device)
+    runtime._topology, runtime._server = Topology(device), None if cache else device
     return runtime
 
 
@@ -109,7 +109,7 @@ def connect(
     fleet = Fleet([_member(DialledConnection(address, own, timeout)) for address in parsed])
     device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
     runtime = Runtime(FederatingExecutor(device, fleet), **options)
-    runtime._topology = Topology(device, fleet)
+    runtime._topology, runtime._server = Topology(device, fleet), device
     return runtime
 
 
@@ -153,7 +153,8 @@ def listen(
     own = None if credentials is None else Credentials.read(credentials, "driver")
     background.wait(fleet.start(parsed, own, timeout))
     runtime = Runtime(executor, **options)
-    runtime.address, runtime._topology = str(fleet.address), Topology(device, fleet)
+    runtime.address = str(fleet.address)
+    runtime._topology, runtime._server = Topology(device, fleet), device
     return runtime
 
 

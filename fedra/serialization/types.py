@@ -1,5 +1,6 @@
 """Types to and from protobuf."""
 
+import functools
 from collections.abc import Iterable, Iterator
 
 from fedra.errors import FormatError
@@ -17,20 +18,31 @@ from fedra.types import (
     dtypes,
 )
 
+_LARGEST_KEPT = 2**14
 _PLACEMENTS = {pb.CLIENTS: Placement.CLIENTS, pb.SERVER: Placement.SERVER}
 
 
+@functools.lru_cache(maxsize=1024)
 def encode_type(type_: Type) -> pb.Type:
+    """The message is shared, so it must not be changed."""
     return pb.Type(nodes=_postfix(type_))
 
 
 def decode_type(message: pb.Type) -> Type:
+    encoded = message.SerializeToString()
+    return (_decode if len(encoded) > _LARGEST_KEPT else _decode_again)(encoded)
+
+
+def _decode(encoded: bytes) -> Type:
     stack: list[Type] = []
-    for node in message.nodes:
+    for node in pb.Type.FromString(encoded).nodes:
         stack.append(_decode_node(node, stack))
     if len(stack) != 1:
         raise FormatError("A type is damaged.")
     return stack[0]
+
+
+_decode_again = functools.lru_cache(maxsize=1024)(_decode)
 
 
 def encode_names(names: Iterable[str | None]) -> pb.Names:

@@ -142,9 +142,3 @@ def arrange_fields(fields: Fields, struct: StructType, where: str) -> list[Any]:
     if problems:
         raise TypeCheckError(f"{where} should be {struct}, but {' and '.join(problems[:4])}.")
     return [found[index] for index in range(len(struct.names))]
-
-
-def containers_in(type_: Type) -> tuple[type | None, ...]:
-    """All the containers in a type, which its equality leaves out."""
-    own = (type_.container,) if isinstance(type_, StructType) else ()
-    return own + tuple(found for child in type_.children for found in containers_in(child))

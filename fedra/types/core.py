@@ -64,7 +64,7 @@ class Type:
 
     def difference_from(self, other: Type, path: str = "") -> Difference | None:
         """Why a value of type `other` may not be used here, or None if it may."""
-        if self is other:
+        if self is other or (hash(self) == hash(other) and self == other):
             return None
         if type(self) is not type(other) or not self._admits(other):
             return Difference(path, self, other)
@@ -81,6 +81,12 @@ class Type:
     def atoms(self) -> tuple[Type, ...]:
         """What is left when structs are flattened and placements dropped, in order."""
         return (self,)
+
+    @cached_property
+    def containers(self) -> tuple[type | None, ...]:
+        """The container of each struct in the type, which its equality leaves out."""
+        own = (self.container,) if isinstance(self, StructType) else ()
+        return own + tuple(found for child in self.children for found in child.containers)
 
     def contains(self, *kinds: type[Type]) -> bool:
         """Whether this type, or any type inside it, is of one of the given kinds."""

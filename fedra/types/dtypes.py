@@ -1,25 +1,20 @@
 """The element types of tensors."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fedra.errors import TypeCheckError
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 STRING = np.dtype(np.str_)
 
-DTYPES: dict[str, np.dtype] = {
-    "bool": np.dtype(np.bool_),
-    **{name: np.dtype(name) for name in ("int8", "int16", "int32", "int64")},
-    **{name: np.dtype(name) for name in ("uint8", "uint16", "uint32", "uint64")},
-    **{name: np.dtype(name) for name in ("float16", "float32", "float64")},
-    **{name: np.dtype(name) for name in ("complex64", "complex128")},
-    "bfloat16": BFLOAT16,
-    "str": STRING,
-}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+NAMES = (
+    "bool",
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "float32", "float64", "complex64", "complex128", "bfloat16", "str"),
+)
+DTYPES = dict.fromkeys(NAMES)
 
 # Python's numbers mean what they mean in TensorFlow and JAX, not the 64 bits of NumPy.
 _PYTHON_TYPES = {int: "int32", float: "float32", complex: "complex64"}
@@ -33,9 +28,13 @@ def to_dtype(spec: Any) -> np.dtype:
         name = _PYTHON_TYPES[spec]
     else:
         name = _numpy_name(getattr(spec, "as_numpy_dtype", spec))
-    if name not in DTYPES:
-        raise TypeCheckError(f"{spec!r} is not a dtype. Use one of {', '.join(DTYPES)}.")
-    return DTYPES[name]
+    if name not in NAMES:
+        raise TypeCheckError(f"{spec!r} is not a dtype. Use one of {', '.join(NAMES)}.")
+    if name == "bfloat16":
+        import ml_dtypes  # It takes several times as long to import as NumPy does.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def _numpy_name(spec: Any) -> str:
@@ -51,8 +50,9 @@ def _numpy_name(spec: Any) -> str:
     return "str" if spec.kind in "OSUT" else spec.name
 
 
+@functools.cache
 def name_of(dtype: np.dtype) -> str:
-    return _NAMES[dtype]
+    return "str" if dtype == STRING else dtype.name
 
 
 def storage_of(dtype: np.dtype) -> np.dtype:
@@ -65,7 +65,7 @@ def is_integer(dtype: np.dtype) -> bool:
 
 
 def is_floating(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or dtype.type.__name__ == "bfloat16"
 
 
 def is_real(dtype: np.dtype) -> bool:

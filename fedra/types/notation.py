@@ -71,7 +71,7 @@ class _Parser:
             return PlacementType()
         if label := self.accept(LABEL_PATTERN):
             return AbstractType(label)
-        names = "|".join(dtypes.DTYPES)
+        names = "|".join(dtypes.NAMES)
         dtype = self.expect(rf"(?:{names})\b", f"a dtype ({names.replace('|', ', ')})")
         return TensorType(dtype, self._shape())
 

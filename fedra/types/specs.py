@@ -68,5 +68,5 @@ def _is_named_pair(spec: Any) -> bool:
         return False
     name = spec[0]
     return name is None or (
-        isinstance(name, str) and name.isidentifier() and name not in dtypes.DTYPES
+        isinstance(name, str) and name.isidentifier() and name not in dtypes.NAMES
     )

@@ -1,14 +1,15 @@
 """Converting a Python value to a tensor of a declared type, without changing what it says."""
 
+import contextlib
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fedra.errors import TypeCheckError
 from fedra.types import dtypes
 from fedra.types.core import TensorType
 
+_BFLOAT16_DIGITS = 7
 _NUMBERS = bool | int | float | complex | np.number | np.bool_
 
 
@@ -60,6 +61,10 @@ def _to_strings(value: Any) -> np.ndarray:
 
 
 def _to_numbers(value: Any, dtype: np.dtype) -> np.ndarray:
+    if type(value) is int and dtypes.is_integer(dtype):
+        with contextlib.suppress(OverflowError):
+            if (array := np.array(value, dtype)).item() == value:
+                return array
     array = _as_array(value)
     if array.dtype == dtype and isinstance(value, np.ndarray | np.generic):
         return array
@@ -76,7 +81,8 @@ def _may_hide_integers(value: Any, array: np.ndarray, dtype: np.dtype) -> bool:
     """Whether NumPy may have turned integers in a list into floats, too large to be exact."""
     if not isinstance(value, list | tuple) or not dtypes.is_inexact(array.dtype):
         return False
-    digits = ml_dtypes.finfo(dtype if dtypes.is_inexact(dtype) else array.dtype).nmant
+    target = dtype if dtypes.is_inexact(dtype) else array.dtype
+    digits = _BFLOAT16_DIGITS if dtypes.name_of(target) == "bfloat16" else np.finfo(target).nmant
     return bool((np.abs(array) >= 2.0 ** (min(digits, 52) + 1)).any())
 
 
@@ -90,9 +96,7 @@ def _convert_one_by_one(entries: np.ndarray, dtype: np.dtype) -> np.ndarray:
             array = np.asarray(float(entry))
             if _cast(array, dtype).astype(np.complex128) != array:
                 raise _Unfit("holds an integer that the dtype cannot represent")
-        elif not (
-            isinstance(entry, _NUMBERS) or array.dtype == dtypes.BFLOAT16 or _is_scalar(array)
-        ):
+        elif not (isinstance(entry, _NUMBERS) or _is_scalar(array)):
             raise _Unfit(f"holds a value of type {type(entry).__name__}", entry)
         converted[index] = _cast(array, dtype)
     return converted.reshape(entries.shape)

@@ -50,11 +50,11 @@ async def _chain(executor, length):
 
 def test_a_chain_of_operations_outlives_the_handles_that_it_came_from(executor):
     async def run():
-        result = await _chain(executor, 30)
+        result = await _chain(executor, 400)
         assert result.type_signature == fd.to_type("int32")
         return to_python(await result.compute()), to_python(await result.compute())
 
-    assert background.wait(run()) == (70, 70)
+    assert background.wait(run()) == (-300, -300)
 
 
 def test_operations_are_type_checked(executor):

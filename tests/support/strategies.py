@@ -11,7 +11,7 @@ _NAMES = st.sampled_from([None, "a", "b", "y", "x", "two words", "größe"])
 _SHAPES = st.none() | st.lists(st.none() | st.integers(0, 3), max_size=2)
 
 
-def tensor_types(names=tuple(dtypes.DTYPES)):
+def tensor_types(names=dtypes.NAMES):
     return st.builds(fd.TensorType, st.sampled_from(names), _SHAPES)
 
 
@@ -70,6 +70,6 @@ def values(draw, type_):
 def _arrays(dtype, shape):
     if dtype == dtypes.STRING:
         return hnp.arrays(object, shape, elements=st.binary(max_size=3))
-    if dtype == dtypes.BFLOAT16:
+    if dtype.name == "bfloat16":
         return hnp.arrays(np.int8, shape).map(lambda array: array.astype(dtype))
     return hnp.arrays(dtype, shape)

@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import attrs
 import cachetools
-import numpy as np
 
 from fedra.data.site_functions import SiteFunction
 from fedra.data.values import Value
@@ -162,7 +161,7 @@ class RemoteExecutor:
 
     async def _value(self, value: Value) -> _Entry:
         buffers = Buffers()
-        if all(isinstance(part, np.ndarray) for part in value.parts):
+        if value.is_small:
             return self._entry([], buffers, value=encode_value(value, buffers))
         return self._entry([], buffers, value=await asyncio.to_thread(encode_value, value, buffers))
 
