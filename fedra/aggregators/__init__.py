@@ -1,1 +1,23 @@
-"""Aggregators: ways to combine the clients' values, which nest."""
+"""Ways to combine the clients' values at the server. Those that take an `inner` one nest."""
+
+from fedra.aggregators.basic import drop_non_finite, mean, sum
+from fedra.aggregators.clipping import adaptive_clipping, clipping
+from fedra.aggregators.privacy import differentially_private
+from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs
+from fedra.aggregators.quantization import quantized
+from fedra.aggregators.robust import median, trimmed_mean
+
+__all__ = [
+    "Aggregate",
+    "Aggregator",
+    "Inputs",
+    "adaptive_clipping",
+    "clipping",
+    "differentially_private",
+    "drop_non_finite",
+    "mean",
+    "median",
+    "quantized",
+    "sum",
+    "trimmed_mean",
+]

@@ -6,15 +6,12 @@ from typing import Any
 
 import click
 import numpy as np
-from rich.progress import Progress
 
 import fedra as fd
 from fedra import extras
 from fedra.cli import terminal
 
-_WORKERS, _CLIENTS, _ROUNDS, _BATCH_SIZE = 2, 20, 60, 10
-_MODEL = "<weights=float32[64,10],bias=float32[10]>"
-_BATCH = "<pixels=float32[?,64],digit=int32[?]>"
+_WORKERS, _CLIENTS, _ROUNDS, _BATCH_SIZE = 2, 20, 30, 10
 
 
 @click.command("demo")
@@ -40,34 +37,22 @@ def command() -> None:
             fd.connect(addresses),
         ):
             model = _train()
-    guesses = np.argmax(pixels[test] @ model["weights"] + model["bias"], axis=1)
+    guesses = np.argmax(model(pixels[test]), axis=1)
     click.echo(f"Held-out accuracy: {np.mean(guesses == labels[test]):.1%}")
 
 
 def _train() -> Any:
-    train_round = _federated_averaging()
-    model: Any = {"weights": np.zeros((64, 10)), "bias": np.zeros(10)}
-    with Progress() as progress:
-        for number in progress.track(range(_ROUNDS), description="Training"):
-            model = train_round(model, fd.held("digits").shuffle(seed=number).batch(_BATCH_SIZE))
+    import keras
+
+    classifier = keras.layers.Dense(10, activation="softmax", kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((64,)), classifier])
+    process = fd.learning.fed_avg(
+        model,
+        loss="sparse_categorical_crossentropy",
+        metrics=["accuracy"],
+        client_optimizer=fd.learning.sgd(0.5),
+    )
+    data = fd.held("digits").select(x="pixels", y="digit")
+    history = fd.learning.fit(process, data, rounds=_ROUNDS, batch_size=_BATCH_SIZE)
+    model.set_weights(process.weights(history.state))
     return model
-
-
-def _federated_averaging() -> fd.Computation:
-    import tensorflow as tf
-
-    @fd.tf_computation(_MODEL, _BATCH)
-    def step(model: Any, batch: Any) -> Any:
-        with tf.GradientTape() as tape:
-            tape.watch(model)
-            logits = batch.pixels @ model.weights + model.bias
-            loss = tf.reduce_mean(
-                tf.nn.sparse_softmax_cross_entropy_with_logits(batch.digit, logits)
-            )
-        return tf.nest.map_structure(lambda w, g: w - 0.5 * g, model, tape.gradient(loss, model))
-
-    @fd.federated_computation(f"{_MODEL}@SERVER", f"{{{_BATCH}*}}@CLIENTS")
-    def train_round(model: Any, data: Any) -> Any:
-        return fd.federated_mean(fd.sequence_reduce(data, fd.federated_broadcast(model), step))
-
-    return train_round

@@ -1,1 +1,37 @@
-"""Federated learning and analytics, built from the public operators."""
+"""Federated training and evaluation of Keras models and plain functions, and ready statistics."""
+
+from fedra.learning import analytics, partitions
+from fedra.learning.algorithms import fed_avg, fed_prox, fed_sgd, scaffold
+from fedra.learning.evaluation import Evaluation, fed_eval
+from fedra.learning.fitting import fit
+from fedra.learning.function_model import from_function
+from fedra.learning.history import History
+from fedra.learning.keras_model import from_keras
+from fedra.learning.optimizers import Optimizer, adagrad, adam, sgd, yogi
+from fedra.learning.process import Process, State
+from fedra.learning.trainer import Trainer, Update, proximal
+
+__all__ = [
+    "Evaluation",
+    "History",
+    "Optimizer",
+    "Process",
+    "State",
+    "Trainer",
+    "Update",
+    "adagrad",
+    "adam",
+    "analytics",
+    "fed_avg",
+    "fed_eval",
+    "fed_prox",
+    "fed_sgd",
+    "fit",
+    "from_function",
+    "from_keras",
+    "partitions",
+    "proximal",
+    "scaffold",
+    "sgd",
+    "yogi",
+]

@@ -1,0 +1,108 @@
+"""The sum, the mean, and leaving out clients whose values are not finite."""
+
+from typing import Any
+
+import attrs
+import tensorflow as tf
+
+from fedra.aggregators import tensors
+from fedra.aggregators.protocol import (
+    Aggregate,
+    Aggregator,
+    Inputs,
+    Wrapper,
+    checked_aggregator,
+    with_measurements,
+)
+from fedra.aggregators.tensors import leaf
+from fedra.language.operators import federated_map, federated_sum
+from fedra.types import Type
+from fedra.types.relations import tensors_of
+
+
+def sum() -> Aggregator:  # noqa: A001 - it is used as aggregators.sum
+    """The sum of the values of the clients whose weight is not 0."""
+    return Sum()
+
+
+def mean(*, weighted: bool = True) -> Aggregator:
+    """The mean, or zeros if no client has weight. If not `weighted`, clients count alike."""
+    return Mean(weighted)
+
+
+def drop_non_finite(inner: Aggregator | None = None) -> Aggregator:
+    """Leaves out clients whose value has a NaN or an infinity, and counts them as `non_finite`."""
+    return DropNonFinite(inner_or_mean(inner))
+
+
+def inner_or_mean(inner: Aggregator | None) -> Aggregator:
+    return mean() if inner is None else checked_aggregator(inner)
+
+
+@attrs.frozen
+class Sum(Aggregator):
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
+        total = weighted_sum(inputs.value, federated_map(presence, inputs.weight))
+        return Aggregate(state, narrowed(total, inputs.member), {})
+
+
+@attrs.frozen
+class Mean(Aggregator):
+    weighted: bool
+
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
+        weight = inputs.weight if self.weighted else federated_map(presence, inputs.weight)
+        # Not federated_mean, for which a round without weight is an error.
+        sums = weighted_sum(inputs.value, weight), federated_sum(weight)
+        return Aggregate(state, narrowed(federated_map(_divide, sums), inputs.member), {})
+
+
+@attrs.frozen
+class DropNonFinite(Wrapper):
+    inner: Aggregator
+
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
+        weight, dropped = federated_map(_screen, (inputs.value, inputs.weight))
+        aggregate = self.inner.aggregate(state, attrs.evolve(inputs, weight=weight))
+        return with_measurements(aggregate, non_finite=federated_sum(dropped))
+
+
+def weighted_sum(value: Any, weight: Any) -> Any:
+    """At least as wide as float32, for floats."""
+    return federated_sum(federated_map(_weigh, (value, weight)))
+
+
+def narrowed(value: Any, member: Type) -> Any:
+    """Gives a result the dtypes that the clients' values have."""
+
+    @leaf
+    def narrow(value: Any) -> Any:
+        pairs = zip(tensors.flatten(value), tensors_of(member), strict=True)
+        return tensors.pack_like(value, [tf.cast(x, type_.dtype) for x, type_ in pairs])
+
+    is_unchanged = tensors_of(value.type_signature) == tensors_of(member)
+    return value if is_unchanged else federated_map(narrow, value)
+
+
+@leaf
+def presence(weight: tf.Tensor) -> tf.Tensor:
+    return tf.sign(weight)
+
+
+@leaf
+def _weigh(value: Any, weight: tf.Tensor) -> Any:
+    return tensors.weighted(value, weight)
+
+
+@leaf
+def _divide(total: Any, weight: tf.Tensor) -> Any:
+    sums = tensors.floats_in(total, "A mean")
+    return tensors.pack_like(
+        total, [tf.math.divide_no_nan(x, tf.cast(weight, x.dtype)) for x in sums]
+    )
+
+
+@leaf
+def _screen(value: Any, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    is_finite = tensors.is_finite(value)
+    return weight * tf.cast(is_finite, tf.float64), tensors.count_if(~is_finite & (weight > 0))

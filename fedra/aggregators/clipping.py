@@ -1,0 +1,105 @@
+"""Bounds the norm of each client's value."""
+
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedra.aggregators import ranges, tensors
+from fedra.aggregators.basic import inner_or_mean, presence
+from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Wrapper, with_measurements
+from fedra.aggregators.tensors import leaf
+from fedra.language.operators import (
+    federated_broadcast,
+    federated_map,
+    federated_sum,
+    federated_value,
+)
+from fedra.types import CLIENTS
+
+
+def clipping(norm: float, inner: Aggregator | None = None) -> Aggregator:
+    """Scales each value down to a Euclidean norm of at most `norm`, and counts those `clipped`."""
+    return Clipping(norm, inner_or_mean(inner))
+
+
+def adaptive_clipping(
+    inner: Aggregator | None = None,
+    *,
+    initial_norm: float = 1.0,
+    quantile: float = 0.8,
+    learning_rate: float = 0.2,
+) -> Aggregator:
+    """Clips to a norm that follows a quantile of the clients' norms (Andrew et al., 2021).
+
+    After each call the norm is multiplied by `exp(learning_rate * (quantile - unclipped share))`.
+    It measures the `clip_norm` that it used, and how many clients were `clipped`.
+    """
+    inner = inner_or_mean(inner)
+    if inner.sampling is not None:
+        raise ValueError(
+            "adaptive_clipping would adapt to counts that are not private. "
+            "Use differentially_private(..., quantile=...) instead."
+        )
+    return AdaptiveClipping(inner, initial_norm, quantile, learning_rate)
+
+
+@attrs.frozen
+class Clipping(Wrapper):
+    norm: float = attrs.field(validator=ranges.POSITIVE)
+    inner: Aggregator
+
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
+        norm = federated_value(np.float64(self.norm), CLIENTS)
+        value, clipped = federated_map(_clip, (inputs.value, inputs.weight, norm))
+        aggregate = self.inner.aggregate(state, attrs.evolve(inputs, value=value))
+        return with_measurements(aggregate, clipped=federated_sum(clipped))
+
+
+@attrs.frozen
+class AdaptiveClipping(Aggregator):
+    inner: Aggregator
+    initial_norm: float = attrs.field(validator=ranges.POSITIVE)
+    quantile: float = attrs.field(validator=ranges.PROPER_FRACTION)
+    learning_rate: float = attrs.field(validator=ranges.POSITIVE)
+
+    def initialize(self) -> Any:
+        return {"norm": np.float64(self.initial_norm), "inner": self.inner.initialize()}
+
+    def entropy(self, state: Any, value_type: Any) -> np.ndarray:
+        return self.inner.entropy(state["inner"], value_type)
+
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
+        @leaf
+        def adapt(norm: tf.Tensor, clipped: tf.Tensor, clients: tf.Tensor) -> tf.Tensor:
+            share = 1 - tf.cast(clipped, tf.float64) / clients
+            return tf.where(
+                clients > 0, adapted(norm, share, self.quantile, self.learning_rate), norm
+            )
+
+        value, was_clipped = federated_map(
+            _clip, (inputs.value, inputs.weight, federated_broadcast(state["norm"]))
+        )
+        clipped = federated_sum(was_clipped)
+        clients = federated_sum(federated_map(presence, inputs.weight))
+        inner = self.inner.aggregate(state["inner"], attrs.evolve(inputs, value=value))
+        following = {
+            "norm": federated_map(adapt, (state["norm"], clipped, clients)),
+            "inner": inner.state,
+        }
+        return with_measurements(
+            inner._replace(state=following), clip_norm=state["norm"], clipped=clipped
+        )
+
+
+def adapted(
+    norm: tf.Tensor, unclipped_share: tf.Tensor, quantile: float, learning_rate: float
+) -> tf.Tensor:
+    return norm * tf.exp(learning_rate * (quantile - unclipped_share))
+
+
+@leaf
+def _clip(value: Any, weight: tf.Tensor, norm: tf.Tensor) -> tuple[Any, tf.Tensor]:
+    clipped, was_longer = tensors.clip(value, norm)
+    return clipped, tensors.count_if(was_longer & (weight > 0))

@@ -1,0 +1,192 @@
+"""Client-level differential privacy: clipping, Gaussian noise at the server, and its accounting."""
+
+import functools
+import math
+import secrets
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedra import extras
+from fedra.aggregators import ranges, tensors
+from fedra.aggregators.basic import narrowed
+from fedra.aggregators.clipping import adapted
+from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling
+from fedra.aggregators.tensors import leaf
+from fedra.errors import TypeCheckError
+from fedra.language.operators import federated_broadcast, federated_map, federated_sum
+from fedra.types import to_type
+from fedra.types.relations import tensors_of
+
+# The choices of Andrew et al. (2021) for a clipping norm that adapts.
+_CLIENTS_PER_UNIT_OF_COUNT_NOISE = 20
+_NORM_LEARNING_RATE = 0.2
+
+
+def differentially_private(
+    *,
+    noise_multiplier: float,
+    clip_norm: float,
+    population: int,
+    sampling_rate: float = 1.0,
+    delta: float = 1e-5,
+    quantile: float | None = None,
+    insecure_seed: int | None = None,
+) -> Aggregator:
+    """A mean that hides whether any one client took part (McMahan et al., 2018).
+
+    Each value is clipped, the sum gets Gaussian noise of `noise_multiplier * clip_norm`, and it is
+    divided by the expected number of clients. Clients count alike. The call needs `entropy`.
+
+    Args:
+        noise_multiplier: The standard deviation of the noise, in clipping norms.
+        clip_norm: The most that one client can add to the sum.
+        population: How many clients there are to draw from.
+        sampling_rate: Each client's chance to be in a round. A learning process does the drawing.
+        delta: The delta for which epsilon is reported.
+        quantile: Makes the norm follow this quantile of the clients' norms, privately, at the same
+            epsilon (Andrew et al., 2021).
+        insecure_seed: Makes the noise and the samples repeat, for a test. That voids the privacy.
+    """
+    _accounting()
+    return Private(
+        noise_multiplier, clip_norm, population, sampling_rate, delta, quantile, insecure_seed
+    )
+
+
+@attrs.frozen
+class Private(Aggregator):
+    noise_multiplier: float = attrs.field(validator=ranges.POSITIVE)
+    clip_norm: float = attrs.field(validator=ranges.POSITIVE)
+    population: int = attrs.field(validator=ranges.COUNT)
+    sampling_rate: float = attrs.field(validator=ranges.Range(0, 1, has_least=False, has_most=True))
+    delta: float = attrs.field(validator=ranges.PROPER_FRACTION)
+    quantile: float | None = attrs.field(
+        validator=attrs.validators.optional(ranges.PROPER_FRACTION)
+    )
+    insecure_seed: int | None = attrs.field(validator=attrs.validators.optional(ranges.INDEX))
+
+    def __attrs_post_init__(self) -> None:
+        if self.quantile is not None and 2 * self._count_noise <= self.noise_multiplier:
+            needed = self.noise_multiplier * _CLIENTS_PER_UNIT_OF_COUNT_NOISE / 2
+            raise ValueError(
+                f"At this noise_multiplier, the norm can adapt only with more than {needed:g} "
+                "clients a round. Raise sampling_rate, or leave out quantile."
+            )
+
+    @property
+    def sampling(self) -> Sampling:
+        return Sampling(self.population, self.sampling_rate, self.insecure_seed)
+
+    def initialize(self) -> Any:
+        return {
+            "rounds": np.int64(0),
+            "norm": np.float64(self.clip_norm),
+            "noise_multiplier": np.float64(self.noise_multiplier),
+            "sampling_rate": np.float64(self.sampling_rate),
+        }
+
+    def entropy(self, state: Any, value_type: Any) -> np.ndarray:
+        self._require_own(state)
+        # One for each entry, and one for the count of clipped clients.
+        count = 1 + sum(math.prod(t.static_shape or ()) for t in tensors_of(to_type(value_type)))
+        if self.insecure_seed is None:
+            return np.frombuffer(secrets.token_bytes(8 * count), np.uint64)
+        generator = np.random.default_rng([self.insecure_seed, int(state["rounds"])])
+        return generator.integers(2**64, size=count, dtype=np.uint64)
+
+    def epsilon(self, state: Any) -> float:
+        self._require_own(state)
+        orders, divergences = _one_round(self.noise_multiplier, self.sampling_rate)
+        total = int(state["rounds"]) * divergences
+        return float(_accounting().rdp.compute_epsilon(orders, total, self.delta)[0])
+
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
+        if inputs.entropy is None:
+            raise TypeCheckError(
+                "differentially_private() draws its noise from secret bits. Call it with entropy=, "
+                "a uint64[?]@SERVER parameter for which you pass aggregator.entropy(state, type)."
+            )
+
+        @leaf
+        def add_noise(state: Any, sums: Any, entropy: tf.Tensor) -> tuple[Any, Any]:
+            total, votes = sums
+            *noises, count_noise = _standard_normals(entropy, [*tensors.flatten(total), votes])
+            scale = self._sum_noise_multiplier * state["norm"]
+            means = [
+                (x + scale * noise) / self._expected_clients
+                for x, noise in zip(tensors.flatten(total), noises, strict=True)
+            ]
+            following = {**state, "rounds": state["rounds"] + 1}
+            if self.quantile is not None:
+                share = 0.5 + (votes + self._count_noise * count_noise) / self._expected_clients
+                following["norm"] = adapted(
+                    state["norm"], share, self.quantile, _NORM_LEARNING_RATE
+                )
+            return following, tensors.pack_like(total, means)
+
+        norm = federated_broadcast(state["norm"])
+        sums = federated_sum(federated_map(_bound, (inputs.value, inputs.weight, norm)))
+        following, mean = federated_map(add_noise, (state, sums, inputs.entropy))
+        return Aggregate(following, narrowed(mean, inputs.member), {"clip_norm": state["norm"]})
+
+    @property
+    def _expected_clients(self) -> float:
+        return self.population * self.sampling_rate
+
+    @property
+    def _count_noise(self) -> float:
+        return self._expected_clients / _CLIENTS_PER_UNIT_OF_COUNT_NOISE
+
+    @property
+    def _sum_noise_multiplier(self) -> float:
+        """The sum gets more noise when the count shares the budget."""
+        if self.quantile is None:
+            return self.noise_multiplier
+        return 1 / math.sqrt(self.noise_multiplier**-2 - (2 * self._count_noise) ** -2)
+
+    def _require_own(self, state: Any) -> None:
+        for name in ("noise_multiplier", "sampling_rate"):
+            if state[name] != getattr(self, name):
+                raise ValueError(
+                    f"This state was made with {name}={state[name]:g}, so epsilon would be wrong "
+                    f"with {getattr(self, name):g}. Keep the setting, or start a new run."
+                )
+
+
+@leaf
+def _bound(value: Any, weight: tf.Tensor, norm: tf.Tensor) -> tuple[Any, tf.Tensor]:
+    """A client's part of the sum, and its vote of +-1/2 on whether the norm is large enough."""
+    tensors.floats_in(value, "differentially_private()")
+    # In float64, so that rounding cannot take a value measurably past the norm.
+    wide = tensors.map_tensors(lambda x: tf.cast(x, tf.float64), value)
+    clipped, was_longer = tensors.clip(wide, norm)
+    # A NaN in the result would give the client away.
+    counts = tf.cast(tensors.is_finite(wide) & (weight > 0), tf.float64)
+    return tensors.weighted(clipped, counts), counts * (0.5 - tf.cast(was_longer, tf.float64))
+
+
+def _standard_normals(entropy: tf.Tensor, models: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Turns 52 bits into one draw, by the inverse of the normal distribution function."""
+    sizes = [model.shape.num_elements() for model in models]
+    bits = tf.bitwise.right_shift(
+        tf.ensure_shape(entropy, [sum(sizes)]), tf.constant(12, tf.uint64)
+    )
+    draws = tf.math.ndtri((tf.cast(bits, tf.float64) + 0.5) * 2.0**-52)
+    pairs = zip(tf.split(draws, sizes), models, strict=True)
+    return [tf.reshape(part, model.shape) for part, model in pairs]
+
+
+@functools.lru_cache
+def _one_round(noise_multiplier: float, sampling_rate: float) -> tuple[np.ndarray, np.ndarray]:
+    """Rényi orders, and the divergence that a round adds at each."""
+    library = _accounting()
+    event = library.PoissonSampledDpEvent(sampling_rate, library.GaussianDpEvent(noise_multiplier))
+    accountant = library.rdp.RdpAccountant().compose(event)
+    return accountant.orders, accountant.rdp
+
+
+def _accounting() -> Any:
+    return extras.require("dp_accounting", extra="privacy", purpose="Differential privacy")

@@ -1,0 +1,141 @@
+"""What every aggregator offers, and what those that wrap another have in common."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedra.aggregators.tensors import leaf
+from fedra.data.seeds import Seed
+from fedra.language.operators import federated_map, federated_value, federated_zip
+from fedra.types import CLIENTS, Type
+from fedra.types.relations import member_of
+
+
+@attrs.frozen
+class Inputs:
+    """What is to be aggregated, as traced values.
+
+    Attributes:
+        value: Each client's value.
+        weight: Each client's float64 weight. A client of weight 0 must have no effect, even if
+            its value is NaN.
+        seeds: Each client's seed, from `client_seeds`, if the caller gave them.
+        entropy: At the server, what `Aggregator.entropy` drew, if the caller gave it.
+    """
+
+    value: Any
+    weight: Any
+    seeds: Any = None
+    entropy: Any = None
+
+    @property
+    def member(self) -> Type:
+        """The type of one client's value."""
+        return member_of(self.value.type_signature)
+
+
+class Aggregate(NamedTuple):
+    """The next state, the result, and named measurements, all at the server."""
+
+    state: Any
+    result: Any
+    measurements: Mapping[str, Any]
+
+
+@attrs.frozen
+class Sampling:
+    """How clients must be drawn for an aggregator's epsilon to be true."""
+
+    population: int
+    rate: float
+    seed: Seed
+
+
+class Aggregator(abc.ABC):
+    """Combines the clients' values at the server. Call it inside a federated computation.
+
+    To write your own, define `aggregate`, and `initialize` if it has state.
+    """
+
+    def initialize(self) -> Any:
+        """The first state."""
+        return ()
+
+    def __call__(
+        self, state: Any, value: Any, weight: Any = None, *, seeds: Any = None, entropy: Any = None
+    ) -> Aggregate:
+        """Aggregates `value`. Without `weight`, every client has weight 1."""
+        if weight is None:
+            weight = federated_value(np.float64(1), CLIENTS)
+        else:
+            weight = federated_map(_checked_weight, weight)
+        value = value if hasattr(value, "type_signature") else federated_zip(value)
+        return self.aggregate(state, Inputs(value, weight, seeds, entropy))
+
+    @abc.abstractmethod
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate: ...
+
+    def entropy(self, state: Any, value_type: Any) -> np.ndarray:
+        """The secret random bits that one call needs, as `uint64[?]`. Never use them twice."""
+        return np.empty(0, np.uint64)
+
+    def epsilon(self, state: Any) -> float | None:
+        """The privacy spent by the calls that led to `state`, if this aggregator is private."""
+        return None
+
+    @property
+    def sampling(self) -> Sampling | None:
+        """How clients must be drawn, if this aggregator is private."""
+        return None
+
+
+class Wrapper(Aggregator):
+    """An aggregator that changes the inputs, and hands them to an inner one."""
+
+    inner: Aggregator
+
+    def initialize(self) -> Any:
+        return self.inner.initialize()
+
+    def entropy(self, state: Any, value_type: Any) -> np.ndarray:
+        return self.inner.entropy(state, value_type)
+
+    def epsilon(self, state: Any) -> float | None:
+        return self.inner.epsilon(state)
+
+    @property
+    def sampling(self) -> Sampling | None:
+        return self.inner.sampling
+
+
+def with_measurements(aggregate: Aggregate, **measurements: Any) -> Aggregate:
+    """Adds a wrapper's measurements. An inner one of the same name gets the prefix `inner_`."""
+    for name, measurement in aggregate.measurements.items():
+        free = name
+        while free in measurements:
+            free = f"inner_{free}"
+        measurements[free] = measurement
+    return aggregate._replace(measurements=measurements)
+
+
+def checked_aggregator(aggregator: Any) -> Aggregator:
+    if not isinstance(aggregator, Aggregator):
+        raise TypeError(
+            f"Expected an aggregator, such as fd.aggregators.mean(), but got {aggregator!r:.80}."
+        )
+    return aggregator
+
+
+@leaf
+def _checked_weight(weight: tf.Tensor) -> tf.Tensor:
+    weight = tf.cast(tf.ensure_shape(weight, []), tf.float64)
+    message = "A weight is negative, infinite or NaN. Use 0 to leave a client out."
+    is_valid = (weight >= 0) & (weight < np.inf)
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=is_valid, data=[message])]):
+        return tf.identity(weight)

@@ -1,0 +1,95 @@
+"""The ready algorithms. Each is a `Process` with a short client update.
+
+Their `**parts` are the other arguments of `Process`: `loss`, `metrics`, `server_optimizer` and
+`aggregator`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from fedra.aggregators import ranges
+from fedra.aggregators.tensors import leaf
+from fedra.learning.model import Weights
+from fedra.learning.optimizers import LearningRate, sgd
+from fedra.learning.process import Process
+from fedra.learning.trainer import Trainer, Update, proximal
+
+
+def fed_avg(model: Any, *, client_optimizer: Any, **parts: Any) -> Process:
+    """Federated averaging (McMahan et al., 2017): clients train, and their changes are averaged.
+
+    With `adam`, `yogi` or `adagrad` as `server_optimizer`, it is FedOpt (Reddi et al., 2021).
+    """
+
+    def train(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
+        return trainer.train(weights, data, seed)
+
+    return Process(model, train, client_optimizer=client_optimizer, **parts)
+
+
+def fed_sgd(model: Any, *, server_optimizer: Any, **parts: Any) -> Process:
+    """Clients send the gradient over all their data, and the server takes one step."""
+
+    def descend(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
+        return trainer.descend(weights, data, seed)
+
+    return Process(model, descend, server_optimizer=server_optimizer, **parts)
+
+
+def fed_prox(model: Any, *, client_optimizer: Any, mu: float, **parts: Any) -> Process:
+    """FedProx (Li et al., 2020): `fed_avg`, with a pull of strength `mu` toward the server."""
+    ranges.NON_NEGATIVE.check("mu", mu)
+
+    def train(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
+        return trainer.train(weights, data, seed, penalty=proximal(weights, mu))
+
+    return Process(model, train, client_optimizer=client_optimizer, **parts)
+
+
+def scaffold(
+    model: Any, *, client_learning_rate: LearningRate, population: int, **parts: Any
+) -> Process:
+    """SCAFFOLD (Karimireddy et al., 2020, option II): control variates correct clients' drift.
+
+    Each of the `population` clients keeps an estimate of its own gradient, and the server keeps
+    their mean. The paper counts clients alike: for that, pass `aggregators.mean(weighted=False)`.
+    """
+    ranges.COUNT.check("population", population)
+
+    def zeros(weights: Weights) -> Any:
+        return tuple(map(np.zeros_like, weights.trainable))
+
+    @leaf
+    def revise(own: Any, shared: Any, change: Any, steps: tf.Tensor, rate: tf.Tensor) -> Any:
+        span = tf.cast(steps, tf.float64) * rate
+        # A client that did not move has learned nothing about its gradient.
+        shifts = [
+            tf.where(span > 0, -c - d / tf.cast(span, d.dtype), tf.zeros_like(d))
+            for c, d in zip(shared, change, strict=True)
+        ]
+        return tuple(map(tf.add, own, shifts)), tuple(shift / population for shift in shifts)
+
+    def train(trainer: Trainer, weights: Any, own: Any, data: Any, seed: Any) -> Update:
+        correction = trainer.shared - own
+
+        def tilt(trainable: Sequence[tf.Tensor]) -> tf.Tensor:
+            pairs = zip(trainable, correction, strict=True)
+            return tf.add_n([tf.cast(tf.reduce_sum(w * c), tf.float64) for w, c in pairs])
+
+        update = trainer.train(weights, data, seed, penalty=tilt)
+        own, shared_change = revise(
+            own, trainer.shared, update.change, update.totals.batches, trainer.learning_rate
+        )
+        return update.replace(state=own, shared_change=shared_change)
+
+    return Process(
+        model,
+        train,
+        client_optimizer=sgd(client_learning_rate),
+        client_state=zeros,
+        shared_state=zeros,
+        **parts,
+    )

@@ -1,0 +1,97 @@
+"""Federated evaluation: a model's metrics on the clients' data."""
+
+from typing import Any
+
+from fedra.aggregators.tensors import leaf
+from fedra.language.computation import Computation
+from fedra.language.decorators import federated_computation
+from fedra.language.operators import (
+    federated_broadcast,
+    federated_map,
+    federated_sum,
+    sequence_reduce,
+)
+from fedra.language.state import ClientState
+from fedra.learning import totals
+from fedra.learning.keras_model import to_model
+from fedra.learning.model import Model, Objective, Weights
+from fedra.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
+from fedra.types.inference import infer_type
+
+
+def fed_eval(model: Any, *, loss: Any = None, metrics: Any = None) -> "Evaluation":
+    """Evaluates weights on the clients' data. The arguments are those of `fed_avg`."""
+    return Evaluation(to_model(model, loss, metrics))
+
+
+class Evaluation:
+    """Takes weights as `Process.weights` gives them, as a state holds them, or as a `ClientState`.
+
+    With a `ClientState`, each client uses its own.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._computations: dict[tuple[Type, bool, bool], Computation] = {}
+
+    def __call__(self, weights: Any, data: Any) -> dict[str, Any]:
+        """The metrics over all the clients' examples together."""
+        objective, report = self._run(weights, data, per_client=False)
+        return totals.named(objective, report)
+
+    def per_client(self, weights: Any, data: Any) -> list[dict[str, Any]]:
+        """Each client's own metrics. A site must allow that with `--release per-client`."""
+        objective, reports = self._run(weights, data, per_client=True)
+        return [totals.named(objective, report) for report in reports]
+
+    def computation(
+        self, data: Any, *, personal: bool = False, per_client: bool = False
+    ) -> Computation:
+        """What a call on such data runs. With `personal`, each client has its own weights."""
+        key = self._model.batch_type(data), personal, per_client
+        if key not in self._computations:
+            self._computations[key] = _trace(self._model, *key)
+        return self._computations[key]
+
+    def _run(self, weights: Any, data: Any, per_client: bool) -> tuple[Objective, Any]:
+        batch = self._model.batch_type(data)
+        personal = isinstance(weights, ClientState)
+        computation = self.computation(_data_type(batch), personal=personal, per_client=per_client)
+        if not isinstance(weights, Weights | ClientState):
+            weights = self._model.adopt(weights)
+        return self._model.objective(batch), computation(weights, data)
+
+
+def _data_type(batch: Type) -> Type:
+    return FederatedType(SequenceType(batch), CLIENTS)
+
+
+def _trace(model: Model, batch: Type, personal: bool, per_client: bool) -> Computation:
+    objective = model.objective(batch)
+    placed = FederatedType(infer_type(model.initial_weights()), CLIENTS if personal else SERVER)
+
+    @leaf
+    def step(seen: totals.Totals, batch: Any, weights: Weights) -> totals.Totals:
+        return totals.after(seen, batch, objective.forward(weights, batch, seen.sums, None))
+
+    @leaf
+    def ledger_of(seen: totals.Totals) -> Any:
+        return totals.screened(seen, ())[1]
+
+    @leaf
+    def read(ledger: Any) -> Any:
+        return totals.read(objective, ledger)
+
+    def score(weights: Any, data: Any) -> Any:
+        zero = totals.zero(objective)
+        return ledger_of(sequence_reduce(data, zero, lambda seen, x: step(seen, x, weights)))
+
+    @federated_computation(placed, _data_type(batch))
+    def evaluate(weights: Any, data: Any) -> Any:
+        """The loss and metrics of the weights on the clients' data."""
+        ledgers = federated_map(
+            score, (weights if personal else federated_broadcast(weights), data)
+        )
+        return federated_map(read, ledgers if per_client else federated_sum(ledgers))
+
+    return evaluate

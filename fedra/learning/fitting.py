@@ -1,0 +1,158 @@
+"""The training loop."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from fedra.aggregators import ranges
+from fedra.data.viewable import Viewable
+from fedra.errors import TypeCheckError
+from fedra.learning.checkpoints import Checkpoints
+from fedra.learning.history import VALIDATION, CsvLog, FilePath, History
+from fedra.learning.process import Process, State
+from fedra.learning.progress import showing
+
+Callback = Callable[[State, Mapping[str, Any]], Mapping[str, Any] | None]
+
+_VALIDATION_BATCH_SIZE = 256
+
+
+def fit(
+    process: Process,
+    data: Viewable,
+    *,
+    rounds: int,
+    batch_size: int,
+    clients_per_round: int | None = None,
+    local_epochs: int = 1,
+    shuffle: bool = True,
+    seed: int = 0,
+    state: State | None = None,
+    validation_data: Viewable | None = None,
+    validate_every: int = 1,
+    callbacks: Iterable[Callback] = (),
+    csv: FilePath | None = None,
+    checkpoint_dir: FilePath | None = None,
+    checkpoint_every: int = 1,
+    keep_checkpoints: int = 3,
+    progress: bool = True,
+) -> History:
+    """Trains until `rounds` rounds are done, counting those of `state` or of a checkpoint.
+
+    Args:
+        process: The algorithm.
+        data: `ClientData` or held data, not batched.
+        clients_per_round: How many clients to draw for each round. By default, all take part.
+        local_epochs: How many times a client goes over its rows in a round.
+        shuffle: Whether it does so in a new order each time.
+        seed: With the round and the clients' ids, it settles cohorts, shuffles and dropout.
+        state: Where to start, if there is no checkpoint. By default, `process.initialize()`.
+        validation_data: Data to evaluate on, every `validate_every` rounds and after the last.
+        callbacks: Each is called as `callback(state, metrics)` after each round. It may return
+            more metrics to record, or raise `StopIteration` to make this round the last.
+        csv: A file that gets a row of metrics after each round.
+        checkpoint_dir: A folder to resume from, and to save to: every `checkpoint_every` rounds,
+            and when the loop ends for any reason, including Ctrl-C.
+        keep_checkpoints: How many of the newest to keep.
+        progress: Whether to show progress on standard error.
+    """
+    ranges.INDEX.check("rounds", rounds)
+    ranges.COUNT.check("validate_every", validate_every)
+    ranges.COUNT.check("checkpoint_every", checkpoint_every)
+    ranges.COUNT.check("keep_checkpoints", keep_checkpoints)
+    if clients_per_round is not None:
+        ranges.COUNT.check("clients_per_round", clients_per_round)
+        if process.aggregator.sampling is not None:
+            raise ValueError(
+                "A private aggregator draws its own cohorts, at its sampling_rate. "
+                "Leave out clients_per_round."
+            )
+    callbacks = list(callbacks)
+    batched = _unbatched(data, "data").batch(batch_size)
+    if validation_data is not None:
+        size = max(batch_size, _VALIDATION_BATCH_SIZE)
+        validation_data = _unbatched(validation_data, "validation_data").batch(size)
+
+    def cohort(done: int) -> Viewable:
+        view = data.repeat(local_epochs)
+        if clients_per_round is not None:
+            view = view.sample(clients_per_round, seed=(seed, done, 0))
+        return (view.shuffle((seed, done, 1)) if shuffle else view).batch(batch_size)
+
+    def advance(history: History) -> tuple[History, bool]:
+        state, metrics = process.next(history.state, cohort(history.state.round), seed=seed)
+        row = {"round": state.round, **_plain(metrics)}
+        is_last = state.round == rounds
+        if validation_data is not None and (is_last or state.round % validate_every == 0):
+            scores = _plain(process.evaluate(state, validation_data))
+            row |= {VALIDATION + name: value for name, value in scores.items()}
+        is_last |= _call_back(callbacks, state, row)
+        return History(state, (*history.rows, row)), is_last
+
+    first = process.initialize(batched)
+    checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, keep_checkpoints)
+    history = (checkpoints and checkpoints.restore(first)) or History(state or first)
+    log = None if csv is None else CsvLog(csv, history)
+    is_over = history.state.round >= rounds
+    with showing(history.state.round, rounds) if progress else contextlib.nullcontext() as show:
+        try:
+            while not is_over:
+                history, is_over = advance(history)
+                if checkpoints and history.state.round % checkpoint_every == 0:
+                    checkpoints.save(history)
+                if log:
+                    log.add_last_row(history)
+                if show:
+                    show(history.rows[-1])
+        except BaseException as error:
+            if checkpoints and history.rows:
+                error.add_note(_rescue(checkpoints, history))
+            raise
+    if checkpoints and history.rows:
+        checkpoints.save(history)
+    return history
+
+
+def _unbatched(data: Any, name: str) -> Viewable:
+    if not isinstance(data, Viewable):
+        raise TypeCheckError(
+            f"The {name} is a {type(data).__name__}. Pass fd.ClientData(clients) or fd.held(name)."
+        )
+    if data._view.arrangement.batch_size is not None:
+        raise TypeCheckError(f"fit() batches the {name} itself. Leave out .batch().")
+    return data
+
+
+def _call_back(callbacks: Iterable[Callback], state: State, row: dict[str, Any]) -> bool:
+    """Adds what the callbacks return to the row, and says whether one asked to stop."""
+    stops = False
+    for callback in callbacks:
+        try:
+            extra = callback(state, dict(row))
+        except StopIteration:
+            stops = True
+            continue
+        if isinstance(extra, Mapping):
+            if taken := extra.keys() & row.keys():
+                raise ValueError(f"A callback returns {min(taken)!r}, which is in use. Rename it.")
+            row |= _plain(extra)
+    return stops
+
+
+def _plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    """Numbers, text and lists, which come back from a checkpoint as they went in."""
+    arrays = {str(name): np.asarray(value) for name, value in metrics.items()}
+    if wrong := [name for name, array in arrays.items() if array.dtype.kind not in "biufU"]:
+        raise TypeError(f"The metric {wrong[0]!r} must be a number, text or an array.")
+    return {name: array.tolist() for name, array in arrays.items()}
+
+
+def _rescue(checkpoints: Checkpoints, history: History) -> str:
+    """Saves what an interrupted run has done, without hiding why it ended."""
+    try:
+        checkpoints.save(history)
+    except Exception as error:
+        return f"Round {history.state.round} could not be saved: {error}"
+    return f"Round {history.state.round} is saved. Call fit() again to resume."

@@ -1,0 +1,126 @@
+"""What the algorithms need from a model, whichever way it was written."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from fedra.errors import TypeCheckError
+from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, to_type
+from fedra.types.relations import map_tensors, tensors_of
+
+
+class Weights(NamedTuple):
+    """A model's tensors. The non-trainable ones are frozen, or are statistics that move."""
+
+    trainable: tuple[Any, ...]
+    non_trainable: tuple[Any, ...]
+
+
+class Forward(NamedTuple):
+    """A batch's mean loss, and the new values of the moving weights and the metrics' sums."""
+
+    loss: tf.Tensor
+    moving: tuple[tf.Tensor, ...]
+    sums: tuple[tf.Tensor, ...]
+
+
+class Objective(abc.ABC):
+    """A model, fitted to one type of batch. Its methods are pure TensorFlow code.
+
+    Attributes:
+        moving: The positions of the non-trainable weights that training changes.
+        zero_sums: What the metrics accumulate, before any batch. Clients' sums are added up.
+        metric_names: The names for what `results` gives.
+    """
+
+    moving: tuple[int, ...] = ()
+    zero_sums: tuple[np.ndarray, ...]
+    metric_names: tuple[str, ...]
+
+    @abc.abstractmethod
+    def forward(
+        self, weights: Weights, batch: Any, sums: Sequence[tf.Tensor], seed: tf.Tensor | None
+    ) -> Forward:
+        """Runs a batch: in training mode with a seed, and in inference mode without one."""
+
+    @abc.abstractmethod
+    def results(self, sums: Sequence[tf.Tensor], examples: tf.Tensor) -> tuple[tf.Tensor, ...]: ...
+
+    def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+        """Projects weights back to where they are allowed, after a step."""
+        return tuple(trainable)
+
+    def moving_in(self, weights: Any) -> tuple[Any, ...]:
+        return tuple(weights.non_trainable[index] for index in self.moving)
+
+    def with_moving(self, non_trainable: Sequence[Any], moving: Sequence[Any]) -> tuple[Any, ...]:
+        replaced = dict(zip(self.moving, moving, strict=True))
+        return tuple(replaced.get(index, weight) for index, weight in enumerate(non_trainable))
+
+
+class Model(abc.ABC):
+    """Weights, a loss and metrics. `from_keras` and `from_function` make one."""
+
+    def __init__(self) -> None:
+        self._objectives: dict[Type, Objective] = {}
+
+    @abc.abstractmethod
+    def initial_weights(self) -> Weights: ...
+
+    @abc.abstractmethod
+    def export(self, weights: Weights) -> Any:
+        """The weights in the form in which the model's author knows them."""
+
+    @abc.abstractmethod
+    def adopt(self, exported: Any) -> Weights:
+        """Undoes `export`."""
+
+    @property
+    @abc.abstractmethod
+    def precision(self) -> np.dtype:
+        """The dtype in which the model takes floating data."""
+
+    @abc.abstractmethod
+    def _fit_to(self, batch: Type) -> Objective: ...
+
+    def objective(self, batch: Type) -> Objective:
+        if batch not in self._objectives:
+            with tf.init_scope():
+                self._objectives[batch] = self._fit_to(batch)
+        return self._objectives[batch]
+
+    def batch_type(self, data: Any) -> Type:
+        """The type to declare for the batches of `data`, which is client data or its type."""
+        if not isinstance(data, Type | str) and not hasattr(type(data), "type_signature"):
+            raise TypeCheckError(
+                f"The data is a {type(data).__name__}. "
+                "Pass fd.ClientData(clients).batch(size), or fd.held(name).batch(size)."
+            )
+        type_ = to_type(data) if isinstance(data, Type | str) else data.type_signature
+        if not (isinstance(type_, FederatedType) and isinstance(type_.member, SequenceType)):
+            raise TypeCheckError(
+                f"The data should be batches at each client, but is {type_}. Call .batch(size)."
+            )
+        return map_tensors(
+            lambda t: TensorType(self.precision, t.shape) if t.dtype.kind == "f" else t,
+            type_.member.element,
+        )
+
+
+def precision_of(dtypes: Sequence[Any]) -> np.dtype:
+    return np.dtype(np.float64 if any(dtype == "float64" for dtype in dtypes) else np.float32)
+
+
+def example_of(batch: Type) -> Any:
+    """A batch of zeros, on which to try a model."""
+    zeros = (
+        tf.zeros(
+            [2 if size is None else size for size in type_.shape or ()],
+            tf.as_dtype(type_.dtype if type_.dtype.kind not in "OSUT" else object),
+        )
+        for type_ in tensors_of(batch)
+    )
+    return containers.nest(batch, zeros, containers.build_for_leaf)

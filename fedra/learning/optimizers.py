@@ -1,0 +1,201 @@
+"""Optimizers as pure functions, for the clients or the server."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import attrs
+import keras
+import tensorflow as tf
+
+from fedra.aggregators import ranges
+
+Tensors = Sequence[tf.Tensor]
+LearningRate = float | Callable[[int], Any]
+
+
+def _valid_rate(_: object, attribute: Any, value: Any) -> None:
+    if not callable(value):
+        ranges.NON_NEGATIVE.check(attribute.name, value)
+
+
+@attrs.frozen
+class Optimizer(abc.ABC):
+    """Steps one tensor at a time. To write your own, define `step`, and `slots` if it has state.
+
+    Attributes:
+        learning_rate: A number, or a function of the number of rounds done, such as a Keras
+            schedule. It is an argument of the round, so a change needs no new computation.
+    """
+
+    learning_rate: LearningRate = attrs.field(validator=_valid_rate)
+
+    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The first state that goes with one tensor."""
+        return ()
+
+    @abc.abstractmethod
+    def step(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        """The next weight and slots. `count` is this step's number, from 1."""
+
+    def rate_at(self, rounds_done: int) -> float:
+        if not callable(self.learning_rate):
+            return float(self.learning_rate)
+        rate = float(self.learning_rate(rounds_done))
+        return ranges.NON_NEGATIVE.check(f"The learning rate after {rounds_done} rounds", rate)
+
+    def apply(
+        self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
+    ) -> tuple[tuple[tf.Tensor, ...], tuple[Any, ...]]:
+        """Steps all the tensors."""
+        scalars = {
+            dtype: (tf.cast(rate, dtype), tf.cast(count, dtype))
+            for dtype in dict.fromkeys(weight.dtype for weight in weights)
+        }
+        stepped = [
+            self.step(weight, gradient, own, *scalars[weight.dtype])
+            for weight, gradient, own in zip(weights, gradients, slots, strict=True)
+        ]
+        return tuple(weight for weight, _ in stepped), tuple(tuple(own) for _, own in stepped)
+
+
+def sgd(
+    learning_rate: LearningRate,
+    *,
+    momentum: float = 0.0,
+    nesterov: bool = False,
+    weight_decay: float = 0.0,
+) -> Optimizer:
+    """Gradient descent. `weight_decay * weight` is added to the gradient, ahead of the momentum."""
+    return Sgd(learning_rate, momentum, nesterov, weight_decay)
+
+
+def adam(
+    learning_rate: LearningRate = 0.001,
+    *,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-7,
+) -> Optimizer:
+    """Adam (Kingma and Ba, 2015), as Keras computes it. At the server, it makes FedAdam."""
+    return Adam(learning_rate, beta_1, beta_2, epsilon)
+
+
+def yogi(
+    learning_rate: LearningRate = 0.01,
+    *,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-3,
+) -> Optimizer:
+    """Yogi (Zaheer et al., 2018): Adam with a second moment that changes additively."""
+    return Yogi(learning_rate, beta_1, beta_2, epsilon)
+
+
+def adagrad(
+    learning_rate: LearningRate = 0.01,
+    *,
+    initial_accumulator_value: float = 0.1,
+    epsilon: float = 1e-7,
+) -> Optimizer:
+    """Adagrad (Duchi et al., 2011), as Keras computes it."""
+    return Adagrad(learning_rate, initial_accumulator_value, epsilon)
+
+
+@attrs.frozen
+class Sgd(Optimizer):
+    momentum: float = attrs.field(validator=ranges.FRACTION)
+    nesterov: bool
+    weight_decay: float = attrs.field(validator=ranges.NON_NEGATIVE)
+
+    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return (tf.zeros_like(weight),) if self.momentum else ()
+
+    def step(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        if self.weight_decay:
+            gradient += self.weight_decay * weight
+        if not self.momentum:
+            return weight - rate * gradient, ()
+        velocity = self.momentum * slots[0] + gradient
+        direction = gradient + self.momentum * velocity if self.nesterov else velocity
+        return weight - rate * direction, (velocity,)
+
+
+@attrs.frozen
+class Adam(Optimizer):
+    beta_1: float = attrs.field(validator=ranges.FRACTION)
+    beta_2: float = attrs.field(validator=ranges.FRACTION)
+    epsilon: float = attrs.field(validator=ranges.POSITIVE)
+
+    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return tf.zeros_like(weight), tf.zeros_like(weight)
+
+    def step(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        first, second = slots
+        first += (1 - self.beta_1) * (gradient - first)
+        second += (1 - self.beta_2) * self._pull(second, tf.square(gradient))
+        unbiased = rate * tf.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
+        return weight - unbiased * first / (tf.sqrt(second) + self.epsilon), (first, second)
+
+    def _pull(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
+        return square - second
+
+
+class Yogi(Adam):
+    def _pull(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
+        return tf.sign(square - second) * square
+
+
+@attrs.frozen
+class Adagrad(Optimizer):
+    initial_accumulator_value: float = attrs.field(validator=ranges.NON_NEGATIVE)
+    epsilon: float = attrs.field(validator=ranges.POSITIVE)
+
+    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return (tf.zeros_like(weight) + self.initial_accumulator_value,)
+
+    def step(
+        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        squares = slots[0] + tf.square(gradient)
+        return weight - rate * gradient / tf.sqrt(squares + self.epsilon), (squares,)
+
+
+_KERAS_EQUIVALENTS: dict[type, tuple[Callable[..., Optimizer], tuple[str, ...]]] = {
+    keras.optimizers.SGD: (sgd, ("momentum", "nesterov")),
+    keras.optimizers.Adam: (adam, ("beta_1", "beta_2", "epsilon")),
+    keras.optimizers.Adagrad: (adagrad, ("initial_accumulator_value", "epsilon")),
+}
+
+
+def to_optimizer(optimizer: Any) -> Optimizer:
+    """Takes a Keras optimizer too, if one of these computes the very same steps."""
+    if isinstance(optimizer, Optimizer):
+        return optimizer
+    if type(optimizer) not in _KERAS_EQUIVALENTS:
+        raise TypeError(
+            f"Cannot use {optimizer!r:.80} as an optimizer. Pass fd.learning.sgd(...), adam(...), "
+            "yogi(...) or adagrad(...), or subclass fd.learning.Optimizer."
+        )
+    make, names = _KERAS_EQUIVALENTS[type(optimizer)]
+    config, defaults = optimizer.get_config(), type(optimizer)().get_config()
+    if isinstance(config["learning_rate"], dict):
+        raise TypeError(
+            "A Keras optimizer's schedule counts steps, but schedules here count rounds. "
+            f"Pass fd.learning.{make.__name__}(schedule) instead."
+        )
+    understood = {"name", "learning_rate", *names}
+    if others := [
+        key for key in defaults if key not in understood and config[key] != defaults[key]
+    ]:
+        raise TypeError(
+            f"Keras's {others[0]} has no equal here. Pass fd.learning.{make.__name__}(...) "
+            "instead, or subclass fd.learning.Optimizer."
+        )
+    return make(config["learning_rate"], **{name: config[name] for name in names})

@@ -1,0 +1,202 @@
+"""A learning process: an algorithm's parts, and the calls that train and evaluate with them."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from fedra.aggregators import Aggregator, tensors
+from fedra.aggregators.basic import inner_or_mean
+from fedra.data.client_data import ClientData
+from fedra.data.followers import client_seeds
+from fedra.errors import DataError, TypeCheckError
+from fedra.language.computation import Computation
+from fedra.language.state import ClientState
+from fedra.language.storage import save
+from fedra.learning import totals
+from fedra.learning.evaluation import Evaluation
+from fedra.learning.keras_model import to_model
+from fedra.learning.model import Weights
+from fedra.learning.optimizers import sgd, to_optimizer
+from fedra.learning.rounds import ClientUpdate, Round, Server
+from fedra.types import Type
+from fedra.types.inference import infer_type
+
+
+@attrs.frozen(eq=False, repr=False)
+class State:
+    """Where training stands. A round gives a new one, and leaves the old one as it was.
+
+    Attributes:
+        round: How many rounds are done.
+        weights: The `trainable` and the `non_trainable` weights.
+        optimizer: The server optimizer's state.
+        aggregator: The aggregator's state.
+        shared: What the algorithm shares with the clients beside the weights.
+        clients: The clients' own states, if the algorithm has them.
+    """
+
+    round: int
+    weights: Weights
+    optimizer: Any
+    aggregator: Any
+    shared: Any
+    clients: ClientState | None
+
+    @property
+    def _server(self) -> Server:
+        return Server(self.weights, self.optimizer, self.aggregator, self.shared)
+
+    def __repr__(self) -> str:
+        return f"<State after {self.round} rounds>"
+
+
+class Process:
+    """A federated training algorithm, made of parts. Its calls use the current runtime.
+
+    Args:
+        model: A Keras model, or what `from_keras` or `from_function` gives.
+        client_update: `(trainer, weights, state, data, seed) -> Update`. It is traced once, like a
+            federated computation without placements, and runs at each client.
+        loss: For a Keras model, as for its `compile`.
+        metrics: For a Keras model, as for its `compile`.
+        client_optimizer: What `trainer.train` steps with.
+        server_optimizer: Takes minus the aggregated change for its gradient. By default, `sgd(1)`.
+        aggregator: Combines the changes, with example counts for weights. By default, the mean.
+        client_state: Gives a client's first state from the first weights.
+        shared_state: Gives, from the first weights, a value that the server sends to the clients
+            as `trainer.shared`, and to which it adds their `shared_change`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        client_update: ClientUpdate,
+        *,
+        loss: Any = None,
+        metrics: Any = None,
+        client_optimizer: Any = None,
+        server_optimizer: Any = None,
+        aggregator: Aggregator | None = None,
+        client_state: Callable[[Weights], Any] | None = None,
+        shared_state: Callable[[Weights], Any] | None = None,
+    ) -> None:
+        self._model = to_model(model, loss, metrics)
+        self._client_update = client_update
+        self._client_optimizer = (
+            None if client_optimizer is None else to_optimizer(client_optimizer)
+        )
+        self._server_optimizer = to_optimizer(
+            sgd(1.0) if server_optimizer is None else server_optimizer
+        )
+        self._client_state, self._shared_state = client_state, shared_state
+        self._rounds: dict[Type, Computation] = {}
+        self.aggregator = inner_or_mean(aggregator)
+        self.evaluation = Evaluation(self._model)
+
+    def initialize(self, data: Any = None) -> State:
+        """The state before any round, with the model's present weights.
+
+        A Keras model that has no weights yet needs batched `data`, to be built for its type.
+        """
+        if data is not None:
+            self._model.objective(self._model.batch_type(data))
+        weights = self._model.initial_weights()
+        if not weights.trainable:
+            raise ValueError("The model has no trainable weights. Unfreeze a layer.")
+        slots = tuple(self._server_optimizer.slots(tf.constant(w)) for w in weights.trainable)
+        return State(
+            round=0,
+            weights=weights,
+            optimizer={"count": np.int64(0), "slots": tensors.map_tensors(np.array, slots)},
+            aggregator=self.aggregator.initialize(),
+            shared=self._shared_state(weights) if self._shared_state else (),
+            clients=ClientState(self._client_state(weights)) if self._client_state else None,
+        )
+
+    def next(self, state: State, data: Any, *, seed: int = 0) -> tuple[State, dict[str, Any]]:
+        """Runs a round on batched data, and gives the next state and the round's metrics.
+
+        Each client's random draws follow from `seed`, the round and its id. With a private
+        aggregator, pass the whole population: the round draws its own cohort.
+        """
+        _require_state(state)
+        batch, optimizer = self._model.batch_type(data), self._client_optimizer
+        change = infer_type(state.weights.trainable)
+        result = self._round(batch)(
+            state._server,
+            self._cohort(data, state.round),
+            client_seeds((seed, state.round)),
+            () if state.clients is None else state.clients.updated_by("states"),
+            {
+                "client_rate": optimizer.rate_at(state.round) if optimizer else 0.0,
+                "server_rate": self._server_optimizer.rate_at(state.round),
+                "entropy": self.aggregator.entropy(state.aggregator, change),
+            },
+        )
+        clients = None if state.clients is None else result["states"]
+        following = State(state.round + 1, **result["server"]._asdict(), clients=clients)
+        others = {"skipped": result["skipped"], **result["measurements"]}
+        if (epsilon := self.aggregator.epsilon(following.aggregator)) is not None:
+            others["epsilon"] = epsilon
+        return following, totals.named(self._model.objective(batch), result["report"], **others)
+
+    def evaluate(self, state: State, data: Any) -> dict[str, Any]:
+        """The metrics of the state's weights, over all the examples of batched data."""
+        _require_state(state)
+        return self.evaluation(state.weights, data)
+
+    def weights(self, state: State) -> Any:
+        """A copy of the weights: for Keras, as `model.set_weights` takes them."""
+        _require_state(state)
+        return self._model.export(state.weights)
+
+    def computation(self, data: Any) -> Computation:
+        """What `next` runs on such data, or on data of such a type. It holds no weights."""
+        return self._round(self._model.batch_type(data))
+
+    def save(self, folder: str | os.PathLike[str], data: Any) -> list[Path]:
+        """Saves what `next` and `evaluate` run on such data, for a site to approve."""
+        computations = [self.computation(data), self.evaluation.computation(data)]
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        paths = [Path(folder, f"{computation.__name__}.fedra") for computation in computations]
+        for computation, path in zip(computations, paths, strict=True):
+            save(computation, path)
+        return paths
+
+    def _round(self, batch: Type) -> Computation:
+        if batch not in self._rounds:
+            parts = Round(
+                self._model.objective(batch),
+                self._client_update,
+                self._client_optimizer,
+                self._server_optimizer,
+                self.aggregator,
+            )
+            first = self.initialize()
+            own = infer_type(self._client_state(first.weights)) if self._client_state else None
+            self._rounds[batch] = parts.trace(infer_type(first._server), batch, own)
+        return self._rounds[batch]
+
+    def _cohort(self, data: Any, rounds_done: int) -> Any:
+        if (sampling := self.aggregator.sampling) is None:
+            return data
+        if isinstance(data, ClientData) and len(data) != sampling.population:
+            raise DataError(
+                f"A private round draws its own cohort from all {sampling.population} clients, "
+                f"but got {len(data)}. Pass the data unsampled, or correct population=."
+            )
+        seed = None if sampling.seed is None else (sampling.seed, rounds_done)
+        return data.sample(rate=sampling.rate, seed=seed)
+
+
+def _require_state(state: Any) -> None:
+    if not isinstance(state, State):
+        raise TypeCheckError(
+            f"Expected a state, but got a {type(state).__name__}. Start from process.initialize(), "
+            "and go on with `state, metrics = process.next(state, data)`."
+        )

@@ -1,0 +1,51 @@
+"""Shows how a run goes: as a live bar on a terminal or in a notebook, and as lines in a log."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+
+from fedra.learning.history import VALIDATION, Row, headline
+
+
+@contextlib.contextmanager
+def showing(done: int, rounds: int) -> Iterator[Callable[[Row], None]]:
+    """Gives a function to call with each round's metrics."""
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+    if not (console.is_terminal or console.is_jupyter):
+        yield lambda row: console.print(
+            f"Round {row['round']}/{rounds}: {_summary(row, row)}", soft_wrap=True
+        )
+        return
+    latest: dict[str, object] = {}
+    with progress.Progress(
+        "Round",
+        progress.MofNCompleteColumn(),
+        progress.BarColumn(bar_width=20),
+        progress.TimeRemainingColumn(elapsed_when_finished=True),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task("", total=rounds, completed=done)
+
+        def show(row: Row) -> None:
+            latest.update(row)  # The last evaluation stays in sight.
+            bar.update(task, completed=row["round"], description=_summary(row, latest))
+
+        yield show
+
+
+def _summary(row: Row, values: Row) -> str:
+    names = [prefix + name for prefix in ("", VALIDATION) for name in headline(row)]
+    parts = [f"{_printable(name)} {values[name]:.4g}" for name in names if name in values]
+    if row["non_finite_clients"]:
+        parts.append(f"{row['non_finite_clients']} non-finite clients left out")
+    if row["skipped"]:
+        parts.append("skipped")
+    return ", ".join(parts)
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)

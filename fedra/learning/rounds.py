@@ -1,0 +1,173 @@
+"""One round of training, as a federated computation."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import attrs
+import tensorflow as tf
+
+from fedra.aggregators import Aggregator, Inputs, mean, tensors
+from fedra.aggregators.basic import weighted_sum
+from fedra.aggregators.tensors import leaf
+from fedra.errors import TypeCheckError
+from fedra.language.computation import Computation
+from fedra.language.decorators import federated_computation
+from fedra.language.operators import federated_broadcast, federated_map, federated_sum
+from fedra.learning import totals
+from fedra.learning.model import Objective, Weights
+from fedra.learning.optimizers import Optimizer
+from fedra.learning.trainer import Trainer, Update
+from fedra.types import CLIENTS, SERVER, FederatedType, SequenceType, StructType, Type, to_type
+from fedra.types.inference import infer_type
+
+ClientUpdate = Callable[[Trainer, Any, Any, Any, Any], Update]
+
+_SETTINGS = to_type("<client_rate=float64,server_rate=float64,entropy=uint64[?]>@SERVER")
+
+
+class Server(NamedTuple):
+    """All that the server carries from one round to the next."""
+
+    weights: Weights
+    optimizer: Any
+    aggregator: Any
+    shared: Any
+
+
+@attrs.frozen
+class Round:
+    """The parts of an algorithm, fitted to one type of batch."""
+
+    objective: Objective
+    client_update: ClientUpdate
+    client_optimizer: Optimizer | None
+    server_optimizer: Optimizer
+    aggregator: Aggregator
+
+    def trace(self, server: Type, batch: Type, client_state: Type | None) -> Computation:
+        if self._is_private and self.objective.moving:
+            raise ValueError(
+                "The model has moving statistics, which would reach the server without noise. "
+                "Replace BatchNormalization by GroupNormalization, or freeze it."
+            )
+        states = FederatedType(client_state or StructType([]), CLIENTS, client_state is None)
+
+        @federated_computation(
+            FederatedType(server, SERVER),
+            FederatedType(SequenceType(batch), CLIENTS),
+            "{int64[2]}@CLIENTS",
+            states,
+            _SETTINGS,
+        )
+        def train_round(server: Any, data: Any, seeds: Any, states: Any, settings: Any) -> Any:
+            """Trains at the clients, aggregates their changes, and steps the server's weights."""
+            sent = federated_broadcast((server.weights, server.shared, settings.client_rate))
+            local = federated_map(self._at_client, (sent, states, data, seeds))
+            change = self.aggregator.aggregate(
+                server.aggregator, Inputs(local.change, local.weight, seeds, settings.entropy)
+            )
+            received = {
+                "change": change.result,
+                "aggregator": change.state,
+                "moving": mean().aggregate((), Inputs(local.moving, local.weight)).result,
+                "shared": weighted_sum(local.shared_change, local.counts),
+                "ledger": federated_sum(local.ledger),
+            }
+            server, report, skipped = federated_map(
+                leaf(self._at_server), (server, received, settings.server_rate)
+            )
+            return {
+                "server": server,
+                "states": () if client_state is None else local.state,
+                "report": report,
+                "skipped": skipped,
+                "measurements": dict(change.measurements),
+            }
+
+        return train_round
+
+    @property
+    def _is_private(self) -> bool:
+        return self.aggregator.sampling is not None
+
+    def _at_client(self, sent: Any, state: Any, data: Any, seed: Any) -> Any:
+        weights, shared, rate = sent
+        trainer = Trainer(self.objective, self.client_optimizer, rate, shared)
+        update = self.client_update(trainer, weights, state, data, seed)
+        if not isinstance(update, Update):
+            raise TypeCheckError(
+                "A client update must return what trainer.train(...) gives, "
+                f"changed with .replace(...) if need be, but returns {update!r:.80}."
+            )
+        if self._is_private and update.shared_change is not None:
+            raise TypeCheckError(
+                "The changes to the shared state would reach the server without noise. "
+                "Use a private aggregator with an algorithm that has no shared state."
+            )
+        following = state if update.state is None else update.state
+        _require_like(state, following, "state", "client_state")
+        _require_like(weights.trainable, update.change, "change", "the trainable weights")
+        shared_change = () if update.shared_change is None else update.shared_change
+        if update.shared_change is not None:
+            _require_like(shared, shared_change, "shared_change", "shared_state")
+        moving = self.objective.moving_in(update.weights)
+        return _screen(update.change, moving, shared_change, update.totals, following, state)
+
+    def _at_server(self, server: Server, received: Any, rate: tf.Tensor) -> Any:
+        objective, weights, count = self.objective, server.weights, server.optimizer["count"] + 1
+        report = totals.read(objective, received["ledger"])
+        gradients = [-change for change in received["change"]]
+        trainable, slots = self.server_optimizer.apply(
+            weights.trainable, gradients, server.optimizer["slots"], rate, count
+        )
+        shared = server.shared
+        if changes := tensors.flatten(received["shared"]):
+            shared = tensors.pack_like(shared, map(tf.add, tensors.flatten(shared), changes))
+        old_moving = objective.moving_in(weights)
+        stepped = (
+            objective.constrained(trainable),
+            tuple(map(_cast_like, received["moving"], old_moving)),
+            {"count": count, "slots": slots},
+            shared,
+        )
+        # A private round must not show whether anyone took part.
+        stands = tensors.is_finite(stepped) & ((report["clients"] > 0) | self._is_private)
+        trainable, moving, optimizer, shared = _chosen(
+            stands, stepped, (weights.trainable, old_moving, server.optimizer, server.shared)
+        )
+        weights = Weights(trainable, objective.with_moving(weights.non_trainable, moving))
+        return Server(weights, optimizer, received["aggregator"], shared), report, ~stands
+
+
+@leaf
+def _screen(
+    change: Any, moving: Any, shared_change: Any, seen: totals.Totals, state: Any, old_state: Any
+) -> dict[str, Any]:
+    """Gives weight 0 to a client that is empty or not finite, and leaves its state as it was."""
+    counts, ledger = totals.screened(seen, (change, moving, shared_change, state))
+    return {
+        "change": tuple(tensors.flatten(change)),
+        "moving": tuple(x if x.dtype.is_floating else tf.cast(x, tf.float64) for x in moving),
+        "shared_change": shared_change,
+        "counts": ledger[0],
+        "weight": ledger[2],
+        "ledger": ledger,
+        "state": _chosen(counts, state, old_state),
+    }
+
+
+def _chosen(condition: tf.Tensor, new: Any, old: Any) -> Any:
+    pairs = zip(tensors.flatten(new), tensors.flatten(old), strict=True)
+    return tensors.pack_like(old, [tf.where(condition, x, y) for x, y in pairs])
+
+
+def _cast_like(mean: tf.Tensor, model: tf.Tensor) -> tf.Tensor:
+    return mean if model.dtype.is_floating else tf.cast(tf.round(mean), model.dtype)
+
+
+def _require_like(model: Any, value: Any, field: str, origin: str) -> None:
+    expected, actual = model.type_signature, infer_type(value, f"The update's {field}")
+    if not expected.is_assignable_from(actual):
+        raise TypeCheckError(
+            f"The update's {field} should be {expected}, like {origin}, but is {actual}."
+        )

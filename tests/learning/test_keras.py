@@ -1,0 +1,238 @@
+"""Keras models of every kind, against what Keras alone gives."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from keras import layers
+from numpy.testing import assert_allclose, assert_array_equal
+
+import fedra as fd
+from fedra import learning
+from tests.support.workers import run_python
+
+ROWS = 12
+RANDOM = np.random.default_rng(0)
+X, LABELS = RANDOM.normal(size=(ROWS, 4)), np.arange(ROWS) % 3
+TOKENS, TARGETS = RANDOM.integers(0, 7, (ROWS, 5)), RANDOM.normal(size=(ROWS, 1))
+CLASSES = "sparse_categorical_crossentropy"
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.hidden, self.head = layers.Dense(5, "tanh"), layers.Dense(3, "softmax")
+
+    def call(self, x):
+        hidden = self.hidden(x)
+        self.add_loss(0.1 * keras.ops.mean(hidden**2))
+        return self.head(hidden)
+
+
+class Autoencoder(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(4)
+
+    def call(self, x):
+        return self.dense(x)
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        return keras.ops.mean((x - y_pred) ** 2)
+
+
+def sequential():
+    model = keras.Sequential(
+        [
+            layers.Dense(5, kernel_regularizer="l2", activity_regularizer="l1"),
+            layers.BatchNormalization(),
+            layers.Dense(3, "softmax", kernel_constraint=keras.constraints.MaxNorm(0.5)),
+        ]
+    )
+    return model, (X, LABELS), {"loss": CLASSES, "metrics": ["accuracy"]}
+
+
+def functional():
+    numbers, tokens = keras.Input((4,), name="numbers"), keras.Input((5,), name="tokens")
+    text = layers.GRU(3)(layers.Embedding(7, 2, mask_zero=True)(tokens))
+    joined = layers.concatenate([numbers, text])
+    outputs = [
+        layers.Dense(3, "softmax", name="kind")(joined),
+        layers.Dense(1, name="size")(joined),
+    ]
+    settings = {
+        "loss": {"kind": CLASSES, "size": "mse"},
+        "loss_weights": {"kind": 1.0, "size": 0.3},
+        "metrics": {"kind": ["accuracy"], "size": ["mae"]},
+    }
+    model = keras.Model({"numbers": numbers, "tokens": tokens}, outputs)
+    return model, ({"tokens": TOKENS, "numbers": X}, (LABELS, TARGETS)), settings
+
+
+def subclassed():
+    rows = (X, LABELS, np.linspace(0, 2, ROWS))
+    return Subclassed(), rows, {"loss": CLASSES, "weighted_metrics": ["accuracy"]}
+
+
+def autoencoder():
+    return Autoencoder(), X, {}
+
+
+@pytest.mark.parametrize("build", [sequential, functional, subclassed, autoencoder])
+def test_one_full_batch_step_is_that_of_keras(build):
+    model, rows, settings = build()
+    data = fd.ClientData([rows]).batch(ROWS)
+    process = learning.fed_avg(
+        learning.from_keras(model, **settings), client_optimizer=learning.sgd(0.5)
+    )
+    state = process.initialize(data)
+    before = model.get_weights()
+    state, metrics = process.next(state, data)
+    np.testing.assert_equal(model.get_weights(), before)
+    assert not model.compiled
+
+    model.compile(keras.optimizers.SGD(0.5), run_eagerly=True, **settings)
+    expected = model.train_on_batch(
+        *(rows if isinstance(rows, tuple) else [rows]), return_dict=True
+    )
+    for actual, weight in zip(process.weights(state), model.get_weights(), strict=True):
+        assert actual.dtype == weight.dtype
+        assert_allclose(actual, weight, atol=2e-6)
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_compiled_model_brings_its_loss_and_pooled_metrics():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(1, "sigmoid")])
+    metrics = [keras.metrics.AUC(), keras.metrics.F1Score(threshold=0.5), keras.metrics.R2Score()]
+    model.compile(loss="binary_crossentropy", metrics=metrics, run_eagerly=True)
+    y = (TARGETS > 0).astype(np.float32)
+    data = fd.ClientData([{"y": y[:5], "x": X[:5]}, {"y": y[5:], "x": X[5:]}]).batch(3)
+    actual = learning.fed_eval(model)(model.get_weights(), data)
+    for name, expected in model.test_on_batch(X, y, return_dict=True).items():
+        assert_allclose(actual[name], expected, rtol=1e-4, atol=1e-6)
+
+
+def test_frozen_weights_stay_and_moving_statistics_are_averaged():
+    frozen, normal = layers.Dense(4, trainable=False), layers.BatchNormalization(momentum=0.5)
+    model = keras.Sequential([keras.Input((4,)), frozen, normal, layers.Dense(1)])
+    process = learning.fed_avg(
+        model, loss="mse", client_optimizer=learning.sgd(0.1), server_optimizer=learning.adam(1.0)
+    )
+    clients = [(X[:4] / 100, TARGETS[:4]), (X[4:] / 100, TARGETS[4:])]
+    data, state = fd.ClientData(clients).batch(ROWS), process.initialize()
+    for _ in range(3):
+        state, _ = process.next(state, data)
+    before, weights = model.get_weights(), process.weights(state)
+
+    assert [w.tobytes() for w in weights[:2]] == [w.tobytes() for w in before[:2]]
+    assert (weights[-2] != before[-2]).all()
+    hidden = [x @ before[0] + before[1] for x, _ in clients]
+    means, variances = ([f(h, axis=0) for h in hidden] for f in (np.mean, np.var))
+    assert_allclose(weights[4], 7 / 8 * np.average(means, 0, [4, 8]), rtol=1e-4, atol=1e-8)
+    assert_allclose(weights[5], 1 / 8 + 7 / 8 * np.average(variances, 0, [4, 8]), rtol=1e-5)
+    model.set_weights(weights)
+    loss = np.mean((model(X / 100) - TARGETS) ** 2)
+    assert process.evaluate(state, data)["loss"] == pytest.approx(loss, rel=1e-5)
+
+
+class Unseeded(layers.Layer):
+    def call(self, x, training=False):
+        return keras.random.dropout(x, 0.5) if training else x
+
+
+@pytest.mark.parametrize("dropout", [lambda: layers.Dropout(0.5), Unseeded], ids=["own", "global"])
+def test_dropout_repeats_yet_differs_by_client_round_and_batch(dropout):
+    head = layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+    model = keras.Sequential([keras.Input((64,)), dropout(), head])
+    process = learning.fed_avg(
+        model, loss=lambda y, predicted: -predicted, client_optimizer=learning.sgd(0.5)
+    )
+    data = fd.ClientData([(np.ones((rows, 64)), np.zeros(rows)) for rows in (1, 1, 2)]).batch(1)
+
+    def kept(state, client, seed=0):
+        """How many batches kept each input."""
+        following, _ = process.next(state, data.subset([client]), seed=seed)
+        return process.weights(following)[0] - process.weights(state)[0]
+
+    first = process.initialize()
+    second, _ = process.next(first, data)
+    assert_array_equal(kept(first, 0), kept(first, 0))
+    masks = [kept(first, 0), kept(first, 1), kept(second, 0).round(), kept(first, 0, seed=1)]
+    assert len({mask.tobytes() for mask in masks}) == 4
+    assert 0.35 < np.mean(masks) < 0.65
+    assert set(kept(first, 2).ravel()) == {0, 1, 2}
+    total = -process.weights(second)[0].sum()
+    assert process.evaluate(second, data)["loss"] == pytest.approx(total)
+
+
+def test_two_random_layers_draw_apart():
+    x = keras.Input((64,))
+    gap = layers.subtract([layers.Dropout(0.5)(x), layers.Dropout(0.5)(x)])
+    process = learning.fed_avg(
+        keras.Model(x, layers.Dense(1, kernel_initializer="ones")(gap**2)),
+        loss="mae",
+        client_optimizer=learning.sgd(0),
+    )
+    data = fd.ClientData([(np.ones((8, 64)), np.zeros(8))]).batch(8)
+    assert 100 < process.next(process.initialize(), data)[1]["loss"] < 156
+
+
+_ROUND = """
+    import keras, fedra as fd
+    model = keras.Sequential([
+        keras.Input((4,)), keras.layers.Dense(3), keras.layers.BatchNormalization(),
+        keras.layers.Dropout(0.1), keras.layers.Dense(1, "sigmoid"),
+    ])
+    process = fd.learning.fed_avg(
+        model, loss="binary_crossentropy", metrics=["accuracy", keras.metrics.Precision()],
+        client_optimizer=fd.learning.sgd(0.1),
+    )
+    data = "{<float32[?,4],int64[?]>*}@CLIENTS"
+    computations = process.computation(data), process.evaluation.computation(data)
+    digests = " ".join(computation.definition.digest for computation in computations)
+"""
+
+
+@pytest.fixture(scope="module")
+def traced():
+    keras.Sequential([layers.Dense(1), layers.Dropout(0.1)])  # Uses up Keras's first names.
+    keras.metrics.Precision()
+    scope = {}
+    exec(f"if True:{_ROUND}", scope)
+    return scope
+
+
+def test_another_process_traces_the_same_programs(traced):
+    assert run_python(f"{_ROUND}    print(digests)") == traced["digests"]
+
+
+async def test_a_round_is_one_fused_client_stage(traced):
+    data = fd.ClientData([(X, LABELS % 2)] * 3).batch(5)
+    process = traced["process"]
+    state = process.initialize()
+    server = (state.weights, state.optimizer, state.aggregator, state.shared)
+    settings = {"client_rate": 0.1, "server_rate": 1.0, "entropy": []}
+    async with fd.local(threads=1) as runtime:
+        result = await runtime.run(
+            process.computation(data), server, data, fd.client_seeds(0), (), settings
+        )
+    assert [(s.path, s.graph_calls) for s in result.report.stages if s.clients] == [("fused", 1)]
+
+
+def test_mistakes_are_explained():
+    data = fd.ClientData([(X, TARGETS)]).batch(4)
+    built = keras.Sequential([keras.Input((4,)), layers.Dense(1)])
+    optimizer = learning.sgd(0.1)
+    with pytest.raises(ValueError, match="no weights yet"):
+        learning.fed_avg(Subclassed(), loss="mse", client_optimizer=optimizer).initialize()
+    with pytest.raises(ValueError, match="no loss"):
+        learning.fed_avg(built, client_optimizer=optimizer).initialize(data)
+    with pytest.raises(ValueError, match="own compute_loss"):
+        learning.from_keras(Autoencoder(), loss="mse")
+    named = fd.ClientData([{"label": TARGETS, "pixels": X}]).batch(4)
+    with pytest.raises(TypeError, match=r"select\(x="):
+        learning.fed_avg(built, loss="mse", client_optimizer=optimizer).initialize(named)
+    with pytest.raises(TypeError, match="has 2 weights, but got 1"):
+        learning.fed_eval(built, loss="mse")(built.get_weights()[:1], data)
+    with pytest.warns(UserWarning, match="train_step is not used"):
+        learning.from_keras(type("Custom", (keras.Model,), {"train_step": tf.no_op})(), loss="mse")
