@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tensorflow as tf
 import fedra as fd
 from fedra.backends import registry
 
+SAMPLES = Path(__file__).parent / "samples"
 RANDOM = np.random.default_rng(0)
 
 
