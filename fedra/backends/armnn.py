@@ -12,15 +12,18 @@ import attrs
 import numpy as np
 
 from fedra.backends import options
+from fedra.backends.agreement import agree
 from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of
-from fedra.backends.litert import conversion
+from fedra.backends.litert import LiteRT, conversion
 from fedra.backends.options import option
 from fedra.backends.protocol import Cancellation, Executable
+from fedra.errors import BackendError
 from fedra.graph.effects import LITERT_FORMAT, TENSORFLOW_FORMAT, effects_of
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types.relations import tensors_of
 
 _DEVICES = ("CpuAcc", "GpuAcc", "CpuRef")
+_TOLERANCES = {"float32": 1e-3, "float16": 3e-2}
 
 
 def _in_order(given: Any) -> tuple[str, ...]:
@@ -94,7 +97,22 @@ class ArmNN(CompilingBackend):
             results = executable([np.atleast_1d(array) for array in arguments], cancellation)
             return [array.reshape(shape) for array, shape in zip(results, shapes, strict=True)]
 
+        if self.debug:
+            attrs.evolve(self, debug=False).load(artifact, leaf, inputs)  # Compares quietly.
+        else:
+            self._compare_with_litert(run, artifact, leaf, inputs)
         return run
+
+    def _compare_with_litert(
+        self, run: Executable, artifact: bytes, leaf: Leaf, inputs: Inputs
+    ) -> None:
+        """Arm NN passes over the options of an op that are newer than it is, and says nothing."""
+        random = np.random.default_rng(0)
+        arguments = [random.standard_normal(tensor.shape, np.float32) for tensor in inputs]
+        expected = LiteRT(kernels="builtin").load(artifact, leaf, inputs)(arguments, Cancellation())
+        for actual, wanted in zip(run(arguments, Cancellation()), expected, strict=True):
+            if not agree(actual, wanted, _TOLERANCES[self.precision]):
+                raise BackendError("its results for sample inputs differ from LiteRT's")
 
     def _show_layer(self, line: str) -> None:
         summary = line.partition(', "data":')[0]

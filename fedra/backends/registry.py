@@ -1,6 +1,7 @@
 """Backends by name: Fedra's own, and those that other packages declare as entry points."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterable
 from importlib import metadata
@@ -69,7 +70,13 @@ def to_backends(spec: BackendSpec) -> tuple[Backend, ...]:
 def to_backend(entry: str | Backend) -> Backend:
     if isinstance(entry, str):
         name, given = options.parse(entry)
-        return _if_available(factory_named(name)(**given))
+        factory = factory_named(name)
+        try:
+            inspect.signature(factory).bind(**given)
+        except TypeError:
+            known = ", ".join(inspect.signature(factory).parameters) or "none"
+            raise ValueError(f"{name} cannot honour {entry!r}. Its options are {known}.") from None
+        return _if_available(factory(**given))
     if isinstance(entry, type) or not isinstance(entry, Backend):
         raise TypeError(
             f"{entry!r:.80} is not a backend. Give a name, or an object with a name, "

@@ -13,6 +13,7 @@ import attrs
 import numpy as np
 
 from fedra.backends import registry
+from fedra.backends.agreement import agree
 from fedra.backends.disk_cache import processor
 from fedra.backends.protocol import Backend, FusingBackend, label_of
 from fedra.data import packing
@@ -51,7 +52,7 @@ _EFFORTS = {
 # To take the place of the usual route, another must be faster by more than noise.
 _WORTH_SWITCHING = 0.95
 _HOPELESS = 3.0
-_RELATIVE_ERROR = 1e-3
+_TOLERANCE = 1e-3
 
 
 @attrs.frozen
@@ -142,7 +143,7 @@ def _race(
         try:
             results = _packed(stage, trial(route, effort.clients))  # This one compiles.
             reference = results if reference is None else reference
-            if not all(map(_agree, results, reference)):
+            if not all(agree(*pair, _TOLERANCE) for pair in zip(results, reference, strict=True)):
                 rejected[label] = "its results differ"
                 continue
             times = []
@@ -173,12 +174,3 @@ def _packed(stage: Runnable, outcome: Outcome) -> list[np.ndarray]:
     if isinstance(stage, ClientStage):
         packed += packing.pack(outcome.records, types_of(stage.outputs))
     return packed
-
-
-def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
-    """Floats are compared with the largest of their tensor, since small ones are differences."""
-    if actual.shape != expected.shape or not dtypes.is_inexact(expected.dtype):
-        return np.array_equal(actual, expected)
-    actual, expected = actual.astype(np.complex128), expected.astype(np.complex128)
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-    return np.allclose(actual, expected, rtol=0, atol=_RELATIVE_ERROR * scale, equal_nan=True)

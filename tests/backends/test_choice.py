@@ -228,6 +228,12 @@ class TestArmNN:
             assert "its process ended by SIGABRT" in report.stages[0].fallbacks[0]
             assert backends_in(run_on(runtime, models.mlp, models.ROWS)[1]) == {"armnn"}
 
+    def test_an_option_of_an_op_that_it_passes_over_is_noticed(self):
+        resize = fd.tf_computation(lambda x: tf.image.resize(x, [5, 5]), "float32[3,8,8,1]")
+        value, report = run(["armnn", "tensorflow"], resize, models.IMAGES)
+        models.assert_close(value, tf.image.resize(models.IMAGES, [5, 5]))
+        assert "differ from LiteRT's" in report.stages[0].fallbacks[0]
+
     def test_a_device_that_is_not_there_is_a_failure(self):
         with pytest.raises(BackendError, match="armnn: it cannot load the model"):
             run(ArmNN(device="GpuAcc"), models.mlp, models.ROWS)

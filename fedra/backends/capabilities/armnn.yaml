@@ -2,8 +2,7 @@ format: fedra.capabilities/1
 backend: armnn
 versions: {armnn: 22.0.0, tensorflow: 2.22.0}
 blocked: []
-unprobed: {Mean: its sample does not run in its own framework with any of the dtypes, Sum: its sample
-    does not run in its own framework with any of the dtypes}
+unprobed: {}
 aliases:
   T0: [float16, float32, float64]
   T1: [float16, float64]
@@ -21,6 +20,7 @@ ops:
   MatMul: {works: [{T: float32}], fails: [{T: T1}]}
   MaxPool: {works: [{T: float32}], fails: [{T: T1}]}
   Maximum: {works: [{T: float32}], fails: [{T: T1}]}
+  Mean: {works: [{T: float32}], fails: [{T: T1}]}
   Minimum: {works: [{T: float32}], fails: [{T: T1}]}
   Mul: {works: [{T: float32}], fails: [{T: T1}]}
   Pad: {works: [{T: float32}], fails: [{T: T1}]}
@@ -33,5 +33,6 @@ ops:
   Sqrt: {fails: [{T: T0}]}
   Squeeze: {works: [{T: float32}], fails: [{T: T1}]}
   Sub: {works: [{T: float32}], fails: [{T: T1}]}
+  Sum: {fails: [{T: T0}]}
   Tanh: {works: [{T: float32}], fails: [{T: T1}]}
   Transpose: {works: [{T: float32}], fails: [{T: T1}]}

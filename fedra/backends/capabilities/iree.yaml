@@ -21,8 +21,6 @@ aliases:
   T9: [int8, int32, int64, float16, float32]
   T10: [int32, int64]
   T11: [int8, int32, int64]
-  T12: [int32, float32, float64]
-  T13: [float32, float64]
 ops:
   Abs: {works: [{T: T0}]}
   AddN: {works: [{T: T1}]}
@@ -71,43 +69,43 @@ ops:
   Maximum: {works: [{T: T0}]}
   Minimum: {works: [{T: T0}]}
   Mul: {works: [{T: T1}]}
-  Neg: {works: [{T: T12}]}
-  NotEqual: {works: [{T: T12}]}
-  OneHot: {works: [{T: T12, TI: int32}]}
-  OnesLike: {works: [{T: T12}]}
-  Pack: {works: [{T: T12}]}
-  Pad: {works: [{T: T12}]}
-  Pow: {works: [{T: T12}]}
-  RealDiv: {works: [{T: T13}]}
-  Reciprocal: {works: [{T: T13}]}
-  Relu: {works: [{T: T12}]}
-  Relu6: {works: [{T: T12}]}
-  ReluGrad: {works: [{T: T12}]}
-  Reshape: {works: [{T: T12}]}
-  ReverseV2: {works: [{T: T12}]}
-  Round: {works: [{T: T13}], fails: [{T: int32}]}
-  Rsqrt: {works: [{T: T13}]}
-  SelectV2: {works: [{T: T12}]}
-  Selu: {works: [{T: T13}]}
-  Sigmoid: {works: [{T: T13}]}
-  SigmoidGrad: {works: [{T: T13}]}
-  Sign: {works: [{T: T12}]}
-  Sin: {works: [{T: float32}], fails: [{T: float64}]}
-  Slice: {works: [{T: T12}]}
-  Softmax: {works: [{T: T13}]}
-  Softplus: {works: [{T: T13}]}
-  SparseSoftmaxCrossEntropyWithLogits: {works: [{T: T13, Tlabels: int32}]}
-  Sqrt: {works: [{T: T13}]}
-  Square: {works: [{T: T12}]}
-  SquaredDifference: {works: [{T: T12}]}
-  Squeeze: {works: [{T: T12}]}
-  StridedSlice: {works: [{T: T12}]}
-  Sub: {works: [{T: T12}]}
-  Tanh: {works: [{T: float32}], fails: [{T: float64}]}
-  TanhGrad: {works: [{T: T13}]}
-  Tile: {works: [{T: T12}]}
-  TopKV2: {works: [{T: T12}]}
-  Transpose: {works: [{T: T12}]}
-  Unpack: {works: [{T: T12}]}
-  UnsortedSegmentSum: {works: [{T: T12, Tindices: int32}]}
-  ZerosLike: {works: [{T: T12}]}
+  Neg: {works: [{T: T1}]}
+  NotEqual: {works: [{T: T6}]}
+  OneHot: {works: [{T: T6, TI: T10}]}
+  OnesLike: {works: [{T: T6}]}
+  Pack: {works: [{T: T6}]}
+  Pad: {works: [{T: T2}], fails: [{T: complex64}]}
+  Pow: {works: [{T: T1}]}
+  RealDiv: {works: [{T: T8}]}
+  Reciprocal: {works: [{T: T8}]}
+  Relu: {works: [{T: T0}]}
+  Relu6: {works: [{T: T0}]}
+  ReluGrad: {works: [{T: T0}]}
+  Reshape: {works: [{T: T6}]}
+  ReverseV2: {works: [{T: T6}]}
+  Round: {works: [{T: T4}], fails: [{T: T10}]}
+  Rsqrt: {works: [{T: T8}]}
+  SelectV2: {works: [{T: T6}]}
+  Selu: {works: [{T: T4}]}
+  Sigmoid: {works: [{T: T8}]}
+  SigmoidGrad: {works: [{T: T8}]}
+  Sign: {works: [{T: T1}]}
+  Sin: {works: [{T: T3}], fails: [{T: float64}]}
+  Slice: {works: [{T: T6}]}
+  Softmax: {works: [{T: T4}]}
+  Softplus: {works: [{T: T4}]}
+  SparseSoftmaxCrossEntropyWithLogits: {works: [{T: T4, Tlabels: T10}]}
+  Sqrt: {works: [{T: T8}]}
+  Square: {works: [{T: T1}]}
+  SquaredDifference: {works: [{T: T5}]}
+  Squeeze: {works: [{T: T6}]}
+  StridedSlice: {works: [{T: T6}]}
+  Sub: {works: [{T: T1}]}
+  Tanh: {works: [{T: T3}], fails: [{T: float64}]}
+  TanhGrad: {works: [{T: T8}]}
+  Tile: {works: [{T: T6}]}
+  TopKV2: {works: [{T: T0}]}
+  Transpose: {works: [{T: T6}]}
+  Unpack: {works: [{T: T6}]}
+  UnsortedSegmentSum: {works: [{T: T1, Tindices: T10}]}
+  ZerosLike: {works: [{T: T6}]}

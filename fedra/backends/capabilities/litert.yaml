@@ -2,12 +2,7 @@ format: fedra.capabilities/1
 backend: litert
 versions: {ai-edge-litert: 2.4.1, tensorflow: 2.22.0}
 blocked: []
-unprobed: {ExpandDims: its sample does not run in its own framework with any of the dtypes, Max: its sample
-    does not run in its own framework with any of the dtypes, Mean: its sample does not run in its own
-    framework with any of the dtypes, Min: its sample does not run in its own framework with any of the
-    dtypes, Prod: its sample does not run in its own framework with any of the dtypes, Split: its sample
-    does not run in its own framework with any of the dtypes, Sum: its sample does not run in its own
-    framework with any of the dtypes}
+unprobed: {}
 aliases:
   T0: [int32, float32]
   T1: [int8, int64, float16, float64]
@@ -36,16 +31,17 @@ aliases:
   T24: [int32, int64]
   T25: [bool, int8, int32, int64, float32]
   T26: [int8, float16, float64]
-  T27: [int8, int32, int64, float16, float64]
-  T28: [int8, int32, int64, float16, float32, float64]
-  T29: [int8, float64]
+  T27: [int8, float64]
+  T28: [int8, int32, int64, float16, float64]
+  T29: [int8, int32, int64, float16, float32, float64]
   T30: [int32, int64, float16, float32, complex64]
   T31: [int8, int64, float16, float64, complex64]
   T32: [int32, int64, float16, float64]
   T33: [int32, float32, float64]
   T34: [int8, int64, float16, complex64]
-  T35: [bool, int8, int32, float16, float32]
-  T36: [int64, float64, complex64]
+  T35: [bool, int64, float16, float64, complex64]
+  T36: [bool, int8, int32, float16, float32]
+  T37: [int64, float64, complex64]
 ops:
   Abs: {works: [{T: T0}], fails: [{T: T1}]}
   AddN: {works: [{T: T2}], fails: [{T: T3}]}
@@ -72,6 +68,7 @@ ops:
   Equal: {works: [{T: T20}], fails: [{T: T18}]}
   Erf: {fails: [{T: T16}]}
   Exp: {works: [{T: T8}], fails: [{T: T14}]}
+  ExpandDims: {works: [{T: T12}]}
   Fill: {works: [{T: T21}], fails: [{T: float64}]}
   Floor: {works: [{T: float32}], fails: [{T: T7}]}
   FloorDiv: {works: [{T: T22}], fails: [{T: T5}]}
@@ -89,11 +86,14 @@ ops:
   Log1p: {works: [{T: float32}], fails: [{T: T19}]}
   LogSoftmax: {works: [{T: float32}], fails: [{T: T7}]}
   MatMul: {works: [{T: T8}], fails: [{T: T9}]}
-  MaxPool: {works: [{T: float32}], fails: [{T: T27}]}
-  MaxPoolGrad: {fails: [{T: T28}]}
-  Maximum: {works: [{T: T2}], fails: [{T: T29}]}
+  Max: {works: [{T: T2}], fails: [{T: T27}]}
+  MaxPool: {works: [{T: float32}], fails: [{T: T28}]}
+  MaxPoolGrad: {fails: [{T: T29}]}
+  Maximum: {works: [{T: T2}], fails: [{T: T27}]}
+  Mean: {works: [{T: T2}], fails: [{T: T3}]}
+  Min: {works: [{T: T17}], fails: [{T: T26}]}
   Minimum: {works: [{T: T17}], fails: [{T: T26}]}
-  Mul: {works: [{T: T30}], fails: [{T: T29}]}
+  Mul: {works: [{T: T30}], fails: [{T: T27}]}
   Neg: {works: [{T: T2}], fails: [{T: T3}]}
   NotEqual: {works: [{T: T20}], fails: [{T: T18}]}
   OneHot: {works: [{T: T25, TI: T24}], fails: [{T: T19, TI: T24}]}
@@ -101,11 +101,12 @@ ops:
   Pack: {works: [{T: T13}], fails: [{T: T14}]}
   Pad: {works: [{T: T20}], fails: [{T: T18}]}
   Pow: {works: [{T: T0}], fails: [{T: T31}]}
+  Prod: {works: [{T: T17}], fails: [{T: T18}]}
   RealDiv: {works: [{T: T8}], fails: [{T: T14}]}
   Reciprocal: {works: [{T: T8}], fails: [{T: T14}]}
   Relu: {works: [{T: T17}], fails: [{T: T26}]}
-  Relu6: {works: [{T: float32}], fails: [{T: T27}]}
-  ReluGrad: {fails: [{T: T28}]}
+  Relu6: {works: [{T: float32}], fails: [{T: T28}]}
+  ReluGrad: {fails: [{T: T29}]}
   Reshape: {works: [{T: T12}]}
   ReverseV2: {works: [{T: T20}], fails: [{T: T18}]}
   Round: {works: [{T: float32}], fails: [{T: T32}]}
@@ -120,17 +121,19 @@ ops:
   Softmax: {works: [{T: T8}], fails: [{T: float64}]}
   Softplus: {works: [{T: float32}], fails: [{T: T7}]}
   SparseSoftmaxCrossEntropyWithLogits: {works: [{T: float32, Tlabels: T24}], fails: [{T: T7, Tlabels: T24}]}
+  Split: {works: [{T: T22}], fails: [{T: T35}]}
   Sqrt: {works: [{T: float32}], fails: [{T: T19}]}
-  Square: {works: [{T: T30}], fails: [{T: T29}]}
+  Square: {works: [{T: T30}], fails: [{T: T27}]}
   SquaredDifference: {works: [{T: T2}], fails: [{T: T14}]}
   Squeeze: {works: [{T: T12}]}
   StridedSlice: {works: [{T: T13}], fails: [{T: T14}]}
   Sub: {works: [{T: T2}], fails: [{T: T3}]}
+  Sum: {works: [{T: T2}], fails: [{T: T3}]}
   Tanh: {works: [{T: T8}], fails: [{T: T14}]}
   TanhGrad: {works: [{T: T8}], fails: [{T: T14}]}
   Tile: {works: [{T: T20}], fails: [{T: T18}]}
   TopKV2: {works: [{T: T23}], fails: [{T: T7}]}
   Transpose: {works: [{T: T13}], fails: [{T: T14}]}
-  Unpack: {works: [{T: T35}], fails: [{T: T36}]}
+  Unpack: {works: [{T: T36}], fails: [{T: T37}]}
   UnsortedSegmentSum: {works: [{T: T0, Tindices: T24}], fails: [{T: T31, Tindices: T24}]}
   ZerosLike: {works: [{T: T11}], fails: [{T: T7}]}

@@ -83,10 +83,11 @@ def read(path: Path, backend: str) -> Table:
 def _read(path: Path, backend: str, modified: int) -> Table:
     import yaml
 
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(path.read_bytes())
     try:
-        table = _from_document(
-            yaml.load(path.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        )
+        root = loader.get_single_node()
+        _check_keys(root)
+        table = _from_document(root and loader.construct_document(root))
     except (yaml.YAMLError, ValueError) as error:
         problem = " ".join(str(error).split())
         raise FormatError(f"Cannot read the capability table {path}: {problem}") from None
@@ -147,6 +148,16 @@ def fold(combinations: Iterable[Combination]) -> list[Constraint]:
             for group in groups.values()
         ]
     return constraints
+
+
+def _check_keys(node: Any, depth: int = 3) -> None:
+    """Of two equal keys, PyYAML would keep only the last."""
+    seen = set()
+    for key, value in node.value if depth and node and node.id == "mapping" else ():
+        if str(key.value) in seen:
+            raise ValueError(f"line {key.start_mark.line + 1} has the duplicate key {key.value}.")
+        seen.add(str(key.value))
+        _check_keys(value, depth - 1)
 
 
 def _from_document(document: Any) -> Table:

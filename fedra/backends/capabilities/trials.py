@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fedra.backends import registry
+from fedra.backends.agreement import agree
 from fedra.backends.capabilities.inputs import Case
 from fedra.backends.capabilities.tables import Verdict
 from fedra.backends.isolated.children import ChildDiedError
@@ -53,13 +54,7 @@ def verdict_of(backend: Backend, case: Case) -> Verdict:
 
 
 def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
-    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
-        return False
-    if not dtypes.is_inexact(expected.dtype):
-        return np.array_equal(actual, expected)
-    tolerance = _TOLERANCES[expected.real.dtype.itemsize]
-    wide = [array.astype(np.complex128) for array in (actual, expected)]
-    return np.allclose(wide[0], wide[1], tolerance, tolerance, equal_nan=True)
+    return agree(actual, expected, _TOLERANCES.get(expected.real.dtype.itemsize, 0))
 
 
 if __name__ == "__main__":

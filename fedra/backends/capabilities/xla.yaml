@@ -2,12 +2,7 @@ format: fedra.capabilities/1
 backend: xla
 versions: {jax: 0.10.2, jaxlib: 0.10.2, tensorflow: 2.22.0}
 blocked: []
-unprobed: {ExpandDims: its sample does not run in its own framework with any of the dtypes, Max: its sample
-    does not run in its own framework with any of the dtypes, Mean: its sample does not run in its own
-    framework with any of the dtypes, Min: its sample does not run in its own framework with any of the
-    dtypes, Prod: its sample does not run in its own framework with any of the dtypes, Split: its sample
-    does not run in its own framework with any of the dtypes, Sum: its sample does not run in its own
-    framework with any of the dtypes}
+unprobed: {}
 aliases:
   T0: [int8, int32, int64, float16, float32, float64]
   T1: [int8, int32, int64, float16, float32, float64, complex64]
@@ -44,6 +39,7 @@ ops:
   Equal: {works: [{T: T6}]}
   Erf: {works: [{T: T4}]}
   Exp: {works: [{T: T3}]}
+  ExpandDims: {works: [{T: T6}]}
   Fill: {works: [{T: T6}]}
   Floor: {works: [{T: T4}]}
   FloorDiv: {works: [{T: T0}]}
@@ -61,9 +57,12 @@ ops:
   Log1p: {works: [{T: T3}]}
   LogSoftmax: {works: [{T: T4}]}
   MatMul: {works: [{T: T5}]}
+  Max: {works: [{T: T0}]}
   MaxPool: {works: [{T: T0}]}
   MaxPoolGrad: {works: [{T: T0}]}
   Maximum: {works: [{T: T0}]}
+  Mean: {works: [{T: T1}]}
+  Min: {works: [{T: T0}]}
   Minimum: {works: [{T: T0}]}
   Mul: {works: [{T: T1}]}
   Neg: {works: [{T: T1}]}
@@ -73,6 +72,7 @@ ops:
   Pack: {works: [{T: T6}]}
   Pad: {works: [{T: T6}]}
   Pow: {works: [{T: T1}]}
+  Prod: {works: [{T: T1}]}
   RealDiv: {works: [{T: T3}]}
   Reciprocal: {works: [{T: T3}]}
   Relu: {works: [{T: T0}]}
@@ -92,12 +92,14 @@ ops:
   Softmax: {works: [{T: T4}]}
   Softplus: {works: [{T: T4}]}
   SparseSoftmaxCrossEntropyWithLogits: {works: [{T: T4, Tlabels: T8}]}
+  Split: {works: [{T: T6}]}
   Sqrt: {works: [{T: T3}]}
   Square: {works: [{T: T1}]}
   SquaredDifference: {works: [{T: T5}]}
   Squeeze: {works: [{T: T6}]}
   StridedSlice: {works: [{T: T6}]}
   Sub: {works: [{T: T1}]}
+  Sum: {works: [{T: T1}]}
   Tanh: {works: [{T: T3}]}
   TanhGrad: {works: [{T: T3}]}
   Tile: {works: [{T: T6}]}

@@ -70,6 +70,8 @@ class Engine:
             child, loaded = self._idle.pop()
         except IndexError:
             child, loaded = self._start(), set()
+            child.ask({})
+            child.new_output()  # What its imports print would crowd out the text of an error.
         try:
             yield child, loaded
         finally:

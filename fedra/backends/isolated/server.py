@@ -24,7 +24,7 @@ def serve(engine: str, connection: Connection) -> None:
         try:
             if "options" in request:
                 models[request["model"]] = load(blobs[0], **request["options"])
-            else:
+            elif "arrays" in request:
                 results = models[request["model"]](list(map(_array, blobs, request["arrays"])))
                 answer["arrays"] = [(result.dtype.str, result.shape) for result in results]
         except Exception as error:
