@@ -9,6 +9,8 @@ pytest.register_assert_rewrite("tests.support")
 
 import fedra as fd  # noqa: E402 - the libraries read their log levels on import
 
+pytest_plugins = ["tests.support.isolation"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

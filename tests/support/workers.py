@@ -16,6 +16,7 @@ from fedra.cli import main
 from fedra.executors.remote.addresses import Address
 from fedra.runtime import background
 from fedra.runtime.serving import status_of
+from tests.support.isolation import isolated
 
 FEDRA = [sys.executable, "-m", "fedra"]
 
@@ -156,12 +157,13 @@ def wait_until(condition, patience=60):
 
 
 @contextlib.contextmanager
-def python_process(code, *arguments, **options):
+def python_process(code, *arguments, is_isolated=False, **options):
     """A script in a fresh process. It is a file, so that AutoGraph can read its source."""
     with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
         script.write(textwrap.dedent(code))
         script.flush()
         command = [sys.executable, "-P", script.name, *map(str, arguments)]
+        command = isolated(command) if is_isolated else command
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
             try:
                 yield process
