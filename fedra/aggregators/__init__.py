@@ -6,6 +6,7 @@ from fedra.aggregators.privacy import differentially_private
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs
 from fedra.aggregators.quantization import quantized
 from fedra.aggregators.robust import median, trimmed_mean
+from fedra.aggregators.secure import secure_mean
 
 __all__ = [
     "Aggregate",
@@ -18,6 +19,7 @@ __all__ = [
     "mean",
     "median",
     "quantized",
+    "secure_mean",
     "sum",
     "trimmed_mean",
 ]

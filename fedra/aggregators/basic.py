@@ -1,5 +1,6 @@
 """The sum, the mean, and leaving out clients whose values are not finite."""
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -17,7 +18,9 @@ from fedra.aggregators.protocol import (
 from fedra.aggregators.tensors import leaf
 from fedra.language.operators import federated_map, federated_sum
 from fedra.types import Type
-from fedra.types.relations import tensors_of
+from fedra.types.relations import member_of, tensors_of
+
+Total = Callable[[Any], Any]
 
 
 def sum() -> Aggregator:  # noqa: A001 - it is used as aggregators.sum
@@ -52,9 +55,7 @@ class Mean(Aggregator):
 
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         weight = inputs.weight if self.weighted else federated_map(presence, inputs.weight)
-        # Not federated_mean, for which a round without weight is an error.
-        sums = weighted_sum(inputs.value, weight), federated_sum(weight)
-        return Aggregate(state, narrowed(federated_map(_divide, sums), inputs.member), {})
+        return Aggregate(state, weighted_mean(inputs.value, weight), {})
 
 
 @attrs.frozen
@@ -64,12 +65,18 @@ class DropNonFinite(Wrapper):
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         weight, dropped = federated_map(_screen, (inputs.value, inputs.weight))
         aggregate = self.inner.aggregate(state, attrs.evolve(inputs, weight=weight))
-        return with_measurements(aggregate, non_finite=federated_sum(dropped))
+        return with_measurements(aggregate, non_finite=self.total(dropped))
 
 
-def weighted_sum(value: Any, weight: Any) -> Any:
+def weighted_sum(value: Any, weight: Any, total: Total = federated_sum) -> Any:
     """At least as wide as float32, for floats."""
-    return federated_sum(federated_map(_weigh, (value, weight)))
+    return total(federated_map(_weigh, (value, weight)))
+
+
+def weighted_mean(value: Any, weight: Any, total: Total = federated_sum) -> Any:
+    """Not `federated_mean`, for which a round without weight is an error."""
+    sums = weighted_sum(value, weight, total), total(weight)
+    return narrowed(federated_map(_divide, sums), member_of(value.type_signature))
 
 
 def narrowed(value: Any, member: Type) -> Any:

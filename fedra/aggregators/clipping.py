@@ -13,7 +13,6 @@ from fedra.aggregators.tensors import leaf
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
-    federated_sum,
     federated_value,
 )
 from fedra.types import CLIENTS
@@ -54,11 +53,11 @@ class Clipping(Wrapper):
         norm = federated_value(np.float64(self.norm), CLIENTS)
         value, clipped = federated_map(_clip, (inputs.value, inputs.weight, norm))
         aggregate = self.inner.aggregate(state, attrs.evolve(inputs, value=value))
-        return with_measurements(aggregate, clipped=federated_sum(clipped))
+        return with_measurements(aggregate, clipped=self.total(clipped))
 
 
 @attrs.frozen
-class AdaptiveClipping(Aggregator):
+class AdaptiveClipping(Wrapper):
     inner: Aggregator
     initial_norm: float = attrs.field(validator=ranges.POSITIVE)
     quantile: float = attrs.field(validator=ranges.PROPER_FRACTION)
@@ -69,6 +68,9 @@ class AdaptiveClipping(Aggregator):
 
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
         return self.inner.entropy(state["inner"], value_type)
+
+    def epsilon(self, state: Any) -> float | None:
+        return self.inner.epsilon(state["inner"])
 
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         @leaf
@@ -81,8 +83,8 @@ class AdaptiveClipping(Aggregator):
         value, was_clipped = federated_map(
             _clip, (inputs.value, inputs.weight, federated_broadcast(state["norm"]))
         )
-        clipped = federated_sum(was_clipped)
-        clients = federated_sum(federated_map(presence, inputs.weight))
+        clipped = self.total(was_clipped)
+        clients = self.total(federated_map(presence, inputs.weight))
         inner = self.inner.aggregate(state["inner"], attrs.evolve(inputs, value=value))
         following = {
             "norm": federated_map(adapt, (state["norm"], clipped, clients)),

@@ -11,12 +11,13 @@ import tensorflow as tf
 
 from fedra import extras
 from fedra.aggregators import ranges, tensors
-from fedra.aggregators.basic import narrowed
+from fedra.aggregators.basic import Mean, inner_or_mean, narrowed
 from fedra.aggregators.clipping import adapted
-from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling
+from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling, Wrapper
+from fedra.aggregators.secure import SecureMean
 from fedra.aggregators.tensors import leaf
 from fedra.errors import TypeCheckError
-from fedra.language.operators import federated_broadcast, federated_map, federated_sum
+from fedra.language.operators import federated_broadcast, federated_map
 from fedra.types import to_type
 from fedra.types.relations import tensors_of
 
@@ -33,6 +34,7 @@ def differentially_private(
     sampling_rate: float = 1.0,
     delta: float = 1e-5,
     quantile: float | None = None,
+    inner: Aggregator | None = None,
     insecure_seed: int | None = None,
 ) -> Aggregator:
     """A mean that hides whether any one client took part (McMahan et al., 2018).
@@ -48,16 +50,30 @@ def differentially_private(
         delta: The delta for which epsilon is reported.
         quantile: Makes the norm follow this quantile of the clients' norms, privately, at the same
             epsilon (Andrew et al., 2021).
+        inner: A `secure_mean`, so that the server sees only the total to which it adds noise.
         insecure_seed: Makes the noise and the samples repeat, for a test. That voids the privacy.
     """
     _accounting()
+    if not isinstance(inner := inner_or_mean(inner), Mean | SecureMean):
+        raise ValueError(
+            "The noise is scaled for a mean, so inner must be mean() or secure_mean(...). "
+            "Put other aggregators around differentially_private(...)."
+        )
     return Private(
-        noise_multiplier, clip_norm, population, sampling_rate, delta, quantile, insecure_seed
+        inner,
+        noise_multiplier,
+        clip_norm,
+        population,
+        sampling_rate,
+        delta,
+        quantile,
+        insecure_seed,
     )
 
 
 @attrs.frozen
-class Private(Aggregator):
+class Private(Wrapper):
+    inner: Aggregator
     noise_multiplier: float = attrs.field(validator=ranges.POSITIVE)
     clip_norm: float = attrs.field(validator=ranges.POSITIVE)
     population: int = attrs.field(validator=ranges.COUNT)
@@ -112,7 +128,8 @@ class Private(Aggregator):
 
         @leaf
         def add_noise(state: Any, sums: Any, entropy: tf.Tensor) -> tuple[Any, Any]:
-            total, votes = sums
+            mean, (clients, votes) = sums
+            total = tensors.map_tensors(lambda x: x * clients, mean)
             *noises, count_noise = _standard_normals(entropy, [*tensors.flatten(total), votes])
             scale = self._sum_noise_multiplier * state["norm"]
             means = [
@@ -128,7 +145,9 @@ class Private(Aggregator):
             return following, tensors.pack_like(total, means)
 
         norm = federated_broadcast(state["norm"])
-        sums = federated_sum(federated_map(_bound, (inputs.value, inputs.weight, norm)))
+        clipped, counts, vote = federated_map(_bound, (inputs.value, inputs.weight, norm))
+        # The inner one's measurements would not be private.
+        sums = self.inner.aggregate((), Inputs(clipped, counts)).result, self.total((counts, vote))
         following, mean = federated_map(add_noise, (state, sums, inputs.entropy))
         return Aggregate(following, narrowed(mean, inputs.member), {"clip_norm": state["norm"]})
 
@@ -157,15 +176,15 @@ class Private(Aggregator):
 
 
 @leaf
-def _bound(value: Any, weight: tf.Tensor, norm: tf.Tensor) -> tuple[Any, tf.Tensor]:
-    """A client's part of the sum, and its vote of +-1/2 on whether the norm is large enough."""
+def _bound(value: Any, weight: tf.Tensor, norm: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
+    """A client's value, whether it counts, and its vote of +-1/2 on the norm being large enough."""
     tensors.floats_in(value, "differentially_private()")
     # In float64, so that rounding cannot take a value measurably past the norm.
     wide = tensors.map_tensors(lambda x: tf.cast(x, tf.float64), value)
     clipped, was_longer = tensors.clip(wide, norm)
     # A NaN in the result would give the client away.
     counts = tf.cast(tensors.is_finite(wide) & (weight > 0), tf.float64)
-    return tensors.weighted(clipped, counts), counts * (0.5 - tf.cast(was_longer, tf.float64))
+    return clipped, counts, counts * (0.5 - tf.cast(was_longer, tf.float64))
 
 
 def _standard_normals(entropy: tf.Tensor, models: list[tf.Tensor]) -> list[tf.Tensor]:

@@ -10,9 +10,9 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators.tensors import leaf
+from fedra.aggregators.tensors import checked, leaf
 from fedra.data.seeds import Seed
-from fedra.language.operators import federated_map, federated_value, federated_zip
+from fedra.language.operators import federated_map, federated_sum, federated_value, federated_zip
 from fedra.types import CLIENTS, Type
 from fedra.types.relations import member_of
 
@@ -81,6 +81,10 @@ class Aggregator(abc.ABC):
     @abc.abstractmethod
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate: ...
 
+    def total(self, value: Any) -> Any:
+        """Adds up what clients send beside their values, such as counts, as securely as those."""
+        return federated_sum(value)
+
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
         """The secret random bits that one call needs, as `uint64[?]`. Never use them twice."""
         return np.empty(0, np.uint64)
@@ -102,6 +106,9 @@ class Wrapper(Aggregator):
 
     def initialize(self) -> Any:
         return self.inner.initialize()
+
+    def total(self, value: Any) -> Any:
+        return self.inner.total(value)
 
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
         return self.inner.entropy(state, value_type)
@@ -136,6 +143,4 @@ def checked_aggregator(aggregator: Any) -> Aggregator:
 def _checked_weight(weight: tf.Tensor) -> tf.Tensor:
     weight = tf.cast(tf.ensure_shape(weight, []), tf.float64)
     message = "A weight is negative, infinite or NaN. Use 0 to leave a client out."
-    is_valid = (weight >= 0) & (weight < np.inf)
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=is_valid, data=[message])]):
-        return tf.identity(weight)
+    return checked(weight, (weight >= 0) & (weight < np.inf), message)

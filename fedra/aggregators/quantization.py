@@ -12,7 +12,7 @@ from fedra.aggregators.basic import inner_or_mean
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Wrapper, with_measurements
 from fedra.aggregators.tensors import leaf
 from fedra.errors import TypeCheckError
-from fedra.language.operators import federated_map, federated_sum
+from fedra.language.operators import federated_map
 
 
 def quantized(bits: int = 8, inner: Aggregator | None = None) -> Aggregator:
@@ -46,7 +46,7 @@ class Quantized(Wrapper):
 
         value, size = federated_map(quantize, (inputs.value, inputs.weight, inputs.seeds))
         aggregate = self.inner.aggregate(state, attrs.evolve(inputs, value=value))
-        return with_measurements(aggregate, uplink_bytes=federated_sum(size))
+        return with_measurements(aggregate, uplink_bytes=self.total(size))
 
     def _round(self, tensor: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
         x, top = tensors.widened(tensor), 2**self.bits - 1

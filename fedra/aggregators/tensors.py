@@ -83,3 +83,8 @@ def clip(value: Any, bound: tf.Tensor) -> tuple[Any, tf.Tensor]:
 
 def count_if(condition: tf.Tensor) -> tf.Tensor:
     return tf.cast(condition, tf.int32)
+
+
+def checked(x: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[message])]):
+        return tf.identity(x)

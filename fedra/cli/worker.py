@@ -18,6 +18,7 @@ from fedra.backends import Backend, registry
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE, FOLDER, SECONDS, csv_options, size
 from fedra.data.files import CsvOptions, read_table
+from fedra.data.secure_steps import FEWEST_WORKERS, MOST_WORKERS
 from fedra.data.table import Table
 from fedra.executors.context import DEFAULT_TIMEOUT
 from fedra.executors.device import DeviceExecutor
@@ -91,13 +92,20 @@ def _listed(text: str) -> list[str]:
     "--release",
     metavar="KINDS",
     default=",".join(DEFAULT_RELEASE.labels),
-    help="What may leave the data: any of sums, extremes, custom and per-client, or all.",
+    help="What may leave the data: any of secure-sums, sums, extremes, custom and "
+    "per-client, or all.",
 )
 @click.option(
     "--min-rows",
     type=click.IntRange(0),
     default=0,
     help="The fewest rows that a result may rest on.",
+)
+@click.option(
+    "--min-secure-workers",
+    type=click.IntRange(FEWEST_WORKERS, MOST_WORKERS),
+    default=FEWEST_WORKERS,
+    help="The fewest workers, this one included, that a secure sum may rest on.",
 )
 @click.option(
     "--approve",
@@ -224,6 +232,7 @@ def command(**options: Any) -> None:
     policy = Policy(
         release=Release.of_labels(_listed(options["release"])),
         min_rows=options["min_rows"],
+        min_secure_workers=options["min_secure_workers"],
         approved=frozenset(map(_digest_of_program, options["approve"])) or None,
         allowed_ops=frozenset(options["allow_op"]),
         max_nesting=options["max_nesting"],

@@ -1,7 +1,7 @@
 """One run of a plan with one cohort."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from fedra.data.clients import Clients
 from fedra.data.columns import Nested, Records, Stacked
 from fedra.data.values import Value
+from fedra.errors import WorkerError
 from fedra.executors.context import SERVER_NAME, current_call
 from fedra.executors.placement import Placement, place
-from fedra.executors.protocol import Executor
-from fedra.executors.sites import Site, on_each
+from fedra.executors.protocol import Executor, Handle
+from fedra.executors.sites import Dropout, Site, on_each
 from fedra.executors.updates import Updates
 from fedra.planner.exchanges import Bundle
-from fedra.planner.plans import Plan
+from fedra.planner.plans import Phase, Plan
 from fedra.planner.stages import ClientStage, SelectStage, ServerStage
 from fedra.planner.steps import Slot
 from fedra.types import FederatedType
@@ -24,7 +25,9 @@ from fedra.types import FederatedType
 class Attempt:
     """Nothing of it outlives it, so no client counts twice."""
 
-    def __init__(self, plan: Plan, server: Executor, updates: Updates) -> None:
+    def __init__(self, plan: Plan, server: Executor, updates: Updates, masked: bool) -> None:
+        self._masked = masked
+        self._has_unmasked = False
         self._updates = updates
         self._plan = plan
         self._server = server
@@ -39,17 +42,27 @@ class Attempt:
             current_call().recorder.clients = {site.name: 0 for site in sites}
             bundles = {bundle: part for bundle, part in given.items() if isinstance(bundle, Bundle)}
             self._placement = await place(bundles, sites)
-        for phase in self._plan.phases:
-            match phase:
-                case ServerStage():
-                    self._values.update(
-                        zip(phase.block.results, await self._at_server(phase), strict=True)
-                    )
-                case SelectStage():
-                    await self._select(phase)
-                case ClientStage():
-                    await self._at_clients(phase)
+        try:
+            for phase in self._plan.phases:
+                await self._run_phase(phase)
+        except Dropout as dropout:
+            if not self._has_unmasked:
+                raise
+            raise WorkerError(
+                "A worker was lost after a secure sum. The call does not start again, since a "
+                f"second total without that worker would reveal its part.{dropout.listing}"
+            ) from None
         return list(map(self._result, self._plan.results))
+
+    async def _run_phase(self, phase: Phase) -> None:
+        match phase:
+            case ServerStage():
+                results = await self._at_server(phase)
+                self._values.update(zip(phase.block.results, results, strict=True))
+            case SelectStage():
+                await self._select(phase)
+            case ClientStage():
+                await self._at_clients(phase)
 
     async def _at_server(self, stage: ServerStage, *first: Any) -> Sequence[Any]:
         """Calls a stage on `first`, and then on the values of its other parameters."""
@@ -64,26 +77,63 @@ class Attempt:
 
     async def _at_clients(self, stage: ClientStage) -> None:
         shared = [Value(slot.type, [self._values[slot]]) for slot in stage.shared]
-        sites = list(self._placement.operands)
-        answers = await on_each(sites, functools.partial(self._exchange, stage, shared))
+        exchange = functools.partial(self._exchange, stage, shared)
+        if self._masked and stage.secure_lanes:
+            answers, partials = await self._under_masks(stage, exchange)
+        else:
+            answers = await on_each(list(self._placement.operands), exchange)
+            partials = [list(answer.element(0).parts) for answer in answers]
         state: Sequence[Any] = ()
-        for site, answer in zip(sites, answers, strict=True):
-            count, *partial = answer.element(0).parts
+        for site, (count, *partial) in zip(self._placement.operands, partials, strict=True):
             current_call().recorder.clients[site.name] = int(count)
             state = await self._at_server(stage.merge, *state, *partial) if state else partial
         self._values.update(zip(stage.state, state, strict=True))
         for index, fetch in enumerate(stage.fetches, 1):
             self._fetched[fetch.outputs[0]] = [answer.element(index).parts[0] for answer in answers]
 
-    async def _exchange(self, stage: ClientStage, shared: Sequence[Value], site: Site) -> Value:
+    async def _under_masks(
+        self, stage: ClientStage, exchange: Callable[..., Awaitable[Value]]
+    ) -> tuple[list[Value], list[list[Any]]]:
+        """The sites' answers, and their partial aggregates once the masks are off the total."""
+        from fedra.executors.secure.coordinator import Coordinator
+
+        coordinator = Coordinator(list(self._placement.operands), stage.secure_lanes)
+        await coordinator.agree()
+        answers = await coordinator.collect(functools.partial(exchange, mask=coordinator.mask))
+        if coordinator.lost:
+            self._go_on_without(coordinator.lost, stage)
+        self._has_unmasked = True
+        partials = await coordinator.unmask({s: a.element(0).parts for s, a in answers.items()})
+        return list(answers.values()), partials
+
+    def _go_on_without(self, lost: dict[Site, WorkerError], stage: ClientStage) -> None:
+        """Leaves sites out, if that is allowed and nothing so far has counted their clients."""
+        call, remaining = current_call(), len(self._placement.operands) - len(lost)
+        is_allowed = call.min_workers is not None and remaining >= call.min_workers
+        if not (is_allowed and self._placement.is_held and stage is self._plan.client_stages[0]):
+            raise Dropout(lost)
+        for site, problem in lost.items():
+            del self._placement.operands[site], call.recorder.clients[site.name]
+            call.recorder.left_out[site.name] = problem.message
+            self._updates.forget(site)
+
+    async def _exchange(
+        self,
+        stage: ClientStage,
+        shared: Sequence[Value],
+        site: Site,
+        mask: Callable[[Site, Handle], Awaitable[Handle]] | None = None,
+    ) -> Value:
         """One round trip. Gives a struct of the site's partial aggregates, and of each fetch."""
         bundles = self._placement.operands[site]
         for bundle in stage.bundles:
             bundles[bundle] = await site.embed(bundles[bundle])
         result = await site.call(stage, [*shared, *(bundles[bundle] for bundle in stage.bundles)])
         fetched = [fetch.outputs[0] for fetch in stage.fetches]
-        if stage.kept.slots or any(map(self._stays_at_sites, fetched)):
+        if mask or stage.kept.slots or any(map(self._stays_at_sites, fetched)):
             wanted = [await site.select(result, index) for index in range(1 + len(stage.results))]
+            if mask:
+                wanted[0] = await mask(site, wanted[0])
             if stage.kept.slots:
                 bundles[stage.kept] = wanted.pop(1)
             for index, slot in enumerate(fetched, 1):

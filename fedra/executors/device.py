@@ -19,6 +19,7 @@ from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
 from fedra.data.clients import Clients
 from fedra.data.columns import Records
 from fedra.data.followers import DrawSeeds
+from fedra.data.secure_steps import SecureStep
 from fedra.data.state import Pin, Recall, Remember
 from fedra.data.table import Table
 from fedra.data.values import Value
@@ -92,6 +93,10 @@ class DeviceExecutor(DeferringExecutor):
                 return await self._in_thread(self._states.apply, function, argument)
             case Arrange() | DrawSeeds():
                 return await self._in_thread(function.apply, argument)
+            case SecureStep():
+                from fedra.executors.secure.participant import take_step
+
+                return await self._in_thread(take_step, function, parts)
         with self._runner(call) as runner:
             if isinstance(function, ClientStage):
                 results = await self._run_client_stage(runner, function, parts, call)

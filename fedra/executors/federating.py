@@ -31,9 +31,13 @@ class FederatingExecutor(DeferringExecutor):
     Args:
         server: The executor for server stages.
         clients: The executors that share the clients' work, by name.
+        masked: Whether secure sums hide each of those executors' part. Workers insist on it.
     """
 
-    def __init__(self, server: Executor, clients: Mapping[str, Executor] | Fleet) -> None:
+    def __init__(
+        self, server: Executor, clients: Mapping[str, Executor] | Fleet, *, masked: bool = False
+    ) -> None:
+        self._masked = masked
         self._server = server
         if not isinstance(clients, Fleet):
             clients = Fleet(
@@ -55,9 +59,8 @@ class FederatingExecutor(DeferringExecutor):
         plan = await planned(function)
 
         async def attempt(sites: Sequence[Site]) -> list[Any]:
-            return await Attempt(plan, self._server, Updates(parts, result, plan.results)).run(
-                parts, sites
-            )
+            updates = Updates(parts, result, plan.results)
+            return await Attempt(plan, self._server, updates, self._masked).run(parts, sites)
 
         if not plan.client_stages:
             return Value(result, await attempt([]))

@@ -74,6 +74,10 @@ class Dropout(Exception):
     def __init__(self, problems: dict[Site, WorkerError]) -> None:
         self.problems = problems
 
+    @property
+    def listing(self) -> str:
+        return "".join(f"\n  {site.name}: {why.message}" for site, why in self.problems.items())
+
 
 async def on_each(sites: Sequence[Site], work: Callable[[Site], Awaitable[T]]) -> list[T]:
     """One exchange with several sites at once."""

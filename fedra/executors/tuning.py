@@ -25,7 +25,6 @@ from fedra.executors.tuning_files import TuningFile
 from fedra.ir.leaf import Effect
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import types_of
-from fedra.types import dtypes
 
 if TYPE_CHECKING:
     from fedra.executors.stage_runs import Outcome

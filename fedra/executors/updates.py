@@ -37,6 +37,11 @@ class Updates:
             self._states[slot].writer(site.name, values.type_signature, version), values
         )
 
+    def forget(self, site: Site) -> None:
+        """Leaves the state of a site's clients as it was before the call."""
+        for versions in self._versions.values():
+            versions.pop(site.name, None)
+
     def successor(self, slot: Slot, clients: Clients | None) -> Any:
         """The new state, of the values that were fetched, or else of those that workers kept."""
         state = self._states[slot]

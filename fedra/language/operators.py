@@ -92,7 +92,10 @@ def federated_max(value: Any) -> Traced:
 
 
 def federated_secure_sum(value: Any, max_input: Any) -> Traced:
-    """Adds up integers from 0 to `max_input`, which is one integer or a matching struct."""
+    """Adds up integers from 0 to `max_input`, which is one integer or a matching struct.
+
+    Between workers, each one's part is masked, so that the driver sees only the total.
+    """
     return _secure_sum("federated_secure_sum", value, max_input)
 
 

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from fedra.aggregators import Aggregator
+from fedra.aggregators.basic import Total, inner_or_mean
 from fedra.aggregators.tensors import leaf
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
-    federated_sum,
     sequence_reduce,
 )
 from fedra.language.state import ClientState
@@ -19,9 +20,14 @@ from fedra.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
 from fedra.types.inference import infer_type
 
 
-def fed_eval(model: Any, *, loss: Any = None, metrics: Any = None) -> "Evaluation":
-    """Evaluates weights on the clients' data. The arguments are those of `fed_avg`."""
-    return Evaluation(to_model(model, loss, metrics))
+def fed_eval(
+    model: Any, *, loss: Any = None, metrics: Any = None, aggregator: Aggregator | None = None
+) -> "Evaluation":
+    """Evaluates weights on the clients' data. The arguments are those of `fed_avg`.
+
+    With a secure aggregator, the metrics are added up by secure sums.
+    """
+    return Evaluation(to_model(model, loss, metrics), inner_or_mean(aggregator).total)
 
 
 class Evaluation:
@@ -30,8 +36,8 @@ class Evaluation:
     With a `ClientState`, each client uses its own.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, total: Total) -> None:
+        self._model, self._total = model, total
         self._computations: dict[tuple[Type, bool, bool], Computation] = {}
 
     def __call__(self, weights: Any, data: Any) -> dict[str, Any]:
@@ -50,7 +56,7 @@ class Evaluation:
         """What a call on such data runs. With `personal`, each client has its own weights."""
         key = self._model.batch_type(data), personal, per_client
         if key not in self._computations:
-            self._computations[key] = _trace(self._model, *key)
+            self._computations[key] = _trace(self._model, self._total, *key)
         return self._computations[key]
 
     def _run(self, weights: Any, data: Any, per_client: bool) -> tuple[Objective, Any]:
@@ -66,7 +72,9 @@ def _data_type(batch: Type) -> Type:
     return FederatedType(SequenceType(batch), CLIENTS)
 
 
-def _trace(model: Model, batch: Type, personal: bool, per_client: bool) -> Computation:
+def _trace(
+    model: Model, total: Total, batch: Type, personal: bool, per_client: bool
+) -> Computation:
     objective = model.objective(batch)
     placed = FederatedType(infer_type(model.initial_weights()), CLIENTS if personal else SERVER)
 
@@ -92,6 +100,6 @@ def _trace(model: Model, batch: Type, personal: bool, per_client: bool) -> Compu
         ledgers = federated_map(
             score, (weights if personal else federated_broadcast(weights), data)
         )
-        return federated_map(read, ledgers if per_client else federated_sum(ledgers))
+        return federated_map(read, ledgers if per_client else total(ledgers))
 
     return evaluate

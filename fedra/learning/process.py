@@ -96,7 +96,7 @@ class Process:
         self._client_state, self._shared_state = client_state, shared_state
         self._rounds: dict[Type, Computation] = {}
         self.aggregator = inner_or_mean(aggregator)
-        self.evaluation = Evaluation(self._model)
+        self.evaluation = Evaluation(self._model, self.aggregator.total)
 
     def initialize(self, data: Any = None) -> State:
         """The state before any round, with the model's present weights.

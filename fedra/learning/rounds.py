@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import attrs
 import tensorflow as tf
 
-from fedra.aggregators import Aggregator, Inputs, mean, tensors
-from fedra.aggregators.basic import weighted_sum
+from fedra.aggregators import Aggregator, Inputs, tensors
+from fedra.aggregators.basic import weighted_mean, weighted_sum
 from fedra.aggregators.tensors import leaf
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
-from fedra.language.operators import federated_broadcast, federated_map, federated_sum
+from fedra.language.operators import federated_broadcast, federated_map
 from fedra.learning import totals
 from fedra.learning.model import Objective, Weights
 from fedra.learning.optimizers import Optimizer
@@ -51,6 +51,7 @@ class Round:
                 "Replace BatchNormalization by GroupNormalization, or freeze it."
             )
         states = FederatedType(client_state or StructType([]), CLIENTS, client_state is None)
+        total = self.aggregator.total
 
         @federated_computation(
             FederatedType(server, SERVER),
@@ -69,9 +70,9 @@ class Round:
             received = {
                 "change": change.result,
                 "aggregator": change.state,
-                "moving": mean().aggregate((), Inputs(local.moving, local.weight)).result,
-                "shared": weighted_sum(local.shared_change, local.counts),
-                "ledger": federated_sum(local.ledger),
+                "moving": weighted_mean(local.moving, local.weight, total),
+                "shared": weighted_sum(local.shared_change, local.counts, total),
+                "ledger": total(local.ledger),
             }
             server, report, skipped = federated_map(
                 leaf(self._at_server), (server, received, settings.server_rate)

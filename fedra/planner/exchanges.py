@@ -56,6 +56,10 @@ class Fold:
     addends: tuple[Addend, ...] = ()
 
     @property
+    def is_secure(self) -> bool:
+        return self.operator.startswith("federated_secure_sum")
+
+    @property
     def inputs(self) -> Slots:
         return self.start.free + self.accumulate.free + self.merge.free
 

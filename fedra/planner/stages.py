@@ -102,6 +102,12 @@ class ClientStage(Stage):
         return tuple(slot for fold in self.folds for slot in fold.outputs)
 
     @cached_property
+    def secure_lanes(self) -> tuple[int, ...]:
+        """Where secure sums are in the partial aggregates, which start with the client count."""
+        are_secure = (fold.is_secure for fold in self.folds for _ in fold.outputs)
+        return tuple(lane for lane, is_secure in enumerate(are_secure, 1) if is_secure)
+
+    @cached_property
     def inputs(self) -> Slots:
         """What each client has beforehand: the slots of all the bundles."""
         return tuple(slot for bundle in self.bundles for slot in bundle.slots)

@@ -11,6 +11,7 @@ import attrs
 
 from fedra.data.bound import Census, DescribeRows, HeldView
 from fedra.data.followers import DrawSeeds
+from fedra.data.secure_steps import Advertise, SecureStep
 from fedra.data.state import Recall, Remember
 from fedra.data.table import Table
 from fedra.data.values import Value
@@ -64,6 +65,8 @@ class GuardedExecutor:
             return _Marked(self, await self._inner.create_value(value))
         if isinstance(value, Function | Stage):
             await self._admit(value)
+        if isinstance(value, Advertise):
+            value = Advertise(self._policy.min_secure_workers)
         return _Marked(self, await self._inner.create_value(value), callee=value)
 
     async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
@@ -102,19 +105,14 @@ class GuardedExecutor:
                 await asyncio.to_thread(self._policy.check_program, function)
                 self._last_admitted = function.digest
             self._policy.check_size(_declared_size(callee.type_signature.result))
-            if isinstance(callee, ClientStage) and any(
-                "secure" in f.operator for f in callee.folds
-            ):
-                raise RefusedError(
-                    "Secure sums do not run on workers, since the driver would see each worker's "
-                    "sum unmasked. Use federated_sum, or a local runtime."
-                )
 
     async def _mark_of_result(self, callee: Callee, argument: Mark) -> Mark:
         if isinstance(callee, HeldView):
             return Rows(frozenset([await asyncio.to_thread(self._source, callee)]))
         if isinstance(callee, ClientStage):
             return marks.of_stage_result(callee, argument)
+        if isinstance(callee, SecureStep):
+            return marks.of_secure_step(callee, argument)
         if isinstance(callee, Recall | DrawSeeds):
             return marks.of_follower(argument)
         if isinstance(callee, Remember):
@@ -139,8 +137,7 @@ class GuardedExecutor:
         outputs = [part for part in parts if isinstance(part, Output)]
         writes = [part.output for part in parts if isinstance(part, Write)]
         with self._recording(is_held=is_held, output=next(iter(outputs + writes), None)):
-            if any(isinstance(part, Rows) for part in parts):
-                raise marks.misuse()
+            marks.require_may_leave(handle.mark)
             for output in outputs:
                 if output.sources:
                     self._policy.check_release(output.kinds, output.rows)

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import attrs
 
 from fedra.data.bound import HeldView
+from fedra.data.secure_steps import Advertise, Mask, SecureStep
 from fedra.errors import RefusedError
 from fedra.planner.exchanges import Bundle
 from fedra.planner.stages import ClientStage
@@ -66,8 +67,20 @@ class Description:
     """Counts or types of held data. They may leave, though the text of their errors may not."""
 
 
+@attrs.frozen
+class Unmasked:
+    """Partial aggregates with secure sums in them. They can go only into `Mask`."""
+
+    output: Output
+
+
+@attrs.frozen
+class Secrets:
+    """A worker's secrets for a secure sum. They can go only into its steps."""
+
+
 # None marks what the driver knows already, and a tuple marks the elements of a struct.
-Mark = Rows | Output | Write | Description | tuple["Mark", ...] | None
+Mark = Rows | Output | Write | Description | Unmasked | Secrets | tuple["Mark", ...] | None
 
 
 def element(mark: Mark, index: int) -> Mark:
@@ -96,7 +109,35 @@ def of_stage_result(stage: ClientStage, argument: Mark) -> Mark:
     )
     kept = Rows(sources, stage.function.digest, stage.index) if sources else None
     fetched = [Output(stage, Release.PER_CLIENT, sources)] * len(stage.fetches)
-    return Output(stage, aggregates_of(stage), sources), *[kept] * bool(stage.kept.slots), *fetched
+    partial = Output(stage, aggregates_of(stage), sources)
+    first_mark = Unmasked(partial) if stage.secure_lanes else partial
+    return first_mark, *[kept] * bool(stage.kept.slots), *fetched
+
+
+def of_secure_step(step: SecureStep, argument: Mark) -> Mark:
+    if isinstance(step, Advertise):
+        return Secrets(), None
+    if not isinstance(argument, tuple) or argument[0] != Secrets():
+        raise unmasked()
+    if not isinstance(step, Mask):
+        if is_held(argument[1:]):
+            raise misuse()
+        return None
+    _, envelopes, partial = argument
+    if not isinstance(partial, Unmasked) or is_held(envelopes):
+        raise unmasked()
+    stage = partial.output.stage
+    if (step.partial, step.lanes) != (stage.type_signature.result.children[0], stage.secure_lanes):
+        raise unmasked()
+    return partial.output
+
+
+def require_may_leave(mark: Mark) -> None:
+    for part in flatten(mark):
+        if isinstance(part, Rows):
+            raise misuse()
+        if isinstance(part, Unmasked | Secrets):
+            raise unmasked()
 
 
 def of_follower(argument: Mark) -> Rows:
@@ -112,6 +153,13 @@ def misuse() -> RefusedError:
     return RefusedError(
         "Held data can go only through the stages of a program, in their order, "
         "and leave as their results."
+    )
+
+
+def unmasked() -> RefusedError:
+    return RefusedError(
+        "A secure sum leaves a worker only under masks, by the steps of its protocol. "
+        "Use connect() or listen(), or FederatingExecutor(..., masked=True)."
     )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 import attrs
 
+from fedra.data.secure_steps import FEWEST_WORKERS
 from fedra.errors import RefusedError
 from fedra.graph.effects import effectful_ops
 from fedra.ir.leaf import Effect, Leaf
@@ -17,6 +18,7 @@ from fedra.planner.stages import ClientStage
 class Release(enum.Flag):
     """The kinds of result that can carry something out of a worker."""
 
+    SECURE_SUMS = enum.auto()
     SUMS = enum.auto()
     EXTREMES = enum.auto()
     CUSTOM = enum.auto()
@@ -43,15 +45,16 @@ DEFAULT_RELEASE = Release.SUMS | Release.EXTREMES
 RELEASE_OF_FOLD = {
     "federated_sum": Release.SUMS,
     "federated_mean": Release.SUMS,
-    "federated_secure_sum": Release.SUMS,
-    "federated_secure_sum_bitwidth": Release.SUMS,
+    "federated_secure_sum": Release.SECURE_SUMS,
+    "federated_secure_sum_bitwidth": Release.SECURE_SUMS,
     "federated_min": Release.EXTREMES,
     "federated_max": Release.EXTREMES,
     "federated_aggregate": Release.CUSTOM,
 }
 
 _DESCRIPTIONS = {
-    Release.SUMS: "sums and means",
+    Release.SECURE_SUMS: "secure sums",
+    Release.SUMS: "plain sums and means",
     Release.EXTREMES: "minima and maxima",
     Release.CUSTOM: "the state of a federated_aggregate",
     Release.PER_CLIENT: "per-client values or federated_select keys",
@@ -87,6 +90,7 @@ class Policy:
 
     release: Release = DEFAULT_RELEASE
     min_rows: int = 0
+    min_secure_workers: int = FEWEST_WORKERS
     approved: frozenset[str] | None = None
     allowed_ops: frozenset[str] = frozenset()
     max_nesting: int = MAX_NESTING
@@ -118,6 +122,8 @@ class Policy:
 
     def check_release(self, kinds: Release, rows: int | None) -> None:
         """`rows` is how many stand behind the result, or None if it has no clients."""
+        if Release.SUMS in self.release:
+            kinds &= ~Release.SECURE_SUMS  # They show less.
         if withheld := kinds & ~self.release:
             what = " or ".join(_DESCRIPTIONS[kind] for kind in withheld)
             raise RefusedError(

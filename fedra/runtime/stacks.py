@@ -108,7 +108,7 @@ def connect(
     )
     fleet = Fleet([_member(DialledConnection(address, own, timeout)) for address in parsed])
     device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
-    runtime = Runtime(FederatingExecutor(device, fleet), **options)
+    runtime = Runtime(FederatingExecutor(device, fleet, masked=True), **options)
     runtime._topology, runtime._server = Topology(device, fleet), device
     return runtime
 
@@ -149,7 +149,7 @@ def listen(
     names = [workers] if isinstance(workers, str) else workers
     fleet = ListeningFleet(None if names is None else list(map(checked_name, names)), _member)
     device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
-    executor = FederatingExecutor(device, fleet)
+    executor = FederatingExecutor(device, fleet, masked=True)
     own = None if credentials is None else Credentials.read(credentials, "driver")
     background.wait(fleet.start(parsed, own, timeout))
     runtime = Runtime(executor, **options)

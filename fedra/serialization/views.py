@@ -7,6 +7,7 @@ from cattrs.preconf.json import JsonConverter, make_converter
 
 from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
 from fedra.data.followers import DrawSeeds
+from fedra.data.secure_steps import Advertise, Mask, Share, Unmask
 from fedra.data.site_functions import SiteFunction
 from fedra.data.state import Pin, Recall, Remember
 from fedra.errors import FormatError
@@ -22,6 +23,10 @@ _KINDS: dict[str, type[SiteFunction]] = {
     "recall": Recall,
     "remember": Remember,
     "pin": Pin,
+    "advertise": Advertise,
+    "share": Share,
+    "mask": Mask,
+    "unmask": Unmask,
 }
 
 

@@ -23,11 +23,11 @@ class Runner:
         def aggregate(state, value, weight, seeds, entropy):
             return aggregator(state, value, weight, seeds=seeds, entropy=entropy)
 
-        self._aggregate = aggregate
+        self.computation = aggregate
 
     def __call__(self, values, weights=None):
         self._calls += 1
-        self.state, result, self.measurements = self._aggregate(
+        self.state, result, self.measurements = self.computation(
             self.state,
             values,
             np.ones(len(values)) if weights is None else weights,

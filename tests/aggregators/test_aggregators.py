@@ -21,8 +21,8 @@ def clipped(norm):
 def test_public_names():
     assert aggregators.__all__ == [
         *("Aggregate", "Aggregator", "Inputs", "adaptive_clipping", "clipping"),
-        *("differentially_private", "drop_non_finite", "mean", "median", "quantized", "sum"),
-        "trimmed_mean",
+        *("differentially_private", "drop_non_finite", "mean", "median", "quantized"),
+        *("secure_mean", "sum", "trimmed_mean"),
     ]
 
 

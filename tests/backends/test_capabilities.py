@@ -126,7 +126,17 @@ def test_a_table_is_extended_or_made_anew(tmp_path):
     versions = registry.to_backend("litert").versions()
     planted = {"Tanh": {FLOAT32: Verdict.WRONG}, "Exp": {FLOAT32: Verdict.WRONG}}
     path.write_text(tables.dumps(Table("litert", versions, planted, blocked=frozenset(["Cos"]))))
-    probe = ["backends", "probe", "litert", "-o", path, "--ops", "Tanh", "--dtypes", "float32,float64"]
+    probe = [
+        "backends",
+        "probe",
+        "litert",
+        "-o",
+        path,
+        "--ops",
+        "Tanh",
+        "--dtypes",
+        "float32,float64",
+    ]
     run_command(*probe, "--extend")
     assert tables.read(path, "litert").ops == {
         **planted,

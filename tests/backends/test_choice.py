@@ -106,7 +106,7 @@ def test_a_missing_extra_gives_its_install_command():
 
 def test_if_none_can_run_a_leaf_the_error_lists_every_reason():
     tanh = fd.tf_computation(lambda x: tf.tanh(x), "float64")
-    with pytest.warns(BackendWarning), fd.local(backends=["tpu9", "litert", "iree"]) as runtime:
+    with pytest.warns(BackendWarning), fd.local(backends=["tpu9", "litert", "iree"]) as runtime:  # noqa: PT031
         assert not runtime.explain(tanh).can_run
         with pytest.raises(BackendError) as caught:
             tanh(1)
@@ -252,7 +252,8 @@ def test_shards_spread_over_devices():
         from fedra.backends.tensorflow import fusion
         from fedra.backends.xla import engine
         halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], halves)
+        (cpu,) = tf.config.list_physical_devices("CPU")
+        tf.config.set_logical_device_configuration(cpu, halves)
         used, run_graph, run_program = set(), fusion.GraphRunner.run, engine.Program.run
         def spy_on_graph(self, *call):
             used.update(op.device for op in self._graph.get_operations() if op.type == "Square")

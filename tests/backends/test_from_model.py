@@ -1,4 +1,3 @@
-
 import keras
 import numpy as np
 import pytest
@@ -8,7 +7,15 @@ from ai_edge_litert.interpreter import Interpreter
 import fedra as fd
 from fedra.errors import BackendError, FormatError, TypeCheckError
 from tests.backends import models
-from tests.backends.models import ARMNN, SAMPLES, COMPILERS, assert_close, at_clients, backends_in, run
+from tests.backends.models import (
+    ARMNN,
+    COMPILERS,
+    SAMPLES,
+    assert_close,
+    at_clients,
+    backends_in,
+    run,
+)
 
 TYPE = "(float32[?,12] -> float32[?,4])"
 EXPECTED = models.mlp_in_numpy(models.ROWS)

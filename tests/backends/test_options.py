@@ -78,7 +78,7 @@ def test_executorch_starts_its_threads():
 
 
 def test_fast_math_assumes_that_there_is_no_nan():
-    is_nan = fd.tf_computation(lambda x: x != x, "float32[1]")  # noqa: PLR0124
+    is_nan = fd.tf_computation(lambda x: x != x, "float32[1]")
     assert run(XLA(), is_nan, [np.nan])[0] == [True]
     assert run(XLA(fast_math=True), is_nan, [np.nan])[0] == [False]
 
@@ -103,7 +103,11 @@ def test_float16_changes_a_conv_net_a_little(backend):
 
 def test_precision_is_not_ignored_for_a_model_that_is_converted_already():
     with pytest.raises(BackendError, match="converted already"):
-        run(LiteRT(precision="float16"), fd.from_model(models.int8_conv_net()), np.zeros((3, 8, 8, 1), int))
+        run(
+            LiteRT(precision="float16"),
+            fd.from_model(models.int8_conv_net()),
+            np.zeros((3, 8, 8, 1), int),
+        )
 
 
 @pytest.mark.parametrize("backend", ["litert", ARMNN])

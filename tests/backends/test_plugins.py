@@ -37,14 +37,18 @@ class TestASeparatePackage:
             assert backends_in(run(["broken", "eager"], models.mlp, models.ROWS)[1]) == {"eager"}
 
     def test_the_command_lists_it(self):
-        lines = {line.split()[0]: line for line in run_command("backends").output.split("\n") if line}
+        lines = {
+            line.split()[0]: line for line in run_command("backends").output.split("\n") if line
+        }
         assert "installed" in lines["eager"]
         assert "unavailable" in lines["broken"]
         assert all(word in lines["xla"] for word in ("installed", "jaxlib", "CPU:0", "fast_math"))
 
 
 def test_fedras_own_backends_are_entry_points():
-    project = tomllib.loads((Path(fd.__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    project = tomllib.loads((Path(fd.__file__).parents[1] / "pyproject.toml").read_text())[
+        "project"
+    ]
     declared = project["entry-points"][registry.ENTRY_POINTS]
     assert sorted(declared) == ["armnn", "executorch", "iree", "litert", "tensorflow", "xla"]
     for name, target in declared.items():
@@ -64,7 +68,8 @@ def test_no_library_is_imported_until_it_is_used():
         import sys
         import fedra as fd
         fd.local(), fd.from_model, fd.backends.IREE()
-        print(*{"ai_edge_litert", "executorch", "jax", "tensorflow", "torch", "yaml"} & set(sys.modules))
+        heavy = {"ai_edge_litert", "executorch", "jax", "tensorflow", "torch", "yaml"}
+        print(*heavy & set(sys.modules))
     """)
     assert output == ""
 

@@ -126,7 +126,13 @@ def test_writers_keep_each_others_entries_and_those_of_format_1(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["{", "[]", '{"format": "fedra.tuning/2"}', '{"format": "fedra.tuning/1", "entries": {"a": 1}}']
+    "text",
+    [
+        "{",
+        "[]",
+        '{"format": "fedra.tuning/2"}',
+        '{"format": "fedra.tuning/1", "entries": {"a": 1}}',
+    ],
 )
 def test_another_file_is_refused_and_left_alone(text, path):
     path.write_text(text)

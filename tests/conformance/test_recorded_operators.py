@@ -14,7 +14,7 @@ def test_results_are_as_recorded(row, remote):
     computation, arguments, expected = operator_call(row)
     assert str(computation.type_signature) == row["signature"]
     runtimes = [fd.local(), fd.local(backends=fd.backends.TensorFlow(fuse=False))]
-    if "secure" not in row["op"]:
+    if "secure" not in row["op"] or row["num_clients"] >= 2:
         runtimes.append(remote)
     for runtime in runtimes:
         with runtime, runtime.with_options(num_clients=row["num_clients"]):

@@ -108,9 +108,8 @@ def test_secure_sums_check_their_range(operator, bound):
             add([1, 1, wrong])
 
 
-def test_secure_sums_refuse_to_run_unmasked_on_workers(remote):
-    with pytest.raises(fd.errors.RefusedError, match="unmasked"):
-        applied(lambda x: fd.federated_secure_sum(x, 7), "int32")([1, 2])
+def test_secure_sums_run_on_two_workers(remote):
+    assert applied(lambda x: fd.federated_secure_sum(x, 7), "int32")([1, 2]) == 3
 
 
 def test_sequence_reduce_takes_an_all_equal_zero(anywhere):

@@ -16,7 +16,6 @@ from fedra.backends.capabilities.tables import Verdict
 from fedra.backends.isolated.children import ChildDiedError
 from fedra.backends.protocol import Backend, Cancellation
 from fedra.graph.effects import EXECUTORCH_FORMAT
-from fedra.types import dtypes
 
 # By the size of a real number. Each is tight enough to notice the next smaller dtype in its place.
 _TOLERANCES = {2: 6e-2, 4: 1e-4, 8: 1e-9}

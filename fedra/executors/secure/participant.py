@@ -1,0 +1,131 @@
+"""A worker's side of one secure sum."""
+
+import secrets
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from Cryptodome.Protocol.SecretSharing import Shamir
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
+from fedra.data.secure_steps import (
+    MOST_WORKERS,
+    SECRET_BYTES,
+    Advertise,
+    Mask,
+    SecureStep,
+    Share,
+    Unmask,
+)
+from fedra.data.values import Value
+from fedra.errors import RefusedError
+from fedra.executors.secure import masks
+
+_NONCE = bytes(12)  # No key seals twice.
+
+
+def take_step(step: SecureStep, parts: Sequence[Any]) -> Value:
+    if isinstance(step, Advertise):
+        participant = Participant(step.fewest)
+        results = [participant, participant.public_keys, np.array(step.fewest, np.int32)]
+    else:
+        results = parts[0].take(step, parts[1:])
+    return Value(step.type_signature.result, results)
+
+
+class Participant:
+    """Takes each step once, in order. After a refusal it takes no more.
+
+    So it masks one vector, and never gives up both kinds of share for any worker.
+    """
+
+    def __init__(self, fewest: int) -> None:
+        self._fewest = fewest
+        self._envelope_key = X25519PrivateKey.generate()
+        self._own_seed, self._pair_seed = (secrets.token_bytes(SECRET_BYTES) for _ in range(2))
+        self._pair_key = masks.private_key(self._pair_seed)
+        self._steps_left: list[type[SecureStep]] = [Share, Mask, Unmask]
+        self._lock = threading.Lock()
+        self.public_keys = masks.as_array(
+            [key.public_key().public_bytes_raw() for key in (self._envelope_key, self._pair_key)]
+        )
+
+    def take(self, step: SecureStep, parts: Sequence[Any]) -> list[Any]:
+        with self._lock:
+            expected, self._steps_left = self._steps_left, []
+            _require(expected[:1] == [type(step)], "each step is taken once, in order")
+            if isinstance(step, Mask):
+                results = self._mask(parts[0], list(parts[1:]), step.lanes)
+            else:
+                results = [(self._share if isinstance(step, Share) else self._unmask)(*parts)]
+            self._steps_left = expected[1:]
+            return results
+
+    def _share(self, keys: np.ndarray, threshold: np.ndarray) -> np.ndarray:
+        count, self._threshold = len(keys), int(threshold)
+        _require(count <= MOST_WORKERS, f"it can have up to {MOST_WORKERS} workers")
+        _require(
+            max(self._fewest, count // 2 + 1) <= self._threshold <= count,
+            f"its threshold must be a majority of its workers, and at least {self._fewest}",
+        )
+        places = np.flatnonzero((keys == self.public_keys).all(axis=(1, 2)))
+        _require(
+            len(places) == 1 and len({key.tobytes() for pair in keys for key in pair}) == 2 * count,
+            "its keys must all differ, and include this worker's",
+        )
+        self._roster, self._index = masks.Roster(keys), int(places[0])
+        own, pair = (
+            Shamir.split(self._threshold, count, seed) for seed in (self._own_seed, self._pair_seed)
+        )
+        return masks.as_array(
+            [
+                self._cipher(peer, self._index).encrypt(_NONCE, own[peer][1] + pair[peer][1], None)
+                for peer in range(count)
+            ]
+        )
+
+    def _mask(self, envelopes: np.ndarray, partial: list[Any], lanes: Sequence[int]) -> list[Any]:
+        _require(len(envelopes) == len(self._roster), "it needs an envelope from each worker")
+        try:
+            self._shares = [
+                self._cipher(peer, peer).decrypt(_NONCE, envelope.tobytes(), None)
+                for peer, envelope in enumerate(envelopes)
+            ]
+        except InvalidTag:
+            raise _refusal("its envelopes must come unchanged from its workers") from None
+        plain = [partial[lane] for lane in lanes]
+        vector = masks.as_residues(plain)
+        self._roster.add_own_mask(vector, self._own_seed)
+        for peer in set(range(len(self._roster))) - {self._index}:
+            self._roster.add_pair_mask(vector, self._pair_key, self._index, peer)
+        masked = dict(zip(lanes, masks.as_lanes(vector, plain), strict=True))
+        return [masked.get(lane, part) for lane, part in enumerate(partial)]
+
+    def _unmask(self, survivors: np.ndarray) -> np.ndarray:
+        _require(
+            len(survivors) == len(self._roster)
+            and survivors[self._index]
+            and np.count_nonzero(survivors) >= self._threshold,
+            f"at least {self._threshold} workers must survive, this one among them",
+        )
+        return masks.as_array(
+            [
+                shares[:SECRET_BYTES] if has_survived else shares[SECRET_BYTES:]
+                for shares, has_survived in zip(self._shares, survivors, strict=True)
+            ]
+        )
+
+    def _cipher(self, peer: int, sender: int) -> ChaCha20Poly1305:
+        return ChaCha20Poly1305(self._roster.envelope_key(self._envelope_key, peer, sender))
+
+
+def _require(holds: Any, rule: str) -> None:
+    if not holds:
+        raise _refusal(rule)
+
+
+def _refusal(rule: str) -> RefusedError:
+    return RefusedError(f"The driver broke a rule of a secure sum: {rule}.")
