@@ -10,7 +10,7 @@ import fedra as fd
 from benchmarks.workloads import LEARNING_RATE, vectors_to_clip
 
 
-def train(workload, stopwatch, tuning_file=None, workers=None):
+def train(workload, stopwatch, tuning_file=None, workers=None, clip_norm=None):
     clients = workload.clients()
     with _held(clients, int(workers)) if workers else _in_process(clients, tuning_file) as data:
         stopwatch.start()
@@ -18,6 +18,7 @@ def train(workload, stopwatch, tuning_file=None, workers=None):
             workload.keras_model(keras),
             loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
             client_optimizer=fd.learning.sgd(LEARNING_RATE),
+            aggregator=clip_norm and fd.aggregators.secure_mean(float(clip_norm)),
         )
         state = process.initialize()
         for round_ in range(workload.rounds):

@@ -108,7 +108,7 @@ class ArmNN(CompilingBackend):
     ) -> None:
         """Arm NN passes over the options of an op that are newer than it is, and says nothing."""
         random = np.random.default_rng(0)
-        arguments = [random.standard_normal(tensor.shape, np.float32) for tensor in inputs]
+        arguments = [random.standard_normal(t.static_shape or (), np.float32) for t in inputs]
         expected = LiteRT(kernels="builtin").load(artifact, leaf, inputs)(arguments, Cancellation())
         for actual, wanted in zip(run(arguments, Cancellation()), expected, strict=True):
             if not agree(actual, wanted, _TOLERANCES[self.precision]):

@@ -17,7 +17,7 @@ from fedra.cli import terminal
 from fedra.cli.parameters import SECONDS
 from fedra.errors import BackendError
 from fedra.language.storage import write_atomically
-from fedra.types.dtypes import DTYPES
+from fedra.types.dtypes import NAMES
 
 
 @click.group("backends", invoke_without_command=True)
@@ -87,8 +87,8 @@ def probe(
 
     A table that is written again keeps its block list.
     """
-    if unknown := [dtype for dtype in _listed(dtypes) if dtype not in DTYPES.keys() - {"str"}]:
-        known = ", ".join(dtype for dtype in DTYPES if dtype != "str")
+    if unknown := [dtype for dtype in _listed(dtypes) if dtype not in set(NAMES) - {"str"}]:
+        known = ", ".join(dtype for dtype in NAMES if dtype != "str")
         raise click.BadParameter(f"{unknown[0]!r} is not one of {known}.", param_hint="--dtypes")
     terminal.import_tensorflow_quietly()
     table = _starting_table(_usable(backend), output, extend)

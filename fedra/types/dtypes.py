@@ -14,7 +14,6 @@ NAMES = (
     *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128", "bfloat16", "str"),
 )
-DTYPES = dict.fromkeys(NAMES)
 
 # Python's numbers mean what they mean in TensorFlow and JAX, not the 64 bits of NumPy.
 _PYTHON_TYPES = {int: "int32", float: "float32", complex: "complex64"}

@@ -16,7 +16,7 @@ import attrs
 
 from fedra.errors import FormatError
 from fedra.graph.operations import Operation
-from fedra.types.dtypes import DTYPES
+from fedra.types.dtypes import NAMES
 
 FORMAT = "fedra.capabilities/1"
 
@@ -132,7 +132,7 @@ def dumps(table: Table) -> str:
 
 def fold(combinations: Iterable[Combination]) -> list[Constraint]:
     """Constraints that stand for exactly these combinations."""
-    rank = list(DTYPES).index
+    rank = NAMES.index
     ordered = sorted(combinations, key=lambda pairs: [rank(dtype) for _, dtype in pairs])
     constraints: list[Constraint] = [{key: (dtype,) for key, dtype in pairs} for pairs in ordered]
     for key in sorted({key for constraint in constraints for key in constraint}):
@@ -201,7 +201,7 @@ def _unfold(
     choices = []
     for key, name in sorted((str(key), str(name)) for key, name in constraint.items()):
         dtypes = list(map(str, aliases.get(name, [name])))
-        if unknown := [dtype for dtype in dtypes if dtype not in DTYPES]:
+        if unknown := [dtype for dtype in dtypes if dtype not in NAMES]:
             raise ValueError(f"{op} has {unknown[0]!r}, which is neither a dtype nor an alias.")
         choices.append([(key, dtype) for dtype in dtypes])
     return list(itertools.product(*choices))

@@ -15,8 +15,10 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from fedra.backends.protocol import Cancellation
 from fedra.cores import threads_per_op
 from fedra.errors import BackendError, ExecutionError
+from fedra.graph.graph_defs import nodes_in
 
 _UNLIMITED = 10**6
+_OLD_OPS = re.compile(r"(Ref\w+|Switch|Merge|Enter|Variable(V2)?|TemporaryVariable)$")
 
 
 class GraphRunner:
@@ -88,6 +90,9 @@ class _Session:
             },
         )
         config.gpu_options.allow_growth = True
+        if device == "CPU:0" and _suits_plain_executor(graph):
+            # It has no scheduler, and keeps loops as functions, so small ops cost half as much.
+            config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
         session = tf.compat.v1.Session(graph=graph, config=config)
         present = [found.name.rpartition("device:")[2] for found in session.list_devices()]
         if device not in present:
@@ -97,6 +102,13 @@ class _Session:
         self.close = session.close
         self.wanted: set[object] = set()
         self.is_retired = False
+
+
+def _suits_plain_executor(graph: tf.Graph) -> bool:
+    """Whether it has loops, but neither the control flow nor the variables of TensorFlow 1."""
+    if not any(op.type in ("While", "StatelessWhile") for op in graph.get_operations()):
+        return False
+    return not any(_OLD_OPS.match(node.op) for node in nodes_in(graph.as_graph_def()))
 
 
 @functools.cache

@@ -66,10 +66,10 @@ class XLA(CompilingBackend):
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
         return self.load_module(artifact)
 
-    def compile_module(self, module: str) -> bytes:
+    def compile_module(self, module: str, is_serial: bool = False) -> bytes:
         from fedra.backends.xla import engine
 
-        return engine.compiled(module, self.device[0], self.fast_math)
+        return engine.compiled(module, self.device[0], self.fast_math, is_serial)
 
     def load_module(self, artifact: bytes) -> Executable:
         from fedra.backends.xla import engine

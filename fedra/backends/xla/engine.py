@@ -22,11 +22,14 @@ def device_count(kind: str) -> int:
     return len(_devices(kind))
 
 
-def compiled(module: str, device_name: str, fast_math: bool) -> bytes:
+def compiled(module: str, device_name: str, fast_math: bool, is_serial: bool = False) -> bytes:
     device = _device(device_name)
     options = _options_for(device)
     # With excess precision, XLA may leave out a cast that the program asks for.
     flags = {"xla_allow_excess_precision": False, **(_FAST_MATH if fast_math else {})}
+    if is_serial:
+        # Runs that may use XLA's pool take turns, so shards would not run side by side.
+        flags["xla_cpu_multi_thread_eigen"] = False
     options.env_option_overrides = list(flags.items())
     executable = device.client.compile_and_load(module, [device], options)
     return device.client.serialize_executable(executable)

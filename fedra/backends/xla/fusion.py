@@ -12,6 +12,7 @@ from fedra.backends.compiling import checked, once_each
 from fedra.backends.protocol import Cancellation, Executable
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
+from fedra.cores import threads_per_op
 from fedra.data.columns import Atom, Records, Stacked
 from fedra.errors import ExecutionError
 from fedra.planner.stages import ClientStage, ServerStage, Stage
@@ -32,11 +33,13 @@ class _Variant:
     Attributes:
         layouts: For each argument, None if it is a tensor.
         room: For how many clients there are outputs.
+        is_serial: Whether it has one core, beside other shards.
     """
 
     layouts: tuple[Layout | None, ...]
     arrays: tuple[tuple[np.dtype, tuple[int, ...]], ...]
     room: int
+    is_serial: bool
 
 
 def fuse_server_stage(stage: ServerStage, backend: XLA) -> Executable:
@@ -89,7 +92,8 @@ class _Fused:
 
         def build(variant: _Variant) -> Executable:
             def translate() -> bytes:
-                return backend.compile_module(_lowered(stage, evaluate, variant, backend.precision))
+                module = _lowered(stage, evaluate, variant, backend.precision)
+                return backend.compile_module(module, variant.is_serial)
 
             return backend.load_module(backend.artifact(name, stage.digest, variant, translate))
 
@@ -106,7 +110,8 @@ class _Fused:
             else:
                 layouts.append(None)
                 arrays.append(atom)
-        variant = _Variant(tuple(layouts), tuple((a.dtype, a.shape) for a in arrays), room)
+        shapes = tuple((array.dtype, array.shape) for array in arrays)
+        variant = _Variant(tuple(layouts), shapes, room, threads_per_op.get() == 1)
         executable = self._executable_for(variant)
         cancellation.check()
         is_sound, *results = executable(arrays, cancellation)

@@ -116,7 +116,8 @@ class Coordinator:
         holders = [(self._sites.index(site) + 1, rows) for site, rows in shares.items()]
         for index, has_survived in enumerate(survivors):
             secret = Shamir.combine(
-                [(number, rows[index].tobytes()) for number, rows in holders[: self._threshold]]
+                [(number, rows[index].tobytes()) for number, rows in holders[: self._threshold]],
+                ssss=False,
             )
             if has_survived:
                 self._roster.add_own_mask(total, secret, subtract=True)

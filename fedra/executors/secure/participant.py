@@ -78,7 +78,8 @@ class Participant:
         )
         self._roster, self._index = masks.Roster(keys), int(places[0])
         own, pair = (
-            Shamir.split(self._threshold, count, seed) for seed in (self._own_seed, self._pair_seed)
+            Shamir.split(self._threshold, count, seed, ssss=False)
+            for seed in (self._own_seed, self._pair_seed)
         )
         return masks.as_array(
             [
