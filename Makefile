@@ -9,7 +9,7 @@ PROTOS := $(wildcard fedra/serialization/*.proto)
 PROTOC_VERSION := 1.67.1
 PROTOC := PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=.
 
-.PHONY: demo test test-slow lint protos check-protos executorch
+.PHONY: demo test test-slow benchmark lint protos check-protos executorch
 
 demo: .venv/demo
 	@$(BIN)/fedra demo
@@ -19,6 +19,10 @@ test: .venv/development
 
 test-slow: .venv/development
 	$(BIN)/pytest -m slow
+
+benchmark: executorch
+	$(INSTALL) --group benchmark
+	$(BIN)/python -m benchmarks --chart docs/performance.png
 
 lint: .venv/development
 	$(BIN)/ruff check

@@ -64,11 +64,27 @@ def imports():
     return dict(zip(("numpy", "fedra"), np.median(turns, axis=0).tolist(), strict=True))
 
 
+def secure_mean():
+    """The mlp workload on data that four workers hold."""
+    runs = {
+        name: measure("fedra", "mlp", workers=4, **options)
+        for name, options in (("plain", {}), ("secure", {"clip_norm": 10}))
+    }
+    return {
+        name: figures | {"accuracy": accuracy(WORKLOADS["mlp"], weights)}
+        for name, (figures, weights) in runs.items()
+    }
+
+
+def printed_by(module):
+    return lambda _: json.loads(environments.run(sys.executable, f"benchmarks.{module}"))
+
+
 _PARTS = {
     "small": small_calls,
     "imports": lambda _: imports(),
-    "remote": lambda _: json.loads(environments.run(sys.executable, "benchmarks.remote")),
-    "growth": lambda _: json.loads(environments.run(sys.executable, "benchmarks.growth")),
+    "secure": lambda _: secure_mean(),
+    **{module: printed_by(module) for module in ("remote", "growth", "backends")},
 }
 
 

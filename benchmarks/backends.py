@@ -22,7 +22,9 @@ def training_step(model):
         with tf.GradientTape() as tape:
             tape.watch(weights)
             logits, _ = model.stateless_call(weights, [], pixels)
-            loss = tf.reduce_mean(tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(labels, 10), logits))
+            loss = tf.reduce_mean(
+                tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(labels, 10), logits)
+            )
         pairs = zip(weights, tape.gradient(loss, weights), strict=True)
         return [weight - LEARNING_RATE * gradient for weight, gradient in pairs]
 

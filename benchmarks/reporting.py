@@ -12,6 +12,7 @@ _LABELS = {
 
 def tables(rounds, others):
     parts = [_by_system(rounds), _comparisons(rounds, others), *_growth(others.get("growth"))]
+    parts += [_secure(others.get("secure", {})), _backends(others.get("backends", {}))]
     return "\n\n".join(_table(rows) for rows in parts if len(rows) > 1)
 
 
@@ -109,6 +110,19 @@ def _growth(growth):
             ["Equations", "Tracing", "Planning", "Saving"],
             *([f"{int(n):,}", *map(_time, f.values())] for n, f in growth["equations"].items()),
         ]
+
+
+def _secure(means):
+    rows = [[name, _time(f["round"]), f"{f['accuracy']:.4f}"] for name, f in means.items()]
+    return [["Mean", "A round", "Accuracy"], *rows]
+
+
+def _backends(backends):
+    def cell(figures):
+        return f"{_time(figures['warm'])} ({_time(figures['first'])})" if figures else "no"
+
+    rows = [[f"`{name}`", *map(cell, models.values())] for name, models in backends.items()]
+    return [["A warm call (the first)", *next(iter(backends.values()), ())], *rows]
 
 
 def _time(seconds):

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
     *(f"docs/{name}.md" for name in ("language", "runtimes", "data", "architecture")),
+    *(f"docs/{name}.md" for name in ("learning", "aggregators", "backends", "secure-sums")),
 ]
 
 
