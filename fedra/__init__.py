@@ -49,6 +49,7 @@ if TYPE_CHECKING:
     from fedra.language.models import from_model
     from fedra.language.state import ClientState
     from fedra.language.storage import dumps, load, loads, save
+    from fedra.runtime.cluster import on_ray
     from fedra.runtime.launching import launch_workers
     from fedra.runtime.runtime import Runtime
     from fedra.runtime.stacks import connect, listen, local
@@ -99,6 +100,7 @@ __all__ = [
     "load",
     "loads",
     "local",
+    "on_ray",
     "save",
     "sequence_map",
     "sequence_reduce",
@@ -117,6 +119,7 @@ _MODULE_OF = {
     "ClientState": "language.state",
     "held": "language.held",
     "launch_workers": "runtime.launching",
+    "on_ray": "runtime.cluster",
     "Runtime": "runtime.runtime",
 }
 

@@ -13,7 +13,7 @@ PUBLIC = {
         federated_mean federated_min federated_secure_sum federated_secure_sum_bitwidth
         federated_select federated_sum federated_value federated_zip
         sequence_map sequence_reduce sequence_sum
-        Runtime connect launch_workers listen local
+        Runtime connect launch_workers listen local on_ray
         dumps load loads save
         ClientData ClientState client_seeds held
         __version__ aggregators backends errors executors learning

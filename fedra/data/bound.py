@@ -147,7 +147,7 @@ def _table_named(name: str, datasets: Mapping[str, Table]) -> Table:
         served = f"It serves {', '.join(map(repr, datasets))}." if datasets else "It serves none."
         raise DataError(
             f"There is no held dataset {name!r} here. {served} Connect to workers that were "
-            f"started with --data {name}=FILE, or pass ClientData."
+            f"started with --data {name}=FILE, give on_ray() its files, or pass ClientData."
         )
     return datasets[name]
 

@@ -26,7 +26,9 @@ def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
             _require_equal_lengths(per_client[-1])
         except DataError as error:
             raise error.at(client=id_) from None
-    columns = {name: _joined(name, [c[name] for c in per_client], ids) for name in per_client[0]}
+    columns = {
+        name: joined_column(name, [c[name] for c in per_client], ids) for name in per_client[0]
+    }
     lengths = [len(next(iter(client.values()))) for client in per_client]
     return Table(stored_ids, arrays.offsets_of(lengths), columns, layout)
 
@@ -42,7 +44,7 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
         owners = _owners(client_column, columns[find_column(columns, client_column)])
         ids, owner_of_row, lengths = np.unique(owners, return_inverse=True, return_counts=True)
         order = np.argsort(owner_of_row, kind="stable")
-    stored = {key: _stored(c if order is None else c[order]) for key, c in columns.items()}
+    stored = {key: stored_column(c if order is None else c[order]) for key, c in columns.items()}
     layout = Group(tuple(stored), tuple(map(Single, stored)))
     return Table(ids, arrays.offsets_of(lengths), stored, layout)
 
@@ -106,7 +108,7 @@ def _require_equal_lengths(columns: Mapping[str, np.ndarray]) -> None:
         raise DataError(f"The columns must have the same number of rows, but have {lengths}.")
 
 
-def _joined(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | str]) -> np.ndarray:
+def joined_column(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | str]) -> np.ndarray:
     # A client without rows says nothing about the shape or dtype: `[]` is float64 to NumPy.
     filled = [(id_, part) for id_, part in zip(ids, parts, strict=True) if len(part)]
     first = filled[0][1] if filled else parts[0]
@@ -130,7 +132,7 @@ def _joined(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | str]) ->
     return joined
 
 
-def _stored(column: np.ndarray) -> np.ndarray:
+def stored_column(column: np.ndarray) -> np.ndarray:
     data = arrays.snapshot(np.ma.getdata(column))
     return (
         np.ma.MaskedArray(data, np.ma.getmaskarray(column).copy())

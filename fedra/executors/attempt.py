@@ -11,6 +11,7 @@ from fedra.data.columns import Nested, Records, Stacked
 from fedra.data.values import Value
 from fedra.errors import WorkerError
 from fedra.executors.context import SERVER_NAME, current_call
+from fedra.executors.merging import MergeTree
 from fedra.executors.placement import Placement, place
 from fedra.executors.protocol import Executor, Handle
 from fedra.executors.sites import Dropout, Site, on_each
@@ -78,15 +79,21 @@ class Attempt:
     async def _at_clients(self, stage: ClientStage) -> None:
         shared = [Value(slot.type, [self._values[slot]]) for slot in stage.shared]
         exchange = functools.partial(self._exchange, stage, shared)
+        sites, tree = list(self._placement.operands), None
         if self._masked and stage.secure_lanes:
             answers, partials = await self._under_masks(stage, exchange)
         else:
-            answers = await on_each(list(self._placement.operands), exchange)
+            if MergeTree.suits(stage, sites):
+                tree = MergeTree(stage, shared)
+                exchange = functools.partial(exchange, mask=tree.hold_back)
+            answers = await on_each(sites, exchange)
             partials = [list(answer.element(0).parts) for answer in answers]
         state: Sequence[Any] = ()
         for site, (count, *partial) in zip(self._placement.operands, partials, strict=True):
             current_call().recorder.clients[site.name] = int(count)
             state = await self._at_server(stage.merge, *state, *partial) if state else partial
+        if tree:
+            state = await tree.merged(sites)
         self._values.update(zip(stage.state, state, strict=True))
         for index, fetch in enumerate(stage.fetches, 1):
             self._fetched[fetch.outputs[0]] = [answer.element(index).parts[0] for answer in answers]

@@ -38,8 +38,8 @@ class Site:
 
     async def call(self, function: Callee, argument: Operand | Sequence[Operand] | None) -> Handle:
         """A sequence of operands is passed as a struct."""
-        callee = await self._own(self.executor.create_value(function))
-        return await self._own(
+        callee = await self.own(self.executor.create_value(function))
+        return await self.own(
             self.executor.create_call(
                 callee, None if argument is None else await self.embed(argument)
             )
@@ -47,23 +47,23 @@ class Site:
 
     async def embed(self, operand: Operand | Sequence[Operand]) -> Handle:
         if isinstance(operand, Value):
-            return await self._own(self.executor.create_value(operand))
+            return await self.own(self.executor.create_value(operand))
         if isinstance(operand, Deferred):
             return await self.call(operand.function, operand.arguments or None)
         if isinstance(operand, Sequence):
-            return await self._own(
+            return await self.own(
                 self.executor.create_struct([await self.embed(e) for e in operand])
             )
         return operand
 
     async def select(self, source: Handle, index: int) -> Handle:
-        return await self._own(self.executor.create_selection(source, index))
+        return await self.own(self.executor.create_selection(source, index))
 
     def release(self) -> None:
         while self._handles:
             self._handles.pop().release()
 
-    async def _own(self, creation: Awaitable[Handle]) -> Handle:
+    async def own(self, creation: Awaitable[Handle]) -> Handle:
         self._handles.append(await creation)
         return self._handles[-1]
 

@@ -124,7 +124,7 @@ class StateStore:
         if token is not None and not self._db.execute(update, (time.time(), token)).rowcount:
             raise DataError(
                 "The worker no longer has this ClientState. To outlast a restart it needs "
-                "--state-dir, and to outlast a week unused it must be saved."
+                "--state-dir (on Ray, state_dir), and to outlast a week unused it must be saved."
             )
 
     def _sweep(self) -> None:

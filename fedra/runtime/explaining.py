@@ -69,12 +69,12 @@ class Topology:
         if self.fleet is not None and plan.client_stages:
             with call_context(context):
                 members = await self.fleet.muster(needs_all=False, excluded={})
-            workers = {
-                member.connection.name: tuple(
-                    map(registry.as_announced, member.connection.backends)
-                )
-                for member in members
-            }
+                workers = {
+                    member.connection.name: tuple(
+                        map(registry.as_announced, member.connection.backends)
+                    )
+                    for member in members
+                }
         return await asyncio.to_thread(self._explanation, plan, own, workers)
 
     def _explanation(

@@ -42,7 +42,7 @@ class Result:
 
 
 class Runtime:
-    """Runs computations. `local`, `connect` and `listen` make one, or give it your own executor.
+    """Runs computations. `local`, `connect`, `listen` and `on_ray` make one, as does an executor.
 
     Inside `with runtime:` or `async with runtime:`, plain calls of computations run on it. Leaving
     the outermost such block closes it. Any number of threads and tasks may call it at once.
@@ -81,7 +81,8 @@ class Runtime:
         """What will run where, by which path, and why. It dials workers, and compiles nothing."""
         if self._topology is None or not isinstance(computation, Computation):
             raise TypeCheckError(
-                "explain() takes a computation, on a runtime from local(), connect() or listen()."
+                "explain() takes a computation, on a runtime from local(), connect(), listen() "
+                "or on_ray()."
             )
         context = attrs.evolve(self._context, recorder=Recorder())
         return background.wait(self._topology.explain(computation.definition, context))

@@ -1,0 +1,1 @@
+"""Executors inside Ray actors. These modules need the `ray` extra."""

@@ -1,0 +1,163 @@
+"""This process's Ray session: the user's, or one that Fedra opens and closes."""
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from typing import ClassVar, Self
+from unittest import mock
+
+import attrs
+import ray
+
+from fedra.errors import RefusedError, WorkerError
+from fedra.executors.remote.addresses import Address
+
+_LOOPBACK = "127.0.0.1"
+_lock = threading.Lock()
+
+
+def _current() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()
+
+
+@attrs.define(eq=False)
+class Session:
+    """A process has one at a time, which all its runtimes share.
+
+    Attributes:
+        address: What Fedra opened it with, or None if the user opened it.
+    """
+
+    address: str | None
+    _identity: tuple[str, str] | None = attrs.field(factory=_current, init=False)
+    _users: int = attrs.field(default=0, init=False)
+    _latest: ClassVar["Session | None"] = None
+
+    @classmethod
+    def enter(cls, address: str | None, cpus: int | None, timeout: float) -> "Session":
+        """Joins the session that is open, or opens one. A new cluster gets `cpus`, if given."""
+        with _lock:
+            if not ray.is_initialized():
+                cls._latest = cls._open(address or os.environ.get("RAY_ADDRESS"), cpus, timeout)
+            elif cls._latest is None or not cls._latest.is_open:
+                cls._latest = cls(None)
+            session, joined = cls._latest, ray.get_runtime_context().gcs_address
+            if address not in (None, "auto", joined, session.address):
+                raise ValueError(
+                    f"This process is connected to Ray at {joined}, so it cannot use {address}. "
+                    "Leave out the address, or call ray.shutdown() first."
+                )
+            session._users += 1
+            return session
+
+    def leave(self) -> None:
+        """The last user closes the session, if Fedra opened it."""
+        with _lock:
+            self._users -= 1
+            if not self._users and self.address is not None and self.is_open:
+                ray.shutdown()
+
+    @property
+    def is_open(self) -> bool:
+        return _current() == self._identity
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether nodes may yet join the cluster."""
+        return self.address != "local"
+
+    @property
+    def ending(self) -> RefusedError | None:
+        """The error to raise if the session is over."""
+        if self.is_open:
+            return None
+        return RefusedError("Ray has been shut down. Make a new runtime with on_ray().")
+
+    def require_open(self) -> None:
+        """Without a session, most of Ray's functions would start a cluster of their own."""
+        if (ending := self.ending) is not None:
+            raise ending
+
+    def capacity(self, resources: Mapping[str, float]) -> int:
+        """How many actors with these needs the nodes have room for, when they are idle."""
+        return sum(
+            min(
+                int(node["Resources"].get(name, 0) / need + 1e-9)
+                for name, need in resources.items()
+            )
+            for node in ray.nodes()
+            if node["Alive"]
+        )
+
+    @classmethod
+    def _open(cls, address: str | None, cpus: int | None, timeout: float) -> Self:
+        if address and address != "local":
+            _connect(address, timeout)
+            return cls(address)
+        try:
+            with confined_to_this_machine():
+                ray.init(
+                    "local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING
+                )
+        except Exception as error:  # Ray raises nothing narrower.
+            raise WorkerError(
+                "Ray could not start a cluster on this machine. It gives up if the machine is "
+                "very busy, so try again, or look in its logs.",
+                detail=str(error),
+            ) from error
+        if (host := ray.util.get_node_ip_address()) != _LOOPBACK:
+            ray.shutdown()
+            raise WorkerError(
+                f"Ray {ray.__version__} listened on {host}, not on loopback alone, so it was "
+                "stopped. To use it all the same, call ray.init() before on_ray()."
+            )
+        return cls("local")
+
+
+@contextlib.contextmanager
+def confined_to_this_machine() -> Iterator[None]:
+    """Ray nodes that start in this block listen on loopback alone, and contact no other host.
+
+    Ray has no options for either. It replaces a loopback address that it is given by the machine's
+    own, except in the single-machine mode that it has for macOS and Windows. And its dashboard
+    process, which also reports usage, asks cloud metadata services even when reporting is off.
+    """
+    from ray._private import node, ray_constants
+
+    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        with (
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
+            mock.patch.object(node.Node, "start_api_server", create=True),
+        ):
+            yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _connect(address: str, timeout: float) -> None:
+    if "://" in address:
+        raise ValueError(
+            f"{address} is for Ray Client, but the driver must be on a node of the cluster. Run it "
+            "there, as `ray job submit` does, and give the head's HOST:PORT or no address."
+        )
+    try:
+        if address != "auto":
+            # Ray itself would try a wrong address for many minutes.
+            socket.create_connection(attrs.astuple(Address.parse(address)), timeout).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except OSError as error:
+        raise WorkerError(
+            f"Cannot join a Ray cluster at {address}. Check that its head is running, and that "
+            f"this machine is one of its nodes. ({error})"
+        ) from None
