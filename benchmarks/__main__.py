@@ -84,7 +84,7 @@ _PARTS = {
     "small": small_calls,
     "imports": lambda _: imports(),
     "secure": lambda _: secure_mean(),
-    **{module: printed_by(module) for module in ("remote", "growth", "backends")},
+    **{module: printed_by(module) for module in ("remote", "growth", "backends", "actors")},
 }
 
 
@@ -115,7 +115,7 @@ _PARTS = {
 )
 def main(parts, peers, repeats, chart, set_up_only):
     """Measure the PARTS, by default all. The machine must be otherwise idle."""
-    for peer in peers:
+    for peer in peers if not parts or {*WORKLOADS, "small"} & set(parts) else ():
         environments.python_of(peer)
     if set_up_only:
         return

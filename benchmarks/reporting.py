@@ -13,6 +13,7 @@ _LABELS = {
 def tables(rounds, others):
     parts = [_by_system(rounds), _comparisons(rounds, others), *_growth(others.get("growth"))]
     parts += [_secure(others.get("secure", {})), _backends(others.get("backends", {}))]
+    parts += [_actors(job, runs) for job, runs in others.get("actors", {}).items()]
     return "\n\n".join(_table(rows) for rows in parts if len(rows) > 1)
 
 
@@ -123,6 +124,15 @@ def _backends(backends):
 
     rows = [[f"`{name}`", *map(cell, models.values())] for name, models in backends.items()]
     return [["A warm call (the first)", *next(iter(backends.values()), ())], *rows]
+
+
+def _actors(job, runs):
+    rows = [[f"Actors ({job})", "Round", "Driver's CPU", "Values out", "Values in", "Messages"]]
+    for count, figures in runs.items():
+        times = (_time(figures[key]) for key in ("round", "cpu"))
+        sizes = (f"{figures[key] / 1e3:,.0f} kB" for key in ("sent", "received", "messages"))
+        rows.append([count if int(count) else "None: in process", *times, *sizes])
+    return rows
 
 
 def _time(seconds):
