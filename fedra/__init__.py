@@ -43,7 +43,7 @@ from fedra.types import (
 from fedra.version import __version__
 
 if TYPE_CHECKING:
-    from fedra import aggregators, backends, executors, learning
+    from fedra import aggregators, backends, compiler, executors, graph, learning
     from fedra.data.client_data import ClientData
     from fedra.language.held import held
     from fedra.language.models import from_model
@@ -73,6 +73,7 @@ __all__ = [
     "aggregators",
     "backends",
     "client_seeds",
+    "compiler",
     "connect",
     "dumps",
     "errors",
@@ -92,6 +93,7 @@ __all__ = [
     "federated_value",
     "federated_zip",
     "from_model",
+    "graph",
     "held",
     "jax_computation",
     "launch_workers",

@@ -16,8 +16,10 @@ PUBLIC = {
         Runtime connect launch_workers listen local on_ray
         dumps load loads save
         ClientData ClientState client_seeds held
-        __version__ aggregators backends errors executors learning
+        __version__ aggregators backends compiler errors executors graph learning
     """,
+    "fedra.compiler": "Partitioning partition",
+    "fedra.graph": "Filter Graph Node by_dtype by_name by_op by_prefix",
     "fedra.errors": """
         BackendError CohortError DataError ExecutionError FedraError FormatError InvalidValueError
         RefusedError SumOverflowError TypeCheckError WorkerError WorkerLostError
@@ -30,7 +32,9 @@ PUBLIC = {
 
 
 @pytest.mark.parametrize(
-    "module", [fd, fd.errors, fd.executors], ids=lambda module: module.__name__
+    "module",
+    [fd, fd.compiler, fd.errors, fd.graph, fd.executors],
+    ids=lambda module: module.__name__,
 )
 def test_exactly_these_names_are_exported(module):
     assert sorted(module.__all__) == sorted(PUBLIC[module.__name__].split())

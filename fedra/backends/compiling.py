@@ -25,8 +25,8 @@ from fedra.backends.protocol import Cancellation, CompileError, Executable
 from fedra.data.digests import digest_of
 from fedra.errors import BackendError
 from fedra.graph.effects import TENSORFLOW_FORMAT
-from fedra.graph.operations import operations_in
-from fedra.ir.leaf import Leaf
+from fedra.graph.operations import Operation, operations_in
+from fedra.ir.leaf import Effect, Leaf
 from fedra.types import TensorType, Type, dtypes
 from fedra.version import __version__
 
@@ -54,6 +54,9 @@ class CompilingBackend(Configured, abc.ABC):
 
     cache_dir: Path | None = option(options.FOLDER, None, "Where to keep what is compiled.")
     capabilities: Path | None = option(options.FILE, None, "A table in place of the shipped one.")
+    partition: bool = option(
+        options.FLAG, True, "Whether to take part of a leaf, and leave the rest to later backends."
+    )
     log_level: str = option(
         options.one_of("debug", "info", "warning"),
         "warning",
@@ -100,7 +103,12 @@ class CompilingBackend(Configured, abc.ABC):
             difference := meaning.why_it_would_differ(leaf, self._allowed)
         ):
             return difference
-        return self._why_not_by_table(leaf)
+        return next(filter(None, map(self._why_not_by_table, operations_in(leaf))), None)
+
+    def why_not_op(self, operation: Operation, effect: Effect) -> str | None:
+        """The reason not to give it one op of a TensorFlow leaf that is split."""
+        reason = meaning.why_op_would_differ(operation.op, effect, self._allowed)
+        return reason or self._why_not_by_table(operation)
 
     def compile(self, leaf: Leaf) -> Executable:
         declared = inputs_of(leaf)
@@ -157,15 +165,15 @@ class CompilingBackend(Configured, abc.ABC):
     def _allowed(self) -> tuple[str, ...]:
         return getattr(self, "allow", ())
 
-    def _why_not_by_table(self, leaf: Leaf) -> str | None:
-        return next(filter(None, map(self.table().why_not, operations_in(leaf))), None)
+    def _why_not_by_table(self, operation: Operation) -> str | None:
+        return self.table().why_not(operation)
 
     def _translated_for(self, leaf: Leaf, inputs: Inputs) -> Inputs:
         """The types to translate for, which may be wider than those of the arguments."""
         return inputs
 
     def _cache_key(self, *content: str) -> str:
-        ignored = {"cache_dir", "capabilities", "log_level", *self._run_time_options}
+        ignored = {"cache_dir", "capabilities", "log_level", "partition", *self._run_time_options}
         settings = attrs.asdict(self, filter=lambda field, _: field.name not in ignored)
         context = (__version__, self.name, repr(settings), repr(self.versions()), processor())
         return digest_of(*context, *content)

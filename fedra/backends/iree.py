@@ -13,7 +13,7 @@ from fedra.backends.compiling import CompilingBackend, Inputs, pooled
 from fedra.backends.options import option
 from fedra.backends.protocol import Cancellation, Executable
 from fedra.graph.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT, effects_of
-from fedra.graph.operations import Operation, operations_in
+from fedra.graph.operations import Operation
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types.relations import tensors_of
 
@@ -50,18 +50,20 @@ class IREE(CompilingBackend):
         return super().why_not(leaf)
 
     def translate(self, leaf: Leaf, inputs: Inputs) -> bytes:
+        return self.translate_for("llvm-cpu", ["--iree-llvmcpu-target-cpu=host"], leaf, inputs)
+
+    def translate_for(self, target: str, flags: Sequence[str], leaf: Leaf, inputs: Inputs) -> bytes:
+        """A module for one of IREE's target backends."""
         from iree import compiler
 
         from fedra.backends import stablehlo
 
+        demotion = f"--iree-input-demote-f64-to-f32={options.as_text('float64' in self.allow)}"
         return compiler.compile_str(
             stablehlo.lower_leaf(leaf, inputs, self.precision),
-            target_backends=["llvm-cpu"],
+            target_backends=[target],
             input_type="stablehlo",
-            extra_args=[
-                "--iree-llvmcpu-target-cpu=host",
-                f"--iree-input-demote-f64-to-f32={options.as_text('float64' in self.allow)}",
-            ],
+            extra_args=[demotion, *flags],
         )
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
@@ -86,12 +88,9 @@ class IREE(CompilingBackend):
 
         return pooled(make)
 
-    def _why_not_by_table(self, leaf: Leaf) -> str | None:
-        computed = (
-            Operation(found.op, tuple((key, self._as_computed(t)) for key, t in found.dtypes))
-            for found in operations_in(leaf)
-        )
-        return next(filter(None, map(self.table().why_not, computed)), None)
+    def _why_not_by_table(self, operation: Operation) -> str | None:
+        computed = tuple((key, self._as_computed(dtype)) for key, dtype in operation.dtypes)
+        return self.table().why_not(Operation(operation.op, computed))
 
     def _as_computed(self, dtype: str) -> str:
         narrower = {"float64": "float32", "complex128": "complex64"}

@@ -20,12 +20,23 @@ _NEEDS_TENSORFLOW = {
 
 def why_it_would_differ(leaf: Leaf, allowed: Collection[str]) -> str | None:
     """`allowed` names the differences that the user accepts."""
-    for op, effect in effectful_ops(leaf).items():
-        if effect in _NEEDS_TENSORFLOW:
-            return f"op {op} {_NEEDS_TENSORFLOW[effect]}"
-        if effect is Effect.ASSERTION and "assertions" not in allowed:
-            return f"op {op} would check nothing. To accept that, set allow='assertions'"
-    seeded = next((found.op for found in operations_in(leaf) if _SEEDED.match(found.op)), None)
-    if seeded and "random" not in allowed:
-        return f"op {seeded} would draw other numbers. To accept that, set allow='random'"
+    ops = [
+        *effectful_ops(leaf).items(),
+        *((found.op, Effect.NONE) for found in operations_in(leaf)),
+    ]
+    return next(filter(None, (why_op_would_differ(*op, allowed) for op in ops)), None)
+
+
+def why_op_would_differ(op: str, effect: Effect, allowed: Collection[str]) -> str | None:
+    if effect in _NEEDS_TENSORFLOW:
+        return f"op {op} {_NEEDS_TENSORFLOW[effect]}"
+    if effect is Effect.ASSERTION and "assertions" not in allowed:
+        return f"op {op} would check nothing. To accept that, set allow='assertions'"
+    if _SEEDED.match(op) and "random" not in allowed:
+        return f"op {op} would draw other numbers. To accept that, set allow='random'"
     return None
+
+
+def draws_numbers(leaf: Leaf) -> bool:
+    is_seeded = any(_SEEDED.match(found.op) for found in operations_in(leaf))
+    return is_seeded or Effect.RANDOM in effectful_ops(leaf).values()

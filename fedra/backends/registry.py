@@ -28,7 +28,7 @@ Factory = Callable[..., Backend]
 _OWN: dict[str, Factory] = {c.name: c for c in (TensorFlow, XLA, LiteRT, IREE, ArmNN, ExecuTorch)}
 # Each format of leaf goes to the engine that it was made for.
 _DEFAULTS = (TensorFlow, XLA, LiteRT, ExecuTorch)
-_ANNOUNCED = ("allow", "fuse", "precision")
+_ANNOUNCED = ("allow", "fuse", "partition", "precision")
 
 
 class BackendWarning(RuntimeWarning):

@@ -16,7 +16,7 @@ from fedra.backends.protocol import Backend, SpreadingBackend
 from fedra.cli import terminal
 from fedra.cli.parameters import SECONDS
 from fedra.errors import BackendError
-from fedra.language.storage import write_atomically
+from fedra.serialization.writing import write_atomically
 from fedra.types.dtypes import NAMES
 
 

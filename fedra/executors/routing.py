@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import attrs
 
 from fedra.attributes import cached_property
+from fedra.backends import splitting
 from fedra.backends.protocol import Backend, FusingBackend
 from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
@@ -51,7 +52,8 @@ class Route:
 
     @cached_property
     def backends(self) -> tuple[Backend, ...]:
-        chosen = [self.fused_by] if self.fused_by else [backend for _, backend in self.leaves]
+        engines = [each for _, backend in self.leaves for each in splitting.engines_of(backend)]
+        chosen = [self.fused_by] if self.fused_by else engines
         return tuple(dict.fromkeys(chosen))
 
     def error(self, setbacks: Sequence[Setback] = ()) -> BackendError | None:
@@ -75,11 +77,15 @@ def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Se
 
     def choose(leaf: Leaf) -> Choice:
         refusals: list[str] = []
-        for backend in backends:
+        for index, backend in enumerate(backends):
             reason = barred.get((leaf.digest, backend)) or backend.why_not(leaf)
             if reason is None:
                 return Choice(leaf, backend, tuple(refusals))
             refusals.append(f"{backend.name}: {reason}")
+            if (split := splitting.split_of(leaf, backends[index:])) is not None:
+                if (reason := barred.get((leaf.digest, split))) is None:
+                    return Choice(leaf, split, tuple(refusals))
+                refusals.append(f"{split.name}: {reason}")
         return Choice(leaf, None, tuple(refusals))
 
     choices = tuple(map(choose, stage.leaves))
@@ -89,6 +95,8 @@ def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Se
     if isinstance(stage, ServerStage) and not any(isinstance(s, Loop) for s in stage.block.steps):
         # There is nothing to gain, and the leaves may be compiled already.
         return Route(choices, None, ("it has no loop",))
+    if any(isinstance(backend, splitting.Split) for backend in chosen):
+        return Route(choices, None, ("a leaf is split between backends",))
     if len(chosen) > 1:
         return Route(choices, None, ("its leaves are on different backends",))
     reasons = []

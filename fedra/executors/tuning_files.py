@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedra.errors import FormatError
-from fedra.language.storage import write_atomically
+from fedra.serialization.writing import write_atomically
 
 FORMAT = "fedra.tuning/1"
 

@@ -65,13 +65,17 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
     found = {}
     for node in nodes_in(graph):
         if node.op not in functions:
-            found[node.op] = _op_effects().get(node.op, Effect.EXTERNAL)
+            found[node.op] = effect_of(node.op)
         if _outlives_the_call(node):
             found[f"{node.op} of a shared resource"] = Effect.EXTERNAL
         for reference in function_references(node):
             if reference.name not in functions:
                 found[reference.name] = Effect.EXTERNAL
     return {op: effect for op, effect in found.items() if effect}
+
+
+def effect_of(op: str) -> Effect:
+    return _op_effects().get(op, Effect.EXTERNAL)
 
 
 def inline(leaf: Leaf, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Operation]:

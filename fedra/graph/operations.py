@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import attrs
 import cachetools
@@ -30,11 +31,15 @@ def operations_in(leaf: Leaf) -> tuple[Operation, ...]:
     return ()
 
 
-def _of_graph(payload: bytes) -> Iterator[Operation]:
+def operation_of(node: Any) -> Operation:
+    """That of a TensorFlow `NodeDef`."""
     import tensorflow as tf
 
+    typed = ((name, value.type) for name, value in sorted(node.attr.items()) if value.type)
+    return Operation(node.op, tuple((name, tf.as_dtype(type_).name) for name, type_ in typed))
+
+
+def _of_graph(payload: bytes) -> Iterator[Operation]:
     from fedra.graph import graph_defs
 
-    for node in graph_defs.nodes_in(graph_defs.parse(payload)):
-        typed = ((name, value.type) for name, value in sorted(node.attr.items()) if value.type)
-        yield Operation(node.op, tuple((name, tf.as_dtype(type_).name) for name, type_ in typed))
+    return map(operation_of, graph_defs.nodes_in(graph_defs.parse(payload)))

@@ -14,7 +14,7 @@ from fedra.ir import requirements
 from fedra.ir.printing import describe
 from fedra.ir.program import Function
 from fedra.language import calling, operands
-from fedra.language.arguments import Arguments, name_of, named_arguments
+from fedra.language.arguments import Arguments, Names, name_of, named_arguments
 from fedra.language.tracing import (
     Closure,
     Trace,
@@ -82,6 +82,14 @@ class Computation(operands.Traceable):
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[TypedComputation, Any]:
         """The typed computation for a call, and the Python value of its parameter."""
+
+    def _derived(self, function: Function, names: Names | None = None) -> TypedComputation:
+        """Wraps a function that was made from this one's, by default with the same arguments."""
+        signature = function.type_signature
+        arguments = (
+            self._typed().arguments if names is None else Arguments(signature.parameter, names)
+        )
+        return TypedComputation(Closure(function, signature), arguments, None)
 
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> calling.Call:
         typed, argument = self._resolve(args, kwargs)

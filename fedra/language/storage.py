@@ -1,8 +1,6 @@
 """Saves and loads types, computations and values."""
 
 import os
-import secrets
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +19,7 @@ from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.programs import decode_definition, encode_definition
 from fedra.serialization.types import decode_type, encode_type
 from fedra.serialization.values import decode_value, encode_value
+from fedra.serialization.writing import write_atomically
 from fedra.types import FunctionType, StructType, Type, to_type
 from fedra.types.relations import require_assignable
 
@@ -63,23 +62,6 @@ def read(path: FilePath) -> Stored:
         except FormatError as error:
             raise _cannot_load(str(path), error) from None
         return _decode(start + file.read(), str(path))
-
-
-def write_atomically(path: FilePath, pieces: Iterable[Buffer]) -> None:
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}.")
-    draft = target.with_name(f".fedra-{secrets.token_hex(8)}.tmp")
-    try:
-        with draft.open("xb") as file:
-            if target.is_file():
-                draft.chmod(target.stat().st_mode)
-            file.writelines(pieces)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _encode(x: Any, type_: Any) -> list[Buffer]:

@@ -11,8 +11,8 @@ from typing import Any
 import attrs
 
 from fedra import extras
-from fedra.language.storage import write_atomically
 from fedra.learning.process import State
+from fedra.serialization.writing import write_atomically
 
 FilePath = str | os.PathLike[str]
 Row = Mapping[str, Any]

@@ -8,11 +8,12 @@ import attrs
 
 from fedra.backends import registry
 from fedra.backends.protocol import Backend, label_of
+from fedra.backends.splitting import Split, SubgraphReport
 from fedra.executors.compilation import Compiler
 from fedra.executors.context import SERVER_NAME, CallContext, call_context
 from fedra.executors.device import DeviceExecutor
 from fedra.executors.fleet import Fleet
-from fedra.executors.routing import Runnable
+from fedra.executors.routing import Choice, Runnable
 from fedra.executors.tasks import planned
 from fedra.executors.tuning import Candidate, Tuner
 from fedra.ir.program import Function
@@ -22,11 +23,16 @@ from fedra.planner.stages import ClientStage, SelectStage
 
 @attrs.frozen
 class LeafExplanation:
-    """The backend that a leaf goes to, if any takes it, and why those before it do not."""
+    """The backend that a leaf goes to, if any takes it, and why those before it do not.
+
+    Attributes:
+        subgraphs: If the leaf is split between backends, how much the first of them takes.
+    """
 
     name: str
     backend: str | None
     refusals: tuple[str, ...]
+    subgraphs: tuple[SubgraphReport, ...] = ()
 
 
 @attrs.frozen
@@ -102,18 +108,21 @@ def _explained(
         reasons = ["it cannot run"]
     elif start != Candidate(backends):
         reasons = ["the tuning file says so"]
-    leaves = (
-        LeafExplanation(c.leaf.name, label_of(c.backend) if c.backend else None, c.refusals)
-        for c in route.choices
-    )
     return StageExplanation(
         stage=stage.index,
         worker=worker,
         path="fused" if route.fused_by else "general",
         backends=tuple(dict.fromkeys(backend.name for backend in route.backends)),
         why="; ".join(reasons),
-        leaves=tuple(leaves),
+        leaves=tuple(map(_explained_leaf, route.choices)),
     )
+
+
+def _explained_leaf(choice: Choice) -> LeafExplanation:
+    backend = choice.backend
+    subgraphs = backend.subgraphs if isinstance(backend, Split) else ()
+    label = label_of(backend) if backend else None
+    return LeafExplanation(choice.leaf.name, label, choice.refusals, subgraphs)
 
 
 def _lines(stage: StageExplanation) -> Iterator[str]:
@@ -122,3 +131,4 @@ def _lines(stage: StageExplanation) -> Iterator[str]:
     for leaf in stage.leaves:
         yield f"  {leaf.name} on {leaf.backend or 'no backend'}"
         yield from (f"    not {refusal}" for refusal in leaf.refusals)
+        yield from (f"    {line}" for each in leaf.subgraphs for line in str(each).splitlines())

@@ -16,6 +16,7 @@ import attrs
 
 from fedra.errors import FormatError
 from fedra.graph.operations import Operation
+from fedra.serialization import documents
 from fedra.types.dtypes import NAMES
 
 FORMAT = "fedra.capabilities/1"
@@ -81,16 +82,7 @@ def read(path: Path, backend: str) -> Table:
 
 @functools.lru_cache(maxsize=16)
 def _read(path: Path, backend: str, modified: int) -> Table:
-    import yaml
-
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(path.read_bytes())
-    try:
-        root = loader.get_single_node()
-        _check_keys(root)
-        table = _from_document(root and loader.construct_document(root))
-    except (yaml.YAMLError, ValueError) as error:
-        problem = " ".join(str(error).split())
-        raise FormatError(f"Cannot read the capability table {path}: {problem}") from None
+    table = documents.read(path, FORMAT, "capability table", _from_document)
     if table.backend != backend:
         raise FormatError(f"The table {path} is for {table.backend}, not for {backend}.")
     return table
@@ -150,20 +142,8 @@ def fold(combinations: Iterable[Combination]) -> list[Constraint]:
     return constraints
 
 
-def _check_keys(node: Any, depth: int = 3) -> None:
-    """Of two equal keys, PyYAML would keep only the last."""
-    seen = set()
-    for key, value in node.value if depth and node and node.id == "mapping" else ():
-        if str(key.value) in seen:
-            raise ValueError(f"line {key.start_mark.line + 1} has the duplicate key {key.value}.")
-        seen.add(str(key.value))
-        _check_keys(value, depth - 1)
-
-
-def _from_document(document: Any) -> Table:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f"it should have the line 'format: {FORMAT}'.")
-    kinds = {"format": str, "backend": str, "blocked": list}
+def _from_document(document: dict[str, Any]) -> Table:
+    kinds = {"backend": str, "blocked": list}
     kinds |= dict.fromkeys(["versions", "unprobed", "aliases", "ops"], dict)
     if unknown := [key for key in document if key not in kinds]:
         raise ValueError(f"{unknown[0]!r} is not one of its keys, which are {', '.join(kinds)}.")

@@ -1,0 +1,82 @@
+"""Shows how a runtime shares one leaf out among its backends."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import attrs
+
+from fedra.backends import placing, registry, splitting
+from fedra.backends.registry import BackendSpec
+from fedra.backends.splitting import SubgraphReport
+from fedra.compiler.models import to_computation
+from fedra.errors import BackendError
+from fedra.graph.structure import OpGraph
+from fedra.graph.view import Graph, tensorflow_leaf
+
+
+@attrs.frozen(repr=False)
+class Partitioning:
+    """Where the ops of a leaf run. Printing it shows a report for each subgraph.
+
+    Attributes:
+        parts: The backend and the ops of each piece, by name, in the order that they run.
+        subgraphs: How much the most preferred backend takes.
+    """
+
+    _graph: Graph
+    parts: tuple[tuple[str, tuple[str, ...]], ...]
+    subgraphs: tuple[SubgraphReport, ...]
+
+    @property
+    def backends(self) -> Mapping[str, str]:
+        """The backend of each op. Constants and identities go wherever they are needed."""
+        return {name: backend for backend, names in self.parts for name in names}
+
+    def to_dot(self) -> str:
+        """A drawing for Graphviz, coloured by backend."""
+        return self._graph.to_dot(self.backends)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(str, self.subgraphs))
+
+
+def partition(model: Any, backends: BackendSpec) -> Partitioning:
+    """Works out how a runtime with these `backends` will split a leaf. It compiles nothing.
+
+    Args:
+        model: A `tf_computation`, or a Keras model or SavedModel as `from_model` takes it.
+        backends: A preference list, as for `fd.local`.
+    """
+    computation = to_computation(model)
+    leaf, listed = tensorflow_leaf(computation), registry.to_backends(backends)
+    graph = OpGraph(leaf)
+    ops = tuple(node.name for node in graph.nodes.values() if node.op not in placing.PLUMBING)
+    preferred = registry.available(listed)[:1]
+    refusals = []
+    for index, backend in enumerate(listed):
+        refusal = backend.why_not(leaf)
+        split = splitting.split_of(leaf, listed[index:]) if refusal else None
+        if refusal and split is None:
+            refusals.append(f"{backend.name}: {refusal}")
+            continue
+        parts = [(backend.name, ops)]
+        if split is not None:
+            parts = [(split.backends[p.label].name, _among(p.nodes, graph)) for p in split.parts]
+        if backend not in preferred:
+            subgraphs = placing.reports_on(graph, _why_none(graph, preferred[0]), partitions=0)
+        else:
+            subgraphs = split.subgraphs if split else placing.reports_on(graph, {}, partitions=1)
+        return Partitioning(Graph(computation), tuple(parts), subgraphs)
+    raise BackendError("\n  ".join([f"No backend can run {leaf.name}.", *refusals]))
+
+
+def _among(names: tuple[str, ...], graph: OpGraph) -> tuple[str, ...]:
+    return tuple(name for name in names if graph.nodes[name].op not in placing.PLUMBING)
+
+
+def _why_none(graph: OpGraph, backend: Any) -> dict[str, str]:
+    """Why each op stayed, when a backend gets none of them."""
+    whole = splitting.why_not_split(graph.leaf, backend)
+    reasons = {} if whole else placing.Placing(graph, [backend]).reasons
+    rest = f"{backend.why_not(graph.leaf)}, and {whole or 'no split would work'}"
+    return {name: reasons.get(name, rest) for name in graph.nodes}

@@ -1,0 +1,87 @@
+"""Cuts the part between some tensors out of a graph, as a leaf of its own."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from fedra.errors import TypeCheckError
+from fedra.graph import graph_defs, op_definitions, ordering
+from fedra.graph.graph_defs import EFFECTS, INPUT, OUTPUT, NodeDef
+from fedra.graph.inlining import unused_name
+from fedra.graph.nodes import node_of
+from fedra.graph.structure import OpGraph
+from fedra.ir.leaf import Leaf
+from fedra.types import FunctionType, StructType, Type
+
+
+def cut(
+    graph: OpGraph,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    kept: Iterable[str] = (),
+    *,
+    signature: FunctionType | None = None,
+    waits_for: Callable[[str], bool] = lambda _: True,
+) -> Leaf:
+    """What the outputs and the kept nodes need, given the inputs.
+
+    Args:
+        signature: By default, a struct of the inputs' types to one of the outputs' types.
+        waits_for: Says which nodes' control edges to keep.
+    """
+    signature = signature or FunctionType(
+        _struct(map(graph.type_of, inputs)) if inputs else None,
+        _struct(map(graph.type_of, outputs)),
+    )
+    feeds = {tensor: INPUT.format(index) for index, tensor in enumerate(inputs)}
+    fed = set(map(node_of, inputs))
+
+    def edges_of(name: str) -> Iterator[str]:
+        node = graph.nodes[name]
+        yield from node.inputs
+        yield from (f"^{n}" for n in node.control_inputs if n not in fed and waits_for(n))
+
+    def sources(edges: Iterable[str]) -> Iterator[str]:
+        return (node_of(edge) for edge in edges if edge not in feeds)
+
+    kept = [name for name in kept if name not in fed]
+    needed = ordering.breadth_first([*sources(outputs), *kept], lambda n: sources(edges_of(n)))
+    if unfed := sorted(set(map(node_of, graph.inputs)).intersection(needed)):
+        raise TypeCheckError(
+            f"The outputs, or the nodes to keep, also depend on {', '.join(unfed)}. "
+            "Add that to the inputs, or choose inputs that cut every path from it."
+        )
+    reserved = {EFFECTS, *feeds.values(), *map(OUTPUT.format, range(len(outputs)))}
+    renamed = {n: unused_name(f"former_{n}", graph.nodes) for n in reserved.intersection(needed)}
+
+    def moved(edge: str) -> str:
+        name = node_of(edge)
+        return feeds.get(edge) or edge.replace(name, renamed.get(name, name), 1)
+
+    atoms = signature.parameter.atoms if signature.parameter else ()
+    nodes = list(map(placeholder, feeds.values(), atoms))
+    for name in sorted(needed, key=graph.position.__getitem__):
+        nodes.append(node := NodeDef())
+        node.CopyFrom(graph.definitions[name])
+        node.name, node.input[:] = moved(name), map(moved, edges_of(name))
+        node.attr.pop("_output_shapes", None)  # Other inputs may give other shapes.
+    nodes.append(NodeDef(name=EFFECTS, op="NoOp", input=[moved(f"^{name}") for name in kept]))
+    for index, tensor in enumerate(outputs):
+        edges = [moved(tensor), f"^{EFFECTS}"]
+        nodes.append(identity(OUTPUT.format(index), edges, graph.dtype_of(tensor)))
+    return graph.leaf_of(nodes, signature)
+
+
+def identity(name: str, edges: Iterable[str], dtype: str) -> NodeDef:
+    node = NodeDef(name=name, op="Identity", input=edges)
+    node.attr["T"].type = op_definitions.dtype_number(dtype)
+    return node
+
+
+def placeholder(name: str, atom: Type) -> NodeDef:
+    node, spec = NodeDef(name=name, op="Placeholder"), graph_defs.spec_of(atom)
+    node.attr["dtype"].type = spec.dtype.as_datatype_enum
+    node.attr["shape"].shape.CopyFrom(spec.shape.as_proto())
+    return node
+
+
+def _struct(types: Iterable[Type]) -> StructType:
+    return StructType(list(types))

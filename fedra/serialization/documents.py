@@ -1,0 +1,61 @@
+"""YAML files that people read and edit. Each names its format and version in a `format` line."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedra.errors import FormatError
+from fedra.serialization.writing import FilePath, write_atomically
+
+T = TypeVar("T")
+
+
+def write(path: FilePath, format_: str, content: dict[str, Any]) -> None:
+    import yaml
+
+    text = yaml.safe_dump({"format": format_, **content}, sort_keys=False, allow_unicode=True)
+    write_atomically(path, [text.encode()])
+
+
+def read(path: FilePath, format_: str, what: str, build: Callable[[dict[str, Any]], T]) -> T:
+    """What `build` makes of the rest of the file. It raises `ValueError` or `TypeError` if bad."""
+    import yaml
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(Path(path).read_bytes())
+    try:
+        root = loader.get_single_node()
+        _check_keys(root)
+        document = root and loader.construct_document(root)
+        _check_format(document.pop("format", None) if isinstance(document, dict) else None, format_)
+        return build(document)
+    except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
+        problem = " ".join(getattr(error, "message", str(error)).split())
+        raise FormatError(f"Cannot read the {what} {path}: {problem}") from None
+
+
+def _check_format(found: Any, expected: str) -> None:
+    (kind, _, version), (own_kind, _, own) = str(found).partition("/"), expected.partition("/")
+    is_newer = kind == own_kind and version.isdecimal() and int(version) > int(own)
+    if found != expected:
+        advice = f" Upgrade Fedra to read {found}." if is_newer else ""
+        raise ValueError(f"it should have the line 'format: {expected}'.{advice}")
+
+
+def _check_keys(root: Any) -> None:
+    """Of two equal keys, PyYAML would keep only the last."""
+    pending, visited = [root] if root else [], set()
+    while pending:
+        node = pending.pop()
+        if node.id == "scalar" or id(node) in visited:
+            continue
+        visited.add(id(node))
+        if node.id == "sequence":
+            pending += node.value
+            continue
+        seen = set()
+        for key, value in node.value:
+            if str(key.value) in seen:
+                line = key.start_mark.line + 1
+                raise ValueError(f"line {line} has the duplicate key {key.value}.")
+            seen.add(str(key.value))
+            pending.append(value)
