@@ -44,6 +44,7 @@ from fedra.version import __version__
 
 if TYPE_CHECKING:
     from fedra import aggregators, backends, compiler, executors, graph, learning
+    from fedra.compat.saved.loading import load_tff
     from fedra.data.client_data import ClientData
     from fedra.language.held import held
     from fedra.language.models import from_model
@@ -100,6 +101,7 @@ __all__ = [
     "learning",
     "listen",
     "load",
+    "load_tff",
     "loads",
     "local",
     "on_ray",
@@ -117,6 +119,7 @@ _MODULE_OF = {
     **dict.fromkeys(["dumps", "load", "loads", "save"], "language.storage"),
     **dict.fromkeys(["connect", "listen", "local"], "runtime.stacks"),
     "from_model": "language.models",
+    "load_tff": "compat.saved.loading",
     "ClientData": "data.client_data",
     "ClientState": "language.state",
     "held": "language.held",

@@ -14,7 +14,7 @@ PUBLIC = {
         federated_select federated_sum federated_value federated_zip
         sequence_map sequence_reduce sequence_sum
         Runtime connect launch_workers listen local on_ray
-        dumps load loads save
+        dumps load load_tff loads save
         ClientData ClientState client_seeds held
         __version__ aggregators backends compiler errors executors graph learning
     """,

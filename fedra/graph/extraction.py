@@ -10,7 +10,7 @@ from fedra.graph import graph_defs
 from fedra.graph.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
 from fedra.graph.normalization import normalize, source_of
 
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _ANONYMOUS_TABLES = {
     "HashTableV2": "AnonymousHashTable",
     "MutableHashTableV2": "AnonymousMutableHashTable",
@@ -31,9 +31,9 @@ def extract(function: tf.types.experimental.ConcreteFunction, input_count: int) 
         output = graph.node.add(name=roots[-1], op="Identity", input=[tensor.name, f"^{EFFECTS}"])
         output.attr["T"].type = tensor.dtype.as_datatype_enum
     for node in graph_defs.nodes_in(graph):
-        _make_anonymous(node)
+        make_anonymous(node)
     graph = normalize(graph, roots)
-    if any(node.op in _PYTHON_OPS for node in graph_defs.nodes_in(graph)):
+    if any(node.op in PYTHON_OPS for node in graph_defs.nodes_in(graph)):
         raise TypeCheckError(
             "A leaf cannot call back into Python, as tf.py_function, tf.numpy_function and "
             "Dataset.from_generator do. Use TensorFlow ops, or do that work before the call."
@@ -42,7 +42,7 @@ def extract(function: tf.types.experimental.ConcreteFunction, input_count: int) 
     return payload
 
 
-def _make_anonymous(node: NodeDef) -> None:
+def make_anonymous(node: NodeDef) -> None:
     if node.op == "VarHandleOp":
         node.attr["shared_name"].s = ANONYMOUS
         node.attr["container"].s = b""

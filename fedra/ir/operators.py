@@ -192,6 +192,14 @@ def _federated_map(function: Type, value: Type) -> Type:
     return FederatedType(need.application(function, member, "function"), placement)
 
 
+@_defines("federated_map_all_equal")
+def _federated_map_all_equal(function: Type, value: Type) -> Type:
+    """Only computations from TensorFlow Federated have it. The function runs once for all."""
+    member = need.member_at(CLIENTS, value, "value")
+    require_assignable(FederatedType(member, CLIENTS, all_equal=True), value, "The value")
+    return FederatedType(need.application(function, member, "function"), CLIENTS, all_equal=True)
+
+
 @_defines("federated_zip")
 def _federated_zip(value: Type) -> Type:
     placement = need.one_placement(value)

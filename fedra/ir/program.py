@@ -35,11 +35,9 @@ class Equation:
     @property
     def attribute_key(self) -> str:
         """Text that identifies the attribute."""
-        return (
-            ""
-            if self.attribute is None
-            else getattr(self.attribute, "digest", None) or str(self.attribute)
-        )
+        if hasattr(type(self.attribute), "digest"):
+            return self.attribute.digest
+        return "" if self.attribute is None else str(self.attribute)
 
 
 @attrs.frozen(slots=False, eq=False, repr=False)

@@ -48,7 +48,7 @@ _default_runner: Callable[[], Runner]
 
 
 def install_default_runner(provider: Callable[[], Runner]) -> None:
-    global _default_runner  # noqa: PLW0603 - the package sets it once, on import
+    global _default_runner  # noqa: PLW0603 - it is the default of the whole process
     _default_runner = provider
 
 

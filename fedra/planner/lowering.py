@@ -112,7 +112,7 @@ class _Lowering:
                 return emitter.add(Constant(equation.attribute.parts, slots_for(result)))
             case "function":
                 return (_Closure(equation.attribute, operands),)
-            case "call" | "federated_map" | "federated_eval":
+            case "call" | "federated_map" | "federated_map_all_equal" | "federated_eval":
                 argument = operands[1].atoms if len(operands) > 1 else ()
                 if equation.operator == "call":
                     return self.call(operands[0].atoms[0], argument)

@@ -24,7 +24,7 @@ from fedra.serialization.buffers import Buffer, Buffers
 FORMAT_VERSION = 1
 
 # The high bit and the line ending show up a file that was treated as text.
-_MAGIC = b"\x89FEDRA\r\n"
+MAGIC = b"\x89FEDRA\r\n"
 _HEADER = struct.Struct("<8sII32s")
 _SIZE = np.dtype("<u8")
 HEADER_SIZE = _HEADER.size
@@ -37,7 +37,7 @@ def wrap(document: pb.Document, buffers: Buffers) -> list[Buffer]:
     checksum = blake3.blake3()
     for piece in body:
         checksum.update(piece)
-    return [_HEADER.pack(_MAGIC, FORMAT_VERSION, len(items), checksum.digest()), *body]
+    return [_HEADER.pack(MAGIC, FORMAT_VERSION, len(items), checksum.digest()), *body]
 
 
 def has_magic(start: bytes) -> bool:
@@ -48,7 +48,7 @@ def check_header(start: Buffer) -> None:
     """Refuses, from the first bytes alone, what this version cannot read."""
     if not len(start):
         raise FormatError("It is empty. Save it again.")
-    if not _MAGIC.startswith(bytes(start[: len(_MAGIC)])):
+    if not MAGIC.startswith(bytes(start[: len(MAGIC)])):
         raise FormatError(
             "It was not written by fedra.save or fedra.dumps, or was altered as text."
         )

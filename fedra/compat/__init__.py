@@ -1,0 +1,1 @@
+"""Ways to bring along what was written for, or saved by, TensorFlow Federated."""

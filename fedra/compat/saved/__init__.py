@@ -1,0 +1,1 @@
+"""Reads the computations that TensorFlow Federated (TFF) saved, without TFF."""

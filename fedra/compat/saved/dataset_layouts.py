@@ -1,0 +1,170 @@
+"""Works out the order in which a TFF graph keeps the tensors of a dataset's elements.
+
+tf.data sorts the fields of a dict but not those of a namedtuple, and TFF saves neither container.
+The dtypes and shapes that the graph's ops expect usually leave only one order.
+"""
+
+import itertools
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fedra.errors import FormatError
+from fedra.graph import graph_defs
+from fedra.graph.graph_defs import GraphDef, NodeDef
+from fedra.graph.normalization import source_of
+from fedra.types import SequenceType, StructType, Type
+
+Order = tuple[int, ...]  # For each tensor in the graph, the atom of the type that it is.
+Specs = Sequence[tf.TensorSpec]
+
+_MOST_ORDERS = 256
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_DATASETS_THAT_KEEP_ELEMENTS = (
+    *("AssertCardinality", "Cache", "Concatenate", "Filter", "Finalize", "Model", "Options"),
+    *("Prefetch", "Repeat", "Shard", "Shuffle", "Skip", "Take", "DatasetToSingleElement"),
+)
+
+
+class Layouts:
+    def __init__(self, graph: GraphDef, field_order: str | None) -> None:
+        self._graph = graph
+        self._functions = {f.signature.name: f for f in graph.library.function}
+        self._field_order = field_order
+
+    def for_graph(self, dataset: tf.Tensor, type_: SequenceType, fed: Iterable[str]) -> tf.Tensor:
+        """Fedra's dataset, as the ops that read the tensors named `fed` expect it."""
+        seen = (
+            specs for name in fed for specs in self._expected(self._graph.node, source_of(name))
+        )
+        return _rearranged(dataset, graph_defs.element_specs(type_), self._order(type_, seen))
+
+    def from_graph(self, dataset: tf.Tensor, type_: SequenceType, name: str) -> tf.Tensor:
+        """The dataset that the graph calls `name`, as Fedra expects it."""
+        order = self._order(type_, self._produced(self._graph.node, name))
+        specs = graph_defs.element_specs(type_)
+        inverse = tuple(map(order.index, range(len(order))))
+        return _rearranged(dataset, [specs[atom] for atom in order], inverse)
+
+    def _order(self, type_: SequenceType, evidence: Iterable[Specs]) -> Order:
+        specs, seen = graph_defs.element_specs(type_), list(evidence)
+        orders = _orders(type_.element, sorts_first=self._field_order != "declared")
+        fitting = [
+            order
+            for order in itertools.islice(orders, _MOST_ORDERS)
+            if all(_fits([specs[atom] for atom in order], other) for other in seen)
+        ]
+        if not fitting:
+            raise FormatError(
+                f"A graph keeps {type_} in a form that Fedra cannot tell, as it does ragged and "
+                "sparse tensors. Give the elements dense tensors only, and save it again."
+            )
+        if len(fitting) > 1 and self._field_order is None:
+            warnings.warn(
+                f"The graph does not show how it orders the fields of {type_}. Pass "
+                'field_order="sorted" to load_tff if it was traced with dicts, as is assumed now, '
+                'or "declared" if with namedtuples.',
+                stacklevel=2,
+            )
+        return fitting[0]
+
+    def _expected(self, nodes: Sequence[NodeDef], source: str) -> Iterator[Specs]:
+        """What the readers of a dataset, here and in the functions that get it, take it for."""
+        for node in nodes:
+            edges = [source_of(edge) for edge in node.input if not edge.startswith("^")]
+            if source not in edges:
+                continue
+            if node.op == "Identity":
+                yield from self._expected(nodes, node.name)
+            elif node.op in _CALLS:
+                function = self._function_of(node)
+                argument = function.signature.input_arg[edges.index(source)]
+                yield from self._expected(function.node_def, argument.name)
+            elif node.op == "MakeIterator":
+                yield from (_outputs(n) for n in nodes if n.name == edges[1] and _has_outputs(n))
+            elif node.op.startswith(_DATASETS_THAT_KEEP_ELEMENTS):
+                yield _outputs(node)
+            elif edges[0] == source and _has_outputs(node):
+                yield from self._read_by(node)
+
+    def _read_by(self, node: NodeDef) -> Iterator[Specs]:
+        if "f" in node.attr:  # Its function takes a state, the element, and captured tensors.
+            skipped, captured = (
+                len(node.attr[name].list.type) if name in node.attr else 0
+                for name in ("Tstate", "Targuments")
+            )
+            arguments = _arguments(self._function_of(node))
+            yield arguments[skipped : len(arguments) - captured]
+        elif "BatchDataset" in node.op:
+            yield [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in _outputs(node)]
+        elif node.op == "UnbatchDataset":
+            yield [tf.TensorSpec(None, spec.dtype) for spec in _outputs(node)]
+
+    def _produced(self, nodes: Sequence[NodeDef], edge: str) -> Iterator[Specs]:
+        for node in (node for node in nodes if node.name == source_of(edge)):
+            if node.op == "Identity":
+                yield from self._produced(nodes, node.input[0])
+            elif node.op in _CALLS:
+                function = self._function_of(node)
+                result = function.signature.output_arg[
+                    int(edge.rsplit(":", maxsplit=1)[-1]) if ":" in edge else 0
+                ]
+                yield from self._produced(function.node_def, function.ret[result.name])
+            elif "output_shapes" in node.attr and "Dataset" in node.op:
+                yield _outputs(node)
+
+    def _function_of(self, node: NodeDef) -> Any:
+        return self._functions[node.attr["f"].func.name]
+
+
+def _orders(type_: Type, sorts_first: bool, start: int = 0) -> Iterator[Order]:
+    """Each distinct order that the atoms can have, if each named struct is sorted or is not."""
+    if not isinstance(type_, StructType):
+        yield (start,)
+        return
+    declared = [index for index, child in enumerate(type_.children) if child.atoms]
+    by_name = sorted(declared, key=lambda i: str(type_.names[i])) if type_.is_named else declared
+    choices = (
+        [declared] if by_name == declared else [by_name, declared][:: 1 if sorts_first else -1]
+    )
+    for choice in choices:
+        inner = (
+            _orders(type_.children[i], sorts_first, start + type_.atom_range(i).start)
+            for i in choice
+        )
+        for parts in itertools.product(*(itertools.islice(each, _MOST_ORDERS) for each in inner)):
+            yield tuple(itertools.chain(*parts))
+
+
+def _fits(specs: Specs, others: Specs) -> bool:
+    return len(specs) == len(others) and all(map(tf.TensorSpec.is_compatible_with, specs, others))
+
+
+def _has_outputs(node: NodeDef) -> bool:
+    return "output_types" in node.attr and "output_shapes" in node.attr
+
+
+def _outputs(node: NodeDef) -> Specs:
+    # TensorDataset and TensorSliceDataset spell it with a T.
+    types = node.attr["output_types" if "output_types" in node.attr else "Toutput_types"].list.type
+    shapes = node.attr["output_shapes"].list.shape
+    return [tf.TensorSpec(tf.TensorShape(s), t) for s, t in zip(shapes, types, strict=True)]
+
+
+def _arguments(function: Any) -> Specs:
+    specs = []
+    for index, argument in enumerate(function.signature.input_arg):
+        notes = function.arg_attr[index].attr if index in function.arg_attr else {}
+        shapes = notes["_output_shapes"].list.shape if "_output_shapes" in notes else ()
+        specs.append(tf.TensorSpec(tf.TensorShape(shapes[0] if shapes else None), argument.type))
+    return specs
+
+
+def _rearranged(variant: tf.Tensor, specs: Specs, order: Order) -> tf.Tensor:
+    if list(order) == sorted(order):
+        return variant
+    pick = tf.autograph.experimental.do_not_convert(lambda *parts: tuple(parts[i] for i in order))
+    dataset = tf.data.experimental.from_variant(variant, tuple(specs)).map(pick)
+    return tf.data.experimental.to_variant(dataset)

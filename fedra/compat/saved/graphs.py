@@ -1,0 +1,217 @@
+"""Turns a TFF graph and its bindings into a leaf.
+
+TFF runs a graph twice in a fresh session: the initializer, and then the results. So the graph is
+imported once for each, around one set of resources that last for the call.
+"""
+
+import collections
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from fedra.compat.saved import dataset_layouts, messages
+from fedra.compat.saved.messages import damaged
+from fedra.errors import FormatError
+from fedra.graph import extraction, graph_defs
+from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.graph.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
+from fedra.graph.normalization import normalize, source_of
+from fedra.ir.leaf import Leaf
+from fedra.serialization import tff_pb2 as pb
+from fedra.types import FunctionType, SequenceType, Type
+
+_ITERATORS = ("IteratorV2", "OneShotIterator")
+
+Feeds = dict[str, tf.Tensor]
+
+
+def leaf_of(message: pb.Graph, signature: FunctionType, field_order: str | None) -> Leaf:
+    saved = messages.parse(GraphDef, messages.unpack(message.graph, "tensorflow.GraphDef"))
+    try:
+        with tf.Graph().as_default() as graph:
+            roots = _Importer(saved, field_order).build(message, signature)
+        normal = normalize(graph.as_graph_def(), roots)
+    except FormatError:
+        raise
+    except (ValueError, TypeError, LookupError, tf.errors.OpError) as error:
+        raise FormatError(
+            f"TensorFlow {tf.__version__} cannot import the graph of a leaf of {signature}. "
+            "It is damaged, or has an op from a library that you must import first.",
+            detail=str(error).strip().partition("\n")[0][:400],
+        ) from None
+    for node in graph_defs.nodes_in(normal):
+        _require_portable(node)
+    return Leaf(
+        "tff_graph", signature, TENSORFLOW_FORMAT, normal.SerializeToString(deterministic=True)
+    )
+
+
+class _Importer:
+    def __init__(self, saved: GraphDef, field_order: str | None) -> None:
+        self._saved = saved
+        self._nodes = {node.name: node for node in saved.node}
+        self._layouts = dataset_layouts.Layouts(saved, field_order)
+
+    def build(self, message: pb.Graph, signature: FunctionType) -> list[str]:
+        """Adds the leaf to the graph being built, and gives the names of its inputs and outputs."""
+        parameters = _bound(message.parameter, signature.parameter)
+        inputs = []
+        feeds: Feeds = {}
+        for index, (binding, atom) in enumerate(parameters):
+            spec = graph_defs.spec_of(atom)
+            inputs.append(tf.compat.v1.placeholder(spec.dtype, spec.shape, INPUT.format(index)))
+            feeds |= self._feeds(binding, atom, inputs[-1])
+        if source_of(message.session_token) in self._nodes:
+            token = tf.random.uniform([], maxval=tf.int64.max, dtype=tf.int64)
+            feeds[message.session_token] = tf.as_string(token)
+        resources = self._resources()
+        done = []
+        if initializer := source_of(message.initializer):
+            ordered = self._with_variables_set_first(initializer)
+            done = _import(ordered, feeds | resources, [initializer], "initializer")
+        with tf.control_dependencies(done):
+            feeds |= {name: tf.identity(handle) for name, handle in resources.items()}
+        results = _bound(message.result, signature.result)
+        names = [self._name_of_result(binding) for binding, _ in results]
+        fetched = _import(self._saved, feeds, [_with_index(name) for name in names], "body")
+        outputs = [self._result(*parts) for parts in zip(results, names, fetched, strict=True)]
+        with tf.control_dependencies([*done, *outputs]):
+            effects = tf.no_op(EFFECTS)
+        with tf.control_dependencies([effects]):
+            named = [tf.identity(output, OUTPUT.format(i)) for i, output in enumerate(outputs)]
+        return [EFFECTS, *(tensor.op.name for tensor in inputs + named)]
+
+    def _with_variables_set_first(self, initializer: str) -> GraphDef:
+        """A variable may start from another, and TFF leaves the order of the two to chance."""
+        setters, pending = {}, [initializer]
+        for name in pending:
+            node = self._nodes[name]
+            if node.op == "NoOp":
+                pending += sorted({*map(source_of, node.input)} - {*pending})
+            elif node.op == "AssignVariableOp":
+                setters[node.input[0]] = name
+        graph = GraphDef()
+        graph.CopyFrom(self._saved)
+        for node in graph.node:
+            if node.op != "VarIsInitializedOp" and node.name not in pending:
+                node.input.extend([f"^{setters[edge]}" for edge in node.input if edge in setters])
+        return graph
+
+    def _feeds(self, binding: pb.Graph.Binding, atom: Type, tensor: tf.Tensor) -> Feeds:
+        if not isinstance(atom, SequenceType):
+            return {binding.tensor.text: tf.identity(tensor)}
+        text = binding.sequence.serialized
+        readers = [
+            node.name
+            for node in self._saved.node
+            if node.op == "DatasetFromGraph" and _with_index(node.input[0]) == _with_index(text)
+        ]
+        variants = readers if text else [binding.sequence.variant]
+        dataset = tf.identity(self._layouts.for_graph(tensor, atom, variants))
+        feeds = dict.fromkeys(map(_with_index, variants), dataset)
+        # A worker refuses the op that serializes, so readers get the dataset itself.
+        return feeds | ({text: tf.raw_ops.DatasetToGraphV2(input_dataset=dataset)} if text else {})
+
+    def _name_of_result(self, binding: pb.Graph.Binding) -> str:
+        name = binding.sequence.serialized
+        if not name:
+            return binding.tensor.text or binding.sequence.variant
+        node = self._nodes[source_of(name)]
+        for _ in self._nodes:  # A damaged graph may have a cycle.
+            if node.op != "Identity":
+                break
+            node = self._nodes[source_of(node.input[0])]
+        return str(node.input[0]) if node.op.startswith("DatasetToGraph") else name
+
+    def _result(
+        self, bound: tuple[pb.Graph.Binding, Type], name: str, tensor: tf.Tensor
+    ) -> tf.Tensor:
+        binding, atom = bound
+        if binding.sequence.serialized and tensor.dtype == tf.string:
+            tensor = tf.raw_ops.DatasetFromGraph(graph_def=tensor)
+        if not graph_defs.spec_of(atom).is_compatible_with(tensor):
+            raise damaged(f"a graph gives {tensor.dtype.name}{tensor.shape} for {atom}")
+        if isinstance(atom, SequenceType):
+            return self._layouts.from_graph(tensor, atom, name)
+        return tensor
+
+    def _resources(self) -> Feeds:
+        """A handle, made anew in each call, for each variable, table and iterator."""
+        users = collections.Counter(
+            filter(None, map(_shared_name, graph_defs.nodes_in(self._saved)))
+        )
+        for function in self._saved.library.function:
+            for node in function.node_def:
+                if users[_shared_name(node)] <= 1:
+                    extraction.make_anonymous(node)
+        handles = GraphDef(versions=self._saved.versions)
+        first_with: dict[object, str] = {}
+        origins = {}
+        for node in self._saved.node:
+            if (handle := _anonymous_handle(node)) is not None:
+                origins[node.name] = first_with.setdefault(
+                    _shared_name(node) or node.name, node.name
+                )
+                handles.node.append(handle)
+        wanted = [f"{name}:0" for name in origins.values()]
+        tensors = _import(handles, {}, wanted, "resources")
+        return {
+            f"{name}:0": self._started(self._nodes[name], tensor)
+            for name, tensor in zip(origins, tensors, strict=True)
+        }
+
+    def _started(self, node: NodeDef, handle: tf.Tensor) -> tf.Tensor:
+        """A one-shot iterator fills itself on first use, but its anonymous stand-in does not."""
+        if node.op != "OneShotIterator":
+            return handle
+        factory = GraphDef(library=self._saved.library, versions=self._saved.versions)
+        factory.node.add(name="dataset", op=node.attr["dataset_factory"].func.name)
+        (dataset,) = _import(factory, {}, ["dataset:0"], "factory")
+        with tf.control_dependencies([tf.raw_ops.MakeIterator(dataset=dataset, iterator=handle)]):
+            return tf.identity(handle)
+
+
+def _import(graph: GraphDef, feeds: Feeds, wanted: Sequence[str], scope: str) -> list[Any]:
+    # What waited for a node that is fed must wait for the feed instead.
+    waits = {f"^{source_of(name)}": tensor for name, tensor in feeds.items()}
+    return list(tf.graph_util.import_graph_def(graph, feeds | waits, wanted, scope) or ())
+
+
+def _bound(data: bytes, type_: Type | None) -> list[tuple[pb.Graph.Binding, Type]]:
+    bindings: Iterator[pb.Graph.Binding] = messages.bindings_of(pb.Graph.Binding, data, type_)
+    return list(zip(bindings, type_.atoms if type_ else (), strict=True))
+
+
+def _with_index(name: str) -> str:
+    return name if ":" in name else f"{name}:0"
+
+
+def _shared_name(node: NodeDef) -> bytes:
+    name: bytes = node.attr["shared_name"].s if "shared_name" in node.attr else b""
+    return b"" if name == ANONYMOUS else name
+
+
+def _anonymous_handle(node: NodeDef) -> NodeDef | None:
+    handle = NodeDef(name=node.name, op=node.op)
+    if node.op in _ITERATORS:
+        handle.op = "AnonymousIteratorV3"
+    for name, value in node.attr.items() if "shared_name" in node.attr else ():
+        if not name.startswith("_") and (node.op not in _ITERATORS or name.startswith("output_")):
+            handle.attr[name].CopyFrom(value)
+    extraction.make_anonymous(handle)
+    is_handle = handle.op == "VarHandleOp" or handle.op != node.op
+    return handle if is_handle else None
+
+
+def _require_portable(node: NodeDef) -> None:
+    if node.op in extraction.PYTHON_OPS:
+        raise FormatError(
+            f"A leaf has the op {node.op}, which calls Python code that was not saved. "
+            "Write that step with TensorFlow ops, and save it again."
+        )
+    if "shared_name" in node.attr and node.attr["shared_name"].s != ANONYMOUS:
+        raise FormatError(
+            f"A leaf has the op {node.op}, whose state Fedra cannot start afresh for each call. "
+            "Use tf.Variable, tf.lookup or tf.data for that, and save it again."
+        )

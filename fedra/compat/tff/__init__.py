@@ -1,0 +1,106 @@
+"""TensorFlow Federated 0.87's Federated Core, under its own spellings.
+
+Write `from fedra.compat import tff` in place of `import tensorflow_federated as tff`. What comes
+out are Fedra's own types and computations, so the two spellings can be mixed.
+"""
+
+from typing import Any
+
+from fedra import (
+    CLIENTS,
+    SERVER,
+    Computation,
+    federated_aggregate,
+    federated_broadcast,
+    federated_eval,
+    federated_map,
+    federated_max,
+    federated_mean,
+    federated_min,
+    federated_secure_sum,
+    federated_secure_sum_bitwidth,
+    federated_select,
+    federated_sum,
+    federated_value,
+    federated_zip,
+    sequence_map,
+    sequence_reduce,
+    sequence_sum,
+)
+from fedra.compat import specs, type_methods, uncovered
+from fedra.compat.saved.intrinsics import federated_secure_select
+from fedra.compat.tff import backends, framework, jax, structure, templates, tensorflow, types
+from fedra.compat.tff.tensorflow import computation as tf_computation
+from fedra.compat.tff.types import (
+    FederatedType,
+    FunctionType,
+    SequenceType,
+    StructType,
+    StructWithPythonType,
+    TensorType,
+    Type,
+    to_type,
+)
+from fedra.compat.tff.types import at_clients as type_at_clients
+from fedra.compat.tff.types import at_server as type_at_server
+from fedra.language import decorators, operands
+from fedra.language.tracing import Traced as Value
+from fedra.language.tracing import require_trace
+
+__all__ = [
+    "CLIENTS",
+    "SERVER",
+    "Computation",
+    "FederatedType",
+    "FunctionType",
+    "SequenceType",
+    "StructType",
+    "StructWithPythonType",
+    "TensorType",
+    "Type",
+    "Value",
+    "backends",
+    "federated_aggregate",
+    "federated_broadcast",
+    "federated_computation",
+    "federated_eval",
+    "federated_map",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_secure_select",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "framework",
+    "jax",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+    "structure",
+    "templates",
+    "tensorflow",
+    "tf_computation",
+    "to_type",
+    "to_value",
+    "type_at_clients",
+    "type_at_server",
+    "types",
+]
+__getattr__ = uncovered.pointing_to_fedra(__name__)
+
+federated_computation = specs.decorator_like_tffs(decorators.federated_computation)
+
+
+def to_value(arg: Any, type_spec: Any = None) -> Value:
+    """A constant, a computation or a container of traced values, as one traced value."""
+    trace = require_trace("to_value")
+    if type_spec is None:
+        return operands.to_traced(trace, arg)
+    return operands.conform(trace, arg, to_type(type_spec), "The value")
+
+
+type_methods.install()

@@ -1,0 +1,9 @@
+"""`tff.tensorflow`."""
+
+import fedra as fd
+from fedra.compat import specs, uncovered
+
+__all__ = ["computation"]
+__getattr__ = uncovered.pointing_to_fedra(__name__)
+
+computation = specs.decorator_like_tffs(fd.tf_computation)
