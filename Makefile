@@ -9,7 +9,7 @@ PROTOS := $(wildcard fedra/serialization/*.proto)
 PROTOC_VERSION := 1.67.1
 PROTOC := PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=.
 
-.PHONY: demo test test-slow benchmark lint protos check-protos executorch
+.PHONY: demo test test-slow benchmark lint docs protos check-protos check-wheel executorch
 
 demo: .venv/demo
 	@$(BIN)/fedra demo
@@ -29,6 +29,12 @@ lint: .venv/development
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/development
+	$(BIN)/python docs/build_api.py
+
+check-wheel: .venv/development
+	PYTHON=$(PYTHON) .ci/check-wheel
 
 # Adds PyTorch and ExecuTorch, whose tests are otherwise skipped.
 executorch: .venv/development

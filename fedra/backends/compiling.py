@@ -17,6 +17,7 @@ import attrs
 import cachetools
 import numpy as np
 
+from fedra import extras
 from fedra.backends import meaning, options
 from fedra.backends.capabilities import tables
 from fedra.backends.disk_cache import DiskCache, processor
@@ -80,7 +81,7 @@ class CompilingBackend(Configured, abc.ABC):
         missing = [package for module, package in self.libraries.items() if not _exists(module)]
         if not missing:
             return None
-        return f"it needs {missing[0]}. Install it with: pip install 'fedra[{self.name}]'"
+        return f"it needs {missing[0]}. {extras.how_to_install(self.name)}"
 
     def versions(self) -> dict[str, str]:
         """Of the libraries that an artifact, and a capability table, depend on."""

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedra.errors import FormatError
+from fedra.extras import how_to_install
 from fedra.ir.leaf import Effect
 
 CALLING_CONVENTION = 10
@@ -41,7 +42,7 @@ _PURE_CALLS = re.compile(
 
 def effectful_ops(payload: bytes) -> dict[str, Effect]:
     if importlib.util.find_spec("jax") is None:
-        return {"StableHLO (to check it, install 'fedra[xla]')": Effect.EXTERNAL}
+        return {f"StableHLO (which only JAX can check. {how_to_install('xla')})": Effect.EXTERNAL}
     found = {}
     for op in _operations(parse(payload).operation):
         if op.name != "stablehlo.custom_call":

@@ -1,5 +1,7 @@
 """Which backend gets a leaf, what happens when it fails, and what is said about it."""
 
+import re
+
 import attrs
 import numpy as np
 import pytest
@@ -98,10 +100,9 @@ def test_a_missing_extra_gives_its_install_command():
         except ModuleNotFoundError as error:
             print(error)
     """)
-    assert [line.rpartition(" ")[2] for line in output.splitlines()] == [
-        "'fedra[litert]'",
-        "'fedra[xla]'",
-    ]
+    litert, xla = output.splitlines()
+    assert "pip install 'ai-edge-litert>=" in litert
+    assert re.search(r"fedra\[xla\] with: pip install 'jax[<>]", xla)
 
 
 def test_if_none_can_run_a_leaf_the_error_lists_every_reason():
