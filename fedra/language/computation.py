@@ -32,7 +32,7 @@ class Computation(operands.Traceable):
     """A typed function, made by a decorator such as `tf_computation`, or by `load`.
 
     Calling it runs it on the current runtime. Inside another computation, the call becomes part
-    of that one. Its `repr` is its program.
+    of that one. Its `repr` is its program, and a notebook shows a diagram of its stages.
     """
 
     autograph_info__ = None  # Keeps AutoGraph out of these methods.
@@ -40,6 +40,7 @@ class Computation(operands.Traceable):
 
     @property
     def type_signature(self) -> FunctionType:
+        """Its type. One that was given no types has none, but `specialize` gives one that has."""
         return self._typed().closure.type_signature
 
     @property
@@ -134,6 +135,12 @@ class TypedComputation(Computation):
     def __repr__(self) -> str:
         return describe(self.closure.function)
 
+    def _repr_html_(self) -> str:
+        from fedra.language.display import html_of
+
+        function = None if self.closure.captured else self.closure.function
+        return html_of(self.__name__, self.type_signature, function)
+
     def _typed(self) -> TypedComputation:
         return self
 
@@ -178,9 +185,8 @@ class PolymorphicComputation(Computation):
             if len(types) > 1
             else next(iter(types), None)
         )
-        return self._traced(Arguments(parameter, names)), values[0] if len(values) == 1 else tuple(
-            values
-        )
+        argument = values[0] if len(values) == 1 else tuple(values)
+        return self._traced(Arguments(parameter, names)), argument
 
     def _closure_for(self, parameter: Type | None) -> Closure:
         return self.specialize(*[parameter] * (parameter is not None)).closure

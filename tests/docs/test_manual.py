@@ -15,7 +15,8 @@ from tests.support.workers import free_address, run_python
 ROOT = Path(__file__).parents[2]
 PAGES = [
     "README.md",
-    *(f"docs/{name}.md" for name in ("language", "runtimes", "data", "architecture")),
+    *(f"docs/{name}.md" for name in ("language", "runtimes", "data", "errors")),
+    *(f"docs/{name}.md" for name in ("tutorial", "migration", "extending", "formats")),
     *(f"docs/{name}.md" for name in ("learning", "aggregators", "backends", "secure-sums")),
 ]
 
@@ -59,7 +60,7 @@ def test_the_deployment_guide(tmp_path):
 
 
 def test_links_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists(), f"{page.name} links to {target}"
