@@ -21,7 +21,7 @@ _STRUCTURAL = PLUMBING | {
     *("If", "StatelessIf", "StatelessWhile", "While", "PartitionedCall", "StatefulPartitionedCall"),
     *("Rank", "Shape", "Size", "StopGradient"),
 }
-_NUMBERS = dtypes.DTYPES.keys() - {"str"}
+_NUMBERS = set(dtypes.NAMES) - {"str"}
 
 
 class Placing:

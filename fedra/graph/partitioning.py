@@ -25,7 +25,7 @@ class Part:
 
 def is_copied(node: Node) -> bool:
     """Whether it computes nothing, so that each part that needs it gets its own."""
-    is_number = node.op == "Identity" and node.dtypes[0] in dtypes.DTYPES.keys() - {"str"}
+    is_number = node.op == "Identity" and node.dtypes[0] in set(dtypes.NAMES) - {"str"}
     return is_number or node.op in ("Const", "NoOp", "Placeholder")
 
 
@@ -38,7 +38,7 @@ def inseparable(graph: OpGraph) -> list[list[str]]:
     needs = {name: sources_of(node) for name, node in graph.nodes.items()}
     for node in graph.nodes.values():
         for tensor in node.inputs:
-            if graph.dtype_of(tensor) not in dtypes.DTYPES and tensor not in graph.inputs:
+            if graph.dtype_of(tensor) not in dtypes.NAMES and tensor not in graph.inputs:
                 needs[node_of(tensor)].append(node.name)
     groups: dict[str, list[str]] = {}
     leaders = ordering.cycles_merged(needs)

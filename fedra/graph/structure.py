@@ -79,7 +79,7 @@ class OpGraph:
     def type_of(self, tensor: str) -> Type:
         if tensor in self._declared:
             return self._declared[tensor]
-        if (dtype := self.dtype_of(tensor)) not in dtypes.DTYPES:
+        if (dtype := self.dtype_of(tensor)) not in dtypes.NAMES:
             raise TypeCheckError(
                 f"{tensor} is a {dtype}, which cannot enter or leave a computation. "
                 "Choose a tensor of numbers or strings."
