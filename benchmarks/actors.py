@@ -101,7 +101,7 @@ def exchange(count):
 if __name__ == "__main__":
     with fd.on_ray(workers=1, resources=_RESOURCES):  # It keeps one cluster up for all the runs.
         figures = {
-            "training": training([1, 2, 4, 8]),
+            "training": training([1, 2, 4]),
             "exchange": {count: exchange(count) for count in (1, 2, 4, 8, 16, 32)},
         }
     print(json.dumps(figures))

@@ -35,6 +35,12 @@ def test_python_examples(page, tmp_path):
     assert run_python(code, cwd=tmp_path).splitlines() == promised_output(code)
 
 
+def test_the_ray_example(tmp_path):
+    code = blocks("docs/ray.md", "python")
+    printed = run_python(code, cwd=tmp_path, is_isolated=True).splitlines()
+    assert printed == promised_output(code)
+
+
 def test_the_deployment_guide(tmp_path):
     script = blocks("docs/deployment.md", "sh")
     for address in set(re.findall(r"127\.0\.0\.1:\d+", script)):

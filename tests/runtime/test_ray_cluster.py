@@ -237,3 +237,13 @@ def test_a_session_that_ends_first_is_not_opened_again(cluster, three_actors):
         run(three_actors, total, [1, 2])
     three_actors.close()
     assert not ray.is_initialized()
+
+
+def test_a_runtime_that_connects_by_itself_leaves_the_cluster_running(cluster):
+    ray.shutdown()
+    with confined_to_this_machine():
+        runtime = fd.on_ray(cluster.address, workers=1, resources=SLOT, backends=LIGHT)
+    with runtime:
+        assert total([1, 2]) == 3
+    assert not ray.is_initialized()
+    assert cluster.head_node.remaining_processes_alive()

@@ -69,7 +69,9 @@ class SharedEntries:
     bound it stays longer, in case a later call has the same content.
     """
 
-    def __init__(self, session: Session, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+    def __init__(self, session: Session) -> None:
+        # Actors map what they keep, so Ray cannot move it to disk to make room.
+        max_bytes = min(DEFAULT_CACHE_BYTES, session.smallest_store() // 4)
         self._session = session
         self._by_object = weakref.WeakKeyDictionary[Value, _Slot]()
         self._by_digest = weakref.WeakValueDictionary[str, Entry]()

@@ -84,15 +84,15 @@ class Session:
         if (ending := self.ending) is not None:
             raise ending
 
+    def smallest_store(self) -> int:
+        """The bytes of the smallest object store among the nodes."""
+        return int(min(node.get("object_store_memory", 0) for node in _resources_of_nodes()))
+
     def capacity(self, resources: Mapping[str, float]) -> int:
         """How many actors with these needs the nodes have room for, when they are idle."""
         return sum(
-            min(
-                int(node["Resources"].get(name, 0) / need + 1e-9)
-                for name, need in resources.items()
-            )
-            for node in ray.nodes()
-            if node["Alive"]
+            min(int(node.get(name, 0) / need + 1e-9) for name, need in resources.items())
+            for node in _resources_of_nodes()
         )
 
     @classmethod
@@ -161,3 +161,7 @@ def _connect(address: str, timeout: float) -> None:
             f"Cannot join a Ray cluster at {address}. Check that its head is running, and that "
             f"this machine is one of its nodes. ({error})"
         ) from None
+
+
+def _resources_of_nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]
