@@ -222,6 +222,29 @@ def test_a_cluster_that_makes_no_room_is_an_error(cluster):
         fd.on_ray(resources={"GPU": 1}, timeout=0.5)
 
 
+def test_with_min_workers_it_starts_with_the_actors_that_fit(cluster):
+    whole_node = {"CPU": 0, "slot": 3}
+    with fd.on_ray(
+        workers=3, min_workers=2, resources=whole_node, backends=LIGHT, timeout=3
+    ) as runtime:
+        result = run(runtime.with_options(timeout=120), total, range(10))
+    assert (result.value, len(result.report.workers)) == (45, 2)
+    assert list(result.report.left_out.values()) == ["Ray has not started it."]
+
+
+def test_saved_state_outlasts_a_runtime_with_a_state_dir(cluster, files, tmp_path):
+    types = "{int64*}@CLIENTS", "{int64}@CLIENTS"
+    remember = fd.federated_computation(lambda rows, _: fd.sequence_sum(rows), *types)
+    recall = fd.federated_computation(lambda _, sums: fd.federated_sum(sums), *types)
+    options = {"workers": 1, "resources": SLOT, "backends": LIGHT, "data": {"rows": files}}
+    with fd.on_ray(state_dir=tmp_path / "state", **options):
+        fd.save(remember(fd.held("rows"), fd.ClientState(0).updated_by()), tmp_path / "saved")
+    with fd.on_ray(state_dir=tmp_path / "state", **options):
+        assert recall(fd.held("rows"), fd.load(tmp_path / "saved")) == 13
+    with fd.on_ray(**options), pytest.raises(DataError, match="on Ray, state_dir"):
+        recall(fd.held("rows"), fd.load(tmp_path / "saved"))
+
+
 def test_the_clients_of_a_lost_node_move_to_the_rest(cluster, three_actors):
     (node,) = cluster.worker_nodes
     cluster.remove_node(node)

@@ -48,9 +48,7 @@ class ActorFleet(Fleet):
             )
             self._connections.append(connection)
             self.members.append(Member(ActorExecutor(connection, self._shared), connection))
-        placed = await self._placed(
-            timeout if room < len(settings) else max(timeout, _START_SECONDS)
-        )
+        placed = await self._placed(room, timeout)
         await concurrently(map(_until_ready, placed))
         if len(placed) < least:
             raise _no_room(f"Ray has started {len(placed)}", least, resources)
@@ -75,15 +73,18 @@ class ActorFleet(Fleet):
             for connection in self._connections
         )
 
-    async def _placed(self, patience: float) -> list[ActorConnection]:
-        """Waits until all have started or failed to, or none has for `patience` seconds."""
+    async def _placed(self, room: int, timeout: float) -> list[ActorConnection]:
+        """Waits until all have started or failed to, or none has for some time."""
         placed: list[ActorConnection] = []
-        deadline = time.monotonic() + patience
-        while len(placed) < len(self._connections) and time.monotonic() < deadline:
+        latest = time.monotonic()
+        while len(placed) < len(self._connections):
+            patience = max(timeout, _START_SECONDS) if len(placed) < room else timeout
+            if time.monotonic() > latest + patience:
+                break
             await asyncio.sleep(0.05)
             now = [c for c in self._connections if c.is_placed or c.first_start.done()]
             if len(now) > len(placed):
-                placed, deadline = now, time.monotonic() + patience
+                placed, latest = now, time.monotonic()
         return placed
 
 
