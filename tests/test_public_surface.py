@@ -18,7 +18,9 @@ PUBLIC = {
         ClientData ClientState client_seeds held
         __version__ aggregators backends compiler errors executors graph learning
     """,
-    "fedra.compiler": "Partitioning partition",
+    "fedra.compiler": """
+        Artifact Calibration Config Partitioning Quantize Scheme calibrate compile partition
+    """,
     "fedra.graph": "Filter Graph Node by_dtype by_name by_op by_prefix",
     "fedra.errors": """
         BackendError CohortError DataError ExecutionError FedraError FormatError InvalidValueError

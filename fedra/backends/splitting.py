@@ -12,8 +12,8 @@ import cachetools
 from fedra.backends import meaning
 from fedra.backends.compiling import CompilingBackend
 from fedra.backends.protocol import Backend, Cancellation, Executable
-from fedra.graph.effects import TENSORFLOW_FORMAT
-from fedra.ir.leaf import Leaf
+from fedra.graph.effects import TENSORFLOW_FORMAT, effects_of
+from fedra.ir.leaf import Effect, Leaf
 
 if TYPE_CHECKING:
     from fedra.graph.partitioning import Part
@@ -94,6 +94,9 @@ def why_not_split(leaf: Leaf, backend: Backend) -> str | None:
         return "it takes only whole leaves"
     if leaf.format != TENSORFLOW_FORMAT or leaf.format not in backend.formats:
         return "only a TensorFlow graph that it can read can be split"
+    if Effect.EXTERNAL in effects_of(leaf):
+        # That includes TensorFlow 1's variables and control flow, which no cut may cross.
+        return "a leaf that may reach outside the computation stays whole"
     if meaning.draws_numbers(leaf):
         # Another engine may round the arithmetic that shapes a draw in its own way.
         return "a leaf that draws random numbers stays whole"

@@ -19,7 +19,7 @@ class _Commands(click.Group):
     """Imports a command's module only when it is needed, and shows errors without tracebacks."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["backends", "certs", "data", "demo", "inspect", "status", "worker"]
+        return ["backends", "certs", "compile", "data", "demo", "inspect", "status", "worker"]
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):

@@ -1,21 +1,14 @@
-"""What the compiler takes as a model, and how it traces the code that it adds to one."""
+"""What the compiler takes as a model."""
 
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
-from fedra.aggregators import tensors
 from fedra.errors import FormatError
-from fedra.graph.view import tensorflow_leaf
-from fedra.ir.leaf import Leaf
 from fedra.language import storage
 from fedra.language.computation import Computation
 from fedra.language.models import from_model
 from fedra.serialization import container
-from fedra.types import Type
 
 
 def to_computation(model: Any) -> Computation:
@@ -30,13 +23,8 @@ def to_computation(model: Any) -> Computation:
     return stored
 
 
-def traced(function: Callable[..., tf.Tensor], types: Sequence[Type]) -> Leaf:
-    """A leaf of code on tensors."""
-    return tensorflow_leaf(tensors.leaf(function).specialize(*types))
-
-
 def _is_stored(path: Path) -> bool:
     if path.suffix == ".fedra" or not path.is_file():
         return path.suffix == ".fedra"
     with path.open("rb") as file:
-        return container.has_magic(file.read(container.HEADER_SIZE))
+        return file.read(len(container.MAGIC)) == container.MAGIC

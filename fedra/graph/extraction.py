@@ -8,7 +8,8 @@ import tensorflow as tf
 from fedra.errors import TypeCheckError
 from fedra.graph import graph_defs
 from fedra.graph.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
-from fedra.graph.normalization import normalize, source_of
+from fedra.graph.nodes import node_of
+from fedra.graph.normalization import normalize
 
 PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 _ANONYMOUS_TABLES = {
@@ -58,7 +59,7 @@ def _embed_captures(graph: GraphDef, traced: tf.Graph) -> None:
     consumers = collections.defaultdict(list)
     for node in graph.node:
         for edge in node.input:
-            consumers[source_of(edge)].append(node)
+            consumers[node_of(edge)].append(node)
     placeholders = {node.name: node for node in graph.node if node.op == "Placeholder"}
     for captured, inner in traced.captures:
         if (placeholder := placeholders.get(inner.op.name)) is None:

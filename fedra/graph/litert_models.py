@@ -22,7 +22,7 @@ def _names_in(enumeration: type) -> dict[int, str]:
 
 
 _DTYPES = _names_in(schema.TensorType)
-_OPS = _names_in(schema.BuiltinOperator)
+OP_NAMES = _names_in(schema.BuiltinOperator)
 # The other built-in ops are arithmetic and control flow.
 _EFFECTS = {
     op: effect
@@ -66,10 +66,10 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
     with _reading(payload) as model:
         for code in _items(model, "OperatorCodes"):
             number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
-            op = _OPS.get(number, f"LiteRT op {number}")
+            op = OP_NAMES.get(number, f"LiteRT op {number}")
             custom = (code.CustomCode() or b"").decode(errors="replace")
             found[custom if op == "CUSTOM" and custom else op] = (
-                _EFFECTS.get(op, Effect.NONE) if number in _OPS else Effect.EXTERNAL
+                _EFFECTS.get(op, Effect.NONE) if number in OP_NAMES else Effect.EXTERNAL
             )
         graphs = _items(model, "Subgraphs")
         if any(tensor.IsVariable() for graph in graphs for tensor in _items(graph, "Tensors")):

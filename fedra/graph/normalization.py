@@ -9,6 +9,7 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from fedra.data.digests import digest_of
 from fedra.graph.graph_defs import FUNCTION, GraphDef, NodeDef, function_references
+from fedra.graph.nodes import node_of
 
 # These hold counters of the tracing process, or facts about its machine.
 _DROPPED_ATTRIBUTES = (
@@ -48,18 +49,13 @@ def normalize(graph: GraphDef, roots: Iterable[str]) -> GraphDef:
     return normal
 
 
-def source_of(edge: str) -> str:
-    """The node that an input, such as `^a` or `a:1`, comes from."""
-    return edge.removeprefix("^").partition(":")[0]
-
-
 def _needed(graph: GraphDef, roots: Iterable[str]) -> list[NodeDef]:
     nodes = {node.name: node for node in graph.node}
     needed, pending = set(), list(roots)
     while pending:
         if (name := pending.pop()) not in needed:
             needed.add(name)
-            pending.extend(map(source_of, nodes[name].input))
+            pending.extend(map(node_of, nodes[name].input))
     return [node for node in graph.node if node.name in needed]
 
 
@@ -98,7 +94,7 @@ def _rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
 
 
 def _renamed(edge: str, names: Mapping[str, str]) -> str:
-    source = source_of(edge)
+    source = node_of(edge)
     return edge.replace(source, names.get(source, source), 1)
 
 

@@ -100,7 +100,7 @@ def _parts(
 
 def _crossing(graph: OpGraph, members: Sequence[str], homes: Mapping[str, int]) -> tuple[str, ...]:
     """The tensors that some nodes, and the copies that they need, read from outside their part."""
-    home, found = homes[members[0]], {}
+    home, found = homes[members[0]], dict[str, None]()
 
     def inner_sources(name: str) -> Iterator[str]:
         node = graph.nodes[name]

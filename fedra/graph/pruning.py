@@ -6,7 +6,7 @@ from fedra.errors import TypeCheckError
 from fedra.graph import graph_defs, op_definitions, ordering
 from fedra.graph.graph_defs import EFFECTS, INPUT, OUTPUT, NodeDef
 from fedra.graph.inlining import unused_name
-from fedra.graph.nodes import node_of
+from fedra.graph.nodes import Node, node_of
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, Type
@@ -68,6 +68,18 @@ def cut(
         edges = [moved(tensor), f"^{EFFECTS}"]
         nodes.append(identity(OUTPUT.format(index), edges, graph.dtype_of(tensor)))
     return graph.leaf_of(nodes, signature)
+
+
+def isolated(graph: OpGraph, node: Node) -> Leaf:
+    """One node as a leaf. It has an input for each of the node's, though some may be one tensor."""
+    types = list(map(graph.type_of, node.inputs))
+    nodes = [placeholder(INPUT.format(index), type_) for index, type_ in enumerate(types)]
+    alone = NodeDef(name=node.op, op=node.op, input=[each.name for each in nodes])
+    alone.attr.MergeFrom(graph.definitions[node.name].attr)
+    for index, dtype in enumerate(node.dtypes):
+        nodes.append(identity(OUTPUT.format(index), [f"{alone.name}:{index}"], dtype))
+    signature = FunctionType(_struct(types), _struct(map(graph.type_of, node.outputs)))
+    return graph.leaf_of([alone, *nodes, NodeDef(name=EFFECTS, op="NoOp")], signature)
 
 
 def identity(name: str, edges: Iterable[str], dtype: str) -> NodeDef:

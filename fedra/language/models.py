@@ -11,7 +11,7 @@ from typing import Any
 
 from fedra.errors import FormatError, TypeCheckError
 from fedra.graph import executorch_programs
-from fedra.graph.effects import EXECUTORCH_FORMAT, LITERT_FORMAT
+from fedra.graph.effects import EXECUTORCH_FORMAT, LITERT_FORMAT, effectful_ops
 from fedra.ir.leaf import Leaf
 from fedra.language import operands
 from fedra.language.arguments import Arguments
@@ -144,7 +144,17 @@ def _of_keras(model: Any, expected: FunctionType | None) -> Computation:
         result = model(keras.tree.pack_sequence_as(layout, flat), training=False)
         return _in_order(result, expected)
 
-    return _traced(model.name, call, [inputs[position] for position in order])
+    def call_frozen(*given: Any) -> Any:
+        with keras.StatelessScope(values):
+            return call(*given)
+
+    fields = [inputs[position] for position in order]
+    computation = _traced(model.name, call, fields)
+    # Variables that a loop reads, as in a recurrent layer, would keep the model on TensorFlow.
+    if isinstance(leaf := computation.definition, Leaf) and "VarHandleOp" in effectful_ops(leaf):
+        values = [(variable, variable.numpy()) for variable in model.variables]
+        return _traced(model.name, call_frozen, fields)
+    return computation
 
 
 def _of_saved_model(

@@ -40,10 +40,6 @@ def wrap(document: pb.Document, buffers: Buffers) -> list[Buffer]:
     return [_HEADER.pack(MAGIC, FORMAT_VERSION, len(items), checksum.digest()), *body]
 
 
-def has_magic(start: bytes) -> bool:
-    return start.startswith(_MAGIC)
-
-
 def check_header(start: Buffer) -> None:
     """Refuses, from the first bytes alone, what this version cannot read."""
     if not len(start):

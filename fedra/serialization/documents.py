@@ -25,7 +25,7 @@ def read(path: FilePath, format_: str, what: str, build: Callable[[dict[str, Any
     try:
         root = loader.get_single_node()
         _check_keys(root)
-        document = root and loader.construct_document(root)
+        document: Any = root and loader.construct_document(root)
         _check_format(document.pop("format", None) if isinstance(document, dict) else None, format_)
         return build(document)
     except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from fedra.errors import FormatError
 from fedra.graph import graph_defs
 from fedra.graph.graph_defs import GraphDef, NodeDef
-from fedra.graph.normalization import source_of
+from fedra.graph.nodes import node_of
 from fedra.types import SequenceType, StructType, Type
 
 Order = tuple[int, ...]  # For each tensor in the graph, the atom of the type that it is.
@@ -36,9 +36,7 @@ class Layouts:
 
     def for_graph(self, dataset: tf.Tensor, type_: SequenceType, fed: Iterable[str]) -> tf.Tensor:
         """Fedra's dataset, as the ops that read the tensors named `fed` expect it."""
-        seen = (
-            specs for name in fed for specs in self._expected(self._graph.node, source_of(name))
-        )
+        seen = (specs for name in fed for specs in self._expected(self._graph.node, node_of(name)))
         return _rearranged(dataset, graph_defs.element_specs(type_), self._order(type_, seen))
 
     def from_graph(self, dataset: tf.Tensor, type_: SequenceType, name: str) -> tf.Tensor:
@@ -73,7 +71,7 @@ class Layouts:
     def _expected(self, nodes: Sequence[NodeDef], source: str) -> Iterator[Specs]:
         """What the readers of a dataset, here and in the functions that get it, take it for."""
         for node in nodes:
-            edges = [source_of(edge) for edge in node.input if not edge.startswith("^")]
+            edges = [node_of(edge) for edge in node.input if not edge.startswith("^")]
             if source not in edges:
                 continue
             if node.op == "Identity":
@@ -103,7 +101,7 @@ class Layouts:
             yield [tf.TensorSpec(None, spec.dtype) for spec in _outputs(node)]
 
     def _produced(self, nodes: Sequence[NodeDef], edge: str) -> Iterator[Specs]:
-        for node in (node for node in nodes if node.name == source_of(edge)):
+        for node in (node for node in nodes if node.name == node_of(edge)):
             if node.op == "Identity":
                 yield from self._produced(nodes, node.input[0])
             elif node.op in _CALLS:

@@ -16,7 +16,8 @@ from fedra.errors import FormatError
 from fedra.graph import extraction, graph_defs
 from fedra.graph.effects import TENSORFLOW_FORMAT
 from fedra.graph.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
-from fedra.graph.normalization import normalize, source_of
+from fedra.graph.nodes import node_of
+from fedra.graph.normalization import normalize
 from fedra.ir.leaf import Leaf
 from fedra.serialization import tff_pb2 as pb
 from fedra.types import FunctionType, SequenceType, Type
@@ -62,12 +63,12 @@ class _Importer:
             spec = graph_defs.spec_of(atom)
             inputs.append(tf.compat.v1.placeholder(spec.dtype, spec.shape, INPUT.format(index)))
             feeds |= self._feeds(binding, atom, inputs[-1])
-        if source_of(message.session_token) in self._nodes:
+        if node_of(message.session_token) in self._nodes:
             token = tf.random.uniform([], maxval=tf.int64.max, dtype=tf.int64)
             feeds[message.session_token] = tf.as_string(token)
         resources = self._resources()
         done = []
-        if initializer := source_of(message.initializer):
+        if initializer := node_of(message.initializer):
             ordered = self._with_variables_set_first(initializer)
             done = _import(ordered, feeds | resources, [initializer], "initializer")
         with tf.control_dependencies(done):
@@ -88,7 +89,7 @@ class _Importer:
         for name in pending:
             node = self._nodes[name]
             if node.op == "NoOp":
-                pending += sorted({*map(source_of, node.input)} - {*pending})
+                pending += sorted({*map(node_of, node.input)} - {*pending})
             elif node.op == "AssignVariableOp":
                 setters[node.input[0]] = name
         graph = GraphDef()
@@ -117,11 +118,11 @@ class _Importer:
         name = binding.sequence.serialized
         if not name:
             return binding.tensor.text or binding.sequence.variant
-        node = self._nodes[source_of(name)]
+        node = self._nodes[node_of(name)]
         for _ in self._nodes:  # A damaged graph may have a cycle.
             if node.op != "Identity":
                 break
-            node = self._nodes[source_of(node.input[0])]
+            node = self._nodes[node_of(node.input[0])]
         return str(node.input[0]) if node.op.startswith("DatasetToGraph") else name
 
     def _result(
@@ -174,7 +175,7 @@ class _Importer:
 
 def _import(graph: GraphDef, feeds: Feeds, wanted: Sequence[str], scope: str) -> list[Any]:
     # What waited for a node that is fed must wait for the feed instead.
-    waits = {f"^{source_of(name)}": tensor for name, tensor in feeds.items()}
+    waits = {f"^{node_of(name)}": tensor for name, tensor in feeds.items()}
     return list(tf.graph_util.import_graph_def(graph, feeds | waits, wanted, scope) or ())
 
 
