@@ -33,7 +33,7 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
 
     def main(*arrays: Any) -> list[Any]:
         parameter = containers.nest(own, iter(arrays), containers.build_for_leaf)
-        values = arguments.unpack(parameter, _elements)
+        values = arguments.unpack(parameter, containers.elements_of)
         flat: list[Any] = []
         result_types.append(_flatten(arguments.invoke(function, values), flat, name))
         return flat
@@ -91,10 +91,6 @@ def _specs(tensors: Sequence[TensorType], shares_sizes: bool) -> Iterator[Any]:
         ]
         shape = export.symbolic_shape(",".join(sizes), scope=scope)
         yield jax.ShapeDtypeStruct(shape, tensor.dtype)
-
-
-def _elements(struct: Any) -> list[Any]:
-    return [field for _, field in containers.fields_of(struct) or ()]
 
 
 def _flatten(value: Any, flat: list[Any], name: str) -> Type:

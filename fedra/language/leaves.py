@@ -45,7 +45,7 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
 
     def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
         with scope.opened():
-            values = arguments.unpack(_structured(own, tensors), _elements)
+            values = arguments.unpack(_structured(own, tensors), containers.elements_of)
             result = arguments.invoke(function, values, through=_with_control_flow(function))
             result_types.append(type_of(result, f"The result of {name}"))
             require_local_data(result_types[-1], f"The tf_computation {name}")
@@ -147,10 +147,6 @@ def _with_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
     status = autograph.control_status_ctx()
     enabled = type(status)(type(status.status).ENABLED)
     return autograph.tf_convert(call, enabled, user_requested=True)
-
-
-def _elements(struct: Any) -> list[Any]:
-    return [field for _, field in containers.fields_of(struct) or ()]
 
 
 def _structured(type_: Type, tensors: Sequence[tf.Tensor]) -> Any:

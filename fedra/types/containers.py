@@ -65,6 +65,10 @@ def fields_of(value: Any) -> Fields | None:
     return None
 
 
+def elements_of(struct: Any) -> list[Any]:
+    return [field for _, field in fields_of(struct) or ()]
+
+
 def container_of(value: Any) -> type | None:
     """The class in which to give back a struct that came as `value`."""
     if isinstance(value, Record | _PartlyNamed):

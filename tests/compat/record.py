@@ -98,6 +98,27 @@ def tables():
     return program(lambda x: tff.federated_map(look_up, x), at_clients((np.str_, [None])))
 
 
+@case("b")
+def tables_in_functions():
+    """A vocabulary and a dense table, used in a tf.function and in a dataset."""
+
+    @leaf(np.str_)
+    def look_up(word):
+        entries = tf.lookup.KeyValueTensorInitializer(["a", "b"], np.int64([0, 1]))
+        vocabulary = tf.lookup.StaticVocabularyTable(entries, num_oov_buckets=2)
+        dense = tf.lookup.experimental.DenseHashTable(tf.string, tf.int64, -1, "empty", "deleted")
+
+        @tf.function
+        def use():
+            dense.insert(word, vocabulary.lookup(word) + 5)
+            numbers = tf.data.Dataset.from_tensor_slices(["a", "b", "c"]).map(vocabulary.lookup)
+            return dense.lookup(word), dense.size(), numbers.reduce(np.int64(0), tf.add)
+
+        return use()
+
+    return look_up
+
+
 @case(5)
 def iterators():
     """Iterators of TensorFlow 1, which keep their place in a session."""
@@ -135,6 +156,13 @@ def namedtuple_shapes():
     """Namedtuples in and out, with fields that differ only in shape."""
     row = Row(tff.TensorType(np.float32, [2]), tff.TensorType(np.float32, [1]))
     return leaf(lambda rows: rows.map(lambda r: Row(r.y * r.x, -r.x)), tff.SequenceType(row))
+
+
+@case([Row(2, 0.5), Row(3, 1.5)], output=([Row(2, 0.5), Row(3, 1.5)], 5))
+def namedtuples_passed_on():
+    """A sequence of namedtuples that is read, and also returned as it came."""
+    rows = tff.SequenceType(Row(np.int32, np.float32))
+    return leaf(lambda rows: (rows, rows.reduce(0, lambda total, row: total + row.y)), rows)
 
 
 @case([Named(z=Named(b=1, a=2.0), c=(3, "u")), Named(z=Named(b=4, a=5.0), c=(6, "v"))])
@@ -226,6 +254,29 @@ def secure_sums():
         ),
         at_clients(Named(a=np.int32, b=(np.int32, [2]))),
     )
+
+
+@case([Named(a=[1, -5], b=9), Named(a=[6, 6], b=2), Named(a=[3, 15], b=4)])
+def secure_modular_sum():
+    """Sums with a modulus for each field, of values that are not all below it."""
+    return program(
+        lambda x: tff.backends.mapreduce.federated_secure_modular_sum(x, Named(a=7, b=4)),
+        at_clients(Named(a=(np.int32, [2]), b=np.int32)),
+    )
+
+
+@case((2.0, [1.0, 2.0, 6.0]))
+def map_reduce_form():
+    """A round that TFF's compiler took apart, optimized and put together again."""
+    scale = leaf(lambda x, factor: x * factor, np.float32, np.float32)
+
+    @program(at_server(np.float32), at_clients(np.float32))
+    def step(state, values):
+        scaled = tff.federated_map(scale, (values, tff.federated_broadcast(state)))
+        return tff.federated_mean(scaled), tff.federated_sum(values)
+
+    form = tff.backends.mapreduce.get_map_reduce_form_for_computation(step)
+    return tff.backends.mapreduce.get_computation_for_map_reduce_form(form)
 
 
 @case(([[2, 0], [1, 1], [0, 2]], [10.0, 20.0, 30.0]))

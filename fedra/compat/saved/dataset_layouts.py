@@ -33,6 +33,7 @@ class Layouts:
         self._graph = graph
         self._functions = {f.signature.name: f for f in graph.library.function}
         self._field_order = field_order
+        self._settled: dict[SequenceType, Order] = {}
 
     def for_graph(self, dataset: tf.Tensor, type_: SequenceType, fed: Iterable[str]) -> tf.Tensor:
         """Fedra's dataset, as the ops that read the tensors named `fed` expect it."""
@@ -48,6 +49,8 @@ class Layouts:
 
     def _order(self, type_: SequenceType, evidence: Iterable[Specs]) -> Order:
         specs, seen = graph_defs.element_specs(type_), list(evidence)
+        if not seen and type_ in self._settled:  # Such as a parameter that is also a result.
+            return self._settled[type_]
         orders = _orders(type_.element, sorts_first=self._field_order != "declared")
         fitting = [
             order
@@ -66,6 +69,7 @@ class Layouts:
                 'or "declared" if with namedtuples.',
                 stacklevel=2,
             )
+        self._settled[type_] = fitting[0]
         return fitting[0]
 
     def _expected(self, nodes: Sequence[NodeDef], source: str) -> Iterator[Specs]:

@@ -66,7 +66,7 @@ class _Importer:
         if node_of(message.session_token) in self._nodes:
             token = tf.random.uniform([], maxval=tf.int64.max, dtype=tf.int64)
             feeds[message.session_token] = tf.as_string(token)
-        resources = self._resources()
+        resources = self._resources(feeds)
         done = []
         if initializer := node_of(message.initializer):
             ordered = self._with_variables_set_first(initializer)
@@ -92,8 +92,7 @@ class _Importer:
                 pending += sorted({*map(node_of, node.input)} - {*pending})
             elif node.op == "AssignVariableOp":
                 setters[node.input[0]] = name
-        graph = GraphDef()
-        graph.CopyFrom(self._saved)
+        graph = _copy(self._saved)
         for node in graph.node:
             if node.op != "VarIsInitializedOp" and node.name not in pending:
                 node.input.extend([f"^{setters[edge]}" for edge in node.input if edge in setters])
@@ -137,7 +136,7 @@ class _Importer:
             return self._layouts.from_graph(tensor, atom, name)
         return tensor
 
-    def _resources(self) -> Feeds:
+    def _resources(self, feeds: Feeds) -> Feeds:
         """A handle, made anew in each call, for each variable, table and iterator."""
         users = collections.Counter(
             filter(None, map(_shared_name, graph_defs.nodes_in(self._saved)))
@@ -146,17 +145,15 @@ class _Importer:
             for node in function.node_def:
                 if users[_shared_name(node)] <= 1:
                     extraction.make_anonymous(node)
-        handles = GraphDef(versions=self._saved.versions)
+        anonymous = _copy(self._saved)
         first_with: dict[object, str] = {}
         origins = {}
-        for node in self._saved.node:
-            if (handle := _anonymous_handle(node)) is not None:
-                origins[node.name] = first_with.setdefault(
-                    _shared_name(node) or node.name, node.name
-                )
-                handles.node.append(handle)
+        for node in anonymous.node:
+            identity = _shared_name(node) or node.name
+            if "shared_name" in node.attr and _make_anonymous(node):
+                origins[node.name] = first_with.setdefault(identity, node.name)
         wanted = [f"{name}:0" for name in origins.values()]
-        tensors = _import(handles, {}, wanted, "resources")
+        tensors = _import(anonymous, feeds, wanted, "resources") if wanted else []
         return {
             f"{name}:0": self._started(self._nodes[name], tensor)
             for name, tensor in zip(origins, tensors, strict=True)
@@ -193,16 +190,19 @@ def _shared_name(node: NodeDef) -> bytes:
     return b"" if name == ANONYMOUS else name
 
 
-def _anonymous_handle(node: NodeDef) -> NodeDef | None:
-    handle = NodeDef(name=node.name, op=node.op)
-    if node.op in _ITERATORS:
-        handle.op = "AnonymousIteratorV3"
-    for name, value in node.attr.items() if "shared_name" in node.attr else ():
-        if not name.startswith("_") and (node.op not in _ITERATORS or name.startswith("output_")):
-            handle.attr[name].CopyFrom(value)
-    extraction.make_anonymous(handle)
-    is_handle = handle.op == "VarHandleOp" or handle.op != node.op
-    return handle if is_handle else None
+def _make_anonymous(node: NodeDef) -> bool:
+    """Whether the node is of a kind that can be."""
+    original = node.op
+    if original in _ITERATORS:
+        node.op = "AnonymousIteratorV3"
+        for name in ("container", "dataset_factory", "shared_name"):
+            node.attr.pop(name, None)
+    extraction.make_anonymous(node)
+    return bool(node.op == "VarHandleOp" or node.op != original)
+
+
+def _copy(graph: GraphDef) -> GraphDef:
+    return GraphDef(node=graph.node, library=graph.library, versions=graph.versions)
 
 
 def _require_portable(node: NodeDef) -> None:

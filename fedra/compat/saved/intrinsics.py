@@ -3,7 +3,7 @@
 import functools
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from fedra.compat.saved.operands import Inlined, Operand, elements_of, open_trac
 from fedra.errors import FormatError
 from fedra.ir import requirements
 from fedra.language import operators
+from fedra.language.decorators import tf_computation
 from fedra.language.tracing import Traced
 from fedra.types import (
     CLIENTS,
@@ -45,13 +46,43 @@ def _combine(name: str, left: Traced, right: Traced) -> Traced:
     """Arithmetic on each tensor of `left`, with the like part of `right` or its one scalar."""
     trace, own, other = open_trace(), left.type_signature, right.type_signature
     if isinstance(own, StructType):
-        is_alike = isinstance(other, StructType) and len(other.names) == len(own.names)
-        pairs = zip(left, right if is_alike else [right] * len(own.names), strict=True)
-        return trace.struct(own.names, [_combine(name, *pair) for pair in pairs])
+        return trace.struct(own.names, [_combine(name, *pair) for pair in _paired(left, right)])
     member = member_of(own)
     if isinstance(member, StructType) and not isinstance(member_of(other), StructType):
         right = operators.federated_zip(containers.nest(member, itertools.repeat(right)))
     return trace.emit(name, left, right)
+
+
+def _secure_modular_sum(value: Traced, modulus: Traced) -> Traced:
+    """A secure sum of residues, in 64 bits, and then the residue of that."""
+    import tensorflow as tf
+
+    trace, member = open_trace(), member_of(value.type_signature)
+    if not member.atoms:
+        return _zero(FederatedType(member, SERVER))
+    if isinstance(member, StructType):
+        sums = [_secure_modular_sum(*pair) for pair in _paired(value, modulus)]
+        return trace.emit("federated_zip", trace.struct(member.names, sums))
+    requirements.tensors(member, dtypes.is_integer, "integers")
+
+    def residue(numbers: Traced, dtype: object) -> Traced:
+        @tf.autograph.experimental.do_not_convert
+        def remainder(x: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
+            return tf.cast(tf.cast(x, tf.int64) % tf.cast(divisor, tf.int64), dtype)
+
+        placed = operators.federated_value(
+            modulus, requirements.one_placement(numbers.type_signature)
+        )
+        return operators.federated_map(tf_computation(remainder), (numbers, placed))
+
+    total = operators.federated_secure_sum(residue(value, tf.int64), modulus)
+    return residue(total, tensors_of(member)[0].dtype)
+
+
+def _paired(struct: Traced, other: Traced) -> Iterator[tuple[Traced, Traced]]:
+    """Each element of a struct, with the like element of `other`, or else with all of it."""
+    is_alike = isinstance(member_of(other.type_signature), StructType) and len(other) == len(struct)
+    return zip(struct, other if is_alike else itertools.repeat(other), strict=False)
 
 
 def _zero(type_: Type) -> Traced:
@@ -77,6 +108,7 @@ _INTRINSICS: dict[str, tuple[int, Callable[..., Traced]]] = {
     "federated_max": (1, operators.federated_max),
     "federated_mean": (1, operators.federated_mean),
     "federated_min": (1, operators.federated_min),
+    "federated_secure_modular_sum": (2, _secure_modular_sum),
     "federated_secure_select": (4, federated_secure_select),
     "federated_secure_sum": (2, operators.federated_secure_sum),
     "federated_secure_sum_bitwidth": (2, operators.federated_secure_sum_bitwidth),
