@@ -18,6 +18,7 @@ from fedra.backends.splitting import SubgraphReport
 from fedra.compiler import dispatching
 from fedra.compiler.builds import Build, ToolError
 from fedra.errors import BackendError, FormatError
+from fedra.extras import how_to_install
 from fedra.graph import litert_models
 from fedra.types import TensorType
 
@@ -151,7 +152,7 @@ def _cause(chip: Chip, log: str, status: int) -> str:
     vendor = VENDORS[chip.maker].name
     advice = "Pass the folder of its libraries as sdk."
     if chip.maker == "intel":
-        advice += f" For CPU mode, pip install 'fedra[openvino]' and add the flag {_ON_CPU}."
+        advice += f" For CPU mode, add the flag {_ON_CPU}. {how_to_install('openvino')}"
     if _LIBRARY_MISSING.search(log):
         return f"The SDK for {vendor} is missing, or cannot be loaded. {advice}"
     first = re.search(r"(?m)^ERROR: (?:\[\S+\] |ERROR: )*(\w.{0,200})", log)
