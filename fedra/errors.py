@@ -15,6 +15,7 @@ __all__ = [
     "InvalidValueError",
     "RefusedError",
     "SumOverflowError",
+    "TooFewWorkersError",
     "TypeCheckError",
     "WorkerError",
     "WorkerLostError",
@@ -80,6 +81,10 @@ class TypeCheckError(FedraError, TypeError):
 
 class CohortError(FedraError, ValueError):
     """The clients of a call are unknown, or its arguments disagree about them."""
+
+
+class TooFewWorkersError(CohortError):
+    """The clients of a secure sum are at too few workers for it to hide each."""
 
 
 class DataError(FedraError, ValueError):

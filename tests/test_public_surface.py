@@ -24,7 +24,8 @@ PUBLIC = {
     "fedra.graph": "Filter Graph Node by_dtype by_name by_op by_prefix",
     "fedra.errors": """
         BackendError CohortError DataError ExecutionError FedraError FormatError InvalidValueError
-        RefusedError SumOverflowError TypeCheckError WorkerError WorkerLostError
+        RefusedError SumOverflowError TooFewWorkersError TypeCheckError
+        WorkerError WorkerLostError
     """,
     "fedra.executors": """
         CachingExecutor DeviceExecutor Executor FederatingExecutor Handle RemoteExecutor

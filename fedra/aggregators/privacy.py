@@ -85,6 +85,11 @@ class Private(Wrapper):
     insecure_seed: int | None = attrs.field(validator=attrs.validators.optional(ranges.INDEX))
 
     def __attrs_post_init__(self) -> None:
+        if isinstance(self.inner, SecureMean) and self.inner.clip_norm < self.clip_norm:
+            raise ValueError(
+                f"The noise is for a norm of {self.clip_norm:g}, but the secure mean would clip to "
+                f"{self.inner.clip_norm:g}. Give it at least that norm."
+            )
         if self.quantile is not None and 2 * self._count_noise <= self.noise_multiplier:
             needed = self.noise_multiplier * _CLIENTS_PER_UNIT_OF_COUNT_NOISE / 2
             raise ValueError(
@@ -167,11 +172,14 @@ class Private(Wrapper):
         return 1 / math.sqrt(self.noise_multiplier**-2 - (2 * self._count_noise) ** -2)
 
     def _require_own(self, state: Any) -> None:
-        for name in ("noise_multiplier", "sampling_rate"):
-            if state[name] != getattr(self, name):
+        made_with = {name: state[name] for name in ("noise_multiplier", "sampling_rate")}
+        if self.quantile is None:
+            made_with["clip_norm"] = state["norm"]
+        for name, setting in made_with.items():
+            if setting != getattr(self, name):
                 raise ValueError(
-                    f"This state was made with {name}={state[name]:g}, so epsilon would be wrong "
-                    f"with {getattr(self, name):g}. Keep the setting, or start a new run."
+                    f"This state was made with {name}={setting:g}, and cannot go on with "
+                    f"{getattr(self, name):g}. Keep the setting, or start a new run."
                 )
 
 

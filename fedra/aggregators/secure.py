@@ -11,13 +11,15 @@ from fedra.aggregators.basic import presence
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs
 from fedra.aggregators.tensors import leaf
 from fedra.language.operators import federated_map, federated_secure_sum_bitwidth, federated_zip
-from fedra.types.relations import tensors_of
+from fedra.types import containers
+from fedra.types.relations import member_of, tensors_of
 
 # Steps to the clipping norm. That leaves an int64 room for a total weight of 2**32.
 _STEPS = 2**30
-# Other numbers are sent as a whole part below this size, and a fraction in steps of its inverse.
-# That leaves room for 2**22 clients.
-_REACH = 2**40
+# Other numbers are sent as digits in this base, which leaves room for 2**22 clients.
+_BASE = 2**40
+# Counts and metrics get digits for any float32. A tensor as large as a model gets just two.
+_SMALL, _WIDE_PLACES, _NARROW_PLACES = 1024, (3, 2, 1, 0, -1), (0, -1)
 
 
 def secure_mean(clip_norm: float, *, weighted: bool = True) -> Aggregator:
@@ -67,20 +69,16 @@ class SecureMean(Aggregator):
         return Aggregate(state, federated_map(decode, sums), {"clipped": self.total(clipped)})
 
     def total(self, value: Any) -> Any:
-        """Takes integers and floats below 2**40, and keeps 40 bits after the point."""
+        """Takes integers and floats, and keeps 40 bits after the point."""
         value = value if hasattr(value, "type_signature") else federated_zip(value)
-        types = tensors_of(value.type_signature)
-        if not types:
+        member = member_of(value.type_signature)
+        if not member.atoms:
             return super().total(value)
 
         @leaf
-        def join(wholes: Any, fractions: Any, offset: tf.Tensor) -> Any:
-            sums = [
-                tf.cast(whole - offset, tf.float64) + tf.cast(fraction, tf.float64) / _REACH
-                for whole, fraction in zip(tensors.flatten(wholes), fractions, strict=True)
-            ]
-            pairs = zip(sums, types, strict=True)
-            return tensors.pack_like(wholes, [_narrowed(x, type_.dtype) for x, type_ in pairs])
+        def join(digits: Any, offset: tf.Tensor) -> Any:
+            pairs = zip(digits, tensors_of(member), strict=True)
+            return containers.nest(member, (_number(own, offset, t.dtype) for own, t in pairs))
 
         return federated_map(join, _secure_sum(federated_map(_split, value)))
 
@@ -90,16 +88,31 @@ def _secure_sum(value: Any) -> Any:
 
 
 @leaf
-def _split(value: Any) -> tuple[Any, Any, tf.Tensor]:
-    """Whole parts with an offset that keeps them positive, fractions, and that offset."""
-    wholes, fractions = [], []
-    for part in tensors.flatten(value):
-        x = tf.cast(part, tf.float64)
-        message = "A count or metric is NaN, or too large for a secure sum: the limit is 2**40."
-        whole = tf.floor(tensors.checked(x, tf.reduce_all(tf.abs(x) < _REACH), message))
-        wholes.append(tf.cast(whole, tf.int64) + _REACH)
-        fractions.append(tf.cast(tf.round((x - whole) * _REACH), tf.int64))
-    return tensors.pack_like(value, wholes), tuple(fractions), tf.constant(_REACH, tf.int64)
+def _split(value: Any) -> tuple[Any, tf.Tensor]:
+    """Each tensor's signed digits, plus an offset that keeps them positive, and that offset."""
+    return tuple(map(_digits, tensors.flatten(value))), tf.constant(_BASE, tf.int64)
+
+
+def _places(tensor: tf.Tensor) -> list[float]:
+    is_small = (tensor.shape.num_elements() or 0) <= _SMALL
+    return [float(_BASE) ** place for place in (_WIDE_PLACES if is_small else _NARROW_PLACES)]
+
+
+def _digits(tensor: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    rest, places, digits = tf.cast(tensor, tf.float64), _places(tensor), []
+    limit = places[0] * _BASE
+    message = f"A number is NaN, or too large for a secure sum: the limit is {limit:.0e}."
+    rest = tensors.checked(rest, tf.reduce_all(tf.abs(rest) < limit), message)
+    for place in map(np.float64, places):
+        digit = tf.cast(rest / place, tf.int64)
+        rest -= tf.cast(digit, tf.float64) * place
+        digits.append(digit + _BASE)
+    return tuple(digits)
+
+
+def _number(digits: Any, offset: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
+    pairs = zip(digits, map(np.float64, _places(digits[0])), strict=True)
+    return _narrowed(sum(tf.cast(d - offset, tf.float64) * place for d, place in pairs), dtype)
 
 
 def _narrowed(total: tf.Tensor, dtype: np.dtype) -> tf.Tensor:

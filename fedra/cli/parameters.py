@@ -55,9 +55,9 @@ def csv_options(command: Command) -> Command:
     )
     @click.option(
         "--encoding",
-        type=click.Choice(["utf-8", "utf-16", "latin-1"]),
+        metavar="NAME",
         default="utf-8",
-        help="The encoding of CSV.",
+        help="The encoding of CSV, such as cp1252 or utf-16.",
     )
     @click.option(
         "--missing",

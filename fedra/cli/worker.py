@@ -102,6 +102,12 @@ def _listed(text: str) -> list[str]:
     help="The fewest rows that a result may rest on.",
 )
 @click.option(
+    "--filterable",
+    metavar="COLUMNS",
+    help="The only columns that drivers may filter rows by, with commas; '' for none.  "
+    "[default: any]",
+)
+@click.option(
     "--min-secure-workers",
     type=click.IntRange(FEWEST_WORKERS, MOST_WORKERS),
     default=FEWEST_WORKERS,
@@ -234,6 +240,9 @@ def command(**options: Any) -> None:
         min_rows=options["min_rows"],
         min_secure_workers=options["min_secure_workers"],
         approved=frozenset(map(_digest_of_program, options["approve"])) or None,
+        filterable=None
+        if options["filterable"] is None
+        else frozenset(_listed(options["filterable"])),
         allowed_ops=frozenset(options["allow_op"]),
         max_nesting=options["max_nesting"],
         max_value_bytes=options["max_value_size"],

@@ -62,7 +62,7 @@ class ClientData(Viewable):
             decimal: For CSV, "," if numbers are written like 1,5.
             skip_rows: For CSV, how many lines come before the header, if DuckDB should not work
                 it out.
-            encoding: For CSV, "utf-8", "utf-16" or "latin-1".
+            encoding: For CSV, any that Python knows, such as "cp1252" or "utf-16".
             missing: For CSV, words such as "NA" that mean what an empty field does.
         """
         words = (missing,) if isinstance(missing, str) else tuple(missing)

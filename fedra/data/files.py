@@ -1,9 +1,14 @@
 """Reads a data file into a table."""
 
+import contextlib
 import glob
+import gzip
 import os
+import shutil
+import tempfile
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,12 +78,10 @@ def read_table(
             )
         if not path.stat().st_size:
             raise DataError("It is empty: it has no header and no rows.")
-        found = (
-            _read_npz(path)
-            if format_ == "npz"
-            else _read_with_duckdb(path, format_, csv or CsvOptions())
-        )
-        columns = {name: _mask_nans(column) for name, column in found.items()}
+        if format_ == "csv":
+            columns = _read_csv(path, csv or CsvOptions())
+        else:
+            columns = _read_npz(path) if format_ == "npz" else _read_with_duckdb(path, format_)
         table = table_of_columns(columns, client_column, client or path.stem)
         if format_ == "csv" and table.ids.dtype.hasobject:
             _require_distinct(table.ids, str(client_column))
@@ -110,9 +113,45 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
-def _read_with_duckdb(path: Path, format_: str, csv: CsvOptions) -> dict[str, np.ndarray]:
-    duckdb = extras.require("duckdb", extra="tables", purpose=f"Reading {path.name}")
-    options = {"hive_partitioning": False, **_reader_options(format_, csv)}
+def _read_csv(path: Path, csv: CsvOptions) -> dict[str, np.ndarray]:
+    given = csv.delimiter
+    if given is None and csv.decimal == ",":  # DuckDB would take the numbers for two fields each.
+        csv = attrs.evolve(csv, delimiter="\t" if ".tsv" in path.name.lower() else ";")
+    with _as_utf8(path, csv.encoding) as readable:
+        columns = _read_with_duckdb(readable, "csv", csv)
+    marks = ";\t" + "," * (len(columns) == 1)
+    if given is None and any(mark in name for name in columns for mark in marks):
+        raise DataError(
+            "Its header does not split into columns. Check that each row has the same number of "
+            "fields, or give the file's delimiter, decimal mark or rows to skip.",
+            detail=f"The header reads as {list(columns)!r:.200}.",
+        )
+    return columns
+
+
+@contextlib.contextmanager
+def _as_utf8(path: Path, encoding: str) -> Iterator[Path]:
+    """DuckDB needs an extension from the network for most other encodings."""
+    if encoding == "utf-8":
+        yield path
+        return
+    opened: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="", suffix=".csv") as copy:
+        try:
+            with opened(path, "rt", encoding=encoding, newline="") as original:
+                shutil.copyfileobj(original, copy)
+        except (UnicodeError, LookupError) as error:
+            message = f"It is not text in the encoding {encoding!r}. Give the one that it has."
+            raise DataError(message, detail=str(error)) from None
+        copy.flush()
+        yield Path(copy.name)
+
+
+def _read_with_duckdb(
+    path: Path, format_: str, csv: CsvOptions | None = None
+) -> dict[str, np.ndarray]:
+    duckdb = extras.require("duckdb", extra="tables", purpose=f"Reading {format_.upper()}")
+    options = {"hive_partitioning": False, **_reader_options(format_, csv or CsvOptions())}
     query = f"FROM read_{format_}($path, {', '.join(f'{name} = ${name}' for name in options)})"
     try:
         with duckdb.connect(config=_OFFLINE) as connection:
@@ -152,8 +191,10 @@ def _reader_options(format_: str, csv: CsvOptions) -> dict[str, Any]:
         "sample_size": -1,
         # With booleans among these, a column of "yes" and "no" would stop being categories.
         "auto_type_candidates": ["BIGINT", "DOUBLE", "VARCHAR"],
+        # A wrong guess at these would swallow rows: those that start with #, or lie between two '.
+        "comment": "",
+        "quote": '"',
         "decimal_separator": csv.decimal,
-        "encoding": csv.encoding,
         "nullstr": ["", " ", *csv.missing],
         **{name: value for name, value in given.items() if value is not None},
     }
@@ -193,9 +234,3 @@ def _stacked(name: str, column: np.ndarray) -> np.ndarray:
     stacked = np.ma.masked_all((len(column), *present[0].shape), present[0].dtype)
     stacked[~is_missing] = np.ma.stack(list(present))
     return stacked
-
-
-def _mask_nans(column: np.ndarray) -> np.ndarray:
-    """In a file, NaN is how a missing number is written."""
-    is_float = isinstance(column, np.ndarray) and column.dtype.kind == "f"
-    return np.ma.masked_where(np.isnan(column), column, copy=False) if is_float else column

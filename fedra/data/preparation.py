@@ -25,7 +25,14 @@ class PreparedColumns:
         kept: Which of the table's rows are kept, or None if all are.
     """
 
-    def __init__(self, table: Mapping[str, np.ndarray], steps: Preparation, layout: Layout) -> None:
+    def __init__(
+        self,
+        table: Mapping[str, np.ndarray],
+        steps: Preparation,
+        layout: Layout,
+        *,
+        no_rows: bool = False,
+    ) -> None:
         self._table = table
         self._layout = layout
         used = self._names([*views.columns_in(layout), *(test.column for test in steps.filters)])
@@ -42,6 +49,8 @@ class PreparedColumns:
         for fill in sorted(steps.fills, key=lambda fill: fill.column is None):
             for name in used if fill.column is None else self._names([fill.column]):
                 self._columns[name] = _filled(name, self._columns[name], fill.value)
+        if no_rows:
+            self._columns = {name: column[:0] for name, column in self._columns.items()}
         for drop in steps.drops:
             for name in used if drop is None else self._names([drop]):
                 self._keep(~_missing_rows(self._columns[name]))
@@ -148,8 +157,15 @@ def fold(text: str | bytes) -> str:
     return unicodedata.normalize("NFKC", decoded).strip().casefold()
 
 
+def with_nans_missing(column: np.ndarray) -> np.ndarray:
+    is_nan = np.isnan(column) if column.dtype.kind == "f" else np.False_
+    return np.ma.masked_where(is_nan, column, copy=False) if is_nan.any() else column
+
+
 def _missing_rows(column: np.ndarray) -> np.ndarray:
-    return np.asarray(np.ma.getmaskarray(column).any(axis=tuple(range(1, column.ndim))))
+    return np.asarray(
+        np.ma.getmaskarray(with_nans_missing(column)).any(axis=tuple(range(1, column.ndim)))
+    )
 
 
 def _require_alike(name: str, column: np.ndarray, values: tuple[Scalar, ...]) -> None:
@@ -160,13 +176,15 @@ def _require_alike(name: str, column: np.ndarray, values: tuple[Scalar, ...]) ->
 
 
 def _filled(name: str, column: np.ndarray, value: Scalar) -> np.ndarray:
-    if not np.ma.is_masked(column):
+    missing = np.ma.getmaskarray(with_nans_missing(column))
+    if not missing.any():
         return column
-    missing = np.ma.getmaskarray(column)
     filler = np.array(value.encode(), object) if isinstance(value, str) else np.array(value)
     if missing.all():  # The file gave no hint of what the column holds.
         return np.full(column.shape, filler)
     _require_alike(name, column, (value,))
+    if column.dtype.kind == "f":
+        filler = filler.astype(column.dtype)
     return np.where(missing, filler, np.ma.getdata(column))
 
 

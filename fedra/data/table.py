@@ -47,8 +47,9 @@ class Table:
         }
 
     def row_type(self, preparation: Preparation) -> Type:
+        """It looks at no row, since whether that failed could tell a driver what the row holds."""
         layout = preparation.layout or self.layout
-        return PreparedColumns(self.columns, preparation, layout).row_type()
+        return PreparedColumns(self.columns, preparation, layout, no_rows=True).row_type()
 
     def project(self, preparation: Preparation, row: Type) -> Projection:
         """The prepared rows, converted to a type. Asking again gives the same object."""

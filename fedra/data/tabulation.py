@@ -1,12 +1,13 @@
 """Builds tables, from each client's own arrays or from whole columns."""
 
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedra.data import arrays
-from fedra.data.preparation import find_column
+from fedra.data.preparation import find_column, with_nans_missing
 from fedra.data.table import Table
 from fedra.data.views import Group, Layout, Single
 from fedra.errors import DataError
@@ -17,6 +18,7 @@ from fedra.types.tensors import to_tensor
 def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
     if not clients:
         raise DataError("There are no clients. Give at least one, so that the columns are known.")
+    clients = list(map(with_named_columns, clients))
     layout = _layout_of(clients[0], "")
     stored_ids = _stored_ids(ids)
     per_client = []
@@ -35,7 +37,7 @@ def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
 
 def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: str) -> Table:
     """Splits rows into clients by one column, or else gives them all to a client called `name`."""
-    columns = {key: _as_column(key, column) for key, column in given.items()}
+    columns = {key: with_nans_missing(_as_column(key, column)) for key, column in given.items()}
     _require_equal_lengths(columns)
     if client_column is None:
         ids, order = _stored_ids([name]), None
@@ -47,6 +49,11 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
     stored = {key: stored_column(c if order is None else c[order]) for key, c in columns.items()}
     layout = Group(tuple(stored), tuple(map(Single, stored)))
     return Table(ids, arrays.offsets_of(lengths), stored, layout)
+
+
+def with_named_columns(rows: Any) -> Any:
+    """A pandas DataFrame by itself is named columns. In a tuple or dict, it stays a matrix."""
+    return {str(name): rows[name] for name in rows.columns} if hasattr(rows, "columns") else rows
 
 
 def _is_struct(value: Any) -> bool:
@@ -78,6 +85,11 @@ def _columns_of(client: Any, layout: Layout) -> Iterator[tuple[str, np.ndarray]]
 
 
 def _as_column(name: str, rows: Any) -> np.ndarray:
+    if hasattr(rows, "as_numpy_iterator"):
+        raise DataError(
+            "ClientData takes arrays of rows, not a tf.data.Dataset. Convert it, as with "
+            "dataset.unbatch().batch(number_of_rows).get_single_element()."
+        )
     try:
         column = np.asanyarray(rows)
     except ValueError:
@@ -90,6 +102,10 @@ def _as_column(name: str, rows: Any) -> np.ndarray:
             f"Column {name!r} is a single value, not rows. For one value per client, "
             "pass a plain list instead of ClientData."
         )
+    if column.dtype.kind == "M":
+        rows = column = np.ma.MaskedArray(np.datetime_as_string(column, "auto"), np.isnat(column))
+    elif column.dtype.kind == "O" and not isinstance(column, np.ma.MaskedArray):
+        rows = column = _unboxed(column, rows)
     if column.dtype.kind not in "OSUT":
         if column.dtype != bool and not dtypes.is_numeric(column.dtype):
             raise DataError(f"Column {name!r} holds {column.dtype}. Convert it to numbers or text.")
@@ -100,12 +116,24 @@ def _as_column(name: str, rows: Any) -> np.ndarray:
     return np.ma.MaskedArray(strings, missing) if missing.any() else strings
 
 
+def _unboxed(column: np.ndarray, rows: Any) -> np.ndarray:
+    """Python objects with their gaps masked, and as numbers if that is all that they are."""
+    is_gap = np.frompyfunc(lambda x: x is None or (isinstance(x, float) and np.isnan(x)), 1, 1)
+    missing = np.asarray(rows.isna() if hasattr(rows, "isna") else is_gap(column), bool)
+    if column.size and all(isinstance(x, numbers.Number | np.bool_) for x in column[~missing]):
+        column = np.array(np.where(missing, False, column).tolist())
+    return np.ma.MaskedArray(column, missing) if missing.any() else column
+
+
 def _require_equal_lengths(columns: Mapping[str, np.ndarray]) -> None:
     lengths = {name: len(column) for name, column in columns.items()}
     if not lengths:
         raise DataError("There are no columns.")
     if len(set(lengths.values())) > 1:
-        raise DataError(f"The columns must have the same number of rows, but have {lengths}.")
+        raise DataError(
+            f"The columns must have the same number of rows, but have {lengths}. "
+            "A list is one column's rows: for several columns or inputs, use a tuple."
+        )
 
 
 def joined_column(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | str]) -> np.ndarray:

@@ -77,10 +77,11 @@ class Sample:
 
 @attrs.frozen
 class PoissonSample:
-    """Each client with probability `rate`."""
+    """Each client with probability `rate`. With a secret seed, each site gets one of its own."""
 
     rate: float
     seed: int
+    is_secret: bool = False
 
 
 @attrs.frozen

@@ -10,6 +10,7 @@ from fedra.data import arrays, views
 from fedra.data.bound import POSITIONS, Arrange, Census, HeldView, ResidentView
 from fedra.data.clients import Clients
 from fedra.data.columns import Records
+from fedra.data.digests import digest_of
 from fedra.data.followers import Follower
 from fedra.data.state import BoundState
 from fedra.data.values import Value
@@ -150,7 +151,9 @@ async def _local_choices(
     local: dict[Site, tuple[views.Choice, ...]] = dict.fromkeys(sites, ())
     for choice in held.view.choices:
         own: list[views.Choice] = [choice] * len(sites)
-        if not isinstance(choice, views.PoissonSample):
+        if isinstance(choice, views.PoissonSample):
+            own = [_kept_apart(choice, site) for site in sites]
+        else:
             marks = [found for _, found in await _census(held.name, local, choice)]
             if isinstance(choice, views.Sample):
                 own = [
@@ -160,6 +163,13 @@ async def _local_choices(
                 _require_all_found(choice, marks)
         local = {site: (*local[site], made) for site, made in zip(sites, own, strict=True)}
     return local
+
+
+def _kept_apart(sample: views.PoissonSample, site: Site) -> views.PoissonSample:
+    """Privacy by sampling needs a site not to know which of the others' clients are drawn."""
+    if not sample.is_secret:
+        return sample
+    return attrs.evolve(sample, seed=int(digest_of(str(sample.seed), site.name)[:16], 16))
 
 
 def _split_sample(count: int, draws: Sequence[np.ndarray]) -> list[int]:

@@ -137,7 +137,7 @@ def _of_keras(model: Any, expected: FunctionType | None) -> Computation:
     if len(names) != len(tensors) or any(re.match(r"(input_layer|keras_tensor)", n) for n in names):
         names = [None] * len(tensors)  # Keras numbers these anew in each process.
     inputs: Fields = [(n, to_type(_spec(t))) for n, t in zip(names, tensors, strict=True)]
-    order = _order(inputs, expected, "parameter")
+    order = _order(inputs, expected, "parameter", are_ordered=not isinstance(layout, dict))
 
     def call(*given: Any) -> Any:
         flat = [given[order.index(position)] for position in range(len(given))]
@@ -220,14 +220,17 @@ def _joined(fields: Fields) -> Type:
 
 
 def _order(
-    fields: Sequence[tuple[str | None, Any]], expected: FunctionType | None, side: str
+    fields: Sequence[tuple[str | None, Any]],
+    expected: FunctionType | None,
+    side: str,
+    are_ordered: bool = False,
 ) -> list[int]:
-    """The positions of fields in the order of the expected type, or else of their names."""
+    """The positions of fields in the order of the expected type, their own, or their names."""
     names, wanted = [name for name, _ in fields], getattr(expected, side, None)
-    if None in names:
-        return list(range(len(names)))
-    if isinstance(wanted, StructType) and set(wanted.names) == set(names):
+    if None not in names and isinstance(wanted, StructType) and set(wanted.names) == set(names):
         return [names.index(name) for name in wanted.names]
+    if None in names or are_ordered:
+        return list(range(len(names)))
     return sorted(range(len(names)), key=lambda position: _naturally(str(names[position])))
 
 

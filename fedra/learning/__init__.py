@@ -8,7 +8,8 @@ from fedra.learning.function_model import from_function
 from fedra.learning.history import History
 from fedra.learning.keras_model import from_keras
 from fedra.learning.optimizers import Optimizer, adagrad, adam, sgd, yogi
-from fedra.learning.process import Process, State
+from fedra.learning.process import Process
+from fedra.learning.state import State
 from fedra.learning.trainer import Trainer, Update, proximal
 
 __all__ = [

@@ -21,7 +21,7 @@ from fedra.language.operators import (
     federated_sum,
     federated_value,
 )
-from fedra.types import SERVER
+from fedra.types import SERVER, FederatedType
 
 __all__ = ["count", "histogram", "mean_and_variance", "quantiles"]
 
@@ -40,7 +40,7 @@ def count(data: Any) -> Any:
         rows = tf.shape(_columns_in(data)[0], tf.int64)[0]
         return {"rows": rows, "clients": tf.sign(rows)}
 
-    return federated_sum(federated_map(tally, data))
+    return federated_sum(federated_map(tally, _at_clients(data)))
 
 
 @federated_computation
@@ -64,7 +64,7 @@ def mean_and_variance(data: Any) -> Any:
     def divide(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         return total / tf.cast(tf.maximum(count, 0), tf.float64)
 
-    count, total = federated_sum(federated_map(add_up, data))
+    count, total = federated_sum(federated_map(add_up, _at_clients(data)))
     mean = federated_map(divide, (total, count))
     squares = federated_sum(federated_map(add_up_squares, (data, federated_broadcast(mean))))
     return {"count": count, "mean": mean, "variance": federated_map(divide, (squares, count - 1))}
@@ -142,6 +142,12 @@ def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
         return federated_map(decode, (prefixes, ranks))
 
     return quantiles
+
+
+def _at_clients(data: Any) -> Any:
+    if not isinstance(getattr(data, "type_signature", None), FederatedType):
+        raise TypeCheckError("A statistic takes fd.ClientData(clients) or fd.held(name).")
+    return data
 
 
 def _columns_in(data: Any) -> list[tf.Tensor]:

@@ -20,7 +20,7 @@ from fedra.errors import FormatError, TypeCheckError
 from fedra.language.state import ClientState
 from fedra.language.storage import load, save
 from fedra.learning.history import FilePath, History
-from fedra.learning.process import State
+from fedra.learning.state import State
 from fedra.types.inference import infer_type
 
 FORMAT_VERSION = 1

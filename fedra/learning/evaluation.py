@@ -5,17 +5,21 @@ from typing import Any
 from fedra.aggregators import Aggregator
 from fedra.aggregators.basic import Total, inner_or_mean
 from fedra.aggregators.tensors import leaf
+from fedra.data.client_data import ClientData
+from fedra.errors import TooFewWorkersError
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
+    federated_sum,
     sequence_reduce,
 )
 from fedra.language.state import ClientState
 from fedra.learning import totals
 from fedra.learning.keras_model import to_model
 from fedra.learning.model import Model, Objective, Weights
+from fedra.learning.state import State
 from fedra.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
 from fedra.types.inference import infer_type
 
@@ -31,14 +35,14 @@ def fed_eval(
 
 
 class Evaluation:
-    """Takes weights as `Process.weights` gives them, as a state holds them, or as a `ClientState`.
+    """Takes weights from `Process.weights`, a state or its `weights`, or a `ClientState`.
 
     With a `ClientState`, each client uses its own.
     """
 
     def __init__(self, model: Model, total: Total) -> None:
         self._model, self._total = model, total
-        self._computations: dict[tuple[Type, bool, bool], Computation] = {}
+        self._computations: dict[tuple[Total, Type, bool, bool], Computation] = {}
 
     def __call__(self, weights: Any, data: Any) -> dict[str, Any]:
         """The metrics over all the clients' examples together."""
@@ -54,18 +58,31 @@ class Evaluation:
         self, data: Any, *, personal: bool = False, per_client: bool = False
     ) -> Computation:
         """What a call on such data runs. With `personal`, each client has its own weights."""
-        key = self._model.batch_type(data), personal, per_client
+        return self._traced(self._total, self._model.batch_type(data), personal, per_client)
+
+    def _traced(self, *key: *tuple[Total, Type, bool, bool]) -> Computation:
         if key not in self._computations:
-            self._computations[key] = _trace(self._model, self._total, *key)
+            self._computations[key] = _trace(self._model, *key)
         return self._computations[key]
 
     def _run(self, weights: Any, data: Any, per_client: bool) -> tuple[Objective, Any]:
-        batch = self._model.batch_type(data)
-        personal = isinstance(weights, ClientState)
-        computation = self.computation(_data_type(batch), personal=personal, per_client=per_client)
+        batch, weights = (
+            self._model.batch_type(data),
+            weights.weights if isinstance(weights, State) else weights,
+        )
+        kind, objective = (
+            (isinstance(weights, ClientState), per_client),
+            self._model.objective(batch),
+        )
         if not isinstance(weights, Weights | ClientState):
             weights = self._model.adopt(weights)
-        return self._model.objective(batch), computation(weights, data)
+        try:
+            return objective, self._traced(self._total, batch, *kind)(weights, data)
+        except TooFewWorkersError:
+            if not isinstance(data, ClientData):
+                raise
+        # The driver's own data has nothing to hide from it.
+        return objective, self._traced(federated_sum, batch, *kind)(weights, data)
 
 
 def _data_type(batch: Type) -> Type:

@@ -8,15 +8,17 @@ import numpy as np
 
 from fedra.aggregators import ranges
 from fedra.data.viewable import Viewable
-from fedra.errors import TypeCheckError
+from fedra.errors import TooFewWorkersError, TypeCheckError
 from fedra.learning.checkpoints import Checkpoints
 from fedra.learning.history import VALIDATION, CsvLog, FilePath, History
-from fedra.learning.process import Process, State
+from fedra.learning.process import Process
 from fedra.learning.progress import showing
+from fedra.learning.state import State
 
 Callback = Callable[[State, Mapping[str, Any]], Mapping[str, Any] | None]
 
 _VALIDATION_BATCH_SIZE = 256
+_REDRAWS = 20
 
 
 def fit(
@@ -32,7 +34,7 @@ def fit(
     state: State | None = None,
     validation_data: Viewable | None = None,
     validate_every: int = 1,
-    callbacks: Iterable[Callback] = (),
+    callbacks: Callback | Iterable[Callback] = (),
     csv: FilePath | None = None,
     checkpoint_dir: FilePath | None = None,
     checkpoint_every: int = 1,
@@ -69,20 +71,32 @@ def fit(
                 "A private aggregator draws its own cohorts, at its sampling_rate. "
                 "Leave out clients_per_round."
             )
-    callbacks = list(callbacks)
+    callbacks = [callbacks] if callable(callbacks) else list(callbacks)
+    if wrong := [callback for callback in callbacks if not callable(callback)]:
+        raise TypeError(
+            "A callback is a function of the state and the metrics, "
+            f"not a {type(wrong[0]).__name__}. To stop early, have it raise StopIteration."
+        )
     batched = _unbatched(data, "data").batch(batch_size)
     if validation_data is not None:
         size = max(batch_size, _VALIDATION_BATCH_SIZE)
         validation_data = _unbatched(validation_data, "validation_data").batch(size)
 
-    def cohort(done: int) -> Viewable:
+    def cohort(done: int, draw: int) -> Viewable:
         view = data.repeat(local_epochs)
         if clients_per_round is not None:
-            view = view.sample(clients_per_round, seed=(seed, done, 0))
+            view = view.sample(clients_per_round, seed=(seed, done, 2 * draw))
         return (view.shuffle((seed, done, 1)) if shuffle else view).batch(batch_size)
 
+    def train(state: State) -> tuple[State, Mapping[str, Any]]:
+        # By chance, a cohort may be at too few workers for a secure sum. It revealed nothing.
+        for draw in range(_REDRAWS if clients_per_round else 0):
+            with contextlib.suppress(TooFewWorkersError):
+                return process.next(state, cohort(state.round, draw), seed=seed)
+        return process.next(state, cohort(state.round, _REDRAWS), seed=seed)
+
     def advance(history: History) -> tuple[History, bool]:
-        state, metrics = process.next(history.state, cohort(history.state.round), seed=seed)
+        state, metrics = train(history.state)
         row = {"round": state.round, **_plain(metrics)}
         is_last = state.round == rounds
         if validation_data is not None and (is_last or state.round % validate_every == 0):

@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 
 from fedra import extras
-from fedra.learning.process import State
+from fedra.learning.state import State
 from fedra.serialization.writing import write_atomically
 
 FilePath = str | os.PathLike[str]
@@ -82,16 +82,21 @@ class History:
 
 
 class CsvLog:
-    """Keeps a file up to date with a history that grows."""
+    """Keeps a file up to date with a history that grows, after any rounds from before that."""
 
     def __init__(self, path: FilePath, history: History) -> None:
         self._path = Path(path)
+        self._earlier: list[dict[str, str]] = []
         if self._path.exists():
             with self._path.open("rb") as file:
                 if file.read(len(b"round,")) not in (b"", b"round,", b"round\r"):
                     raise FileExistsError(
                         f"{path} exists, and is not a log of rounds. Choose another name."
                     )
+            before = range(1, history.rows[0]["round"] if history.rows else history.state.round + 1)
+            wanted = set(map(str, before))
+            with self._path.open(encoding="utf-8", newline="") as text:
+                self._earlier = [row for row in csv.DictReader(text) if row["round"] in wanted]
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._rewrite(history)
 
@@ -103,8 +108,10 @@ class CsvLog:
             file.write(_lines([_cells(self._names, history.rows[-1])]))
 
     def _rewrite(self, history: History) -> None:
-        self._names = history.names
-        history.to_csv(self._path)
+        self._names = names = _names_in([*self._earlier, *history.rows])
+        earlier = _lines([[row.get(name) for name in names] for row in self._earlier], as_is=True)
+        later = _lines(_cells(names, row) for row in history.rows)
+        write_atomically(self._path, [_lines([names or ["round"]]), earlier, later])
 
 
 def headline(row: Row) -> list[str]:
@@ -127,9 +134,9 @@ def _cells(names: Sequence[str], row: Row) -> list[Any]:
     return [json.dumps(value) if isinstance(value, list | dict) else value for value in values]
 
 
-def _lines(records: Iterable[Sequence[Any]]) -> bytes:
+def _lines(records: Iterable[Sequence[Any]], *, as_is: bool = False) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows([_inert(cell) for cell in record] for record in records)
+    csv.writer(text).writerows(record if as_is else map(_inert, record) for record in records)
     return text.getvalue().encode()
 
 

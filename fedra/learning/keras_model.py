@@ -46,6 +46,13 @@ def from_keras(model: Any, *, loss: Any = None, metrics: Any = None, **options: 
             "step in a client update or an optimizer.",
             stacklevel=2,
         )
+    if stateful := [
+        layer for layer in model._flatten_layers() if getattr(layer, "stateful", False)
+    ]:
+        raise ValueError(
+            f"The layer {stateful[0].name} is stateful, and nothing carries that state from batch "
+            "to batch here. Set stateful=False."
+        )
     if isinstance(metrics, str | keras.Metric):
         metrics = [metrics]
     return KerasModel(model, {"loss": loss, "metrics": metrics, **options})
@@ -144,10 +151,15 @@ class KerasObjective(Objective):
         def is_assigned(variable: keras.Variable) -> bool:
             return trial.get_current_value(variable) is not before.get(id(variable))
 
+        if assigned := list(filter(is_assigned, variables.trainable)):
+            raise ValueError(
+                f"The model assigns to its trainable weight {assigned[0].path} as it runs, as "
+                "SpectralNormalization does. Give the weight a constraint instead."
+            )
         self.moving = tuple(i for i, v in enumerate(variables.non_trainable) if is_assigned(v))
-        self._metrics = [
-            metric for metric in self._scorer.metrics if any(map(is_assigned, metric.variables))
-        ]
+        own = (metric for layer in model._flatten_layers() for metric in layer._metrics)
+        metrics = {id(metric): metric for metric in (*self._scorer.metrics, *own)}.values()
+        self._metrics = [metric for metric in metrics if any(map(is_assigned, metric.variables))]
         self._sums = [variable for metric in self._metrics for variable in metric.variables]
         if unsummable := [v.path for v in self._sums if v.aggregation not in ("sum", "none", None)]:
             raise ValueError(

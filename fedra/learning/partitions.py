@@ -11,6 +11,7 @@ import numpy as np
 from fedra.aggregators import ranges
 from fedra.aggregators.tensors import flatten, map_tensors
 from fedra.data.client_data import ClientData
+from fedra.data.tabulation import with_named_columns
 from fedra.errors import DataError
 from fedra.types import containers
 
@@ -116,13 +117,16 @@ def _row_count(data: Any, clients: int, least_each: int = 1) -> int:
 
 
 def _as_arrays(data: Any) -> Any:
+    return _plain(with_named_columns(data))
+
+
+def _plain(data: Any) -> Any:
     """Plain dicts and tuples of arrays. A list is rows, as it is to `ClientData`."""
-    data = dict(data) if hasattr(data, "columns") else data
     if isinstance(data, list) or (fields := containers.fields_of(data)) is None:
         return np.atleast_1d(np.asanyarray(data))
     if all(name for name, _ in fields):
-        return {name: _as_arrays(field) for name, field in fields}
-    return tuple(_as_arrays(field) for _, field in fields)
+        return {name: _plain(field) for name, field in fields}
+    return tuple(_plain(field) for _, field in fields)
 
 
 def _rows(data: Any, rows: np.ndarray) -> Any:

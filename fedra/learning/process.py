@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import attrs
 import numpy as np
 import tensorflow as tf
 
@@ -13,6 +12,8 @@ from fedra.aggregators import Aggregator, tensors
 from fedra.aggregators.basic import inner_or_mean
 from fedra.data.client_data import ClientData
 from fedra.data.followers import client_seeds
+from fedra.data.viewable import Viewable
+from fedra.data.views import Subset
 from fedra.errors import DataError, TypeCheckError
 from fedra.language.computation import Computation
 from fedra.language.state import ClientState
@@ -22,37 +23,10 @@ from fedra.learning.evaluation import Evaluation
 from fedra.learning.keras_model import to_model
 from fedra.learning.model import Weights
 from fedra.learning.optimizers import sgd, to_optimizer
-from fedra.learning.rounds import ClientUpdate, Round, Server
+from fedra.learning.rounds import ClientUpdate, Round
+from fedra.learning.state import State
 from fedra.types import Type
 from fedra.types.inference import infer_type
-
-
-@attrs.frozen(eq=False, repr=False)
-class State:
-    """Where training stands. A round gives a new one, and leaves the old one as it was.
-
-    Attributes:
-        round: How many rounds are done.
-        weights: The `trainable` and the `non_trainable` weights.
-        optimizer: The server optimizer's state.
-        aggregator: The aggregator's state.
-        shared: What the algorithm shares with the clients beside the weights.
-        clients: The clients' own states, if the algorithm has them.
-    """
-
-    round: int
-    weights: Weights
-    optimizer: Any
-    aggregator: Any
-    shared: Any
-    clients: ClientState | None
-
-    @property
-    def _server(self) -> Server:
-        return Server(self.weights, self.optimizer, self.aggregator, self.shared)
-
-    def __repr__(self) -> str:
-        return f"<State after {self.round} rounds>"
 
 
 class Process:
@@ -63,7 +37,7 @@ class Process:
         client_update: `(trainer, weights, state, data, seed) -> Update`. It is traced once, like a
             federated computation without placements, and runs at each client.
         loss: For a Keras model, as for its `compile`.
-        metrics: For a Keras model, as for its `compile`.
+        metrics: For a Keras model, as for its `compile`. `from_keras` takes more of its options.
         client_optimizer: What `trainer.train` steps with.
         server_optimizer: Takes minus the aggregated change for its gradient. By default, `sgd(1)`.
         aggregator: Combines the changes, with example counts for weights. By default, the mean.
@@ -190,6 +164,10 @@ class Process:
                 f"A private round draws its own cohort from all {sampling.population} clients, "
                 f"but got {len(data)}. Pass the data unsampled, or correct population=."
             )
+        if isinstance(data, Viewable) and not all(
+            isinstance(c, Subset) for c in data._view.choices
+        ):
+            raise DataError("A private round draws its own cohort. Pass the data unsampled.")
         seed = None if sampling.seed is None else (sampling.seed, rounds_done)
         return data.sample(rate=sampling.rate, seed=seed)
 

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 import attrs
 
 from fedra.data import views
+from fedra.data.bound import HeldView
 from fedra.runtime.marks import Output, Source
 
 _log = logging.getLogger("fedra.audit")
@@ -49,12 +50,14 @@ def _describe(output: Output) -> dict[str, Any]:
 
 
 def _describe_source(source: Source) -> dict[str, Any]:
-    preparation = source.view.view.preparation
+    return describe_view(source.view) | {"clients": source.clients, "rows": source.rows}
+
+
+def describe_view(held: HeldView) -> dict[str, Any]:
+    preparation = held.view.preparation
     return {
-        "dataset": source.view.name,
-        "type": str(source.view.member),
+        "dataset": held.name,
+        "type": str(held.member),
         "columns": preparation.layout and views.columns_in(preparation.layout),
         "filters": [attrs.astuple(test) for test in preparation.filters],
-        "clients": source.clients,
-        "rows": source.rows,
     }

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
 import attrs
 
@@ -20,7 +20,7 @@ from fedra.executors.protocol import Callee, Executor, Handle
 from fedra.ir.program import Function
 from fedra.planner.stages import ClientStage, Stage
 from fedra.runtime import marks
-from fedra.runtime.audit import Audit
+from fedra.runtime.audit import Audit, describe_view
 from fedra.runtime.marks import Description, Mark, Output, Rows, Source, Write
 from fedra.runtime.policy import Policy, Release
 from fedra.types import TensorType, Type
@@ -78,7 +78,8 @@ class GuardedExecutor:
         )
         call = await self._inner.create_call(_marked(function).inner, inner)
         try:
-            with self._recording(is_held=isinstance(callee, HeldView)):
+            facts = describe_view(callee) if isinstance(callee, HeldView) else {}
+            with self._recording(is_held=isinstance(callee, HeldView), **facts):
                 return _Marked(self, call, await self._mark_of_result(callee, mark))
         except BaseException:
             call.release()
@@ -108,6 +109,7 @@ class GuardedExecutor:
 
     async def _mark_of_result(self, callee: Callee, argument: Mark) -> Mark:
         if isinstance(callee, HeldView):
+            self._policy.check_filters(callee.view.preparation)
             return Rows(frozenset([await asyncio.to_thread(self._source, callee)]))
         if isinstance(callee, ClientStage):
             return marks.of_stage_result(callee, argument)
@@ -136,11 +138,12 @@ class GuardedExecutor:
         parts, is_held = list(marks.flatten(handle.mark)), marks.is_held(handle.mark)
         outputs = [part for part in parts if isinstance(part, Output)]
         writes = [part.output for part in parts if isinstance(part, Write)]
+        for output in outputs:
+            if output.sources:
+                with self._recording(output=output):
+                    self._policy.check_release(output.kinds, output.rows)
         with self._recording(is_held=is_held, output=next(iter(outputs + writes), None)):
             marks.require_may_leave(handle.mark)
-            for output in outputs:
-                if output.sources:
-                    self._policy.check_release(output.kinds, output.rows)
             value = await handle.inner.compute()
             if is_held:
                 # A graph can lie about its shapes, and so pass a column off as a sum.
@@ -153,7 +156,7 @@ class GuardedExecutor:
 
     @contextlib.contextmanager
     def _recording(
-        self, is_held: bool = False, output: Output | None = None, **facts: str
+        self, is_held: bool = False, output: Output | None = None, **facts: Any
     ) -> Iterator[None]:
         try:
             yield

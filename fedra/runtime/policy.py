@@ -7,7 +7,9 @@ from collections.abc import Iterable
 
 import attrs
 
+from fedra.data.preparation import fold
 from fedra.data.secure_steps import FEWEST_WORKERS
+from fedra.data.views import Preparation
 from fedra.errors import RefusedError
 from fedra.graph.effects import effectful_ops
 from fedra.ir.leaf import Effect, Leaf
@@ -85,6 +87,7 @@ class Policy:
 
     Attributes:
         approved: The digests of the only programs that may run, or None to allow any.
+        filterable: The only columns that a driver may filter by, or None to allow any.
         allowed_ops: Ops to allow although they may reach outside the computation.
     """
 
@@ -92,6 +95,7 @@ class Policy:
     min_rows: int = 0
     min_secure_workers: int = FEWEST_WORKERS
     approved: frozenset[str] | None = None
+    filterable: frozenset[str] | None = None
     allowed_ops: frozenset[str] = frozenset()
     max_nesting: int = MAX_NESTING
     max_value_bytes: int = 2**32
@@ -111,6 +115,16 @@ class Policy:
             raise RefusedError(
                 f"The program uses {', '.join(refused)!s:.400}, which may reach outside the "
                 "computation. Do without, or ask the site to pass --allow-op."
+            )
+
+    def check_filters(self, preparation: Preparation) -> None:
+        if self.filterable is None:
+            return
+        allowed = set(map(fold, self.filterable))
+        if refused := [t.column for t in preparation.filters if fold(t.column) not in allowed]:
+            raise RefusedError(
+                f"This site allows no filter on the column {refused[0]!r:.80}. "
+                "Do without, or ask the site to add it to --filterable."
             )
 
     def check_size(self, size: int) -> None:

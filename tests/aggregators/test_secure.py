@@ -31,10 +31,11 @@ def test_totals_keep_signs_fractions_and_dtypes():
         aggregators.secure_mean(1.0).total, "{<a=float64[2],b=int32>}@CLIENTS"
     )
     total = add([{"a": [-1e11, 0.1], "b": -7}, {"a": [0.5, -0.3], "b": 2}])
-    assert_allclose(total["a"], [-1e11 + 0.5, -0.2], atol=2**-40, rtol=0)
+    assert_allclose(total["a"], [-1e11 + 0.5, -0.2], atol=2**-39, rtol=0)
     assert (total["b"], total["b"].dtype) == (-5, np.int32)
-    with pytest.raises(fd.errors.ExecutionError, match=r"limit is 2\*\*40"):
-        add([{"a": [2e12, 0], "b": 0}])
+    assert add([{"a": [3e38, -7e20], "b": 0}] * 2)["a"].tolist() == [6e38, -14e20]
+    with pytest.raises(fd.errors.ExecutionError, match="too large for a secure sum"):
+        add([{"a": [1e60, 0], "b": 0}])
     with pytest.raises(fd.errors.ExecutionError, match="does not fit int32"):
         add([{"a": [0, 0], "b": 2**31 - 1}] * 2)
 
@@ -67,4 +68,11 @@ def test_privacy_takes_only_a_mean_inside():
     with pytest.raises(ValueError, match="secure_mean"):
         aggregators.differentially_private(
             noise_multiplier=1, clip_norm=1, population=6, inner=aggregators.median()
+        )
+
+
+def test_privacy_refuses_a_secure_mean_that_would_clip_further():
+    with pytest.raises(ValueError, match="at least that norm"):
+        aggregators.differentially_private(
+            noise_multiplier=1, clip_norm=5, population=6, inner=aggregators.secure_mean(0.5)
         )

@@ -203,3 +203,11 @@ class TestExecuTorch:
         with pytest.raises(BackendError, match="executorch: the model failed"):
             mlp(np.ones((65, 12)))
         assert_close(mlp(models.ROWS), EXPECTED)
+
+
+def test_a_keras_models_list_of_inputs_keeps_its_order():
+    import keras
+
+    user, item = keras.Input([1], name="user"), keras.Input([1], name="item")
+    difference = fd.from_model(keras.Model([user, item], keras.layers.Subtract()([user, item])))
+    assert difference([[10]], [[1]]) == difference(item=[[1]], user=[[10]]) == 9

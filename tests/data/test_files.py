@@ -126,3 +126,34 @@ def test_pickled_arrays_are_never_loaded(tmp_path):
     np.savez(tmp_path / "site.npz", ward=np.array([{}], object))
     with pytest.raises(DataError, match="astype"):
         read(tmp_path / "site.npz")
+
+
+@pytest.mark.parametrize("odd", [("#N/A", "#15"), ("'s-Hertogenbosch", "Cowes'")])
+def test_no_row_is_taken_for_a_comment_or_a_quotation(tmp_path, odd):
+    towns = ["Ely"] * 1000
+    towns[100], towns[600] = odd
+    path = saved(tmp_path, "town,n\n" + "".join(f"{town},1\n" for town in towns))
+    assert next(iter(fd.ClientData.from_file(path).select("town"))).tolist() == [
+        town.encode() for town in towns
+    ]
+
+
+@pytest.mark.parametrize("content", ["t;b\n" + "30,1;20,5\n" * 1000, "t\n" + "30,1\n" * 1000])
+def test_decimal_commas_are_not_delimiters(tmp_path, content):
+    data = fd.ClientData.from_file(saved(tmp_path, content), decimal=",")
+    assert next(iter(data.select("t"))).tolist() == [30.1] * 1000
+
+
+@pytest.mark.parametrize("content", ["t;b\n" + "30,1;20,5\n" * 1000, CLEAN + "east,1\n" + CLEAN])
+def test_a_header_that_does_not_split_is_refused(tmp_path, content):
+    with pytest.raises(DataError, match=r"same number of fields"):
+        fd.ClientData.from_file(saved(tmp_path, content))
+
+
+def test_the_encoding_of_excel_on_windows(tmp_path):
+    path = saved(tmp_path, "ward\nSt Mary\u2019s\n".encode("cp1252"))
+    data = fd.ClientData.from_file(path, client_column="ward", encoding="cp1252")
+    assert data.ids == ["St Mary\u2019s"]
+    for wrong in ("ascii", "no such"):
+        with pytest.raises(DataError, match="not text in the encoding"):
+            fd.ClientData.from_file(path, encoding=wrong)

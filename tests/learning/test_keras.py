@@ -236,3 +236,32 @@ def test_mistakes_are_explained():
         learning.fed_eval(built, loss="mse")(built.get_weights()[:1], data)
     with pytest.warns(UserWarning, match="train_step is not used"):
         learning.from_keras(type("Custom", (keras.Model,), {"train_step": tf.no_op})(), loss="mse")
+
+
+@pytest.mark.parametrize(
+    ("layer", "complaint"),
+    [
+        (lambda: keras.layers.SpectralNormalization(keras.layers.Dense(2)), "assigns to"),
+        (lambda: keras.layers.SimpleRNN(2, stateful=True, return_sequences=True), "stateful"),
+    ],
+)
+def test_layers_that_would_train_otherwise_than_in_keras_are_refused(layer, complaint):
+    model = keras.Sequential([keras.Input([3, 2], batch_size=2), layer()])
+    data = fd.ClientData([(np.ones((2, 3, 2)), np.ones((2, 3, 2)))]).batch(2)
+    with pytest.raises(ValueError, match=complaint):
+        fd.learning.fed_eval(model, loss="mse")(model.get_weights(), data)
+
+
+def test_a_models_own_metric_is_reported():
+    class Watching(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.seen = keras.layers.Dense(1), keras.metrics.Mean(name="seen")
+
+        def call(self, x):
+            self.seen.update_state(x)
+            return self.dense(x)
+
+    process = fd.learning.fed_avg(Watching(), loss="mse", client_optimizer=fd.learning.sgd(0.1))
+    data = fd.ClientData([(np.full((2, 1), x), np.ones((2, 1))) for x in (1.0, 4.0)]).batch(2)
+    assert process.next(process.initialize(data), data)[1]["seen"] == 2.5

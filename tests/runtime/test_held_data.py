@@ -4,6 +4,7 @@ import tensorflow as tf
 
 import fedra as fd
 from fedra.errors import DataError
+from fedra.executors.remote import executor
 from tests.support.comparing import assert_same
 from tests.support.computations import total_of_rows
 
@@ -118,3 +119,13 @@ def test_errors_name_the_worker_column_and_cause_but_no_value(at_sites, member, 
 def test_held_data_needs_workers():
     with pytest.raises(DataError, match="--data patients=FILE"):
         total_of_rows(AGES)
+
+
+def test_no_site_gets_the_seed_of_anothers_secret_sample(at_sites, monkeypatch):
+    seeds, encode = [], executor.encode_view
+    monkeypatch.setattr(
+        executor, "encode_view", lambda v: seeds.append(v.view.choices[0].seed) or encode(v)
+    )
+    sample = AGES.sample(rate=0.5)
+    assert total_of_rows(sample) == total_of_rows(sample)
+    assert len({*seeds, sample._view.choices[0].seed}) == 3

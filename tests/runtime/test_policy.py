@@ -274,3 +274,17 @@ def test_a_site_sets_what_is_released_the_least_rows_and_the_programs(start_site
             with pytest.raises(RefusedError, match=complaint):
                 computation(data)
         assert total_of_rows(AGES) == 181
+
+
+def test_a_site_chooses_the_columns_that_can_single_out_rows(start_site, tmp_path):
+    options = "--filterable=Smoker", "--audit-log", tmp_path / "audit"
+    with start_site("east", *options) as east, fd.connect(east.address):
+        assert total_of_rows(AGES.filter("smoker", "==", "yes")) == 40
+        with pytest.raises(RefusedError, match="--filterable"):
+            total_of_rows(AGES.filter("age", "==", 61))
+        # Asking for a type looks at no row, so a wrong guess at a value fares as the right one.
+        for guess in (60, 61):
+            view = AGES.filter("ward", "==", 3).encode("age", [guess])
+            assert str(view.type_signature) == ROWS
+    events = map(json.loads, (tmp_path / "audit").read_text().splitlines())
+    assert [e["filters"] for e in events if e["event"] == "refused"] == [[["age", "==", [61]]]]

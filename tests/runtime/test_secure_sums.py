@@ -283,6 +283,24 @@ def test_federated_averaging_with_the_secure_mean_matches_the_plain_one(runtime)
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+def test_fit_draws_again_if_a_cohort_is_at_one_worker(workers, asked):
+    def loss(weights, batch):
+        return tf.reduce_mean((weights - tf.cast(batch, tf.float64)) ** 2)
+
+    process = fd.learning.fed_avg(
+        fd.learning.from_function(loss, np.zeros(())),
+        client_optimizer=fd.learning.sgd(0.01),
+        aggregator=fd.aggregators.secure_mean(10.0),
+    )
+    options = {"batch_size": 50, "clients_per_round": 2, "progress": False}
+    with fd.connect([workers[name].address for name in "ab"]):
+        own = fd.ClientData([np.arange(10, dtype=np.int32)])
+        history = fd.learning.fit(process, LABELS, rounds=8, validation_data=own, **options)
+    assert history["clients"] == [2] * 8
+    assert history["val_loss"][-1] < history["val_loss"][0]
+    assert len(asked.sites(Mask)) > len(asked.sites(Unmask)) == 16
+
+
 def test_a_worker_is_killed_between_its_shares_and_its_vector(runtime, workers, asked):
     """The last test, since it leaves the worker dead."""
     asked.before["a", Mask] = workers["a"].kill

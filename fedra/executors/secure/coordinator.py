@@ -9,7 +9,7 @@ from Cryptodome.Protocol.SecretSharing import Shamir
 
 from fedra.data import secure_steps as steps
 from fedra.data.values import Value
-from fedra.errors import CohortError, FormatError, WorkerError
+from fedra.errors import CohortError, FormatError, TooFewWorkersError, WorkerError
 from fedra.executors.protocol import Handle
 from fedra.executors.secure import masks
 from fedra.executors.sites import Dropout, Site, on_each
@@ -130,7 +130,7 @@ class Coordinator:
     def _require_cover(self, count: int) -> None:
         if count < self._fewest:
             why = " (--min-secure-workers)" if self._fewest > steps.FEWEST_WORKERS else ""
-            raise CohortError(
+            raise TooFewWorkersError(
                 f"A secure sum needs clients at {self._fewest} or more workers{why} to hide each, "
                 f"but has them at {count}. Use more workers or clients, or a local runtime."
             )

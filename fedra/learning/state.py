@@ -1,0 +1,37 @@
+"""Where training stands."""
+
+from typing import Any
+
+import attrs
+
+from fedra.language.state import ClientState
+from fedra.learning.model import Weights
+from fedra.learning.rounds import Server
+
+
+@attrs.frozen(eq=False, repr=False)
+class State:
+    """A round gives a new state, and leaves the old one as it was.
+
+    Attributes:
+        round: How many rounds are done.
+        weights: The `trainable` and the `non_trainable` weights.
+        optimizer: The server optimizer's state.
+        aggregator: The aggregator's state.
+        shared: What the algorithm shares with the clients beside the weights.
+        clients: The clients' own states, if the algorithm has them.
+    """
+
+    round: int
+    weights: Weights
+    optimizer: Any
+    aggregator: Any
+    shared: Any
+    clients: ClientState | None
+
+    @property
+    def _server(self) -> Server:
+        return Server(self.weights, self.optimizer, self.aggregator, self.shared)
+
+    def __repr__(self) -> str:
+        return f"<State after {self.round} rounds>"
