@@ -31,8 +31,8 @@ def train(workload, stopwatch, tuning_file=None, workers=None, clip_norm=None):
 
 @contextlib.contextmanager
 def _in_process(clients, tuning_file):
-    options = {"backends": ["tensorflow", "xla"], "tuning_file": tuning_file} if tuning_file else {}
-    with fd.local(**options):
+    backends = tuning_file and ["tensorflow", fd.backends.XLA(cache_dir=f"{tuning_file}.cache")]
+    with fd.local(backends=backends, tuning_file=tuning_file):
         yield fd.ClientData(clients)
 
 

@@ -3,12 +3,16 @@
 import blake3
 import numpy as np
 
+from fedra.cores import core_count
 from fedra.data import arrays
+
+_WORTH_THREADS = 2**24
 
 
 def digest_of(*parts: str | bytes | memoryview | np.ndarray) -> str:
     """A collision-resistant digest of the parts, and of where each ends."""
-    hasher = blake3.blake3()
+    is_large = any(getattr(part, "nbytes", 0) > _WORTH_THREADS for part in parts)
+    hasher = blake3.blake3(max_threads=core_count() if is_large else 1)
     for part in parts:
         if isinstance(part, np.ndarray):
             hasher.update(part.dtype.str.encode())
