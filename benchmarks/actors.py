@@ -1,13 +1,14 @@
 """What a round on Ray costs the driver, against the number of actors. Prints JSON."""
 
+import contextlib
 import json
 import os
 import re
 import statistics
 import subprocess
+import sys
 import time
 
-import keras
 import numpy as np
 
 import fedra as fd
@@ -54,6 +55,8 @@ def measured(runtime, next_round):
 
 def training(counts):
     """Federated averaging, which must give the weights that it gives in this process."""
+    import keras
+
     data = fd.ClientData(_WORKLOAD.clients())
     process = fd.learning.fed_avg(
         _WORKLOAD.keras_model(keras),
@@ -95,11 +98,14 @@ def exchange(count):
     # Unfused, a program without leaves spares each actor the import of TensorFlow.
     backend = fd.backends.TensorFlow(fuse=False)
     with fd.on_ray(workers=count, resources=_RESOURCES, backends=backend) as runtime:
-        return measured(runtime, next_round)
+        figures = measured(runtime, next_round)
+    print(f"exchange, {count} actors: {figures}", file=sys.stderr)
+    return figures
 
 
 if __name__ == "__main__":
-    with fd.on_ray(workers=1, resources=_RESOURCES):  # It keeps one cluster up for all the runs.
+    # Ray prints its warnings. The idle runtime keeps one cluster up for all the runs.
+    with contextlib.redirect_stdout(sys.stderr), fd.on_ray(workers=1, resources=_RESOURCES):
         figures = {
             "training": training([1, 2, 4]),
             "exchange": {count: exchange(count) for count in (1, 2, 4, 8, 16, 32)},
