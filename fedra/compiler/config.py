@@ -129,7 +129,7 @@ class Config:
         return documents.read(path, FORMAT, "configuration", lambda d: _from_document(d, named))
 
 
-def transform_of(node: Node, config: Config, kind: Callable[[Any], bool] = bool) -> tuple[int, Any]:
+def transform_of(node: Node, config: Config, kind: Callable[[Any], bool]) -> tuple[int, Any]:
     """A node's transform among those of a kind, after the row of the table that it comes from."""
     if config.leave_alone(node):
         return -1, None

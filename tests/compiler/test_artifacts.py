@@ -1,5 +1,6 @@
 """Compiled files, as LiteRT and IREE themselves read them."""
 
+import platform
 import re
 import struct
 from pathlib import Path
@@ -195,6 +196,21 @@ def test_iree_compiles_for_other_processors(architecture, machine, tmp_path):
     assert not artifact.is_compared
     with pytest.raises(BackendError, match="for other hardware"):
         artifact.run(POOLED[:1])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "code"),
+    [
+        ("x86_64", b"embedded-elf-x86_64"),
+        ("vmvx", b"vmvx-bytecode"),
+        ("cuda", b".target sm_"),
+        ("vulkan", b"\x03\x02\x23\x07"),
+    ],
+)
+def test_iree_compiles_for_other_devices_and_runs_what_it_can(architecture, code, tmp_path):
+    artifact = fd.compiler.compile(mlp, tmp_path / "m", backend="iree", architecture=architecture)
+    assert code in artifact.path.read_bytes()
+    assert artifact.is_compared == (architecture in ("vmvx", platform.machine()))
 
 
 def test_a_failure_points_at_the_log_and_leaves_the_old_file(tmp_path):
