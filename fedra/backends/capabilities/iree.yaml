@@ -2,12 +2,7 @@ format: fedra.capabilities/1
 backend: iree
 versions: {iree-base-compiler: 3.14.0, iree-base-runtime: 3.14.0, tensorflow: 2.22.0}
 blocked: []
-unprobed: {ExpandDims: its sample does not run in its own framework with any of the dtypes, Max: its sample
-    does not run in its own framework with any of the dtypes, Mean: its sample does not run in its own
-    framework with any of the dtypes, Min: its sample does not run in its own framework with any of the
-    dtypes, Prod: its sample does not run in its own framework with any of the dtypes, Split: its sample
-    does not run in its own framework with any of the dtypes, Sum: its sample does not run in its own
-    framework with any of the dtypes}
+unprobed: {}
 aliases:
   T0: [int8, int32, int64, float16, float32, float64]
   T1: [int8, int32, int64, float16, float32, float64, complex64]
@@ -47,6 +42,7 @@ ops:
   Equal: {works: [{T: T6}]}
   Erf: {fails: [{T: T4}]}
   Exp: {works: [{T: T8}]}
+  ExpandDims: {works: [{T: T6}]}
   Fill: {works: [{T: T6}]}
   Floor: {works: [{T: T4}]}
   FloorDiv: {works: [{T: T0}]}
@@ -64,9 +60,12 @@ ops:
   Log1p: {works: [{T: T8}]}
   LogSoftmax: {works: [{T: T4}]}
   MatMul: {works: [{T: T5}]}
+  Max: {works: [{T: T0}]}
   MaxPool: {works: [{T: T0}]}
   MaxPoolGrad: {works: [{T: T4}], wrong: [{T: T11}]}
   Maximum: {works: [{T: T0}]}
+  Mean: {works: [{T: T1}]}
+  Min: {works: [{T: T0}]}
   Minimum: {works: [{T: T0}]}
   Mul: {works: [{T: T1}]}
   Neg: {works: [{T: T1}]}
@@ -76,6 +75,7 @@ ops:
   Pack: {works: [{T: T6}]}
   Pad: {works: [{T: T2}], fails: [{T: complex64}]}
   Pow: {works: [{T: T1}]}
+  Prod: {works: [{T: T1}]}
   RealDiv: {works: [{T: T8}]}
   Reciprocal: {works: [{T: T8}]}
   Relu: {works: [{T: T0}]}
@@ -95,12 +95,14 @@ ops:
   Softmax: {works: [{T: T4}]}
   Softplus: {works: [{T: T4}]}
   SparseSoftmaxCrossEntropyWithLogits: {works: [{T: T4, Tlabels: T10}]}
+  Split: {works: [{T: T6}]}
   Sqrt: {works: [{T: T8}]}
   Square: {works: [{T: T1}]}
   SquaredDifference: {works: [{T: T5}]}
   Squeeze: {works: [{T: T6}]}
   StridedSlice: {works: [{T: T6}]}
   Sub: {works: [{T: T1}]}
+  Sum: {works: [{T: T1}]}
   Tanh: {works: [{T: T3}], fails: [{T: float64}]}
   TanhGrad: {works: [{T: T8}]}
   Tile: {works: [{T: T6}]}
