@@ -95,9 +95,13 @@ def convert(function, *specs, trackable=None, **settings):
 
 
 @functools.cache
-def int8_conv_net(ports=tf.int8):
+def int8_conv_net():
+    return int8_of(conv_net, tf.int8)
+
+
+def int8_of(network, ports):
     return convert(
-        conv_net,
+        network,
         tf.TensorSpec([3, 8, 8, 1]),
         optimizations=[tf.lite.Optimize.DEFAULT],
         representative_dataset=lambda: [[IMAGES]],

@@ -222,10 +222,12 @@ def test_a_training_step_with_convolutions_is_known_not_to_suit_litert():
 @models.needs("armnn")
 class TestArmNN:
     def test_an_abort_takes_down_only_its_own_process(self):
-        quantized = fd.from_model(models.int8_conv_net(tf.float32))
+        # Without a last bias, Arm NN would refuse the model before it got as far as aborting.
+        bias = np.arange(5, dtype=np.float32) / 10
+        quantized = fd.from_model(models.int8_of(lambda x: models.conv_net(x) + bias, tf.float32))
         with fd.local(backends=["armnn", "litert"]) as runtime:
             value, report = run_on(runtime, quantized, models.IMAGES)
-            models.assert_close(value, models.conv_net_in_numpy(models.IMAGES), 0.05)
+            models.assert_close(value, models.conv_net_in_numpy(models.IMAGES) + bias, 0.05)
             assert "its process ended by SIGABRT" in report.stages[0].fallbacks[0]
             assert backends_in(run_on(runtime, models.mlp, models.ROWS)[1]) == {"armnn"}
 

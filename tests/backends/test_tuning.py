@@ -106,8 +106,10 @@ def test_random_stages_and_calls_that_fail_are_not_tuned(path):
 
 def test_real_backends_and_both_paths_are_candidates(tmp_path):
     path = tmp_path / "tuning.json"
+    # XLA fuses only a stage whose results have fixed sizes.
+    fixed = fd.tf_computation(lambda x: tf.reshape(models.mlp(x), [6, 4]), "float32[6,12]")
     with fd.local(tuning_file=path, tuning_level="exhaustive") as runtime:
-        value, report = run_on(runtime, at_clients(models.mlp), [models.ROWS] * 4)
+        value, report = run_on(runtime, at_clients(fixed), [models.ROWS] * 4)
     models.assert_close(value, [models.mlp_in_numpy(models.ROWS)] * 4)
     (entry,) = entries(path)
     routes = ["litert, general", "tensorflow, fused", "tensorflow, general", "xla, fused"]
