@@ -198,6 +198,7 @@ def test_iree_compiles_for_other_processors(architecture, machine, tmp_path):
         artifact.run(POOLED[:1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "code"),
     [
