@@ -41,7 +41,8 @@ def _rows(phase: Phase) -> Iterator[str]:
         yield _row(_box(phase.lookup, _SERVER), _cell(sent), _cell(""))
     elif isinstance(phase, ClientStage):
         arrows = [f"{_types(phase.shared)} &#10230;"] if phase.shared else []
-        arrows += [f"&#10229; {fold.operator} {_types(fold.outputs)}" for fold in phase.folds]
+        # One operator may have several folds, whose types are only those of its accumulators.
+        arrows += dict.fromkeys(f"&#10229; {fold.operator}" for fold in phase.folds)
         arrows += [f"&#10229; from each client {_types(fetch.inputs)}" for fetch in phase.fetches]
         kept = f"<br>keeps {_types(phase.kept.slots)}" if phase.kept.slots else ""
         yield _row(_cell(""), _cell("<br>".join(arrows)), _box(phase, _CLIENTS, kept))

@@ -47,7 +47,7 @@ def test_stages_are_in_their_lanes_with_what_passes_between():
     keys, selection, maximum = (row for row in rows if row[1])
     assert keys[1].endswith("⟵ from each client int32[1]")
     assert selection[1:] == ["federated_select float32* ⟶", ""]
-    assert maximum[1].startswith("⟵ federated_max")
+    assert maximum[1] == "⟵ federated_max"
     assert maximum[2].endswith("; lambda")
 
 
