@@ -8,14 +8,20 @@ PROTOS := $(wildcard fedra/serialization/*.proto)
 # An old protoc, because generated code refuses a protobuf library that is older than itself.
 PROTOC_VERSION := 1.67.1
 PROTOC := PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=.
+CLUSTER_TESTS := tests/runtime/test_ray_cluster.py
+# The tests start a hundred processes, each of which would compile Fedra again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow benchmark lint docs protos check-protos check-wheel executorch
+.PHONY: demo test test-cluster test-slow benchmark lint docs protos check-protos check-wheel executorch
 
 demo: .venv/demo
 	@$(BIN)/fedra demo
 
 test: .venv/development
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=$(CLUSTER_TESTS)
+
+test-cluster: .venv/development
+	$(BIN)/pytest $(CLUSTER_TESTS)
 
 test-slow: .venv/development
 	$(BIN)/pytest -m slow

@@ -48,7 +48,7 @@ def in_executorch(model, pixels):
             if windows:
                 x = x.reshape(-1, 1, 28, 28)
                 for layer in windows:
-                    x = functional.max_pool2d(functional.conv2d(x, *layer).relu(), 2)
+                    x = functional.max_pool2d(functional.conv2d(x, *layer).relu(), 2, 2)
                 x = x.permute(0, 2, 3, 1).flatten(1)
             for layer in dense:
                 x = functional.linear(x, *layer).relu()
@@ -79,7 +79,7 @@ def latencies():
     figures = {name: {} for name in ("tensorflow", "xla", "litert", "iree", "armnn", "executorch")}
     for name in ("mlp", "cnn"):
         model = WORKLOADS[name].keras_model(keras)
-        inference, step = fd.tf_computation(model.call, _IMAGES), training_step(model)
+        inference, step = fd.from_model(model), training_step(model)
         batch = model.get_weights(), pixels, labels
         for backend, row in figures.items():
             leaf = in_executorch(model, pixels) if backend == "executorch" else inference

@@ -25,7 +25,7 @@ from fedra.backends.options import Configured, option
 from fedra.backends.protocol import Cancellation, CompileError, Executable
 from fedra.data.digests import digest_of
 from fedra.errors import BackendError
-from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.graph.effects import TENSORFLOW_FORMAT, effects_of
 from fedra.graph.operations import Operation, operations_in
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types import TensorType, Type, dtypes
@@ -96,6 +96,7 @@ class CompilingBackend(Configured, abc.ABC):
     def why_not(self, leaf: Leaf) -> str | None:
         if leaf.format not in self.formats:
             return f"it cannot read {leaf.format!r}"
+        effects_of(leaf)  # A damaged leaf is an error of its own, not this backend's failure.
         signature = leaf.type_signature
         for atom in (atom for part in signature.children for atom in part.atoms):
             if not isinstance(atom, TensorType) or atom.dtype == dtypes.STRING:

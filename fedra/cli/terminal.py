@@ -1,6 +1,5 @@
 """What commands show, and what they keep off the screen."""
 
-import importlib
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -9,6 +8,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from fedra.backends.tensorflow.importing import import_tensorflow_alone
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -33,7 +34,7 @@ def import_tensorflow_quietly() -> None:
     try:
         with Path(os.devnull).open("w") as sink:
             os.dup2(sink.fileno(), 2)
-            importlib.import_module("tensorflow").get_logger().setLevel("ERROR")
+            import_tensorflow_alone().get_logger().setLevel("ERROR")
     finally:
         os.dup2(original, 2)
         os.close(original)

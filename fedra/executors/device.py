@@ -45,9 +45,8 @@ class DeviceExecutor(DeferringExecutor):
     Args:
         backends: A preference list. Each leaf runs on the first backend that can run it.
         threads: Into how many shards to cut the clients of a stage. By default, one for each core.
-        datasets: The tables that `held` refers to.
-        states: Where to keep the state of those tables' clients.
-        tuner: Chooses among backends by measurement.
+        datasets: The tables that `held` refers to. This, `states` and `tuner` are for Fedra's own
+            runtimes, and may change.
     """
 
     def __init__(
