@@ -108,6 +108,6 @@ if __name__ == "__main__":
     with contextlib.redirect_stdout(sys.stderr), fd.on_ray(workers=1, resources=_RESOURCES):
         figures = {
             "training": training([1, 2, 4]),
-            "exchange": {count: exchange(count) for count in (1, 2, 4, 8, 16, 32)},
+            "exchange": {count: exchange(count) for count in (1, 2, 4, 8, 16)},
         }
     print(json.dumps(figures))
