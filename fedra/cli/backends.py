@@ -14,7 +14,7 @@ from fedra.backends.capabilities.tables import Table, Verdict
 from fedra.backends.compiling import CompilingBackend
 from fedra.backends.protocol import Backend, SpreadingBackend
 from fedra.cli import terminal
-from fedra.cli.parameters import SECONDS
+from fedra.cli.parameters import SECONDS, listed
 from fedra.errors import BackendError
 from fedra.serialization.writing import write_atomically
 from fedra.types.dtypes import NAMES
@@ -87,19 +87,19 @@ def probe(
 
     A table that is written again keeps its block list.
     """
-    if unknown := [dtype for dtype in _listed(dtypes) if dtype not in set(NAMES) - {"str"}]:
+    if unknown := [dtype for dtype in listed(dtypes) if dtype not in set(NAMES) - {"str"}]:
         known = ", ".join(dtype for dtype in NAMES if dtype != "str")
         raise click.BadParameter(f"{unknown[0]!r} is not one of {known}.", param_hint="--dtypes")
     terminal.import_tensorflow_quietly()
     table = _starting_table(_usable(backend), output, extend)
-    table = attrs.evolve(table, blocked=table.blocked.union(_listed(block)))
+    table = attrs.evolve(table, blocked=table.blocked.union(listed(block)))
     # A new table takes the place of an old one only when it is complete.
     saves_as_it_goes = extend or not output.exists()
     if saves_as_it_goes:
         _save(table, output)
     with contextlib.closing(Prober(backend, timeout)) as prober:
-        names = prober.common_ops() if ops is None else _listed(ops)
-        steps = prober.extend(table, names, _listed(dtypes))
+        names = prober.common_ops() if ops is None else listed(ops)
+        steps = prober.extend(table, names, listed(dtypes))
         for op, table in zip(names, steps, strict=True):
             click.echo(f"{op}: {'; '.join(_outcomes(table, op))}")
             if saves_as_it_goes:
@@ -167,10 +167,6 @@ def _usable(spec: str) -> Backend:
     if isinstance(backend, registry.Missing):
         raise BackendError(f"{backend.name}: {backend.reason}")
     return backend
-
-
-def _listed(text: str) -> list[str]:
-    return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
 
 
 def _listed_versions(versions: Mapping[str, str]) -> str:

@@ -27,6 +27,11 @@ _UNITS = {
 }
 
 
+def listed(text: str) -> list[str]:
+    """The distinct items of a list with commas."""
+    return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
 def size(text: str) -> int:
     """The bytes in a size such as 500MB or 4GiB."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?|)b?", text.lower())

@@ -16,7 +16,7 @@ import click
 
 from fedra.backends import Backend, registry
 from fedra.cli import terminal
-from fedra.cli.parameters import FILE, FOLDER, SECONDS, csv_options, size
+from fedra.cli.parameters import FILE, FOLDER, SECONDS, csv_options, listed, size
 from fedra.data.files import CsvOptions, read_table
 from fedra.data.secure_steps import FEWEST_WORKERS, MOST_WORKERS
 from fedra.data.table import Table
@@ -39,10 +39,6 @@ _DEFAULT_ADDRESS = Address("127.0.0.1", 7001)
 _POSITIVE = click.IntRange(1)
 
 _log = logging.getLogger("fedra.worker")
-
-
-def _listed(text: str) -> list[str]:
-    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 @click.command("worker")
@@ -236,13 +232,13 @@ def command(**options: Any) -> None:
     name = _name(options["name"], credentials, options["connect"])
     datasets = _datasets(options["files"], options["client_columns"], options["csv"], name)
     policy = Policy(
-        release=Release.of_labels(_listed(options["release"])),
+        release=Release.of_labels(listed(options["release"])),
         min_rows=options["min_rows"],
         min_secure_workers=options["min_secure_workers"],
         approved=frozenset(map(_digest_of_program, options["approve"])) or None,
         filterable=None
         if options["filterable"] is None
-        else frozenset(_listed(options["filterable"])),
+        else frozenset(listed(options["filterable"])),
         allowed_ops=frozenset(options["allow_op"]),
         max_nesting=options["max_nesting"],
         max_value_bytes=options["max_value_size"],
@@ -362,7 +358,7 @@ def _datasets(
 
 
 def _backends(text: str | None) -> tuple[Backend, ...]:
-    backends = registry.to_backends(None if text is None else _listed(text))
+    backends = registry.to_backends(None if text is None else listed(text))
     if not registry.available(backends):
         raise click.BadParameter("None of these is available.", param_hint="--backends")
     return backends

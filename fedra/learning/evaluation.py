@@ -66,15 +66,12 @@ class Evaluation:
         return self._computations[key]
 
     def _run(self, weights: Any, data: Any, per_client: bool) -> tuple[Objective, Any]:
-        batch, weights = (
-            self._model.batch_type(data),
-            weights.weights if isinstance(weights, State) else weights,
-        )
-        kind, objective = (
-            (isinstance(weights, ClientState), per_client),
-            self._model.objective(batch),
-        )
-        if not isinstance(weights, Weights | ClientState):
+        batch = self._model.batch_type(data)
+        objective = self._model.objective(batch)
+        kind = isinstance(weights, ClientState), per_client
+        if isinstance(weights, State):
+            weights = weights.weights
+        elif not isinstance(weights, Weights | ClientState):
             weights = self._model.adopt(weights)
         try:
             return objective, self._traced(self._total, batch, *kind)(weights, data)
