@@ -39,6 +39,10 @@ def test_logistic_regression_is_that_of_the_pooled_rows(tmp_path):
     pooled.fit(x[:, [0, 1, 4]], 1 - benign)
     estimates = [float(row.split()[-2]) for row in rows]
     np.testing.assert_allclose(estimates, [*pooled.intercept_, *pooled.coef_[0]], rtol=1e-5)
+    design = np.column_stack([np.ones(len(x)), x[:, [0, 1, 4]]])
+    variances = pooled.predict_proba(design[:, 1:]).prod(axis=1)
+    errors = np.sqrt(np.diag(np.linalg.inv(design.T * variances @ design)))
+    np.testing.assert_allclose([float(row.split()[-1]) for row in rows], errors, rtol=1e-4)
 
 
 def test_ditto_gives_each_client_a_better_model_than_the_global_one(tmp_path):
