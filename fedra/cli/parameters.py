@@ -12,6 +12,7 @@ import click
 from fedra.data.files import CsvOptions
 
 Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
@@ -42,37 +43,48 @@ def size(text: str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def csv_options(command: Command) -> Command:
-    """Adds the options for reading CSV, and passes them to the command together, as `csv`."""
+def bundled(name: str, kind: type[attrs.AttrsInstance], *options: Decorator) -> Decorator:
+    """Adds options to a command, which gets them together as `name`: the fields of a `kind`."""
 
-    @click.option(
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_bundle(**given: Any) -> None:
+            bundle = kind(**{field: given.pop(field) for field in attrs.fields_dict(kind)})
+            command(**given, **{name: bundle})
+
+        for option in reversed(options):
+            option(with_bundle)
+        return with_bundle
+
+    return decorate
+
+
+csv_options = bundled(
+    "csv",
+    CsvOptions,
+    click.option(
         "--delimiter",
         metavar="TEXT",
         help="What separates CSV fields, if it is not found by itself.",
-    )
-    @click.option(
+    ),
+    click.option(
         "--decimal", type=click.Choice([".", ","]), default=".", help="The decimal mark in CSV."
-    )
-    @click.option(
+    ),
+    click.option(
         "--skip-rows",
         type=click.IntRange(0),
         help="The lines above a CSV header, if they are not found by themselves.",
-    )
-    @click.option(
+    ),
+    click.option(
         "--encoding",
         metavar="NAME",
         default="utf-8",
         help="The encoding of CSV, such as cp1252 or utf-16.",
-    )
-    @click.option(
+    ),
+    click.option(
         "--missing",
         metavar="WORD",
         multiple=True,
         help="A word, such as NA, for a missing value in CSV. Repeatable.",
-    )
-    @functools.wraps(command)
-    def with_csv(**options: Any) -> None:
-        csv = CsvOptions(**{name: options.pop(name) for name in attrs.fields_dict(CsvOptions)})
-        command(csv=csv, **options)
-
-    return with_csv
+    ),
+)

@@ -1,0 +1,101 @@
+"""`fedra worker`: puts a worker together from its groups of options, and runs it until a signal."""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import threading
+
+import click
+
+from fedra.cli import terminal
+from fedra.cli.parameters import SECONDS, csv_options
+from fedra.cli.worker.datasets import DataFiles, data_options
+from fedra.cli.worker.device import Device, device_options
+from fedra.cli.worker.endpoint import Endpoint, endpoint_options
+from fedra.cli.worker.limits import Limits, limit_options
+from fedra.cli.worker.rules import Rules, rule_options
+from fedra.data.files import CsvOptions
+from fedra.executors.remote.service import Allowance
+from fedra.runtime.worker import Worker
+
+_log = logging.getLogger("fedra.worker")
+
+
+@click.command("worker")
+@endpoint_options
+@data_options
+@csv_options
+@rule_options
+@device_options
+@limit_options
+@click.option(
+    "--drain-timeout",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=60.0,
+    help="How long calls get to finish after SIGTERM.",
+)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"]),
+    default="info",
+    help="What to log.",
+)
+@click.option("--until-stdin-closes", is_flag=True, hidden=True)
+def command(
+    endpoint: Endpoint,
+    data: DataFiles,
+    csv: CsvOptions,
+    rules: Rules,
+    device: Device,
+    limits: Limits,
+    drain_timeout: float,
+    log_level: str,
+    until_stdin_closes: bool,
+) -> None:
+    """Run the clients' part of computations for drivers, on data that stays here."""
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logging.getLogger("fedra").setLevel(log_level.upper())
+    if until_stdin_closes:
+        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
+    name = endpoint.worker_name()
+    datasets = data.read(csv, name)
+    policy = rules.policy(limits)
+    terminal.import_tensorflow_quietly()
+    worker = Worker(
+        name=name,
+        device=device.executor(datasets, limits.max_state_size),
+        datasets=datasets,
+        policy=policy,
+        allowance=Allowance(limits.max_message_size, limits.max_handles, limits.max_memory),
+        audit_file=rules.audit_log,
+        cache_bytes=limits.cache_size,
+        max_sessions=limits.max_sessions,
+    )
+    asyncio.run(_serve(worker, endpoint, drain_timeout))
+    # An op that is still running cannot be interrupted, and would hold up an orderly exit.
+    os._exit(0)
+
+
+async def _serve(worker: Worker, endpoint: Endpoint, drain_timeout: float) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stop)
+    async with endpoint.serving(worker):
+        await stop.wait()
+        _log.info("Finishing the calls under way. A second signal stops at once.")
+        await worker.drain(drain_timeout)
+
+
+def _on_signal(stop: asyncio.Event) -> None:
+    if stop.is_set():
+        os._exit(1)
+    stop.set()
+
+
+def _exit_when_stdin_closes() -> None:
+    while os.read(sys.stdin.fileno(), 1024):
+        pass
+    os._exit(0)

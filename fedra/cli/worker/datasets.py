@@ -1,0 +1,60 @@
+"""The files that a worker serves."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import attrs
+import click
+
+from fedra.cli.parameters import bundled
+from fedra.data.files import CsvOptions, read_table
+from fedra.data.table import Table
+
+
+@attrs.frozen
+class DataFiles:
+    files: Sequence[str]
+    client_columns: Sequence[str]
+
+    def read(self, csv: CsvOptions, worker: str | None) -> dict[str, Table]:
+        paths: dict[str, Path] = {}
+        for entry in self.files:
+            name, _, path = entry.partition("=")
+            if not (name and path) or name in paths:
+                raise click.BadParameter(
+                    f"{entry!r} should be NAME=FILE, with a name of its own.", param_hint="--data"
+                )
+            paths[name] = Path(path).expanduser()
+        columns: dict[str | None, str] = {}
+        for entry in self.client_columns:
+            name, _, column = entry.partition("=")
+            key, column = (name, column) if column and name in paths else (None, entry)
+            if columns.setdefault(key, column) != column:
+                raise click.BadParameter(
+                    "A dataset can have only one. Write NAME=COLUMN for each.",
+                    param_hint="--client-column",
+                )
+        return {
+            name: read_table(path, columns.get(name, columns.get(None)), csv, worker)
+            for name, path in paths.items()
+        }
+
+
+data_options = bundled(
+    "data",
+    DataFiles,
+    click.option(
+        "--data",
+        "files",
+        metavar="NAME=FILE",
+        multiple=True,
+        help="Serve a CSV, Parquet, JSON Lines or NPZ file. Repeatable.",
+    ),
+    click.option(
+        "--client-column",
+        "client_columns",
+        metavar="[NAME=]COLUMN",
+        multiple=True,
+        help="Split all datasets, or the one named, into clients by a column.",
+    ),
+)

@@ -1,0 +1,68 @@
+"""How a worker computes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import get_args
+
+import attrs
+import click
+
+from fedra.backends import registry
+from fedra.cli.parameters import bundled, listed
+from fedra.data.table import Table
+from fedra.executors.device import DeviceExecutor
+from fedra.executors.state_store import StateStore
+from fedra.executors.tuning import Tuner, TuningLevel
+
+
+@attrs.frozen
+class Device:
+    state_dir: Path | None
+    backends: str | None
+    tuning_file: Path | None
+    tuning_level: TuningLevel | None
+    threads: int | None
+
+    def executor(self, datasets: Mapping[str, Table], max_state_size: int) -> DeviceExecutor:
+        backends = registry.to_backends(None if self.backends is None else listed(self.backends))
+        if not registry.available(backends):
+            raise click.BadParameter("None of these is available.", param_hint="--backends")
+        return DeviceExecutor(
+            backends,
+            threads=self.threads,
+            datasets=datasets,
+            states=StateStore(self.state_dir, max_state_size),
+            tuner=Tuner.of_options(self.tuning_file, self.tuning_level),
+        )
+
+
+device_options = bundled(
+    "device",
+    Device,
+    click.option(
+        "--state-dir",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Keep clients' state here, so that it outlasts a restart.",
+    ),
+    click.option(
+        "--backends",
+        metavar="NAMES",
+        help="A preference list with commas, as in litert:threads=2,tensorflow. "
+        "By default, each leaf runs on the engine that it was made for.",
+    ),
+    click.option(
+        "--tuning-file",
+        type=click.Path(dir_okay=False, path_type=Path),
+        help="Time each stage on each backend, and keep the winners here.",
+    ),
+    click.option(
+        "--tuning-level",
+        type=click.Choice(get_args(TuningLevel)),
+        help="How long to time for.  [default: normal]",
+    ),
+    click.option(
+        "--threads",
+        type=click.IntRange(1),
+        help="How many shards of the clients run at once.  [default: one per core]",
+    ),
+)
