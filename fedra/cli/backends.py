@@ -65,14 +65,21 @@ def show(name: str) -> None:
 @click.option(
     "--extend", is_flag=True, help="Keep what the file has, and probe only what it lacks."
 )
-@click.option("--ops", metavar="NAMES", help="With commas.  [default: the common ops]")
-@click.option("--dtypes", metavar="NAMES", default=",".join(DEFAULT_DTYPES), help="With commas.")
-@click.option("--block", metavar="NAMES", default="", help="Ops never to probe or to use.")
+@click.option(
+    "--ops", metavar="NAMES", help="The ops to probe, with commas.  [default: the common ops]"
+)
+@click.option(
+    "--dtypes", metavar="NAMES", default=",".join(DEFAULT_DTYPES), help="The dtypes, with commas."
+)
+@click.option(
+    "--block", metavar="NAMES", default="", help="Ops never to probe or to use, with commas."
+)
 @click.option(
     "--timeout",
     type=SECONDS,
+    metavar="SECONDS",
     default=DEFAULT_TIMEOUT,
-    help="Seconds after which an op counts as crashed.",
+    help="The time after which an op counts as crashed.",
 )
 def probe(
     backend: str,
@@ -87,9 +94,10 @@ def probe(
 
     A table that is written again keeps its block list.
     """
-    if unknown := [dtype for dtype in listed(dtypes) if dtype not in set(NAMES) - {"str"}]:
-        known = ", ".join(dtype for dtype in NAMES if dtype != "str")
-        raise click.BadParameter(f"{unknown[0]!r} is not one of {known}.", param_hint="--dtypes")
+    known = [dtype for dtype in NAMES if dtype != "str"]
+    if unknown := [dtype for dtype in listed(dtypes) if dtype not in known]:
+        problem = f"{unknown[0]!r} is not one of {', '.join(known)}."
+        raise click.BadParameter(problem, param_hint="--dtypes")
     terminal.import_tensorflow_quietly()
     table = _starting_table(_usable(backend), output, extend)
     table = attrs.evolve(table, blocked=table.blocked.union(listed(block)))

@@ -24,7 +24,12 @@ from fedra.language.held import held
     required=True,
     help="The file to write.",
 )
-@click.option("--backend", metavar="NAME", default="litert", help="litert or iree, with options.")
+@click.option(
+    "--backend",
+    metavar="NAME",
+    default="litert",
+    help="litert or iree, with any options, as in litert:precision=float16.",
+)
 @click.option("--config", type=FILE, help="A YAML file of stages and transforms.")
 @click.option(
     "--debug-dir",
@@ -34,7 +39,13 @@ from fedra.language.held import held
 @click.option("--input-type", metavar="TYPE", help="A narrower parameter, such as float32[8,784].")
 @click.option("--data", type=FILE, help="Calibrate on the rows of this file, to give int8.")
 @click.option("--held", "dataset", metavar="NAME", help="Or on this dataset, which workers hold.")
-@click.option("--worker", "workers", metavar="HOST:PORT", multiple=True, help="Repeatable.")
+@click.option(
+    "--worker",
+    "workers",
+    metavar="HOST:PORT",
+    multiple=True,
+    help="A worker that holds it. Repeatable.",
+)
 @click.option("--credentials", type=FOLDER, help="A folder that `fedra certs` made for a driver.")
 @click.option(
     "--select",
@@ -49,15 +60,20 @@ from fedra.language.held import held
     metavar="NAME",
     help="For iree: host, x86_64, aarch64, riscv64, vmvx, cuda or vulkan.  [default: host]",
 )
-@click.option("--chip-maker", metavar="NAME", help="google, intel, mediatek or qualcomm.")
-@click.option("--chip-model", metavar="NAME", help="The maker's name for it, such as LNL.")
+@click.option(
+    "--chip-maker",
+    metavar="NAME",
+    help="Compile for a chip of google, intel, mediatek or qualcomm.",
+)
+@click.option("--chip-model", metavar="NAME", help="The maker's name for the chip, such as LNL.")
 @click.option("--sdk", type=click.Path(path_type=Path), help="The vendor's folder of libraries.")
 @click.option(
     "--subgraph",
     "subgraphs",
     type=click.IntRange(0),
+    metavar="NUMBER",
     multiple=True,
-    help="One that the chip may take. Repeatable.  [default: all]",
+    help="A subgraph that the chip may take. Repeatable.  [default: all]",
 )
 @click.option(
     "--flag",
@@ -86,8 +102,10 @@ def command(
     """
     if data is not None and dataset is not None:
         raise click.UsageError("Give either --data or --held.")
-    if (dataset is not None) != bool(workers) or (credentials and not workers):
-        raise click.UsageError("--held needs at least one --worker, and a --worker needs --held.")
+    if dataset is not None and not workers:
+        raise click.UsageError("--held needs at least one --worker.")
+    if dataset is None and (workers or credentials):
+        raise click.UsageError(f"{'--worker' if workers else '--credentials'} needs --held.")
     if select and data is None and dataset is None:
         raise click.UsageError("--select needs --data or --held.")
     if output.resolve() in [path.resolve() for path in (data, config) if path]:

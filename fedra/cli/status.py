@@ -1,10 +1,13 @@
 """`fedra status`."""
 
 import asyncio
+import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import click
-from google.protobuf.json_format import MessageToJson
+from google.protobuf.message import Message
 from rich.filesize import decimal
 
 from fedra.cli import terminal
@@ -18,18 +21,20 @@ from fedra.serialization import worker_pb2 as pb
 @click.command("status")
 @click.argument("address", type=Address.parse)
 @click.option("--credentials", type=FOLDER, help="A folder that `fedra certs` made for a driver.")
-@click.option("--timeout", type=SECONDS, default=10.0, help="Seconds to wait for an answer.")
+@click.option(
+    "--timeout",
+    type=SECONDS,
+    metavar="SECONDS",
+    default=10.0,
+    help="How long to wait for an answer.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def command(address: Address, credentials: Path | None, timeout: float, as_json: bool) -> None:
     """Show what the worker at ADDRESS serves, and what it is doing."""
     own = Credentials.read(credentials, "driver", must_identify=False) if credentials else None
     status = asyncio.run(status_of(address, own, timeout))
     if as_json:
-        click.echo(
-            MessageToJson(
-                status, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
-            )
-        )
+        click.echo(json.dumps(_for_json(status), indent=2))
         return
     approved = (
         f"{status.approved_programs} approved" if status.HasField("approved_programs") else "any"
@@ -47,6 +52,18 @@ def command(address: Address, credentials: Path | None, timeout: float, as_json:
         ("cache", f"{status.cache_entries:,} entries, {decimal(status.cache_bytes)}"),
     ]
     terminal.show_table((), rows)
+
+
+def _for_json(value: Any) -> Any:
+    """Protobuf's own JSON would have some counts as text, and leave out what is not set."""
+    if isinstance(value, Message):
+        fields = value.DESCRIPTOR.fields
+        unset = {f.name for f in fields if f.has_presence and not value.HasField(f.name)}
+        return {
+            f.name: None if f.name in unset else _for_json(getattr(value, f.name)) for f in fields
+        }
+    is_repeated = isinstance(value, Sequence) and not isinstance(value, str)
+    return list(map(_for_json, value)) if is_repeated else value
 
 
 def _describe(dataset: pb.WorkerStatus.Dataset) -> str:

@@ -38,4 +38,6 @@ def test_status_shows_what_a_worker_serves_and_none_of_its_values(sites):
     ):
         assert part in shown
     assert "987654321" not in shown
-    assert json.loads(run_command("status", sites[1].address, "--json").output)["name"] == "west"
+    facts = json.loads(run_command("status", sites[1].address, "--json").output)
+    assert (facts["name"], facts["min_rows"], facts["approved_programs"]) == ("west", 0, None)
+    assert {type(dataset["clients"]) for dataset in facts["datasets"]} == {int}
