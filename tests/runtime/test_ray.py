@@ -58,6 +58,16 @@ def test_an_address_with_no_cluster_is_an_error_and_so_is_one_from_the_environme
         fd.on_ray()
 
 
+@pytest.mark.parametrize(
+    "internal", ["ray_constants.ENABLE_RAY_CLUSTER", "node.Node.start_api_server", "node.Node"]
+)
+def test_a_ray_that_cannot_be_confined_is_not_started(internal, monkeypatch):
+    monkeypatch.setattr(ray, "init", lambda *_, **__: pytest.fail("Ray was started."))
+    monkeypatch.delattr(f"ray._private.{internal}")
+    with pytest.raises(WorkerError, match=r"started none.*call ray\.init\(\)"):
+        fd.on_ray()
+
+
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(ModuleNotFoundError, match=r"fedra\[ray\]"):

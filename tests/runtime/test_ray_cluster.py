@@ -11,7 +11,7 @@ from ray.cluster_utils import Cluster
 import fedra as fd
 from fedra.errors import DataError, RefusedError, WorkerError
 from fedra.executors import merging
-from fedra.executors.actors.session import confined_to_this_machine
+from fedra.executors.actors.local_cluster import confined_to_this_machine
 from tests.learning import regression
 from tests.learning.regression import BATCH
 from tests.support import actors

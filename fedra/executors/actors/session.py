@@ -1,21 +1,19 @@
 """This process's Ray session: the user's, or one that Fedra opens and closes."""
 
-import contextlib
 import logging
 import os
 import socket
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import ClassVar, Self
-from unittest import mock
 
 import attrs
 import ray
 
 from fedra.errors import RefusedError, WorkerError
+from fedra.executors.actors import local_cluster
 from fedra.executors.remote.addresses import Address
 
-_LOOPBACK = "127.0.0.1"
 _lock = threading.Lock()
 
 
@@ -100,49 +98,8 @@ class Session:
         if address and address != "local":
             _connect(address, timeout)
             return cls(address)
-        try:
-            with confined_to_this_machine():
-                ray.init(
-                    "local", num_cpus=cpus, include_dashboard=False, logging_level=logging.WARNING
-                )
-        except Exception as error:  # Ray raises nothing narrower.
-            raise WorkerError(
-                "Ray could not start a cluster on this machine. It gives up if the machine is "
-                "very busy, so try again, or look in its logs.",
-                detail=str(error),
-            ) from error
-        if (host := ray.util.get_node_ip_address()) != _LOOPBACK:
-            ray.shutdown()
-            raise WorkerError(
-                f"Ray {ray.__version__} listened on {host}, not on loopback alone, so it was "
-                "stopped. To use it all the same, call ray.init() before on_ray()."
-            )
+        local_cluster.start(cpus)
         return cls("local")
-
-
-@contextlib.contextmanager
-def confined_to_this_machine() -> Iterator[None]:
-    """Ray nodes that start in this block listen on loopback alone, and contact no other host.
-
-    Ray has no options for either. It replaces a loopback address that it is given by the machine's
-    own, except in the single-machine mode that it has for macOS and Windows. And its dashboard
-    process, which also reports usage, asks cloud metadata services even when reporting is off.
-    """
-    from ray._private import node, ray_constants
-
-    variables = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        with (
-            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
-            mock.patch.object(node.Node, "start_api_server", create=True),
-        ):
-            yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def _connect(address: str, timeout: float) -> None:
