@@ -28,6 +28,7 @@ class Child:
         near, far = socket.socketpair()
         self._output = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - closed with the child
         self._shown = 0
+        self._is_interrupted = False
         environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
         if shares_modules:
             environment["PYTHONPATH"] = os.pathsep.join(sys.path)
@@ -61,10 +62,13 @@ class Child:
             self.close()
             how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
             raise ChildDiedError(f"its process ended {how}", detail=last_words.strip()) from None
+        except BaseException:
+            self.close()  # After a Ctrl-C, its answer would pass for that to the next request.
+            raise
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return not self._is_interrupted and self._process.poll() is None
 
     def new_output(self) -> str:
         """What it has printed since this was last asked."""
@@ -75,6 +79,7 @@ class Child:
 
     def interrupt(self) -> None:
         """Makes an `ask` on another thread fail."""
+        self._is_interrupted = True  # It takes a moment to die.
         self._process.kill()
 
 

@@ -66,12 +66,7 @@ class Engine:
 
     @contextlib.contextmanager
     def _child(self) -> Iterator[tuple[Child, set[str]]]:
-        try:
-            child, loaded = self._idle.pop()
-        except IndexError:
-            child, loaded = self._start(), set()
-            child.ask({})
-            child.new_output()  # What its imports print would crowd out the text of an error.
+        child, loaded = self._take()
         try:
             yield child, loaded
         finally:
@@ -79,6 +74,16 @@ class Engine:
                 self._idle.append((child, loaded))
             else:
                 child.close()
+
+    def _take(self) -> tuple[Child, set[str]]:
+        with contextlib.suppress(IndexError):
+            while not (idle := self._idle.pop())[0].is_alive:
+                idle[0].close()
+            return idle
+        child = self._start()
+        child.ask({})
+        child.new_output()  # What its imports print would crowd out the text of an error.
+        return child, set()
 
 
 def engine(name: str, python: str, shares_modules: bool, options: Mapping[str, Any]) -> Engine:
