@@ -10,7 +10,7 @@ import attrs
 from fedra.graph.nodes import Node
 from fedra.serialization import documents
 from fedra.serialization.writing import FilePath
-from fedra.types import dtypes
+from fedra.types.dtypes import name_of, to_dtype
 
 FORMAT = "fedra.filter/1"
 
@@ -66,6 +66,7 @@ class Filter:
 
     @staticmethod
     def load(path: FilePath) -> Filter:
+        """Reads what `save` wrote."""
         return documents.read(path, FORMAT, "filter", from_document)
 
 
@@ -84,9 +85,9 @@ def by_op(*ops: str) -> Filter:
     return _test("op", ops)
 
 
-def by_dtype(*dtypes_: Any) -> Filter:
+def by_dtype(*dtypes: Any) -> Filter:
     """Matches the nodes that have an output of one of these dtypes."""
-    return _test("dtype", map(_dtype_name, dtypes_))
+    return _test("dtype", map(_dtype_name, dtypes))
 
 
 def require_filter(given: Any, what: str) -> Filter:
@@ -134,7 +135,7 @@ def _test(kind: str, given: Iterable[Any]) -> Filter:
 
 def _dtype_name(spec: Any) -> str:
     name = getattr(spec, "name", spec)
-    return name if name in _OPAQUE_DTYPES else dtypes.name_of(dtypes.to_dtype(spec))
+    return name if name in _OPAQUE_DTYPES else name_of(to_dtype(spec))
 
 
 def _joined(kind: str, filters: Iterable[Filter]) -> Filter:

@@ -9,7 +9,8 @@ from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from fedra.data.digests import digest_of
 from fedra.graph.graph_defs import FUNCTION, GraphDef, NodeDef, function_references
-from fedra.graph.nodes import node_of
+from fedra.graph.nodes import node_of, renamed
+from fedra.graph.ordering import breadth_first
 
 # These hold counters of the tracing process, or facts about its machine.
 _DROPPED_ATTRIBUTES = (
@@ -51,11 +52,7 @@ def normalize(graph: GraphDef, roots: Iterable[str]) -> GraphDef:
 
 def _needed(graph: GraphDef, roots: Iterable[str]) -> list[NodeDef]:
     nodes = {node.name: node for node in graph.node}
-    needed, pending = set(), list(roots)
-    while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            pending.extend(map(node_of, nodes[name].input))
+    needed = set(breadth_first(roots, lambda name: map(node_of, nodes[name].input)))
     return [node for node in graph.node if node.name in needed]
 
 
@@ -90,12 +87,7 @@ def _renumbered_scopes(nodes: Iterable[NodeDef]) -> dict[str, str]:
 def _rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
     for node in nodes:
         node.name = names[node.name]
-        node.input[:] = [_renamed(edge, names) for edge in node.input]
-
-
-def _renamed(edge: str, names: Mapping[str, str]) -> str:
-    source = node_of(edge)
-    return edge.replace(source, names.get(source, source), 1)
+        node.input[:] = [renamed(edge, names) for edge in node.input]
 
 
 def _normalize_node(node: NodeDef, rename: Callable[[str], str]) -> None:
@@ -125,7 +117,7 @@ def _normalize_function(function: FunctionDef, rename: Callable[[str], str]) -> 
     names |= _renumbered_scopes(function.node_def)
     for arg in signature.input_arg:
         arg.name = names[arg.name]
-    results = [_renamed(function.ret[arg.name], names) for arg in signature.output_arg]
+    results = [renamed(function.ret[arg.name], names) for arg in signature.output_arg]
     function.ret.clear()
     for index, (arg, result) in enumerate(zip(signature.output_arg, results, strict=True)):
         arg.name = f"fedra_result_{index}"

@@ -6,7 +6,7 @@ from fedra.errors import TypeCheckError
 from fedra.graph import graph_defs, op_definitions, ordering
 from fedra.graph.graph_defs import EFFECTS, INPUT, OUTPUT, NodeDef
 from fedra.graph.inlining import unused_name
-from fedra.graph.nodes import Node, node_of
+from fedra.graph.nodes import Node, node_of, renamed
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, Type
@@ -28,8 +28,8 @@ def cut(
         waits_for: Says which nodes' control edges to keep.
     """
     signature = signature or FunctionType(
-        _struct(map(graph.type_of, inputs)) if inputs else None,
-        _struct(map(graph.type_of, outputs)),
+        StructType(map(graph.type_of, inputs)) if inputs else None,
+        StructType(map(graph.type_of, outputs)),
     )
     feeds = {tensor: INPUT.format(index) for index, tensor in enumerate(inputs)}
     fed = set(map(node_of, inputs))
@@ -50,11 +50,10 @@ def cut(
             "Add that to the inputs, or choose inputs that cut every path from it."
         )
     reserved = {EFFECTS, *feeds.values(), *map(OUTPUT.format, range(len(outputs)))}
-    renamed = {n: unused_name(f"former_{n}", graph.nodes) for n in reserved.intersection(needed)}
+    names = {n: unused_name(f"former_{n}", graph.nodes) for n in reserved.intersection(needed)}
 
     def moved(edge: str) -> str:
-        name = node_of(edge)
-        return feeds.get(edge) or edge.replace(name, renamed.get(name, name), 1)
+        return feeds.get(edge) or renamed(edge, names)
 
     atoms = signature.parameter.atoms if signature.parameter else ()
     nodes = list(map(placeholder, feeds.values(), atoms))
@@ -78,7 +77,7 @@ def isolated(graph: OpGraph, node: Node) -> Leaf:
     alone.attr.MergeFrom(graph.definitions[node.name].attr)
     for index, dtype in enumerate(node.dtypes):
         nodes.append(identity(OUTPUT.format(index), [f"{alone.name}:{index}"], dtype))
-    signature = FunctionType(_struct(types), _struct(map(graph.type_of, node.outputs)))
+    signature = FunctionType(StructType(types), StructType(map(graph.type_of, node.outputs)))
     return graph.leaf_of([alone, *nodes, NodeDef(name=EFFECTS, op="NoOp")], signature)
 
 
@@ -93,7 +92,3 @@ def placeholder(name: str, atom: Type) -> NodeDef:
     node.attr["dtype"].type = spec.dtype.as_datatype_enum
     node.attr["shape"].shape.CopyFrom(spec.shape.as_proto())
     return node
-
-
-def _struct(types: Iterable[Type]) -> StructType:
-    return StructType(list(types))

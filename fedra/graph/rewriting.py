@@ -9,7 +9,7 @@ import tensorflow as tf
 from fedra.graph import op_definitions, ordering, pruning
 from fedra.graph.graph_defs import EFFECTS, NodeDef
 from fedra.graph.inlining import unused_name
-from fedra.graph.nodes import Node, node_of
+from fedra.graph.nodes import Node, node_of, renamed
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 
@@ -41,7 +41,7 @@ class Draft:
             self._add(names[name], callee.definitions[name])
         for name, new in names.items():
             edges = callee.definitions[name].input
-            self._nodes[new].input[:] = [e.replace(node_of(e), names[node_of(e)], 1) for e in edges]
+            self._nodes[new].input[:] = [renamed(edge, names) for edge in edges]
         waited = [f"^{name}" for name in waits]
         for port, tensor in zip(callee.inputs, inputs, strict=True):
             name = names[node_of(port)]

@@ -30,7 +30,8 @@ class Graph:
     """An immutable view of the ops of a `tf_computation`, or of a model from `from_model`.
 
     Calls of other functions are opened up. A loop or a branch is one node. Wherever nodes are
-    asked for, you can give a node, a name, a list of those, or a filter.
+    asked for, you can give a node, a name, a list of those, or a filter. `graph[name]` is a node,
+    and `len`, `in` and iteration go by `nodes`.
     """
 
     _computation: Any
@@ -53,12 +54,12 @@ class Graph:
         """A node for each tensor or sequence in the result."""
         return tuple(map(self.__getitem__, self._ops.outputs))
 
-    def __getitem__(self, name: str) -> Node:
+    def __getitem__(self, name: str | Node) -> Node:
         """The node that has this name, or gives the tensor that has it."""
-        return self._ops.node(node_of(name))
+        return self._ops.node(node_of(_name_of(name)))
 
     def __contains__(self, node: str | Node) -> bool:
-        return _name_of(node) in self._ops.nodes
+        return node_of(_name_of(node)) in self._ops.nodes
 
     def __iter__(self) -> Iterator[Node]:
         return iter(self.nodes)
@@ -76,7 +77,7 @@ class Graph:
 
     def consumers(self, node: str | Node, *, control: bool = True) -> tuple[Node, ...]:
         """The nodes that read a node's outputs or, with `control`, wait for it."""
-        name = self[_name_of(node)].name
+        name = self[node].name
         found = (self._ops.nodes[consumer] for consumer in self._ops.consumers[name])
         return tuple(other for other in found if control or name in map(node_of, other.inputs))
 

@@ -49,6 +49,15 @@ def test_a_node_has_its_edges_dtypes_and_attributes():
     assert "f" not in GRAPH
 
 
+def test_a_node_is_found_by_itself_its_name_or_its_tensor():
+    node = GRAPH["body/halves"]
+    for key in (node, node.name, node.outputs[1]):
+        assert key in GRAPH
+        assert GRAPH[key] is node
+    with pytest.raises(TypeError, match="a node or its name"):
+        GRAPH[0]
+
+
 def test_nothing_can_be_changed():
     with pytest.raises(attrs.exceptions.FrozenInstanceError):
         GRAPH["e"].op = "Neg"
