@@ -4,17 +4,14 @@ import abc
 import functools
 import importlib.util
 import logging
-import queue
 import sys
-import threading
 import time
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import attrs
-import cachetools
 import numpy as np
 
 from fedra import extras
@@ -22,7 +19,8 @@ from fedra.backends import meaning, options
 from fedra.backends.capabilities import tables
 from fedra.backends.disk_cache import DiskCache, processor
 from fedra.backends.options import Configured, option
-from fedra.backends.protocol import Cancellation, CompileError, Executable
+from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.reuse import once_each
 from fedra.data.digests import digest_of
 from fedra.errors import BackendError
 from fedra.graph.effects import TENSORFLOW_FORMAT, effects_of
@@ -32,10 +30,6 @@ from fedra.types import TensorType, Type, dtypes
 from fedra.version import __version__
 
 Inputs = tuple[TensorType, ...]
-Key = TypeVar("Key", bound=Hashable)
-T = TypeVar("T")
-
-_SHAPES_KEPT = 64
 
 _logger = logging.getLogger("fedra.backends")
 
@@ -187,46 +181,6 @@ def inputs_of(leaf: Leaf) -> Inputs:
     return tuple(atom for atom in atoms if isinstance(atom, TensorType))
 
 
-def once_each(build: Callable[[Key], T]) -> Callable[[Key], T]:
-    """Remembers what `build` gives for recent keys, or that it fails, across threads."""
-
-    @cachetools.cached(
-        cachetools.LRUCache(_SHAPES_KEPT), lambda key: key, condition=threading.Condition()
-    )
-    def outcome(key: Key) -> T | BackendError:
-        try:
-            return build(key)
-        except BackendError as error:
-            return error.with_traceback(None)
-        except Exception as error:  # Each library has its own kinds.
-            return BackendError("compiling failed", detail=summary_of(error))
-
-    def built(key: Key) -> T:
-        result = outcome(key)
-        if isinstance(result, BackendError):
-            raise CompileError(result.message, detail=result.detail) from result
-        return result
-
-    return built
-
-
-def pooled(make: Callable[[], Executable]) -> Executable:
-    """Gives each thread that calls at the same time an executable of its own."""
-    idle: queue.SimpleQueue[Executable] = queue.SimpleQueue()
-    idle.put(make())
-
-    def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
-        try:
-            executable = idle.get_nowait()
-        except queue.Empty:
-            executable = make()
-        results = executable(arguments, cancellation)
-        idle.put(executable)
-        return results
-
-    return run
-
-
 def checked(arrays: Sequence[np.ndarray], types: Sequence[Type]) -> Sequence[np.ndarray]:
     """A model is not bound by the type that it comes with, and nothing later checks again."""
     if len(arrays) != len(types) or not all(
@@ -238,13 +192,6 @@ def checked(arrays: Sequence[np.ndarray], types: Sequence[Type]) -> Sequence[np.
         found = ", ".join(f"{array.dtype}{list(array.shape)}" for array in arrays)
         raise BackendError("its results do not have the leaf's type", detail=f"They are {found}.")
     return arrays
-
-
-def summary_of(error: BaseException) -> str:
-    """The start of a library's text, which may go on for pages."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    telling = [line for line in lines if "error:" in line] or lines
-    return f"{type(error).__name__}: {' '.join(telling[:3])[:500]}"
 
 
 def _exists(module: str) -> bool:

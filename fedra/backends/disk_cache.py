@@ -1,15 +1,14 @@
 """Compiled artifacts on disk, which any number of processes may share."""
 
-import contextlib
 import functools
 import logging
 import platform
-import secrets
 from pathlib import Path
 
 import attrs
 
 from fedra.data.digests import digest_of
+from fedra.serialization.writing import write_atomically
 
 _FORMAT = b"fedra.artifact/1\n"
 
@@ -33,15 +32,11 @@ class DiskCache:
 
     def write(self, key: str, content: bytes) -> None:
         """Readers see a whole entry or none. A folder that takes no more costs only a warning."""
-        draft = self.folder / f".{secrets.token_hex(8)}.tmp"
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
-            draft.write_bytes(_header(key, content) + content)
-            draft.replace(self.folder / key)
+            write_atomically(self.folder / key, [_header(key, content), content])
         except OSError as error:
             _log.warning("Cannot write to the cache in %s: %s.", self.folder, error.strerror)
-            with contextlib.suppress(OSError):
-                draft.unlink()
 
 
 def _header(key: str, content: bytes) -> bytes:

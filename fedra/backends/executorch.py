@@ -24,12 +24,10 @@ class ExecuTorch(CompilingBackend):
     formats: ClassVar[tuple[str, ...]] = (EXECUTORCH_FORMAT,)
     libraries: ClassVar[Mapping[str, str]] = {"executorch": "executorch", "torch": "torch"}
 
+    # It compiles nothing and takes only whole programs, so these are not options here.
+    cache_dir: None = attrs.field(default=None, init=False, repr=False)
+    partition: bool = attrs.field(default=False, init=False, repr=False)
     threads: int = option(options.COUNT, 1, "How many threads share one call.")
-
-    def __attrs_post_init__(self) -> None:
-        if self.cache_dir is not None:
-            raise ValueError("executorch cannot honour cache_dir, since it compiles nothing.")
-        super().__attrs_post_init__()
 
     def why_not(self, leaf: Leaf) -> str | None:
         if reason := super().why_not(leaf):

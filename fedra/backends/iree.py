@@ -9,9 +9,10 @@ import attrs
 import numpy as np
 
 from fedra.backends import options
-from fedra.backends.compiling import CompilingBackend, Inputs, pooled
+from fedra.backends.compiling import CompilingBackend, Inputs
 from fedra.backends.options import option
 from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.reuse import pooled
 from fedra.graph.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT, effects_of
 from fedra.graph.operations import Operation
 from fedra.ir.leaf import Effect, Leaf

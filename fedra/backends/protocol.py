@@ -51,6 +51,8 @@ class CompileError(BackendError):
 
 
 class Executable(Protocol):
+    """What a backend's `compile` gives. A plain function will do."""
+
     def __call__(self, arguments: Sequence[Any], cancellation: Cancellation, /) -> Sequence[Any]:
         """Maps the parameter's atoms, which it must not change, to the result's.
 
@@ -69,7 +71,8 @@ class Backend(Protocol):
     def why_not(self, leaf: Leaf) -> str | None:
         """The reason that this backend cannot run a leaf, or None if it can."""
 
-    def compile(self, leaf: Leaf) -> Executable: ...
+    def compile(self, leaf: Leaf) -> Executable:
+        """Makes a leaf ready to run, after `why_not` has given None for it."""
 
 
 @runtime_checkable
@@ -108,3 +111,10 @@ class OptionalBackend(Backend, Protocol):
 def label_of(backend: Backend) -> str:
     """The name of a backend, with the options that it was given if it can spell them."""
     return str(backend) if isinstance(backend, Configured) else backend.name
+
+
+def summary_of(error: BaseException) -> str:
+    """The start of a library's text, which may go on for pages."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    telling = [line for line in lines if "error:" in line] or lines
+    return f"{type(error).__name__}: {' '.join(telling[:3])[:500]}"

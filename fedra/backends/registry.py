@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from importlib import metadata
 
 import attrs
@@ -81,6 +81,10 @@ def to_backend(entry: str | Backend) -> Backend:
         raise TypeError(
             f"{entry!r:.80} is not a backend. Give a name, or an object with a name, "
             "why_not(leaf) and compile(leaf), such as fedra.backends.LiteRT()."
+        )
+    if not isinstance(entry, Hashable):
+        raise TypeError(
+            f"The backend {entry.name} must be hashable, as a dataclass with frozen=True is."
         )
     return _if_available(entry)
 

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 import cachetools
 
-from fedra.backends.compiling import summary_of
 from fedra.backends.protocol import (
     Backend,
     Cancellation,
     CompileError,
     Executable,
     SpreadingBackend,
+    summary_of,
 )
 from fedra.data.columns import Records, layout_of
 from fedra.errors import BackendError, ExecutionError, FormatError

@@ -40,7 +40,8 @@ EXPECTED = models.mlp_in_numpy(models.ROWS)
         (XLA, {"fuse": "maybe"}, "true or false"),
         (XLA, {"allow": ["float64"]}, "any of assertions, random"),
         (XLA, {"log_level": "loud"}, "one of debug, info, warning"),
-        (ExecuTorch, {"cache_dir": "."}, "compiles nothing"),
+        (ExecuTorch, {"cache_dir": "."}, "options are capabilities, log_level, threads"),
+        (ExecuTorch, {"partition": False}, "options are capabilities, log_level, threads"),
     ],
 )
 def test_what_cannot_be_honoured_is_a_value_error_that_lists_what_can(backend, options, valid):

@@ -2,6 +2,7 @@
 
 import importlib
 import tomllib
+import types
 from pathlib import Path
 
 import pytest
@@ -78,6 +79,12 @@ def test_what_is_not_a_backend_is_refused():
     for spec in (fd.backends.XLA, [3]):
         with pytest.raises(TypeError, match="is not a backend"):
             fd.local(backends=spec)
+
+
+def test_a_backend_must_be_hashable():
+    mutable = types.SimpleNamespace(name="mine", why_not=print, compile=print)
+    with pytest.raises(TypeError, match="mine must be hashable"):
+        fd.local(backends=[mutable])
 
 
 def test_a_worker_with_no_usable_backend_does_not_start():

@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 import attrs
 
 from fedra.backends import options
-from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of, pooled
+from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of
 from fedra.backends.options import option
 from fedra.backends.protocol import Executable
+from fedra.backends.reuse import pooled
 from fedra.errors import TypeCheckError
 from fedra.graph.effects import LITERT_FORMAT, TENSORFLOW_FORMAT, effects_of
 from fedra.ir.leaf import Effect, Leaf

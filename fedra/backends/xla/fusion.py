@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import numpy as np
 
-from fedra.backends.compiling import checked, once_each
+from fedra.backends.compiling import checked
 from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.reuse import once_each
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
 from fedra.cores import threads_per_op
