@@ -1,32 +1,31 @@
 """Compiles a model ahead of time to a file, which is checked before it is written."""
 
-import contextlib
 import os
-import tempfile
-import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import attrs
 
-from fedra.backends.compiling import inputs_of, summary_of
+from fedra.backends.compiling import inputs_of
 from fedra.backends.iree import IREE
 from fedra.backends.litert import rewriting
 from fedra.backends.protocol import Backend
 from fedra.backends.splitting import SubgraphReport
 from fedra.compiler import calibration as stages
 from fedra.compiler import checking, for_iree, for_litert, vendors
-from fedra.compiler.builds import Build, Runner, ToolError
+from fedra.compiler.builds import Build, Runner
 from fedra.compiler.calibration import Calibration
 from fedra.compiler.config import Config
 from fedra.compiler.layers import Plan
+from fedra.compiler.logs import logging_failure, write_log
 from fedra.compiler.models import to_computation
 from fedra.compiler.targets import Target, target_of
 from fedra.data.reading import to_python
 from fedra.data.values import Value
-from fedra.errors import BackendError, FedraError, TypeCheckError
-from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.errors import BackendError, TypeCheckError
+from fedra.graph import litert_models
+from fedra.graph.effects import LITERT_FORMAT, TENSORFLOW_FORMAT
 from fedra.graph.view import tensorflow_leaf
 from fedra.ir.leaf import Leaf
 from fedra.language.computation import Computation
@@ -42,11 +41,13 @@ class Artifact:
     """A file that `compile` has written.
 
     Attributes:
+        path: Where it is.
         size: In bytes.
         type_signature: The file takes and gives the tensors of these types, in order.
         precision: "int8" if any of it is quantized, and otherwise the float type.
         is_compared: Whether it ran here and agreed with the model. If not, it was only read back.
-        subgraphs: For a chip, the partition statistics of the vendor's plugin.
+        subgraphs: For a chip, the partition statistics of the vendor's plugin, in the form of
+            `Partitioning.subgraphs`.
         calibration: What the stages made of the model, if that is a TensorFlow graph.
     """
 
@@ -65,7 +66,7 @@ class Artifact:
         if self._run is None:
             raise BackendError(f"{self.path} is for other hardware, so it cannot run here.")
         call = self._source._prepare(args, kwargs)
-        with _logging_failure(f"Cannot run {self.path}.", None):
+        with logging_failure(f"Cannot run {self.path}.", None):
             results = self._run(call.argument.parts if call.argument else ())
         return to_python(Value(call.result_type, results))
 
@@ -128,17 +129,10 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
     )
     source = calibration._model if calibration else to_computation(model)
     signature = target.signature_for(_leaf_of(source), input_type)
-    if calibration is not None:
-        _require_possible(calibration._rounding.plan, settings, target)
-    elif _leaf_of(source).format == TENSORFLOW_FORMAT:
-        settings = settings if data is not None else stages.without_default_quantization(settings)
-        plan = stages.plan_for(source, settings)
-        _require_possible(plan, settings, target)  # Before any client is troubled.
-        calibration = stages.calibrated(source, plan, data, settings)
-    elif data is not None or settings.transforms:
-        tensorflow_leaf(source)  # It says why that cannot be done.
+    if calibration is None:
+        calibration = _calibration_for(source, data, settings, target)
     else:
-        _require_supported(_leaf_of(source), target)
+        _require_possible(calibration._rounding.plan, settings, target)
     is_int8 = calibration is not None and bool(calibration.ranges or calibration.weight_scales)
     if integer_ports and not (calibration and calibration.ranges):
         raise ValueError("integer_ports needs calibrated activations. Pass data, or leave it out.")
@@ -146,7 +140,9 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
     leaf = attrs.evolve(leaf, type_signature=signature)
     marked = calibration._rounding.marked().leaf if calibration and is_int8 else None
     precision = "int8" if is_int8 else target.backend.precision
-    with _logging_failure(f"Cannot compile {leaf.name}.", settings.debug_dir):
+    if leaf.format == LITERT_FORMAT:
+        precision = litert_models.precision_of(leaf.payload)
+    with logging_failure(f"Cannot compile {leaf.name}.", settings.debug_dir):
         built = _built(leaf, marked, target, integer_ports)
         tolerance = max(built.tolerance, _TOLERANCES[precision])
         seen = calibration.histograms if calibration else {}
@@ -154,12 +150,28 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
             check and built.run and checking.compare(built.run, leaf, seen, tolerance)
         )
     if built.log and settings.debug_dir is not None:
-        _write_log(built.log, settings.debug_dir)
+        write_log(built.log, settings.debug_dir)
     write_atomically(output, [built.content])
     if not isinstance(target.backend, IREE):
         signature = for_litert.signature_of(built.content, signature)
     facts = (len(built.content), signature, precision, is_compared, built.subgraphs, calibration)
     return Artifact(output, *facts, source._derived(leaf), built.run)
+
+
+def _calibration_for(
+    source: Computation, data: Any, config: Config, target: Target
+) -> Calibration | None:
+    """None for a model of another format, which is compiled as it is."""
+    if (leaf := _leaf_of(source)).format != TENSORFLOW_FORMAT:
+        if data is not None or config.transforms:
+            tensorflow_leaf(source)  # It says why that cannot be done.
+        _require_supported(leaf, target)
+        return None
+    config = stages.without_default_quantization(config) if data is None else config
+    plan = stages.plan_for(source, config)
+    _require_possible(plan, config, target)  # Before any client is troubled.
+    stages.warn_if_idle(plan, data, config, stacklevel=4)
+    return stages.calibrated(source, plan, data, config)
 
 
 def _built(leaf: Leaf, marked: Leaf | None, target: Target, integer_ports: bool) -> Build:
@@ -211,25 +223,3 @@ def _output(path: FilePath, model: Any) -> Path:
     if is_file and output.resolve() == Path(model).expanduser().resolve():
         raise ValueError(f"{path} is the model itself. Name another file to write.")
     return output
-
-
-@contextlib.contextmanager
-def _logging_failure(what: str, folder: Path | None) -> Iterator[None]:
-    """Turns a tool's failure, whose text may go on for pages, into a short error and a log."""
-    try:
-        yield
-    except Exception as error:  # Each library has its own kinds.
-        if isinstance(error, ToolError):
-            cause, log = error.message, error.log
-        elif isinstance(error, FedraError):
-            raise
-        else:
-            cause, log = summary_of(error), "".join(traceback.format_exception(error))
-        raise BackendError(f"{what} {cause}\n  The full log is {_write_log(log, folder)}") from None
-
-
-def _write_log(log: str, folder: Path | None) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="fedra-")) if folder is None else folder
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "compile.log", [log.encode(errors="replace")])
-    return folder / "compile.log"

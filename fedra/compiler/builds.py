@@ -6,7 +6,6 @@ import attrs
 import numpy as np
 
 from fedra.backends.splitting import SubgraphReport
-from fedra.errors import BackendError
 
 Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
@@ -25,11 +24,3 @@ class Build:
     tolerance: float = 1e-3
     subgraphs: tuple[SubgraphReport, ...] = ()
     log: str = ""
-
-
-class ToolError(BackendError):
-    """A tool has failed. `log` is all that it said."""
-
-    def __init__(self, message: str, log: str) -> None:
-        super().__init__(message)
-        self.log = log

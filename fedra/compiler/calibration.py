@@ -39,7 +39,9 @@ class Calibration:
     """A model after the stages. `compile` takes it. Tensors go by their names in `fd.graph`.
 
     Attributes:
-        histograms: Of each activation, in the float model.
+        config: What it was made with.
+        histograms: Of each activation, in the float model. Each has `counts`, `edges`, `minimum`
+            and `maximum`.
         output_histograms: Of what each product accumulates, from quantized inputs and weights.
     """
 
@@ -104,14 +106,18 @@ def calibrate(model: Any, data: Any = None, config: Config | None = None) -> Cal
         config: By default, int8 with min-max ranges and a weight scale for each channel.
     """
     config, computation = to_config(config), to_computation(model)
-    calibration = calibrated(computation, plan_for(computation, config), data, config)
-    if data is not None and config.quantize and not calibration._rounding.plan.layers:
+    plan = plan_for(computation, config)
+    warn_if_idle(plan, data, config, stacklevel=3)
+    return calibrated(computation, plan, data, config)
+
+
+def warn_if_idle(plan: Plan, data: Any, config: Config, stacklevel: int) -> None:
+    if data is not None and config.quantize and not plan.layers:
         warnings.warn(
-            f"{computation.__name__} has nothing to quantize: no float32 matrix product or "
+            f"{plan.graph.leaf.name} has nothing to quantize: no float32 matrix product or "
             "convolution that is outside loops and not left alone.",
-            stacklevel=2,
+            stacklevel=stacklevel,
         )
-    return calibration
 
 
 def to_config(config: Config | None) -> Config:

@@ -8,8 +8,9 @@ from fedra.backends import registry
 from fedra.backends.agreement import agree
 from fedra.backends.compiling import checked, inputs_of
 from fedra.backends.protocol import Cancellation
-from fedra.compiler.builds import Runner, ToolError
+from fedra.compiler.builds import Runner
 from fedra.compiler.histograms import Histogram
+from fedra.compiler.logs import ToolError
 from fedra.errors import ExecutionError
 from fedra.graph.graph_defs import INPUT
 from fedra.ir.leaf import Leaf
@@ -34,7 +35,8 @@ def compare(run: Runner, source: Leaf, seen: Mapping[str, Histogram], tolerance:
         if not _is_close(actual, wanted, tolerance):
             raise ToolError(
                 f"For made-up inputs, result {index} differs from the model's by more than "
-                f"{tolerance:.1%} of its largest value. If you expect that, pass check=False.",
+                f"{tolerance:.1%} of its largest value. If you expect that, pass check=False "
+                "or --no-check.",
                 f"Inputs:\n{arguments}\nThe model gives:\n{wanted!r}\nThe file gives:\n{actual!r}",
             )
     return True

@@ -57,7 +57,7 @@ def _as_filter(given: Filter) -> Filter:
 def _as_folder(given: FilePath | None) -> Path | None:
     if given is not None and not isinstance(given, str | os.PathLike):
         raise TypeError(f"debug_dir must be a path, not {given!r:.80}.")
-    return None if given is None else Path(given)
+    return None if given is None else Path(given).expanduser()
 
 
 @attrs.frozen(kw_only=True)
@@ -118,7 +118,7 @@ class Config:
         documents.write(path, FORMAT, content)
 
     @staticmethod
-    def load(path: FilePath, functions: Iterable[Callable[..., Any]] = ()) -> Config:
+    def load(path: FilePath, *, functions: Iterable[Callable[..., Any]] = ()) -> Config:
         """Reads what `save` wrote. Settings that the file leaves out have their defaults.
 
         Args:

@@ -14,7 +14,8 @@ import numpy as np
 from flatbuffers import flexbuffers
 
 from fedra.backends.litert.editing import Editor
-from fedra.compiler.builds import Runner, ToolError
+from fedra.compiler.builds import Runner
+from fedra.compiler.logs import ToolError
 from fedra.graph import litert_models
 
 OP = "DISPATCH_OP"

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from fedra.backends.compiling import inputs_of
 from fedra.backends.iree import IREE
 from fedra.backends.protocol import Cancellation
-from fedra.compiler.builds import Build, ToolError
+from fedra.compiler.builds import Build
+from fedra.compiler.logs import ToolError
 from fedra.ir.leaf import Leaf
 
 

@@ -15,9 +15,9 @@ def to_computation(model: Any) -> Computation:
     """From a computation, a file that `save` wrote, or anything that `from_model` takes."""
     if isinstance(model, Computation):
         return model
-    if not (isinstance(model, str | os.PathLike) and _is_stored(Path(model))):
+    if not (isinstance(model, str | os.PathLike) and _is_stored(Path(model).expanduser())):
         return from_model(model)
-    stored = storage.read(model)
+    stored = storage.read(Path(model).expanduser())
     if not isinstance(stored, Computation):
         raise FormatError(f"{model} holds no computation. Pass a saved model or tf_computation.")
     return stored

@@ -20,7 +20,8 @@ class Partitioning:
 
     Attributes:
         parts: The backend and the ops of each piece, by name, in the order that they run.
-        subgraphs: How much the most preferred backend takes.
+        subgraphs: How much the most preferred backend takes. Each has a `name`, its `offloaded`
+            and `total` ops, its `partitions`, and `reasons`: how many ops stayed for each.
     """
 
     _graph: Graph

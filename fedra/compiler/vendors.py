@@ -16,7 +16,8 @@ import attrs
 from fedra.backends.litert.editing import Editor
 from fedra.backends.splitting import SubgraphReport
 from fedra.compiler import dispatching
-from fedra.compiler.builds import Build, ToolError
+from fedra.compiler.builds import Build
+from fedra.compiler.logs import ToolError
 from fedra.errors import BackendError, FormatError
 from fedra.extras import how_to_install
 from fedra.graph import litert_models

@@ -85,6 +85,16 @@ def ports_of(payload: bytes) -> tuple[list[Port], list[Port]]:
         return _ports(model, "Inputs"), _ports(model, "Outputs")
 
 
+def precision_of(payload: bytes) -> str:
+    """It is int8 if any tensor is quantized, and otherwise the narrowest float type."""
+    with _reading(payload) as model:
+        tensors = [t for graph in _items(model, "Subgraphs") for t in _items(graph, "Tensors")]
+        if any(tensor.Quantization() and tensor.Quantization().ScaleLength() for tensor in tensors):
+            return "int8"
+        found = {_DTYPES.get(tensor.Type(), "").lower() for tensor in tensors}
+    return next((name for name in ("bfloat16", "float16") if name in found), "float32")
+
+
 def reordered(payload: bytes, inputs: Sequence[int], outputs: Sequence[int]) -> bytes:
     """The same model with its inputs and outputs taken from the given positions."""
     changed = bytearray(payload)

@@ -177,6 +177,31 @@ def test_integer_ports_and_a_fixed_batch(calibration, tmp_path):
     assert artifact.run(POOLED[:5]).tolist() == actual.tolist()
 
 
+def test_a_tflite_file_keeps_its_own_precision(calibration, tmp_path):
+    files = {
+        "int8": fd.compiler.compile(calibration, tmp_path / "a"),
+        "float16": fd.compiler.compile(mlp, tmp_path / "b", config=Config(float_type="float16")),
+        "float32": fd.compiler.compile(mlp, tmp_path / "c"),
+    }
+    again = [fd.compiler.compile(each.path, tmp_path / "again") for each in files.values()]
+    assert [artifact.precision for artifact in again] == list(files)
+
+
+def test_data_that_quantizes_nothing_gets_a_warning(tmp_path):
+    squash = fd.tf_computation(lambda x: tf.tanh(x), "float32[?,12]")
+    with pytest.warns(UserWarning, match="nothing to quantize") as caught:
+        assert fd.compiler.compile(squash, tmp_path / "m", data=DATA).precision == "float32"
+    assert caught.pop(UserWarning).filename == __file__
+
+
+def test_paths_may_start_at_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fd.save(mlp, tmp_path / "saved")
+    fd.compiler.compile("~/saved", "~/m.tflite", config=Config(debug_dir="~/debug"))
+    assert (tmp_path / "m.tflite").is_file()
+    assert (tmp_path / "debug" / "report.html").is_file()
+
+
 def test_an_iree_module_runs_by_itself(tmp_path):
     pair = fd.jax_computation(lambda x, shift: {"y": x @ W1 + shift}, "float32[?,12]", "float32")
     artifact = fd.compiler.compile(pair, tmp_path / "m.vmfb", backend="iree")

@@ -43,7 +43,7 @@ def test_a_file_of_format_1_still_loads():
 @pytest.mark.parametrize("config", [Config(), Config(quantize=None), FULL])
 def test_it_survives_saving(config, tmp_path):
     config.save(tmp_path / "config.yaml")
-    assert Config.load(tmp_path / "config.yaml", [leaky]) == config
+    assert Config.load(tmp_path / "config.yaml", functions=[leaky]) == config
 
 
 def test_a_typed_computation_is_saved_whole(tmp_path):
@@ -78,7 +78,7 @@ def test_what_a_file_leaves_out_has_its_default(tmp_path):
 def test_a_mistake_in_a_file_is_named(old, new, problem, tmp_path):
     (tmp_path / "config.yaml").write_text(SAMPLE.read_text().replace(old, new))
     with pytest.raises(FormatError, match=f"Cannot read the configuration .*{problem}"):
-        Config.load(tmp_path / "config.yaml", [leaky])
+        Config.load(tmp_path / "config.yaml", functions=[leaky])
 
 
 def test_mistakes_in_python_are_named(tmp_path):
