@@ -10,6 +10,7 @@ import fedra as fd
 from fedra.compiler import Config, Quantize, Scheme
 from fedra.errors import FormatError
 from fedra.graph import by_name, by_op, by_prefix
+from tests.support.workers import run_python
 
 SAMPLE = Path(__file__).parent / "samples/config-1.yaml"
 
@@ -91,3 +92,8 @@ def test_mistakes_in_python_are_named(tmp_path):
     rows = {by_op("Sin"): lambda op, x: x, by_op("Cos"): lambda op, x: -x}
     with pytest.raises(ValueError, match="have the same name"):
         Config(transforms=rows).save(tmp_path / "config.yaml")
+
+
+def test_the_compiler_can_be_imported_without_its_extras():
+    code = "import sys, fedra.compiler; print({'ai_edge_litert', 'iree'} & set(sys.modules))"
+    assert run_python(code) == "set()"

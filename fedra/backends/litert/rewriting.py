@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-from ai_edge_litert import interpreter as litert
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.lite.tools import flatbuffer_utils
 
@@ -18,6 +17,8 @@ def with_fixed_shapes(model: bytes, inputs: Sequence[TensorType]) -> bytes:
     if all(list(graph.tensors[index].shape) == shape for index, shape in shapes.items()):
         shapes = {}
     else:
+        from ai_edge_litert import interpreter as litert
+
         resolver = litert.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
         interpreter = litert.Interpreter(
             model_content=model, experimental_op_resolver_type=resolver
