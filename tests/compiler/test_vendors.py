@@ -66,6 +66,15 @@ def test_a_calibrated_model_is_offloaded(tmp_path):
 
 
 @needs_openvino
+def test_a_batch_is_right_without_openvinos_int8_kernels(tmp_path):
+    """With them, and with scales by channel, OpenVINO 2026.5 gets a batch of 8 wrong."""
+    flags = [ON_CPU, "--intel_openvino_configs_map=LP_TRANSFORMS_MODE=NO"]
+    options = INTEL | {"flags": flags, "input_type": "float32[8,12]", "check": False}
+    artifact = fd.compiler.compile(mlp, tmp_path / "m.tflite", data=DATA, **options)
+    assert_close(artifact.run(POOLED[:8]), mlp_in_numpy(POOLED[:8]), TOLERANCE)
+
+
+@needs_openvino
 def test_the_command_compiles_a_tflite_file(tmp_path):
     (tmp_path / "in.tflite").write_bytes(convert(mlp, tf.TensorSpec([None, 12])))
     chip = [
