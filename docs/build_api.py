@@ -15,6 +15,15 @@ INTRODUCTION = """\
 but for `fedra.compat.tff`, whose names are in [Migration](migration.md#the-tff-module)."""
 # The other members of these classes serve Fedra itself, or only implement a protocol.
 TYPE_METHODS = ("is_assignable_from", "is_equivalent_to")
+# Users are given these, so how they are made is not promised.
+GIVEN = (
+    fedra.Type,
+    fedra.compiler.Artifact,
+    fedra.compiler.Calibration,
+    fedra.compiler.Partitioning,
+    fedra.graph.Filter,
+    fedra.graph.Node,
+)
 PROTOCOLS = (fedra.backends.Backend, fedra.executors.Executor)
 
 
@@ -55,7 +64,7 @@ def heading(name, value):
             "Derives from " + " and ".join(f"`{base.__name__}`" for base in value.__bases__) + "."
         )
     is_abstract = inspect.isabstract(value) or getattr(value, "_is_protocol", False)
-    if is_abstract or value is fedra.Type:
+    if is_abstract or value in GIVEN:
         return ""
     return "```text\n" + textwrap.fill(call(name, value), 100, subsequent_indent="    ") + "\n```"
 
