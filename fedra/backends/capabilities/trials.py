@@ -15,6 +15,7 @@ from fedra.backends.capabilities.inputs import Case
 from fedra.backends.capabilities.tables import Verdict
 from fedra.backends.isolated.children import ChildDiedError
 from fedra.backends.protocol import Backend, Cancellation
+from fedra.backends.tensorflow.importing import keep_tensorflow_alone
 from fedra.graph.effects import EXECUTORCH_FORMAT
 
 # By the size of a real number. Each is tight enough to notice the next smaller dtype in its place.
@@ -57,6 +58,7 @@ def _agree(actual: np.ndarray, expected: np.ndarray) -> bool:
 
 
 if __name__ == "__main__":
+    keep_tensorflow_alone()
     try:
         serve(registry.to_backend(sys.argv[1]), Connection(int(sys.argv[2])))
     except (EOFError, ConnectionError):

@@ -12,6 +12,7 @@ import attrs
 import numpy as np
 
 from fedra.backends import registry
+from fedra.backends.tensorflow.importing import keep_tensorflow_alone
 from fedra.data.file_shares import FileShare, read_shares
 from fedra.data.table import Table
 from fedra.data.values import Value
@@ -51,6 +52,7 @@ class Actor:
 
     def __init__(self) -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Ray copies each line to the driver.
+        keep_tensorflow_alone()
         self._token: str | None = None
         self._datasets: dict[str, Table] = {}
         self._stamps: dict[str, tuple[int, int]] | None = None
