@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -8,6 +9,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 pytest.register_assert_rewrite("tests.support")
 
 import fedra as fd  # noqa: E402 - the libraries read their log levels on import
+from tests.support.workers import forked_workers  # noqa: E402
 
 pytest_plugins = ["tests.support.isolation"]
 
@@ -21,10 +23,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Otherwise each full garbage collection visits all of TensorFlow, Keras and JAX.
+
+
 @pytest.fixture(scope="session")
 def addresses():
     """Two real workers with no data of their own, for tests that leave them unharmed."""
-    with fd.launch_workers(2) as launched:
+    with forked_workers(2) as launched:
         yield launched
 
 

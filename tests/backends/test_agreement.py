@@ -8,6 +8,7 @@ import fedra as fd
 from tests.backends import models
 from tests.backends.models import ARMNN, COMPILERS, assert_close, at_clients, backends_in, run
 from tests.support.comparing import assert_same
+from tests.support.workers import forked_workers
 
 NETS = [
     (models.mlp, models.mlp_in_numpy, models.ROWS),
@@ -27,7 +28,7 @@ def test_inference_agrees(backend, net, in_numpy, batch):
 
 @pytest.mark.parametrize("backend", [*COMPILERS, ARMNN])
 def test_inference_agrees_on_a_worker(backend):
-    with fd.launch_workers(1, backends=backend) as addresses, fd.connect(addresses) as runtime:
+    with forked_workers(1, backends=backend) as addresses, fd.connect(addresses) as runtime:
         for net, in_numpy, batch in NETS:
             values, report = models.run_on(runtime, at_clients(net), [batch, batch[::-1]])
             assert_close(values, [in_numpy(batch), in_numpy(batch[::-1])])

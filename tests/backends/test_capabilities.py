@@ -12,6 +12,7 @@ from fedra.backends.capabilities.tables import Table, Verdict
 from fedra.backends.capabilities.trials import verdict_of
 from fedra.errors import FormatError
 from tests.backends.models import ARMNN, COMPILERS, SAMPLES, needs
+from tests.support import forks
 from tests.support.workers import run_command
 
 SAMPLE = SAMPLES / "capabilities.yaml"
@@ -94,7 +95,13 @@ def test_the_shipped_tables_are_what_the_backends_do(name):
         assert verdict_of(backend, case) is tables.shipped(name).ops[op][combination]
 
 
-@pytest.mark.usefixtures("plugin")
+@pytest.fixture
+def _forked_children():
+    with forks.as_executable():
+        yield
+
+
+@pytest.mark.usefixtures("plugin", "_forked_children")
 def test_probing_survives_a_crash_and_reports_what_it_could_not_probe(tmp_path):
     path = tmp_path / "eager.yaml"
     result = run_command(
@@ -121,6 +128,7 @@ def test_probing_gives_up_on_an_op_that_hangs(tmp_path):
     }
 
 
+@pytest.mark.usefixtures("_forked_children")
 def test_a_table_is_extended_or_made_anew(tmp_path):
     path = tmp_path / "litert.yaml"
     versions = registry.to_backend("litert").versions()

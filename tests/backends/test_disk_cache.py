@@ -37,7 +37,9 @@ def test_a_second_process_compiles_nothing(tmp_path):
             result = asyncio.run(call)
             print(result.report.stages[0].path, result.value[3][5, 2])
     """
-    lines = [line.split() for line in run_python(code, *specs, cwd=tmp_path).splitlines()]
+    lines = [
+        line.split() for line in run_python(code, *specs, cwd=tmp_path, is_forked=True).splitlines()
+    ]
     assert [path for path, _ in lines] == ["fused", "general", "general", "general"]
     models.assert_close([float(v) for _, v in lines], models.mlp_in_numpy(models.ROWS)[5, 2])
 

@@ -11,7 +11,7 @@ import fedra as fd
 from fedra.backends import BackendWarning, registry
 from tests.backends import models
 from tests.backends.models import assert_close, at_clients, backends_in, run, run_on
-from tests.support.workers import run_command, run_python
+from tests.support.workers import forked_workers, run_command, run_python
 
 EXPECTED = models.mlp_in_numpy(models.ROWS)
 
@@ -22,7 +22,7 @@ class TestASeparatePackage:
         value, report = run("eager", models.mlp, models.ROWS)
         assert_close(value, EXPECTED)
         assert backends_in(report) == {"eager"}
-        with fd.launch_workers(1, backends="eager") as addresses, fd.connect(addresses) as runtime:
+        with forked_workers(1, backends="eager") as addresses, fd.connect(addresses) as runtime:
             value, report = run_on(runtime, at_clients(models.mlp), [models.ROWS])
             assert "only the worker can tell" in str(runtime.explain(at_clients(models.mlp)))
         assert_close(value, [EXPECTED])

@@ -22,7 +22,7 @@ Named = collections.OrderedDict
 
 def test_a_program_prints_what_it_did_with_tff():
     program = f"import runpy; runpy.run_path({str(HERE / 'program.py')!r})"
-    printed = run_python(program, "fedra.compat.tff")
+    printed = run_python(program, "fedra.compat.tff", is_forked=True)
     assert printed.splitlines() == (HERE / "program.txt").read_text().splitlines()
 
 

@@ -2,12 +2,12 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from examples import fashion_mnist
+from tests.support import forks
 
 EXAMPLE = Path(__file__).parents[2] / "examples/int8_on_workers.py"
 
@@ -22,7 +22,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples/int8_on_workers.py"
     ids=["short", "full"],
 )
 def test_int8_is_a_third_of_the_size_and_within_a_point(arguments, least_accuracy, tmp_path):
-    command = [sys.executable, EXAMPLE, f"--out={tmp_path}", *arguments]
+    command = [forks.python(), EXAMPLE, f"--out={tmp_path}", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     exact, small = re.findall(r"accuracy ([\d.]+)%, with (.*)", done.stdout)

@@ -7,7 +7,7 @@ import tensorflow as tf
 import fedra as fd
 from fedra.compiler import Config, calibrate
 from tests.compiler.networks import INPUT, assert_within_steps
-from tests.support.workers import run_command
+from tests.support.workers import forked_workers, run_command
 
 RANDOM = np.random.default_rng(0)
 # With eighths, all arithmetic is exact, so NumPy's activations are TensorFlow's to the bit.
@@ -29,7 +29,7 @@ def sites(tmp_path_factory):
     paths = [tmp_path_factory.mktemp("site") / "rows.npz" for _ in SITES]
     for path, rows in zip(paths, SITES, strict=True):
         np.savez(path, x=rows, ward=np.arange(len(rows)) % 4 + len(rows))
-    with fd.launch_workers(2, data={"rows": paths}, client_column="ward") as addresses:
+    with forked_workers(2, data={"rows": paths}, client_column="ward") as addresses:
         yield addresses
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import nbclient
@@ -11,12 +10,14 @@ import nbformat
 import numpy as np
 import pytest
 
+from tests.support import forks
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
 
 
 def printed_by(name, *arguments, cwd):
-    command = [sys.executable, EXAMPLES / name, *arguments]
+    command = [forks.python(), EXAMPLES / name, *arguments]
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -62,7 +63,8 @@ def test_niid_bench_writes_its_results(tmp_path):
 def test_the_notebook_runs_in_a_kernel_and_shows_a_diagram(tmp_path):
     notebook = nbformat.read(EXAMPLES / "tour.ipynb", as_version=4)
     nbformat.validate(notebook)
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=280)
+    with forks.as_executable():
+        nbclient.execute(notebook, cwd=str(tmp_path), timeout=280)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     (shown,) = (output.data["text/html"] for output in outputs if "data" in output)
     assert "({float32[?]}@CLIENTS -&gt; &lt;mean=float32@SERVER,variance=" in shown

@@ -5,11 +5,11 @@ import os
 import re
 import signal
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from tests.support import forks
 from tests.support.workers import free_address, run_python
 
 ROOT = Path(__file__).parents[2]
@@ -33,7 +33,8 @@ def promised_output(code):
 @pytest.mark.parametrize("page", PAGES)
 def test_python_examples(page, tmp_path):
     code = blocks(page, "python")
-    assert run_python(code, cwd=tmp_path).splitlines() == promised_output(code)
+    printed = run_python(code, cwd=tmp_path, is_forked=True).splitlines()
+    assert printed == promised_output(code)
 
 
 def test_the_ray_example(tmp_path):
@@ -46,7 +47,7 @@ def test_the_deployment_guide(tmp_path):
     script = blocks("docs/deployment.md", "sh")
     for address in set(re.findall(r"127\.0\.0\.1:\d+", script)):
         script = script.replace(address, free_address())
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    path = f"{forks.python().parent}{os.pathsep}{os.environ['PATH']}"
     with subprocess.Popen(
         ["bash", "-ec", script],
         cwd=tmp_path,

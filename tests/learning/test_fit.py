@@ -5,7 +5,6 @@ import gc
 import shutil
 import signal
 import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import fedra as fd
 from fedra import learning
 from tests.learning import regression
 from tests.learning.regression import BATCH, START
+from tests.support import forks
 
 mpl.use("agg")
 
@@ -162,7 +162,7 @@ def test_a_killed_run_resumes_to_the_same_bits(process, ten_rounds, tmp_path):
 
         fit(stateful_process(), 10, checkpoint_dir=sys.argv[1], callbacks=[die])
     """
-    command = [sys.executable, "-c", textwrap.dedent(script), tmp_path]
+    command = [forks.python(), "-c", textwrap.dedent(script), tmp_path]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, check=False)
     assert done.returncode == -signal.SIGKILL, done.stderr
     ran = []

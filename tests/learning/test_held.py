@@ -8,6 +8,7 @@ import fedra as fd
 from fedra import learning
 from tests.learning import regression
 from tests.learning.regression import BATCH
+from tests.support.workers import forked_workers
 
 CLIENTS = regression.clients([6, 9, 3, 7, 5])
 HELD = fd.held("rows").select("x", "y")
@@ -44,7 +45,7 @@ def sites(tmp_path_factory):
     for name, statistic in STATISTICS.items():
         fd.save(statistic, folder / name)
         approved.append(folder / name)
-    return lambda: fd.launch_workers(
+    return lambda: forked_workers(
         2,
         data={"rows": files},
         client_column="client",

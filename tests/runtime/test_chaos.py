@@ -42,8 +42,8 @@ async def disturb(chance, workers, relays):
         worker.kill()
         worker.start()
     elif fault == "freeze":
-        worker.process.send_signal(signal.SIGSTOP)
-        asyncio.get_running_loop().call_later(pause, worker.process.send_signal, signal.SIGCONT)
+        worker.send_signal(signal.SIGSTOP)
+        asyncio.get_running_loop().call_later(pause, worker.send_signal, signal.SIGCONT)
     elif fault == "cut":
         relays[index].cut()
     return fault

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import fedra as fd
 from fedra.errors import DataError, ExecutionError, RefusedError
+from tests.support.workers import forked_workers
 
 AGES = fd.held("patients").select("age")
 
@@ -67,7 +68,7 @@ def test_state_for_held_data_stays_at_the_workers(at_sites):
 
 def test_saved_state_outlasts_the_driver_and_the_workers(site_files, tmp_path):
     def launch():
-        return fd.launch_workers(
+        return forked_workers(
             1,
             data={"patients": site_files["pooled"]},
             client_column="ward",

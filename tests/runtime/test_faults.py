@@ -155,7 +155,7 @@ async def test_sigterm_lets_a_round_of_several_stages_finish(three):
     async with connect(three[:2]) as runtime:
         round_ = asyncio.create_task(runtime.run(twice, [1, 1]))
         await running_at(three[1])
-        three[1].process.terminate()
+        three[1].send_signal(signal.SIGTERM)
         result = await round_
         assert (result.value, result.report.attempts, result.report.left_out) == (6, 1, {})
         assert list((await runtime.run(total, [1, 2])).report.left_out) == ["west"]
@@ -182,7 +182,7 @@ def test_a_killed_driver_leaves_nothing_behind(three):
             print(flush=True)
             time.sleep(600)
     """
-    with python_process(script, three[0].address) as driver:
+    with python_process(script, three[0].address, is_forked=True) as driver:
         driver.stdout.readline()
         assert three[0].status().value_bytes > 400_000
     wait_until(lambda: not three[0].status().sessions)
@@ -198,7 +198,7 @@ def test_memory_levels_off_over_many_rounds_with_new_values(three):
         return fd.federated_mean(fd.federated_broadcast(model)), fd.federated_sum(x)
 
     worker, samples = three[0], []
-    processes = psutil.Process(), psutil.Process(worker.process.pid)
+    processes = psutil.Process(), psutil.Process(worker.pid)
     with connect([worker]):
         for number in range(1, 201):
             assert round_(np.full(2**20, number, np.float32), [1])[0][-1] == number

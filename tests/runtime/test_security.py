@@ -135,7 +135,7 @@ async def test_workers_dial_before_the_driver_listens_and_again_for_the_next(sta
     ):
         for worker in (west.ready(), east.ready()):
             assert psutil.CONN_LISTEN not in {
-                c.status for c in psutil.Process(worker.process.pid).net_connections()
+                c.status for c in psutil.Process(worker.pid).net_connections()
             }
         for options in ({}, {"workers": ["east", "west"]}):
             async with fd.listen(address, **options) as runtime:

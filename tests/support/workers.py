@@ -1,6 +1,7 @@
 """Real `fedra` processes, and ways to watch and disturb them."""
 
 import contextlib
+import os
 import signal
 import socket
 import subprocess
@@ -12,17 +13,23 @@ import time
 
 from click.testing import CliRunner
 
+import fedra as fd
 from fedra.cli import main
 from fedra.executors.remote.addresses import Address
 from fedra.runtime import background
 from fedra.runtime.serving import status_of
+from tests.support import forks
 from tests.support.isolation import isolated
 
 FEDRA = [sys.executable, "-m", "fedra"]
+_FEDRA_WITH_PID = "import os; print(os.getpid(), flush=True); import fedra.__main__"
 
 
 class Worker:
-    """A `fedra worker` that listens on a free port, unless it is told to dial."""
+    """A forked `fedra worker` that listens on a free port, unless it is told to dial.
+
+    `pid` is the worker's own. `process` is its stand-in, which has its pipes and its exit status.
+    """
 
     def __init__(self, *arguments):
         self.arguments = list(map(str, arguments))
@@ -33,13 +40,15 @@ class Worker:
     def start(self):
         """Starts it, on the port that it had before. Does not wait for it."""
         listen = [] if "--connect" in self.arguments else ["--listen", self._address]
+        arguments = ["worker", "--until-stdin-closes", *listen, *self.arguments]
         self.process = subprocess.Popen(
-            [*FEDRA, "worker", "--until-stdin-closes", *listen, *self.arguments],
+            [forks.python(), "-c", _FEDRA_WITH_PID, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
         )
+        self.pid = int(self.process.stdout.readline())
         self._is_ready = False
 
     def ready(self):
@@ -61,9 +70,14 @@ class Worker:
     def status(self):
         return status(self.address)
 
+    def send_signal(self, number):
+        if self.process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
     def kill(self):
         with self.process:
-            self.process.kill()
+            self.send_signal(signal.SIGKILL)
 
     def restart(self):
         self.kill()
@@ -72,11 +86,11 @@ class Worker:
 
     @contextlib.contextmanager
     def frozen(self):
-        self.process.send_signal(signal.SIGSTOP)
+        self.send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            self.process.send_signal(signal.SIGCONT)
+            self.send_signal(signal.SIGCONT)
 
     def __enter__(self):
         return self
@@ -135,6 +149,15 @@ def _hang_up(end):
         end.shutdown(socket.SHUT_RDWR)
 
 
+@contextlib.contextmanager
+def forked_workers(n, **options):
+    """`fd.launch_workers`, without the wait for TensorFlow."""
+    with contextlib.ExitStack() as stack:
+        with forks.as_executable():
+            addresses = stack.enter_context(fd.launch_workers(n, **options))
+        yield addresses
+
+
 def status(address):
     return background.wait(status_of(Address.parse(address), None, timeout=30))
 
@@ -157,12 +180,18 @@ def wait_until(condition, patience=60):
 
 
 @contextlib.contextmanager
-def python_process(code, *arguments, is_isolated=False, **options):
-    """A script in a fresh process. It is a file, so that AutoGraph can read its source."""
+def python_process(code, *arguments, is_forked=False, is_isolated=False, **options):
+    """A script in a new process. It is a file, so that AutoGraph can read its source."""
     with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
         script.write(textwrap.dedent(code))
         script.flush()
-        command = [sys.executable, "-P", script.name, *map(str, arguments)]
+        assert not (is_forked and is_isolated), "A fork would have the fork server's network."
+        command = [
+            forks.python() if is_forked else sys.executable,
+            "-P",
+            script.name,
+            *map(str, arguments),
+        ]
         command = isolated(command) if is_isolated else command
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as process:
             try:
