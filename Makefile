@@ -17,8 +17,9 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/demo
 	@$(BIN)/fedra demo
 
+# xdist would leave the files with the fewest tests to the end, and those are among the longest.
 test: .venv/development
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --ignore=$(CLUSTER_TESTS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=$(CLUSTER_TESTS)
 
 test-cluster: .venv/development
 	$(BIN)/pytest $(CLUSTER_TESTS)
