@@ -23,6 +23,11 @@ jax.tree_util.register_pytree_node(
     lambda record: (tuple(record.values()), tuple(record)),
     lambda names, values: containers.Record(zip(names, values, strict=True)),
 )
+jax.tree_util.register_pytree_node(
+    containers.Numbers,
+    lambda numbers: (tuple(numbers), None),
+    lambda _, values: containers.Numbers(values),
+)
 
 
 def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 
 from fedra.errors import TypeCheckError
-from fedra.types.core import StructType, Type
+from fedra.types import dtypes
+from fedra.types.core import StructType, TensorType, Type
 
 Fields = list[tuple[str | None, Any]]
 
@@ -26,6 +28,21 @@ class Record(dict[str, Any]):
         if isinstance(key, int):
             return list(self.values())[key]
         raise KeyError(key)
+
+
+class Numbers(list[Any]):
+    """How a leaf sees a list of numbers. It looks like a vector, yet `x * 2` would repeat it."""
+
+    def _refuse(self, other: Any) -> Any:
+        if not isinstance(other, int | float | complex | np.number | list):
+            return NotImplemented  # A tensor makes a vector of the list by itself.
+        raise TypeCheckError(
+            "A list of numbers is a struct, so it has no arithmetic. For a vector, pass a NumPy "
+            "array or declare a type such as float32[?]. To join lists, write [*a, *b]."
+        )
+
+    __add__ = __radd__ = __iadd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
 
 
 class _PartlyNamed(tuple[Any, ...]):
@@ -96,11 +113,21 @@ def build(struct: StructType, values: Sequence[Any]) -> Any:
 
 def build_for_leaf(struct: StructType, values: Sequence[Any]) -> Any:
     """Like `build`, but with a default container that keeps every name."""
+    if _is_list_of_numbers(struct):
+        return Numbers(values)
     if struct.container is not None or not struct.positions:
         return build(struct, values)
     if struct.is_named:
         return Record(zip(struct.positions, values, strict=True))
     return _partly_named(struct.names)(values)
+
+
+def _is_list_of_numbers(type_: Type) -> bool:
+    def is_number(child: Type) -> bool:
+        return isinstance(child, TensorType) and child.shape == () and child.dtype != dtypes.STRING
+
+    is_list = isinstance(type_, StructType) and type_.container is list and bool(type_.children)
+    return is_list and all(is_number(c) or _is_list_of_numbers(c) for c in type_.children)
 
 
 def nest(

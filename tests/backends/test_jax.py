@@ -97,3 +97,9 @@ def test_values_from_outside_are_refused():
         fd.federated_computation(
             lambda y: fd.jax_computation(lambda x: y + x, "float32")(y), "float32"
         )
+
+
+def test_a_list_of_numbers_is_a_tree_that_is_not_repeated():
+    assert fd.jax_computation(lambda x: jax.tree.map(jnp.negative, x))([1.0, 2.0]) == [-1, -2]
+    with pytest.raises(TypeCheckError, match="pass a NumPy array"):
+        fd.jax_computation(lambda x: x * 2)([1.0, 2.0])

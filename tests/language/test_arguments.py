@@ -2,6 +2,7 @@ import functools
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import fedra as fd
 
@@ -56,6 +57,20 @@ def test_a_polymorphic_function_is_traced_once_for_each_type(decorator):
     assert str(double.specialize("int8[?]").type_signature) == "(int8[?] -> int8[?])"
     with pytest.raises(TypeError, match="specialize"):
         fd.dumps(double)
+
+
+@pytest.mark.parametrize("numbers", [[1.0, 2.0], [[1, 2], [3, 4]]])
+@pytest.mark.parametrize("body", [lambda x: x * 2, lambda x: x + x, lambda x: 1 - x])
+def test_a_leaf_refuses_arithmetic_on_a_list_that_python_would_repeat_or_join(body, numbers):
+    with pytest.raises(TypeError, match="pass a NumPy array"):
+        fd.tf_computation(body)(numbers)
+
+
+def test_a_list_of_numbers_is_still_a_struct_that_tensorflow_can_stack():
+    same, total, scaled = fd.tf_computation(
+        lambda x: (x, tf.reduce_sum(x), x * tf.constant(3.0)),
+    )([1.0, 2.0])
+    assert (type(same), same, total, scaled.tolist()) == (list, [1, 2], 3, [3, 6])
 
 
 @both
