@@ -148,6 +148,23 @@ def namedtuple_elements():
     return total
 
 
+@case([Row(2, 0.5), Row(3, 1.5)], output=9.0)
+def namedtuples_in_epochs():
+    """A sequence of namedtuples that is read only inside a loop and a branch."""
+
+    @leaf(tff.SequenceType(Row(np.int32, np.float32)))
+    @tf.function
+    def total(rows):
+        result = 0.0
+        for epoch in tf.range(4):
+            if epoch > 0:
+                for row in rows:
+                    result += tf.cast(row.y, tf.float32) - row.x
+        return result
+
+    return total
+
+
 @case(
     [Row([1.0, 2.0], [3.0]), Row([4.0, 5.0], [6.0])],
     output=[Row([3.0, 6.0], [-3.0]), Row([24.0, 30.0], [-6.0])],

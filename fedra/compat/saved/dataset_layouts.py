@@ -22,6 +22,8 @@ Specs = Sequence[tf.TensorSpec]
 
 _MOST_ORDERS = 256
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_LOOPS = ("While", "StatelessWhile")
+_BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 _DATASETS_THAT_KEEP_ELEMENTS = (
     *("AssertCardinality", "Cache", "Concatenate", "Filter", "Finalize", "Model", "Options"),
     *("Prefetch", "Repeat", "Shard", "Shuffle", "Skip", "Take", "DatasetToSingleElement"),
@@ -80,10 +82,12 @@ class Layouts:
                 continue
             if node.op == "Identity":
                 yield from self._expected(nodes, node.name)
-            elif node.op in _CALLS:
-                function = self._function_of(node)
-                argument = function.signature.input_arg[edges.index(source)]
-                yield from self._expected(function.node_def, argument.name)
+            elif node.op in _CALLS + _LOOPS + _BRANCHES:
+                # A branch's first input chooses the function, and is not passed to it.
+                position = edges.index(source) - (node.op in _BRANCHES)
+                for function in self._functions_of(node):
+                    argument = function.signature.input_arg[position]
+                    yield from self._expected(function.node_def, argument.name)
             elif node.op == "MakeIterator":
                 yield from (_outputs(n) for n in nodes if n.name == edges[1] and _has_outputs(n))
             elif node.op.startswith(_DATASETS_THAT_KEEP_ELEMENTS):
@@ -119,6 +123,10 @@ class Layouts:
 
     def _function_of(self, node: NodeDef) -> Any:
         return self._functions[node.attr["f"].func.name]
+
+    def _functions_of(self, node: NodeDef) -> list[Any]:
+        named = (f for value in node.attr.values() for f in (value.func, *value.list.func))
+        return [self._functions[function.name] for function in named if function.name]
 
 
 def _orders(type_: Type, sorts_first: bool, start: int = 0) -> Iterator[Order]:
