@@ -6,27 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from fedra import errors
 from fedra.data.followers import client_seeds
-from fedra.language import calling
+from fedra.language import calling, operators
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation, jax_computation, tf_computation
-from fedra.language.operators import (
-    federated_aggregate,
-    federated_broadcast,
-    federated_eval,
-    federated_map,
-    federated_max,
-    federated_mean,
-    federated_min,
-    federated_secure_sum,
-    federated_secure_sum_bitwidth,
-    federated_select,
-    federated_sum,
-    federated_value,
-    federated_zip,
-    sequence_map,
-    sequence_reduce,
-    sequence_sum,
-)
+from fedra.language.operators import *  # noqa: F403 - it lists them
 from fedra.types import (
     CLIENTS,
     SERVER,
@@ -79,20 +62,7 @@ __all__ = [
     "dumps",
     "errors",
     "executors",
-    "federated_aggregate",
-    "federated_broadcast",
     "federated_computation",
-    "federated_eval",
-    "federated_map",
-    "federated_max",
-    "federated_mean",
-    "federated_min",
-    "federated_secure_sum",
-    "federated_secure_sum_bitwidth",
-    "federated_select",
-    "federated_sum",
-    "federated_value",
-    "federated_zip",
     "from_model",
     "graph",
     "held",
@@ -106,12 +76,10 @@ __all__ = [
     "local",
     "on_ray",
     "save",
-    "sequence_map",
-    "sequence_reduce",
-    "sequence_sum",
     "tf_computation",
     "to_type",
 ]
+__all__ += operators.__all__
 
 # These take a while to import, so that happens on first use. The other public
 # names that are missing above are subpackages.

@@ -28,6 +28,25 @@ from fedra.types import (
 from fedra.types.core import as_placement
 from fedra.types.relations import common_supertype, member_of
 
+__all__ = [
+    "federated_aggregate",
+    "federated_broadcast",
+    "federated_eval",
+    "federated_map",
+    "federated_max",
+    "federated_mean",
+    "federated_min",
+    "federated_secure_sum",
+    "federated_secure_sum_bitwidth",
+    "federated_select",
+    "federated_sum",
+    "federated_value",
+    "federated_zip",
+    "sequence_map",
+    "sequence_reduce",
+    "sequence_sum",
+]
+
 
 def federated_value(value: Any, placement: Placement) -> Traced:
     """Places an unplaced value: `T -> T@placement`."""

@@ -6,27 +6,7 @@ out are Fedra's own types and computations, so the two spellings can be mixed.
 
 from typing import Any
 
-from fedra import (
-    CLIENTS,
-    SERVER,
-    Computation,
-    federated_aggregate,
-    federated_broadcast,
-    federated_eval,
-    federated_map,
-    federated_max,
-    federated_mean,
-    federated_min,
-    federated_secure_sum,
-    federated_secure_sum_bitwidth,
-    federated_select,
-    federated_sum,
-    federated_value,
-    federated_zip,
-    sequence_map,
-    sequence_reduce,
-    sequence_sum,
-)
+from fedra import CLIENTS, SERVER, Computation
 from fedra.compat import specs, type_methods, uncovered
 from fedra.compat.saved.intrinsics import federated_secure_select
 from fedra.compat.tff import backends, framework, jax, structure, templates, tensorflow, types
@@ -43,7 +23,8 @@ from fedra.compat.tff.types import (
 )
 from fedra.compat.tff.types import at_clients as type_at_clients
 from fedra.compat.tff.types import at_server as type_at_server
-from fedra.language import decorators, operands
+from fedra.language import decorators, operands, operators
+from fedra.language.operators import *  # noqa: F403 - it lists them
 from fedra.language.tracing import Traced as Value
 from fedra.language.tracing import require_trace
 
@@ -60,26 +41,10 @@ __all__ = [
     "Type",
     "Value",
     "backends",
-    "federated_aggregate",
-    "federated_broadcast",
     "federated_computation",
-    "federated_eval",
-    "federated_map",
-    "federated_max",
-    "federated_mean",
-    "federated_min",
     "federated_secure_select",
-    "federated_secure_sum",
-    "federated_secure_sum_bitwidth",
-    "federated_select",
-    "federated_sum",
-    "federated_value",
-    "federated_zip",
     "framework",
     "jax",
-    "sequence_map",
-    "sequence_reduce",
-    "sequence_sum",
     "structure",
     "templates",
     "tensorflow",
@@ -90,6 +55,7 @@ __all__ = [
     "type_at_server",
     "types",
 ]
+__all__ += operators.__all__
 __getattr__ = uncovered.pointing_to_fedra(__name__)
 
 federated_computation = specs.decorator_like_tffs(decorators.federated_computation)
