@@ -10,6 +10,7 @@ import numpy as np
 
 import fedra as fd
 from fedra.errors import TypeCheckError
+from fedra.language.decorators import starts_with_function
 from fedra.types import containers
 from fedra.types.core import MAX_DEPTH
 
@@ -33,7 +34,7 @@ def to_struct(elements: Any, container: type | None = None, depth: int = 1) -> f
 def decorator_like_tffs(decorate: Callable[..., Any]) -> Callable[..., Any]:
     def computation(*args: Any) -> Any:
         """Fedra's decorator, with the types spread over the parameters as TFF spreads them."""
-        has_function = bool(args) and callable(args[0]) and not isinstance(args[0], type)
+        has_function = starts_with_function(args)
         types = [to_type(spec) for spec in args[has_function:] if spec is not None]
 
         def decorator(function: Callable[..., Any]) -> Any:

@@ -21,8 +21,8 @@ from fedra.types import (
 from fedra.types.relations import require_assignable
 
 _HOW_TO_MOVE = {
-    (None, CLIENTS): "Place it with federated_value.",
-    (None, SERVER): "Place it with federated_value.",
+    (None, CLIENTS): "Declare a type such as {float32}@CLIENTS, or place it with federated_value.",
+    (None, SERVER): "Declare a type such as float32@SERVER, or place it with federated_value.",
     (SERVER, CLIENTS): "Send it there with federated_broadcast.",
     (CLIENTS, SERVER): "Aggregate it first, for example with federated_sum.",
     (SERVER, SERVER): "There is one server: write the type without braces.",
@@ -49,6 +49,8 @@ def placements_in(type_: Type) -> set[Placement]:
 
 def one_placement(type_: Type) -> Placement:
     placements = placements_in(type_)
+    if isinstance(type_, FunctionType):
+        raise TypeCheckError(f"The value is the computation {type_}. Pass the function first.")
     if not placements:
         raise TypeCheckError(f"The value must be placed, but is {type_}. Use federated_value.")
     if len(placements) > 1:
@@ -79,7 +81,7 @@ def tensors(
         if static and atom.static_shape is None:
             raise TypeCheckError(
                 f"The value must have a known shape, but is {type_}{part}. "
-                "Declare the shape, or fix it in a leaf with tf.ensure_shape."
+                "Declare the shape, or map a leaf that reduces it or fixes it with tf.ensure_shape."
             )
 
 

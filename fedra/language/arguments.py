@@ -46,18 +46,19 @@ class Arguments:
                         f"The fields of {struct} do not match the parameters {signature}."
                     )
                 return cls._checked(function, struct, _first(signature, len(struct.names)))
-        return cls.of_named_types(function, _first(signature, len(types)), types)
+        given = cls.of_fields(list(zip(_first(signature, len(types)), types, strict=True)))
+        return cls._checked(function, given.parameter, given.names)
 
     @classmethod
-    def of_named_types(
-        cls, function: Callable[..., Any], names: Names, types: Sequence[Type]
-    ) -> "Arguments":
-        parameter = (
-            StructType(zip(names, types, strict=True))
-            if len(types) > 1
-            else next(iter(types), None)
-        )
-        return cls._checked(function, parameter, names)
+    def of_fields(cls, fields: Sequence[tuple[str | None, Type]]) -> "Arguments":
+        """An argument for each (name, type) pair."""
+        only = fields[0][1] if fields else None
+        return cls(StructType(fields) if len(fields) > 1 else only, tuple(n for n, _ in fields))
+
+    @classmethod
+    def of_parameter(cls, parameter: Type | None) -> "Arguments":
+        """The parameter, if there is one, as one argument without a name."""
+        return cls(parameter, () if parameter is None else (None,))
 
     @classmethod
     def _checked(

@@ -127,8 +127,7 @@ class TypedComputation(Computation):
         return computation
 
     def specialize(self, *types: Any) -> Computation:
-        given = [to_type(spec) for spec in types]
-        parameter = StructType(given) if len(given) > 1 else next(iter(given), None)
+        parameter = Arguments.of_fields([(None, to_type(spec)) for spec in types]).parameter
         requirements.application(self.type_signature, parameter, f"computation {self.__name__}")
         return self
 
@@ -176,17 +175,12 @@ class PolymorphicComputation(Computation):
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[TypedComputation, Any]:
         names, values = named_arguments(self._function, args, kwargs)
-        types = [
-            type_of(value, f"The argument {name or index!r} of {self.__name__}")
+        fields = [
+            (name, type_of(value, f"The argument {name or index!r} of {self.__name__}"))
             for index, (name, value) in enumerate(zip(names, values, strict=True))
         ]
-        parameter = (
-            StructType(zip(names, types, strict=True))
-            if len(types) > 1
-            else next(iter(types), None)
-        )
         argument = values[0] if len(values) == 1 else tuple(values)
-        return self._traced(Arguments(parameter, names)), argument
+        return self._traced(Arguments.of_fields(fields)), argument
 
     def _closure_for(self, parameter: Type | None) -> Closure:
         return self.specialize(*[parameter] * (parameter is not None)).closure
@@ -238,7 +232,7 @@ def _with_functions_bound(
     trace = Trace(closure.function.name)
     bound = operands.trace_program(
         lambda x: operands.call_closure(trace, closure, join(x)),
-        Arguments(data_type, (None,)),
+        Arguments.of_parameter(data_type),
         trace,
     )
     return bound.function, data_type, data

@@ -68,9 +68,13 @@ def _trace_jax(function: Callable[..., Any], arguments: Arguments) -> Closure:
     return jax_leaves.trace_leaf(function, arguments)
 
 
+def starts_with_function(args: tuple[Any, ...]) -> bool:
+    """A class, such as np.float32, is callable too, but stands for a type."""
+    return bool(args) and callable(args[0]) and not isinstance(args[0], type)
+
+
 def _decorate(tracer: Tracer, args: tuple[Any, ...]) -> Computation | Decorator:
-    # A class, such as np.float32, is callable too.
-    has_function = bool(args) and callable(args[0]) and not isinstance(args[0], type)
+    has_function = starts_with_function(args)
     types = [to_type(spec) for spec in args[has_function:]]
 
     def decorator(function: Callable[..., Any]) -> Computation:

@@ -111,8 +111,9 @@ def _of_bytes(payload: bytes, name: str, expected: FunctionType | None) -> Compu
 def _of_leaf(
     name: str, inputs: Fields, outputs: Fields, format_: str, payload: bytes
 ) -> Computation:
-    arguments = _arguments(inputs)
-    signature = FunctionType(arguments.parameter, _joined(outputs))
+    arguments = Arguments.of_fields(inputs)
+    result = outputs[0][1] if len(outputs) == 1 else StructType(outputs)
+    signature = FunctionType(arguments.parameter, result)
     return TypedComputation(
         Closure(Leaf(name, signature, format_, payload), signature), arguments, None
     )
@@ -120,6 +121,7 @@ def _of_leaf(
 
 def _of_keras(model: Any, expected: FunctionType | None) -> Computation:
     import keras
+    import tensorflow as tf
 
     if keras.backend.backend() != "tensorflow":
         raise TypeCheckError("from_model needs Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
@@ -136,7 +138,8 @@ def _of_keras(model: Any, expected: FunctionType | None) -> Computation:
     names = sorted(layout) if isinstance(layout, dict) else [tensor.name for tensor in tensors]
     if len(names) != len(tensors) or any(re.match(r"(input_layer|keras_tensor)", n) for n in names):
         names = [None] * len(tensors)  # Keras numbers these anew in each process.
-    inputs: Fields = [(n, to_type(_spec(t))) for n, t in zip(names, tensors, strict=True)]
+    specs = (tf.TensorSpec(tensor.shape, tensor.dtype) for tensor in tensors)
+    inputs: Fields = list(zip(names, map(to_type, specs), strict=True))
     order = _order(inputs, expected, "parameter", are_ordered=not isinstance(layout, dict))
 
     def call(*given: Any) -> Any:
@@ -195,7 +198,7 @@ def _of_saved_model(
 def _traced(name: str, call: Callable[..., Any], inputs: Fields) -> Computation:
     import tensorflow as tf
 
-    arguments = _arguments(inputs)
+    arguments = Arguments.of_fields(inputs)
     unconverted = tf.autograph.experimental.do_not_convert(call)
 
     def model(*values: Any, **named: Any) -> Any:
@@ -203,20 +206,6 @@ def _traced(name: str, call: Callable[..., Any], inputs: Fields) -> Computation:
 
     model.__name__ = name
     return TypedComputation(operands.trace_leaf(model, arguments), arguments, None)
-
-
-def _spec(tensor: Any) -> Any:
-    import tensorflow as tf
-
-    return tf.TensorSpec(tensor.shape, tensor.dtype)
-
-
-def _arguments(inputs: Fields) -> Arguments:
-    return Arguments(_joined(inputs) if inputs else None, tuple(name for name, _ in inputs))
-
-
-def _joined(fields: Fields) -> Type:
-    return fields[0][1] if len(fields) == 1 else StructType(fields)
 
 
 def _order(

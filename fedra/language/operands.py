@@ -166,7 +166,7 @@ def call_traced(function: Traced, args: Sequence[Any], kwargs: Mapping[str, Any]
     if not isinstance(signature, FunctionType):
         raise TypeCheckError(f"{function!r} is not a computation, so it cannot be called.")
     parameter = signature.parameter
-    argument = Arguments(parameter, (None,) if parameter else ()).pack(str(signature), args, kwargs)
+    argument = Arguments.of_parameter(parameter).pack(str(signature), args, kwargs)
     operands = [conform(trace, argument, parameter, "The argument")] if parameter else []
     return trace.emit("call", function, *operands)
 
@@ -216,10 +216,9 @@ def to_closure(
     if is_ready or not closure.captured:
         return closure
     trace = Trace(closure.function.name, is_local=True, at=at)
-    own = closure.type_signature.parameter
     return trace_program(
         lambda *x: call_closure(trace, closure, next(iter(x), None)),
-        Arguments(own, (None,) if own else ()),
+        Arguments.of_parameter(closure.type_signature.parameter),
         trace,
     )
 

@@ -19,11 +19,10 @@ from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.programs import decode_definition, encode_definition
 from fedra.serialization.types import decode_type, encode_type
 from fedra.serialization.values import decode_value, encode_value
-from fedra.serialization.writing import write_atomically
+from fedra.serialization.writing import FilePath, write_atomically
 from fedra.types import FunctionType, StructType, Type, to_type
 from fedra.types.relations import require_assignable
 
-FilePath = str | os.PathLike[str]
 Stored = Type | TypedComputation | Value | ClientState
 
 
@@ -34,6 +33,8 @@ def dumps(x: Any, type: Any = None) -> bytes:
 
 def loads(data: bytes | bytearray | memoryview) -> Any:
     """What `dumps` was given, as `load` would return it."""
+    if isinstance(data, str | os.PathLike):
+        raise TypeCheckError("loads takes bytes. For a file, use load.")
     return _as_python(_decode(data, "the data"))
 
 
@@ -46,11 +47,15 @@ def save(x: Any, path: FilePath, type: Any = None) -> None:
         type: For a value, its type, which is otherwise inferred. For a computation, a function
             type that it must fit; a polymorphic one is traced for its parameter.
     """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeCheckError("save takes what to store first, and then the path of the file.")
     write_atomically(path, _encode(x, type))
 
 
 def load(path: FilePath) -> Any:
     """Reads what `save` wrote, and runs none of it. Named structs become dicts, others tuples."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeCheckError("load takes the path of a file. For bytes, use loads.")
     return _as_python(read(path))
 
 

@@ -190,8 +190,12 @@ def _is_tensorflows(value: Any) -> bool:
     return type(value).__module__.startswith(("tensorflow.", "keras."))
 
 
-def _on_tensor(function: Callable[..., Any], what: str) -> Callable[..., Any]:
-    return lambda self, *arguments: function(self._tensor(what), *arguments)
+def _on_tensor(function: Callable[..., Any], what: str, swap: bool = False) -> Callable[..., Any]:
+    return lambda self, *other: function(*(self._tensor(what), *other)[:: -1 if swap else 1])
+
+
+def _on_either_side(function: Callable[..., Any], what: str) -> tuple[Callable[..., Any], ...]:
+    return _on_tensor(function, what), _on_tensor(function, what, swap=True)
 
 
 def _arithmetic(
@@ -297,6 +301,8 @@ class Traced:
         return len(struct.names) if isinstance(struct, StructType) else len(self._tensor("len()"))
 
     def __iter__(self) -> Iterator[Any]:
+        if not isinstance(member_of(self._type), StructType):
+            self._tensor("iteration")
         return (self[index] for index in range(len(self)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Traced:
@@ -331,10 +337,14 @@ class Traced:
     __ge__ = _on_tensor(operator.ge, ">=")
     __neg__ = _on_tensor(operator.neg, "negation")
     __abs__ = _on_tensor(operator.abs, "abs()")
-    __pow__ = _on_tensor(operator.pow, "**")
-    __mod__ = _on_tensor(operator.mod, "%")
-    __floordiv__ = _on_tensor(operator.floordiv, "//")
-    __matmul__ = _on_tensor(operator.matmul, "@")
+    __invert__ = _on_tensor(operator.invert, "~")
+    __pow__, __rpow__ = _on_either_side(operator.pow, "**")
+    __mod__, __rmod__ = _on_either_side(operator.mod, "%")
+    __floordiv__, __rfloordiv__ = _on_either_side(operator.floordiv, "//")
+    __matmul__, __rmatmul__ = _on_either_side(operator.matmul, "@")
+    __and__, __rand__ = _on_either_side(operator.and_, "&")
+    __or__, __ror__ = _on_either_side(operator.or_, "|")
+    __xor__, __rxor__ = _on_either_side(operator.xor, "^")
 
     def _owner(self) -> Trace:
         if not self._trace.is_open:
@@ -343,9 +353,11 @@ class Traced:
 
     def _tensor(self, what: str) -> Any:
         leaf = current_leaf.get()
-        if leaf is None:
-            raise NeedsLeafError(
-                f"{self!r} does not support {what}: a federated computation only routes values. "
-                "Do this in a tf_computation, and call or map that."
-            )
-        return leaf.capture(self)
+        if leaf is not None:
+            return leaf.capture(self)
+        is_per_client = isinstance(self._type, FederatedType) and self._type.is_per_client
+        across = " To combine the clients' values, use an operator such as federated_sum."
+        raise NeedsLeafError(
+            f"{self!r} does not support {what}: a federated computation only routes values. "
+            f"Do this in a tf_computation, and call or map that.{across * is_per_client}"
+        )

@@ -57,6 +57,14 @@ def test_plain_functions_may_capture_and_may_use_tensorflow(anywhere):
     assert compute([1, 3], 2, 10) == ([12, 16], [24, 29], [-9, -7], -20)
 
 
+def test_a_captured_value_has_a_tensors_operators_on_either_side():
+    def body(x, k, flag):
+        return fd.federated_map(lambda v: (tf.abs(v) + 2**k, 7 % k, 7 // k, True & ~flag), x)
+
+    computation = fd.federated_computation(body, "int32@SERVER", "int32", "bool")
+    assert computation(-1, 3, False) == (9, 1, 2, True)
+
+
 def test_captures_reach_through_nested_functions(anywhere):
     @fd.federated_computation("{int32*}@CLIENTS", "int32")
     def compute(numbers, factor):
@@ -104,6 +112,9 @@ def test_a_type_error_shows_both_types_the_path_and_the_line():
         (lambda x: tf.square(x), "tf_computation"),
         (lambda x: np.square(x), "tf_computation|ufunc"),
         (lambda x: fd.tf_computation(lambda v: v, "int32")(x), "federated_map"),
+        (lambda x: sum(x), "support iteration.*such as federated_sum"),
+        (lambda x: fd.federated_map(x, fd.tf_computation(abs, "int32")), "the function first"),
+        (lambda x: fd.federated_sum([1, 2]), r"Declare a type such as \{float32\}@CLIENTS"),
         (lambda x: fd.federated_broadcast(x), "Aggregate it first"),
         (lambda x: fd.federated_sum(fd.federated_sum(x)), "federated_broadcast"),
         (lambda x: fd.federated_map(lambda v: fd.federated_sum(x), x), "at CLIENTS"),

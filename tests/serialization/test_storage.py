@@ -111,3 +111,16 @@ def test_damage_behind_a_valid_checksum_gives_a_format_error_or_a_well_typed_res
         except FormatError:
             refused += 1
     assert refused > 500
+
+
+@pytest.mark.parametrize(
+    ("mistake", "fix"),
+    [
+        (lambda: fd.save("x.fedra", [1]), "what to store first"),
+        (lambda: fd.load(fd.dumps(1)), "use loads"),
+        (lambda: fd.loads("x.fedra"), "use load"),
+    ],
+)
+def test_a_path_in_the_wrong_place_is_explained(mistake, fix):
+    with pytest.raises(TypeError, match=fix):
+        mistake()

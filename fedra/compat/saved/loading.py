@@ -53,8 +53,7 @@ def load_tff(
             f"Cannot load {where}. It is nested too deeply, or calls itself. "
             "Save its parts one by one, and compose them in Fedra."
         ) from None
-    parameter = closure.type_signature.parameter
-    return TypedComputation(closure, Arguments(parameter, (None,) if parameter else ()), None)
+    return TypedComputation(closure, Arguments.of_parameter(closure.type_signature.parameter), None)
 
 
 def _read(path: Path) -> bytes:

@@ -80,10 +80,9 @@ def traced(operand: Operand) -> Traced:
 
 
 def program_of(function: Inlined, trace: Trace) -> Closure:
-    parameter = function.type_signature.parameter
     return trace_program(
         lambda *argument: traced(call(function, *argument)),
-        Arguments(parameter, (None,) if parameter else ()),
+        Arguments.of_parameter(function.type_signature.parameter),
         trace,
     )
 
