@@ -29,7 +29,10 @@ def sum() -> Aggregator:  # noqa: A001 - it is used as aggregators.sum
 
 
 def mean(*, weighted: bool = True) -> Aggregator:
-    """The mean, or zeros if no client has weight. If not `weighted`, clients count alike."""
+    """The mean, or zeros if no client has weight. If not `weighted`, clients count alike.
+
+    Unlike `federated_mean`, it needs the weighted sum of float32 values to fit float32.
+    """
     return Mean(weighted)
 
 

@@ -13,7 +13,7 @@ import tensorflow as tf
 from fedra.aggregators.tensors import checked, leaf
 from fedra.data.seeds import Seed
 from fedra.language.operators import federated_map, federated_sum, federated_value, federated_zip
-from fedra.types import CLIENTS, Type
+from fedra.types import CLIENTS, FederatedType, Type
 from fedra.types.relations import member_of
 
 
@@ -60,7 +60,8 @@ class Sampling:
 class Aggregator(abc.ABC):
     """Combines the clients' values at the server. Call it inside a federated computation.
 
-    To write your own, define `aggregate`, and `initialize` if it has state.
+    To write your own, define `aggregate`, and `initialize` if it has state. One that wraps another
+    passes `total`, `entropy`, `epsilon` and `sampling` on to it.
     """
 
     def initialize(self) -> Any:
@@ -75,11 +76,11 @@ class Aggregator(abc.ABC):
             weight = federated_value(np.float64(1), CLIENTS)
         else:
             weight = federated_map(_checked_weight, weight)
-        value = value if hasattr(value, "type_signature") else federated_zip(value)
-        return self.aggregate(state, Inputs(value, weight, seeds, entropy))
+        return self.aggregate(state, Inputs(zipped(value), weight, seeds, entropy))
 
     @abc.abstractmethod
-    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate: ...
+    def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
+        """Applies federated operators to the inputs, as the body of a federated computation."""
 
     def total(self, value: Any) -> Any:
         """Adds up what clients send beside their values, such as counts, as securely as those."""
@@ -95,7 +96,7 @@ class Aggregator(abc.ABC):
 
     @property
     def sampling(self) -> Sampling | None:
-        """How clients must be drawn, if this aggregator is private."""
+        """Tells a learning process how to draw clients, if this aggregator is private."""
         return None
 
 
@@ -119,6 +120,12 @@ class Wrapper(Aggregator):
     @property
     def sampling(self) -> Sampling | None:
         return self.inner.sampling
+
+
+def zipped(value: Any) -> Any:
+    """A placed value as it is, and a struct of them as one."""
+    is_placed = isinstance(getattr(value, "type_signature", None), FederatedType)
+    return value if is_placed else federated_zip(value)
 
 
 def with_measurements(aggregate: Aggregate, **measurements: Any) -> Aggregate:

@@ -8,9 +8,9 @@ import tensorflow as tf
 
 from fedra.aggregators import ranges, tensors
 from fedra.aggregators.basic import presence
-from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs
+from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, zipped
 from fedra.aggregators.tensors import leaf
-from fedra.language.operators import federated_map, federated_secure_sum_bitwidth, federated_zip
+from fedra.language.operators import federated_map, federated_secure_sum_bitwidth
 from fedra.types import containers
 from fedra.types.relations import member_of, tensors_of
 
@@ -70,7 +70,7 @@ class SecureMean(Aggregator):
 
     def total(self, value: Any) -> Any:
         """Takes integers and floats, and keeps 40 bits after the point."""
-        value = value if hasattr(value, "type_signature") else federated_zip(value)
+        value = zipped(value)
         member = member_of(value.type_signature)
         if not member.atoms:
             return super().total(value)

@@ -136,3 +136,11 @@ def test_a_bad_weight_names_its_client(weight):
 def test_mistakes_are_explained(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_a_struct_of_placed_values_is_aggregated_whole():
+    @fd.federated_computation("<a={float32}@CLIENTS,b={<float32,float32>}@CLIENTS>")
+    def middle(values):
+        return aggregators.median()((), values).result
+
+    assert middle([1, 2], [(1, 2), (3, 6)]) == {"a": 1.5, "b": (2, 4)}
