@@ -1,12 +1,15 @@
 """Federated evaluation: a model's metrics on the clients' data."""
 
+import weakref
 from typing import Any
 
 from fedra.aggregators import Aggregator
 from fedra.aggregators.basic import Total, inner_or_mean
 from fedra.aggregators.tensors import leaf
 from fedra.data.client_data import ClientData
+from fedra.data.secure_steps import FEWEST_WORKERS
 from fedra.errors import TooFewWorkersError
+from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
 from fedra.language.operators import (
@@ -35,14 +38,17 @@ def fed_eval(
 
 
 class Evaluation:
-    """Takes weights from `Process.weights`, a state or its `weights`, or a `ClientState`.
+    """What `fed_eval` gives, and what a process has as its `evaluation`.
 
-    With a `ClientState`, each client uses its own.
+    It takes weights from `Process.weights`, a state or its `weights`, or a `ClientState`. With a
+    `ClientState`, each client uses its own.
     """
 
     def __init__(self, model: Model, total: Total) -> None:
         self._model, self._total = model, total
         self._computations: dict[tuple[Total, Type, bool, bool], Computation] = {}
+        # For each runtime, the most clients that were too few for a secure sum.
+        self._too_few = weakref.WeakKeyDictionary[calling.Runner, int]()
 
     def __call__(self, weights: Any, data: Any) -> dict[str, Any]:
         """The metrics over all the clients' examples together."""
@@ -73,17 +79,16 @@ class Evaluation:
             weights = weights.weights
         elif not isinstance(weights, Weights | ClientState):
             weights = self._model.adopt(weights)
-        try:
-            return objective, self._traced(self._total, batch, *kind)(weights, data)
-        except TooFewWorkersError:
-            if not isinstance(data, ClientData):
-                raise
-        # The driver's own data has nothing to hide from it.
+        # The driver's own data has nothing to hide from it, so it can do without a secure sum.
+        is_own, runner = isinstance(data, ClientData), calling.runner()
+        if not is_own or len(data) > self._too_few.get(runner, FEWEST_WORKERS - 1):
+            try:
+                return objective, self._traced(self._total, batch, *kind)(weights, data)
+            except TooFewWorkersError:
+                if not is_own:
+                    raise
+                self._too_few[runner] = len(data)
         return objective, self._traced(federated_sum, batch, *kind)(weights, data)
-
-
-def _data_type(batch: Type) -> Type:
-    return FederatedType(SequenceType(batch), CLIENTS)
 
 
 def _trace(
@@ -108,7 +113,7 @@ def _trace(
         zero = totals.zero(objective)
         return ledger_of(sequence_reduce(data, zero, lambda seen, x: step(seen, x, weights)))
 
-    @federated_computation(placed, _data_type(batch))
+    @federated_computation(placed, FederatedType(SequenceType(batch), CLIENTS))
     def evaluate(weights: Any, data: Any) -> Any:
         """The loss and metrics of the weights on the clients' data."""
         ledgers = federated_map(

@@ -301,6 +301,18 @@ def test_fit_draws_again_if_a_cohort_is_at_one_worker(workers, asked):
     assert len(asked.sites(Mask)) > len(asked.sites(Unmask)) == 16
 
 
+@pytest.mark.parametrize(("names", "clients", "attempts"), [("ab", 1, 0), ("a", 2, 1)])
+def test_own_data_that_a_secure_sum_cannot_hide_is_tried_with_one_at_most_once(
+    workers, asked, names, clients, attempts
+):
+    model = fd.learning.from_function(lambda w, x: tf.reduce_mean(w * x), np.zeros(()))
+    evaluate = fd.learning.fed_eval(model, aggregator=fd.aggregators.secure_mean(1.0))
+    own = fd.ClientData([np.array([1.0, 3.0])] * clients).batch(2)
+    with fd.connect([workers[name].address for name in names]):
+        assert [evaluate(weight, own)["loss"] for weight in (1.0, 2.0, 3.0)] == [2, 4, 6]
+    assert len(asked.sites(Advertise)) == attempts
+
+
 def test_a_worker_is_killed_between_its_shares_and_its_vector(runtime, workers, asked):
     """The last test, since it leaves the worker dead."""
     asked.before["a", Mask] = workers["a"].kill
