@@ -23,6 +23,11 @@ GIVEN = (
     fedra.compiler.Partitioning,
     fedra.graph.Filter,
     fedra.graph.Node,
+    fedra.learning.Evaluation,
+    fedra.learning.History,
+    fedra.learning.State,
+    fedra.learning.Trainer,
+    fedra.learning.Update,
 )
 PROTOCOLS = (fedra.backends.Backend, fedra.executors.Executor)
 

@@ -1,8 +1,4 @@
-"""The ready algorithms. Each is a `Process` with a short client update.
-
-Their `**parts` are the other arguments of `Process`: `loss`, `metrics`, `server_optimizer` and
-`aggregator`.
-"""
+"""The ready algorithms. Each is a `Process` with a short client update."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators import ranges
+from fedra.aggregators import Aggregator, ranges
 from fedra.aggregators.tensors import leaf
 from fedra.learning.model import Weights
 from fedra.learning.optimizers import LearningRate, sgd
@@ -18,39 +14,94 @@ from fedra.learning.process import Process
 from fedra.learning.trainer import Trainer, Update, proximal
 
 
-def fed_avg(model: Any, *, client_optimizer: Any, **parts: Any) -> Process:
+def fed_avg(
+    model: Any,
+    *,
+    client_optimizer: Any,
+    loss: Any = None,
+    metrics: Any = None,
+    server_optimizer: Any = None,
+    aggregator: Aggregator | None = None,
+) -> Process:
     """Federated averaging (McMahan et al., 2017): clients train, and their changes are averaged.
 
     With `adam`, `yogi` or `adagrad` as `server_optimizer`, it is FedOpt (Reddi et al., 2021).
+    `Process` describes the arguments, here and for the other algorithms.
     """
 
     def train(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
         return trainer.train(weights, data, seed)
 
-    return Process(model, train, client_optimizer=client_optimizer, **parts)
+    return Process(
+        model,
+        train,
+        client_optimizer=client_optimizer,
+        loss=loss,
+        metrics=metrics,
+        server_optimizer=server_optimizer,
+        aggregator=aggregator,
+    )
 
 
-def fed_sgd(model: Any, *, server_optimizer: Any, **parts: Any) -> Process:
+def fed_sgd(
+    model: Any,
+    *,
+    server_optimizer: Any,
+    loss: Any = None,
+    metrics: Any = None,
+    aggregator: Aggregator | None = None,
+) -> Process:
     """Clients send the gradient over all their data, and the server takes one step."""
 
     def descend(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
         return trainer.descend(weights, data, seed)
 
-    return Process(model, descend, server_optimizer=server_optimizer, **parts)
+    return Process(
+        model,
+        descend,
+        loss=loss,
+        metrics=metrics,
+        server_optimizer=server_optimizer,
+        aggregator=aggregator,
+    )
 
 
-def fed_prox(model: Any, *, client_optimizer: Any, mu: float, **parts: Any) -> Process:
+def fed_prox(
+    model: Any,
+    *,
+    client_optimizer: Any,
+    mu: float,
+    loss: Any = None,
+    metrics: Any = None,
+    server_optimizer: Any = None,
+    aggregator: Aggregator | None = None,
+) -> Process:
     """FedProx (Li et al., 2020): `fed_avg`, with a pull of strength `mu` toward the server."""
     ranges.NON_NEGATIVE.check("mu", mu)
 
     def train(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
         return trainer.train(weights, data, seed, penalty=proximal(weights, mu))
 
-    return Process(model, train, client_optimizer=client_optimizer, **parts)
+    return Process(
+        model,
+        train,
+        client_optimizer=client_optimizer,
+        loss=loss,
+        metrics=metrics,
+        server_optimizer=server_optimizer,
+        aggregator=aggregator,
+    )
 
 
 def scaffold(
-    model: Any, *, client_learning_rate: LearningRate, population: int, **parts: Any
+    model: Any,
+    *,
+    client_learning_rate: LearningRate,
+    population: int,
+    loss: Any = None,
+    metrics: Any = None,
+    server_optimizer: Any = None,
+    aggregator: Aggregator | None = None,
 ) -> Process:
     """SCAFFOLD (Karimireddy et al., 2020, option II): control variates correct clients' drift.
 
@@ -91,5 +142,8 @@ def scaffold(
         client_optimizer=sgd(client_learning_rate),
         client_state=zeros,
         shared_state=zeros,
-        **parts,
+        loss=loss,
+        metrics=metrics,
+        server_optimizer=server_optimizer,
+        aggregator=aggregator,
     )

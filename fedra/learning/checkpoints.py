@@ -19,8 +19,9 @@ from fedra.data.reading import to_python
 from fedra.errors import FormatError, TypeCheckError
 from fedra.language.state import ClientState
 from fedra.language.storage import load, save
-from fedra.learning.history import FilePath, History
+from fedra.learning.history import History
 from fedra.learning.state import State
+from fedra.serialization.writing import FilePath
 from fedra.types.inference import infer_type
 
 FORMAT_VERSION = 1

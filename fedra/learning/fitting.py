@@ -10,10 +10,12 @@ from fedra.aggregators import ranges
 from fedra.data.viewable import Viewable
 from fedra.errors import TooFewWorkersError, TypeCheckError
 from fedra.learning.checkpoints import Checkpoints
-from fedra.learning.history import VALIDATION, CsvLog, FilePath, History
+from fedra.learning.csv_log import CsvLog
+from fedra.learning.history import VALIDATION, History
 from fedra.learning.process import Process
 from fedra.learning.progress import showing
-from fedra.learning.state import State
+from fedra.learning.state import State, require_state
+from fedra.serialization.writing import FilePath
 
 Callback = Callable[[State, Mapping[str, Any]], Mapping[str, Any] | None]
 
@@ -60,6 +62,13 @@ def fit(
         keep_checkpoints: How many of the newest to keep.
         progress: Whether to show progress on standard error.
     """
+    if not isinstance(process, Process):
+        raise TypeCheckError(
+            f"fit() takes a process, not a {type(process).__name__}. "
+            "Make one with fd.learning.fed_avg(model, ...)."
+        )
+    if state is not None:
+        require_state(state)
     ranges.INDEX.check("rounds", rounds)
     ranges.COUNT.check("validate_every", validate_every)
     ranges.COUNT.check("checkpoint_every", checkpoint_every)
@@ -108,7 +117,7 @@ def fit(
     first = process.initialize(batched)
     checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, keep_checkpoints)
     history = (checkpoints and checkpoints.restore(first)) or History(state or first)
-    log = None if csv is None else CsvLog(csv, history)
+    log = None if csv is None else CsvLog(csv, history.rows, history.state.round)
     is_over = history.state.round >= rounds
     with showing(history.state.round, rounds) if progress else contextlib.nullcontext() as show:
         try:
@@ -117,7 +126,7 @@ def fit(
                 if checkpoints and history.state.round % checkpoint_every == 0:
                     checkpoints.save(history)
                 if log:
-                    log.add_last_row(history)
+                    log.add_last_row(history.rows)
                 if show:
                     show(history.rows[-1])
         except BaseException as error:

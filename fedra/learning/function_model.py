@@ -12,6 +12,7 @@ from fedra.data.conversion import to_value
 from fedra.data.reading import to_python
 from fedra.errors import TypeCheckError
 from fedra.learning.model import Forward, Model, Objective, Weights, example_of, precision_of
+from fedra.learning.totals import size_of
 from fedra.types import Type, containers
 from fedra.types.inference import infer_type
 from fedra.types.relations import tensors_of
@@ -72,8 +73,7 @@ class FunctionObjective(Objective):
     ) -> Forward:
         # As a tf.function, it may use `if` and `while` on tensors.
         loss, metrics = tf.function(lambda: self._call(weights.trainable, batch, seed))()
-        size = tf.cast(tf.shape(flatten(batch)[0])[0], tf.float64)
-        pairs = zip(sums, self.metric_names, strict=True)
+        size, pairs = size_of(batch), zip(sums, self.metric_names, strict=True)
         return Forward(
             loss, (), tuple(s + size * tf.cast(metrics[name], tf.float64) for s, name in pairs)
         )
@@ -84,7 +84,7 @@ class FunctionObjective(Objective):
     def _call(
         self, trainable: Sequence[tf.Tensor], batch: Any, seed: tf.Tensor | None
     ) -> tuple[tf.Tensor, Mapping[str, tf.Tensor]]:
-        weights = containers.nest(self._weights_type, iter(trainable))
+        weights = containers.nest(self._weights_type, iter(trainable), containers.build_for_leaf)
         result = self._loss(weights, batch, **({"seed": seed} if self._takes_seed else {}))
         return _checked(result)
 

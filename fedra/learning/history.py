@@ -1,28 +1,21 @@
-"""The metrics of a run, round by round: to read, to plot, and as a CSV file."""
+"""The metrics of a run, round by round: to read and to plot."""
 
-import csv
-import io
-import json
-import os
-from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator
 from typing import Any
 
 import attrs
 
 from fedra import extras
+from fedra.learning.csv_log import Row, names_in, write_table
 from fedra.learning.state import State
-from fedra.serialization.writing import write_atomically
-
-FilePath = str | os.PathLike[str]
-Row = Mapping[str, Any]
+from fedra.serialization.writing import FilePath
 
 VALIDATION = "val_"
 
 
 @attrs.frozen(eq=False, repr=False)
 class History:
-    """What `fit` gives.
+    """What `fit` gives. `history["loss"]` is a metric's values, and iterating gives the names.
 
     Attributes:
         state: The state after the last round.
@@ -35,13 +28,18 @@ class History:
 
     @property
     def names(self) -> list[str]:
-        return _names_in(self.rows)
+        """The metrics that any round has."""
+        return names_in(self.rows)
 
     def __getitem__(self, name: str) -> list[Any]:
         """A metric's values, in the rounds that have it."""
         if name not in self.names:
-            raise KeyError(f"There is no metric {name!r}. There are {', '.join(self.names)}.")
+            others = f"There are {', '.join(self.names)}." if self.rows else "No round has run."
+            raise KeyError(f"There is no metric {name!r}. {others}")
         return [row[name] for row in self.rows if name in row]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
 
     def plot(self, *names: str, path: FilePath | None = None) -> Any:
         """Draws a panel for each metric, with its `val_` twin, and gives the Matplotlib figure.
@@ -75,43 +73,10 @@ class History:
 
     def to_csv(self, path: FilePath) -> None:
         """Writes a row for each round. A metric that is an array becomes JSON."""
-        write_atomically(path, [_table(self.names or ["round"], self.rows)])
+        write_table(path, self.rows)
 
     def __repr__(self) -> str:
         return f"<History of {len(self.rows)} rounds>"
-
-
-class CsvLog:
-    """Keeps a file up to date with a history that grows, after any rounds from before that."""
-
-    def __init__(self, path: FilePath, history: History) -> None:
-        self._path = Path(path)
-        self._earlier: list[dict[str, str]] = []
-        if self._path.exists():
-            with self._path.open("rb") as file:
-                if file.read(len(b"round,")) not in (b"", b"round,", b"round\r"):
-                    raise FileExistsError(
-                        f"{path} exists, and is not a log of rounds. Choose another name."
-                    )
-            before = range(1, history.rows[0]["round"] if history.rows else history.state.round + 1)
-            wanted = set(map(str, before))
-            with self._path.open(encoding="utf-8", newline="") as text:
-                self._earlier = [row for row in csv.DictReader(text) if row["round"] in wanted]
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._rewrite(history)
-
-    def add_last_row(self, history: History) -> None:
-        if history.rows[-1].keys() - set(self._names):
-            self._rewrite(history)
-            return
-        with self._path.open("ab") as file:
-            file.write(_lines([_cells(self._names, history.rows[-1])]))
-
-    def _rewrite(self, history: History) -> None:
-        self._names = names = _names_in([*self._earlier, *history.rows])
-        earlier = _lines([[row.get(name) for name in names] for row in self._earlier], as_is=True)
-        later = _lines(_cells(names, row) for row in history.rows)
-        write_atomically(self._path, [_lines([names or ["round"]]), earlier, later])
 
 
 def headline(row: Row) -> list[str]:
@@ -119,28 +84,3 @@ def headline(row: Row) -> list[str]:
     names = list(row)
     chosen = [*names[names.index("loss") : names.index("examples")], "epsilon"]
     return [name for name in chosen if isinstance(row.get(name), float)]
-
-
-def _names_in(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(name for row in rows for name in row))
-
-
-def _table(names: Sequence[str], rows: Sequence[Row]) -> bytes:
-    return _lines([names, *(_cells(names, row) for row in rows)])
-
-
-def _cells(names: Sequence[str], row: Row) -> list[Any]:
-    values = (row.get(name, "") for name in names)
-    return [json.dumps(value) if isinstance(value, list | dict) else value for value in values]
-
-
-def _lines(records: Iterable[Sequence[Any]], *, as_is: bool = False) -> bytes:
-    text = io.StringIO()
-    csv.writer(text).writerows(record if as_is else map(_inert, record) for record in records)
-    return text.getvalue().encode()
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula else cell

@@ -1,7 +1,7 @@
 """Runs a Keras 3 model as a pure function of its weights. The model's own are never changed."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import keras
@@ -17,14 +17,18 @@ from fedra.types import StructType, Type, containers
 _BATCH_FIELDS = ("x", "y", "sample_weight")
 
 
-def from_keras(model: Any, *, loss: Any = None, metrics: Any = None, **options: Any) -> Model:
+def from_keras(
+    model: Any,
+    *,
+    loss: Any = None,
+    metrics: Any = None,
+    loss_weights: Any = None,
+    weighted_metrics: Any = None,
+) -> Model:
     """A Keras model with a loss and metrics, which are given as to `model.compile`.
 
     Without `loss`, the model's own loss is used: that of its `compile` or its `compute_loss`. A
     batch is `(x, y)` or `(x, y, sample_weight)`, by position or by those names, or just `x`.
-
-    Args:
-        options: `loss_weights` and `weighted_metrics`, as for `model.compile`.
     """
     if not isinstance(model, keras.Model):
         raise TypeError(
@@ -33,13 +37,13 @@ def from_keras(model: Any, *, loss: Any = None, metrics: Any = None, **options: 
         )
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError("Fedra traces Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
-    if unknown := options.keys() - {"loss_weights", "weighted_metrics"}:
-        raise TypeError(f"from_keras() has no option {min(unknown)!r}.")
     if loss is not None and _overrides(model, "compute_loss"):
         raise ValueError(
             "The model has its own compute_loss, which loss= would bypass. "
             "Give the loss to model.compile(), and leave it out here."
         )
+    if loss is None and loss_weights is not None:
+        raise ValueError("loss_weights go with a loss. Pass loss= too, or give both to compile().")
     if _overrides(model, "train_step"):
         warnings.warn(
             "The model's train_step is not used. Put a custom loss in compute_loss, and a custom "
@@ -55,7 +59,8 @@ def from_keras(model: Any, *, loss: Any = None, metrics: Any = None, **options: 
         )
     if isinstance(metrics, str | keras.Metric):
         metrics = [metrics]
-    return KerasModel(model, {"loss": loss, "metrics": metrics, **options})
+    weighting = {"loss_weights": loss_weights, "weighted_metrics": weighted_metrics}
+    return KerasModel(model, {"loss": loss, "metrics": metrics, **weighting})
 
 
 def to_model(model: Any, loss: Any, metrics: Any) -> Model:
@@ -90,9 +95,10 @@ class KerasModel(Model):
 
     def adopt(self, exported: Any) -> Weights:
         groups, order = self.variables, self._model.weights
-        if len(exported) != len(order):
+        given = len(exported) if isinstance(exported, Sized) else f"a {type(exported).__name__}"
+        if given != len(order):
             raise TypeCheckError(
-                f"The model has {len(order)} weights, but got {len(exported)}. "
+                f"The model has {len(order)} weights, but got {given}. "
                 "Pass them as model.get_weights() gives them."
             )
         values = {id(v): np.asarray(x, v.dtype) for v, x in zip(order, exported, strict=True)}

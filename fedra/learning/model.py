@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.errors import TypeCheckError
+from fedra.graph.graph_defs import spec_of
 from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, to_type
 from fedra.types.relations import map_tensors, tensors_of
 
@@ -88,8 +89,12 @@ class Model(abc.ABC):
 
     def objective(self, batch: Type) -> Objective:
         if batch not in self._objectives:
-            with tf.init_scope():
-                self._objectives[batch] = self._fit_to(batch)
+            try:
+                with tf.init_scope():
+                    self._objectives[batch] = self._fit_to(batch)
+            except Exception as error:
+                error.add_note(f"The model was being tried on the data's batches: {batch}.")
+                raise
         return self._objectives[batch]
 
     def batch_type(self, data: Any) -> Type:
@@ -117,10 +122,7 @@ def precision_of(dtypes: Sequence[Any]) -> np.dtype:
 def example_of(batch: Type) -> Any:
     """A batch of zeros, on which to try a model."""
     zeros = (
-        tf.zeros(
-            [2 if size is None else size for size in type_.shape or ()],
-            tf.as_dtype(type_.dtype if type_.dtype.kind not in "OSUT" else object),
-        )
+        tf.zeros([2 if size is None else size for size in type_.shape or ()], spec_of(type_).dtype)
         for type_ in tensors_of(batch)
     )
     return containers.nest(batch, zeros, containers.build_for_leaf)

@@ -40,16 +40,15 @@ class Optimizer(abc.ABC):
     ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
         """The next weight and slots. `count` is this step's number, from 1."""
 
-    def rate_at(self, rounds_done: int) -> float:
+    def _rate_at(self, rounds_done: int) -> float:
         if not callable(self.learning_rate):
             return float(self.learning_rate)
         rate = float(self.learning_rate(rounds_done))
         return ranges.NON_NEGATIVE.check(f"The learning rate after {rounds_done} rounds", rate)
 
-    def apply(
+    def _step_all(
         self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
     ) -> tuple[tuple[tf.Tensor, ...], tuple[Any, ...]]:
-        """Steps all the tensors."""
         scalars = {
             dtype: (tf.cast(rate, dtype), tf.cast(count, dtype))
             for dtype in dict.fromkeys(weight.dtype for weight in weights)

@@ -123,7 +123,10 @@ def _as_arrays(data: Any) -> Any:
 def _plain(data: Any) -> Any:
     """Plain dicts and tuples of arrays. A list is rows, as it is to `ClientData`."""
     if isinstance(data, list) or (fields := containers.fields_of(data)) is None:
-        return np.atleast_1d(np.asanyarray(data))
+        try:
+            return np.atleast_1d(np.asanyarray(data))
+        except ValueError:
+            raise DataError("The rows differ in shape. For several arrays, pass a tuple.") from None
     if all(name for name, _ in fields):
         return {name: _plain(field) for name, field in fields}
     return tuple(_plain(field) for _, field in fields)

@@ -1,6 +1,5 @@
 """A learning process: an algorithm's parts, and the calls that train and evaluate with them."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fedra.data.client_data import ClientData
 from fedra.data.followers import client_seeds
 from fedra.data.viewable import Viewable
 from fedra.data.views import Subset
-from fedra.errors import DataError, TypeCheckError
+from fedra.errors import DataError
 from fedra.language.computation import Computation
 from fedra.language.state import ClientState
 from fedra.language.storage import save
@@ -24,7 +23,8 @@ from fedra.learning.keras_model import to_model
 from fedra.learning.model import Weights
 from fedra.learning.optimizers import sgd, to_optimizer
 from fedra.learning.rounds import ClientUpdate, Round
-from fedra.learning.state import State
+from fedra.learning.state import State, require_state
+from fedra.serialization.writing import FilePath
 from fedra.types import Type
 from fedra.types.inference import infer_type
 
@@ -44,6 +44,10 @@ class Process:
         client_state: Gives a client's first state from the first weights.
         shared_state: Gives, from the first weights, a value that the server sends to the clients
             as `trainer.shared`, and to which it adds their `shared_change`.
+
+    Attributes:
+        aggregator: The one that it uses.
+        evaluation: The `Evaluation` of its model, for weights of any kind and for each client.
     """
 
     def __init__(
@@ -98,7 +102,7 @@ class Process:
         Each client's random draws follow from `seed`, the round and its id. With a private
         aggregator, pass the whole population: the round draws its own cohort.
         """
-        _require_state(state)
+        require_state(state)
         batch, optimizer = self._model.batch_type(data), self._client_optimizer
         change = infer_type(state.weights.trainable)
         result = self._round(batch)(
@@ -107,8 +111,8 @@ class Process:
             client_seeds((seed, state.round)),
             () if state.clients is None else state.clients.updated_by("states"),
             {
-                "client_rate": optimizer.rate_at(state.round) if optimizer else 0.0,
-                "server_rate": self._server_optimizer.rate_at(state.round),
+                "client_rate": optimizer._rate_at(state.round) if optimizer else 0.0,
+                "server_rate": self._server_optimizer._rate_at(state.round),
                 "entropy": self.aggregator.entropy(state.aggregator, change),
             },
         )
@@ -121,19 +125,19 @@ class Process:
 
     def evaluate(self, state: State, data: Any) -> dict[str, Any]:
         """The metrics of the state's weights, over all the examples of batched data."""
-        _require_state(state)
+        require_state(state)
         return self.evaluation(state.weights, data)
 
     def weights(self, state: State) -> Any:
         """A copy of the weights: for Keras, as `model.set_weights` takes them."""
-        _require_state(state)
+        require_state(state)
         return self._model.export(state.weights)
 
     def computation(self, data: Any) -> Computation:
         """What `next` runs on such data, or on data of such a type. It holds no weights."""
         return self._round(self._model.batch_type(data))
 
-    def save(self, folder: str | os.PathLike[str], data: Any) -> list[Path]:
+    def save(self, folder: FilePath, data: Any) -> list[Path]:
         """Saves what `next` and `evaluate` run on such data, for a site to approve."""
         computations = [self.computation(data), self.evaluation.computation(data)]
         Path(folder).mkdir(parents=True, exist_ok=True)
@@ -170,11 +174,3 @@ class Process:
             raise DataError("A private round draws its own cohort. Pass the data unsampled.")
         seed = None if sampling.seed is None else (sampling.seed, rounds_done)
         return data.sample(rate=sampling.rate, seed=seed)
-
-
-def _require_state(state: Any) -> None:
-    if not isinstance(state, State):
-        raise TypeCheckError(
-            f"Expected a state, but got a {type(state).__name__}. Start from process.initialize(), "
-            "and go on with `state, metrics = process.next(state, data)`."
-        )

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator
 from rich import progress
 from rich.console import Console
 
-from fedra.learning.history import VALIDATION, Row, headline
+from fedra.learning.csv_log import Row
+from fedra.learning.history import VALIDATION, headline
 
 
 @contextlib.contextmanager

@@ -118,7 +118,7 @@ class Round:
         objective, weights, count = self.objective, server.weights, server.optimizer["count"] + 1
         report = totals.read(objective, received["ledger"])
         gradients = [-change for change in received["change"]]
-        trainable, slots = self.server_optimizer.apply(
+        trainable, slots = self.server_optimizer._step_all(
             weights.trainable, gradients, server.optimizer["slots"], rate, count
         )
         shared = server.shared

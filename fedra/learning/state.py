@@ -4,6 +4,7 @@ from typing import Any
 
 import attrs
 
+from fedra.errors import TypeCheckError
 from fedra.language.state import ClientState
 from fedra.learning.model import Weights
 from fedra.learning.rounds import Server
@@ -35,3 +36,11 @@ class State:
 
     def __repr__(self) -> str:
         return f"<State after {self.round} rounds>"
+
+
+def require_state(state: Any) -> None:
+    if not isinstance(state, State):
+        raise TypeCheckError(
+            f"Expected a state, but got a {type(state).__name__}. Pass process.initialize(), "
+            "history.state, or the state from `state, metrics = process.next(state, data)`."
+        )

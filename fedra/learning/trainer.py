@@ -35,6 +35,7 @@ class Update:
     shared_change: Any = None
 
     def replace(self, **changes: Any) -> Self:
+        """A copy with other values for some attributes."""
         return attrs.evolve(self, **changes)
 
 
@@ -52,7 +53,9 @@ class Trainer:
     learning_rate: Any
     shared: Any
 
-    def train(self, weights: Any, data: Any, seed: Any, penalty: Penalty | None = None) -> Update:
+    def train(
+        self, weights: Any, data: Any, seed: Any, *, penalty: Penalty | None = None
+    ) -> Update:
         """Takes a step for each batch. The optimizer starts afresh.
 
         Args:
@@ -78,7 +81,7 @@ class Trainer:
                 trainable = tuple(map(tf.subtract, trainable, gradients_times(rate)))
             else:
                 gradients, count = gradients_times(1), seen.batches + 1
-                trainable, slots = optimizer.apply(trainable, gradients, slots, rate, count)
+                trainable, slots = optimizer._step_all(trainable, gradients, slots, rate, count)
             seen = totals.after(seen, batch, forward)
             return objective.constrained(trainable), forward.moving, slots, seen
 

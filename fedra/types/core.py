@@ -52,7 +52,10 @@ class Difference:
 
 
 class Type:
-    """The type of a value or computation. Types are immutable, and `str` gives their notation."""
+    """The type of a value or computation. Types are immutable, and `str` gives their notation.
+
+    Each argument of a type's constructor is also its attribute, as in `signature.result.member`.
+    """
 
     def is_assignable_from(self, other: Any) -> bool:
         """Whether a value of type `other` may be used where this type is expected."""

@@ -237,6 +237,7 @@ def test_a_run_goes_on_from_a_state(process, ten_rounds):
         ({"clients_per_round": 0.1}, "clients_per_round must be a whole number"),
         ({"validation_data": DATA.batch(2)}, r"Leave out \.batch"),
         ({"validation_data": CLIENTS[0]}, r"Pass fd\.ClientData"),
+        ({"state": START}, r"Expected a state.* history\.state"),
         ({"callbacks": [lambda *_: {"loss": 1}]}, "'loss', which is in use"),
         ({"callbacks": [lambda *_: {"best": None}]}, "'best' must be a number"),
     ],
@@ -244,6 +245,22 @@ def test_a_run_goes_on_from_a_state(process, ten_rounds):
 def test_mistakes_are_explained(plain, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit(plain, 1, **options)
+
+
+def test_a_model_is_not_a_process():
+    with pytest.raises(TypeError, match=r"Make one with fd\.learning\.fed_avg"):
+        fit(regression.model(), 1)
+
+
+def test_a_model_that_does_not_fit_the_data_is_told_what_it_got():
+    process = learning.fed_avg(regression.model(), client_optimizer=learning.sgd(0.1))
+    with pytest.raises(ValueError, match=r"the data's batches: <x=float64\[\?\]>"):
+        process.initialize(fd.ClientData([{"x": np.ones(4)}]).batch(2))
+
+
+def test_a_history_has_its_metrics_by_name(ten_rounds):
+    assert ("loss" in ten_rounds, "val_loss" in ten_rounds) == (True, False)
+    assert list(ten_rounds)[:3] == ["round", "loss", "absolute"]
 
 
 def test_fresh_data_every_round_leaves_memory_flat(plain):

@@ -229,6 +229,8 @@ def test_mistakes_are_explained():
         learning.fed_avg(built, client_optimizer=optimizer).initialize(data)
     with pytest.raises(ValueError, match="own compute_loss"):
         learning.from_keras(Autoencoder(), loss="mse")
+    with pytest.raises(ValueError, match="loss_weights go with a loss"):
+        learning.from_keras(built, loss_weights=[2.0])
     named = fd.ClientData([{"label": TARGETS, "pixels": X}]).batch(4)
     with pytest.raises(TypeError, match=r"select\(x="):
         learning.fed_avg(built, loss="mse", client_optimizer=optimizer).initialize(named)

@@ -135,5 +135,6 @@ def test_settings_are_checked():
         learning.sgd(np.nan)
     with pytest.raises(ValueError, match=r"momentum must be .* below 1, not 1"):
         learning.sgd(0.1, momentum=1)
+    process = learning.fed_sgd(regression.model(), server_optimizer=learning.sgd(lambda n: 2 - n))
     with pytest.raises(ValueError, match="learning rate after 3 rounds"):
-        learning.sgd(lambda done: 2 - done).rate_at(3)
+        regression.run(process, regression.clients(), 4)

@@ -71,3 +71,8 @@ def test_by_column_names_the_clients():
 def test_mistakes_are_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_a_list_of_arrays_is_told_to_be_a_tuple():
+    with pytest.raises(ValueError, match="pass a tuple"):
+        partitions.iid([np.ones((4, 2)), np.ones(4)], 2)
