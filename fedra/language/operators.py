@@ -179,7 +179,8 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Traced:
     trace = require_trace("sequence_reduce")
     element, state = _declared_element(op, 1), _declared_element(op, 0)
     sequence = to_traced(trace, value, element and SequenceType(element))
-    if isinstance(placed := sequence.type_signature, FederatedType):
+    placed = sequence.type_signature
+    if isinstance(placed, FederatedType):
         zero = to_placed(trace, zero, state, placed.placement, "The zero")
         requirements.member_at(placed.placement, zero.type_signature, "zero")
         reduce = _named("reduce_elements", lambda local, start: sequence_reduce(local, start, op))

@@ -15,7 +15,15 @@ from fedra.data.conversion import to_value
 from fedra.errors import TypeCheckError
 from fedra.ir import operators
 from fedra.ir.program import Equation, Function, Program
-from fedra.types import FederatedType, FunctionType, Placement, StructType, TensorType, Type
+from fedra.types import (
+    FederatedType,
+    FunctionType,
+    Placement,
+    StructType,
+    TensorType,
+    Type,
+    containers,
+)
 from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, member_of, unplaced
 
@@ -91,7 +99,7 @@ class Trace:
         return Traced(self, len(self._equations) - 1, equation.type)
 
     def constant(self, value: Any, type_: Type | None, where: str) -> Traced:
-        if self.is_local and _is_tensorflows(value):
+        if self.is_local and _has_tensorflows(value):
             # It may be a random draw, which must not become the same constant for everyone.
             raise NeedsLeafError(f"{self._name} uses TensorFlow. Make that part a tf_computation.")
         return self.emit("constant", attribute=to_value(value, type_, name=where))
@@ -186,8 +194,9 @@ def escaped(value: Traced) -> TypeCheckError:
     )
 
 
-def _is_tensorflows(value: Any) -> bool:
-    return type(value).__module__.startswith(("tensorflow.", "keras."))
+def _has_tensorflows(value: Any) -> bool:
+    is_own = type(value).__module__.startswith(("tensorflow.", "keras."))
+    return is_own or any(map(_has_tensorflows, containers.elements_of(value)))
 
 
 def _on_tensor(function: Callable[..., Any], what: str, swap: bool = False) -> Callable[..., Any]:
@@ -224,6 +233,11 @@ def _operand_like(trace: Trace, model: Type, operand: Any, name: str) -> Traced:
                 f"{operand.type_signature}. To broadcast or cast, use a tf_computation."
             )
         return operand
+    if _has_tensorflows(operand):
+        raise NeedsLeafError(
+            f"{name}: TensorFlow code here runs only once, so a random draw would never change. "
+            "Do this in a tf_computation, or use a NumPy value for a constant."
+        )
     if isinstance(operand, int | float | complex | np.number):
         member = map_tensors(lambda tensor: TensorType(tensor.dtype), member)
         operand = _filled(member, operand)

@@ -65,6 +65,15 @@ def test_a_captured_value_has_a_tensors_operators_on_either_side():
     assert computation(-1, 3, False) == (9, 1, 2, True)
 
 
+def test_a_plain_function_draws_for_each_client_even_inside_a_container():
+    @fd.federated_computation("{int32}@CLIENTS")
+    def draws(x):
+        alone = fd.federated_eval(lambda: {"w": tf.random.normal([2])}, fd.CLIENTS)
+        return alone.w, fd.federated_map(lambda v: (v, [tf.random.normal([2])]), x)[1][0]
+
+    assert len({tuple(draw) for each in draws([0, 0, 0]) for draw in each}) == 6
+
+
 def test_captures_reach_through_nested_functions(anywhere):
     @fd.federated_computation("{int32*}@CLIENTS", "int32")
     def compute(numbers, factor):
@@ -112,6 +121,7 @@ def test_a_type_error_shows_both_types_the_path_and_the_line():
         (lambda x: tf.square(x), "tf_computation"),
         (lambda x: np.square(x), "tf_computation|ufunc"),
         (lambda x: fd.tf_computation(lambda v: v, "int32")(x), "federated_map"),
+        (lambda x: x + tf.random.uniform([], 0, 9, tf.int32), "would never change"),
         (lambda x: sum(x), "support iteration.*such as federated_sum"),
         (lambda x: fd.federated_map(x, fd.tf_computation(abs, "int32")), "the function first"),
         (lambda x: fd.federated_sum([1, 2]), r"Declare a type such as \{float32\}@CLIENTS"),
