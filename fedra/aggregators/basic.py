@@ -12,6 +12,7 @@ from fedra.aggregators.protocol import (
     Aggregator,
     Inputs,
     Wrapper,
+    apply,
     checked_aggregator,
     with_measurements,
 )
@@ -67,7 +68,7 @@ class DropNonFinite(Wrapper):
 
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         weight, dropped = federated_map(_screen, (inputs.value, inputs.weight))
-        aggregate = self.inner.aggregate(state, attrs.evolve(inputs, weight=weight))
+        aggregate = apply(self.inner, state, attrs.evolve(inputs, weight=weight))
         return with_measurements(aggregate, non_finite=self.total(dropped))
 
 

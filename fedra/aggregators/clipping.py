@@ -8,7 +8,14 @@ import tensorflow as tf
 
 from fedra.aggregators import ranges, tensors
 from fedra.aggregators.basic import inner_or_mean, presence
-from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Wrapper, with_measurements
+from fedra.aggregators.protocol import (
+    Aggregate,
+    Aggregator,
+    Inputs,
+    Wrapper,
+    apply,
+    with_measurements,
+)
 from fedra.aggregators.tensors import leaf
 from fedra.language.operators import (
     federated_broadcast,
@@ -52,7 +59,7 @@ class Clipping(Wrapper):
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         norm = federated_value(np.float64(self.norm), CLIENTS)
         value, clipped = federated_map(_clip, (inputs.value, inputs.weight, norm))
-        aggregate = self.inner.aggregate(state, attrs.evolve(inputs, value=value))
+        aggregate = apply(self.inner, state, attrs.evolve(inputs, value=value))
         return with_measurements(aggregate, clipped=self.total(clipped))
 
 
@@ -85,7 +92,7 @@ class AdaptiveClipping(Wrapper):
         )
         clipped = self.total(was_clipped)
         clients = self.total(federated_map(presence, inputs.weight))
-        inner = self.inner.aggregate(state["inner"], attrs.evolve(inputs, value=value))
+        inner = apply(self.inner, state["inner"], attrs.evolve(inputs, value=value))
         following = {
             "norm": federated_map(adapt, (state["norm"], clipped, clients)),
             "inner": inner.state,

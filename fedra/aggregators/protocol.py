@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from fedra.aggregators.tensors import checked, leaf
 from fedra.data.seeds import Seed
+from fedra.errors import TypeCheckError
 from fedra.language.operators import federated_map, federated_sum, federated_value, federated_zip
 from fedra.types import CLIENTS, FederatedType, Type
 from fedra.types.relations import member_of
@@ -76,7 +77,7 @@ class Aggregator(abc.ABC):
             weight = federated_value(np.float64(1), CLIENTS)
         else:
             weight = federated_map(_checked_weight, weight)
-        return self.aggregate(state, Inputs(zipped(value), weight, seeds, entropy))
+        return apply(self, state, Inputs(zipped(value), weight, seeds, entropy))
 
     @abc.abstractmethod
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
@@ -120,6 +121,17 @@ class Wrapper(Aggregator):
     @property
     def sampling(self) -> Sampling | None:
         return self.inner.sampling
+
+
+def apply(aggregator: Aggregator, state: Any, inputs: Inputs) -> Aggregate:
+    """Calls an `aggregate` that a user may have written."""
+    returned = aggregator.aggregate(state, inputs)
+    if not isinstance(returned, Aggregate):
+        raise TypeCheckError(
+            f"{type(aggregator).__name__}.aggregate must return "
+            f"Aggregate(state, result, measurements), not {returned!r:.80}."
+        )
+    return returned
 
 
 def zipped(value: Any) -> Any:

@@ -9,7 +9,14 @@ import tensorflow as tf
 
 from fedra.aggregators import ranges, tensors
 from fedra.aggregators.basic import inner_or_mean
-from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Wrapper, with_measurements
+from fedra.aggregators.protocol import (
+    Aggregate,
+    Aggregator,
+    Inputs,
+    Wrapper,
+    apply,
+    with_measurements,
+)
 from fedra.aggregators.tensors import leaf
 from fedra.errors import TypeCheckError
 from fedra.language.operators import federated_map
@@ -45,7 +52,7 @@ class Quantized(Wrapper):
             return tensors.pack_like(value, rounded), size * tf.cast(weight > 0, tf.int64)
 
         value, size = federated_map(quantize, (inputs.value, inputs.weight, inputs.seeds))
-        aggregate = self.inner.aggregate(state, attrs.evolve(inputs, value=value))
+        aggregate = apply(self.inner, state, attrs.evolve(inputs, value=value))
         return with_measurements(aggregate, uplink_bytes=self.total(size))
 
     def _round(self, tensor: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:

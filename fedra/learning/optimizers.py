@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from fedra.aggregators import ranges
+from fedra.errors import TypeCheckError
 
 Tensors = Sequence[tf.Tensor]
 LearningRate = float | Callable[[int], Any]
@@ -19,9 +20,11 @@ def _valid_rate(_: object, attribute: Any, value: Any) -> None:
         ranges.NON_NEGATIVE.check(attribute.name, value)
 
 
-@attrs.frozen
+@attrs.define(eq=False, slots=False)  # Not frozen, so that a subclass can have attributes.
 class Optimizer(abc.ABC):
     """Steps one tensor at a time. To write your own, define `step`, and `slots` if it has state.
+
+    It is made as `Optimizer(learning_rate)`, which is what an `__init__` of your own passes on.
 
     Attributes:
         learning_rate: A number, or a function of the number of rounds done, such as a Keras
@@ -57,6 +60,11 @@ class Optimizer(abc.ABC):
             self.step(weight, gradient, own, *scalars[weight.dtype])
             for weight, gradient, own in zip(weights, gradients, slots, strict=True)
         ]
+        if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in stepped):
+            raise TypeCheckError(
+                f"{type(self).__name__}.step must return the weight and a tuple of slots, "
+                "which may be empty."
+            )
         return tuple(weight for weight, _ in stepped), tuple(tuple(own) for _, own in stepped)
 
 

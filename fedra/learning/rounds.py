@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from fedra.aggregators import Aggregator, Inputs, tensors
 from fedra.aggregators.basic import weighted_mean, weighted_sum
+from fedra.aggregators.protocol import apply
 from fedra.aggregators.tensors import leaf
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
@@ -64,8 +65,10 @@ class Round:
             """Trains at the clients, aggregates their changes, and steps the server's weights."""
             sent = federated_broadcast((server.weights, server.shared, settings.client_rate))
             local = federated_map(self._at_client, (sent, states, data, seeds))
-            change = self.aggregator.aggregate(
-                server.aggregator, Inputs(local.change, local.weight, seeds, settings.entropy)
+            change = apply(
+                self.aggregator,
+                server.aggregator,
+                Inputs(local.change, local.weight, seeds, settings.entropy),
             )
             received = {
                 "change": change.result,

@@ -144,3 +144,14 @@ def test_a_struct_of_placed_values_is_aggregated_whole():
         return aggregators.median()((), values).result
 
     assert middle([1, 2], [(1, 2), (3, 6)]) == {"a": 1.5, "b": (2, 4)}
+
+
+def test_an_aggregator_of_ones_own_is_told_what_to_return():
+    class Bare(aggregators.Aggregator):
+        def aggregate(self, state, inputs):
+            return fd.federated_mean(inputs.value)
+
+    with pytest.raises(TypeError, match=r"Bare\.aggregate must return Aggregate\(state"):
+        fd.federated_computation(
+            lambda x: aggregators.clipping(1.0, Bare())((), x), "{float32}@CLIENTS"
+        )

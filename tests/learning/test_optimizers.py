@@ -138,3 +138,26 @@ def test_settings_are_checked():
     process = learning.fed_sgd(regression.model(), server_optimizer=learning.sgd(lambda n: 2 - n))
     with pytest.raises(ValueError, match="learning rate after 3 rounds"):
         regression.run(process, regression.clients(), 4)
+
+
+class Scaled(learning.Optimizer):
+    def __init__(self, learning_rate, factor):
+        super().__init__(learning_rate)
+        self.factor = factor
+
+    def step(self, weight, gradient, slots, rate, count):
+        return weight - self.factor * rate * gradient, ()
+
+
+def test_an_optimizer_of_ones_own_may_have_attributes():
+    (client,) = regression.clients([6])
+    process = learning.fed_avg(regression.model(), client_optimizer=Scaled(0.1, 3))
+    expected = regression.descend(regression.START, client, 0.3)
+    np.testing.assert_allclose(regression.run(process, [client], 1), expected)
+
+
+def test_a_step_without_slots_is_explained():
+    bare = type("Bare", (learning.Optimizer,), {"step": lambda self, weight, *_: weight})
+    process = learning.fed_sgd(regression.model(), server_optimizer=bare(0.1))
+    with pytest.raises(TypeError, match="weight and a tuple of slots"):
+        regression.run(process, regression.clients(), 1)
