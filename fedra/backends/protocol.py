@@ -101,6 +101,14 @@ class SpreadingBackend(Backend, Protocol):
 
 
 @runtime_checkable
+class BriefBackend(Backend, Protocol):
+    """A backend that may run on the event loop."""
+
+    def is_brief(self, leaf: Leaf) -> bool:
+        """Whether a leaf, once it has run, is sure to take microseconds, whatever its input."""
+
+
+@runtime_checkable
 class OptionalBackend(Backend, Protocol):
     """A backend whose library may be missing."""
 

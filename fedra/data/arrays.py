@@ -7,12 +7,12 @@ import numpy as np
 
 _ALIGNMENT = 64
 # Below this size, a backend's own copy costs less than aligning does.
-_WORTH_ALIGNING = 4096
+WORTH_ALIGNING = 4096
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    if size < _WORTH_ALIGNING or dtype.hasobject:
+    if size < WORTH_ALIGNING or dtype.hasobject:
         return np.empty(shape, dtype)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     start = -memory.ctypes.data % _ALIGNMENT
@@ -53,8 +53,10 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 def gather(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """`array[rows]`, without a copy if the rows are consecutive."""
-    if len(rows) and rows[-1] - rows[0] == len(rows) - 1 and (np.diff(rows) == 1).all():
-        return array[rows[0] : rows[-1] + 1]
+    if count := len(rows):
+        first, last = rows.item(0), rows.item(-1)
+        if last - first == count - 1 and (count <= 2 or (rows[1:] - rows[:-1] == 1).all()):
+            return array[first : last + 1]
     return array[rows]
 
 
@@ -73,5 +75,7 @@ def size_of(array: np.ndarray) -> int:
 
 
 def bytes_of(array: np.ndarray) -> memoryview:
-    """The memory of a numeric array, in row-major order."""
+    """The bytes of a numeric array, in row-major order."""
+    if array.nbytes < WORTH_ALIGNING:
+        return memoryview(array.tobytes())
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

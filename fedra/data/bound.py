@@ -44,6 +44,9 @@ class ResidentView:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def take(self, cut: slice) -> ResidentView:
+        return attrs.evolve(self, positions=self.positions[cut])
+
     def resolve(self) -> Clients:
         return arrange(self.base.clients.take(self.positions), self.arrangement, self.member)
 
@@ -68,7 +71,7 @@ class Arrange(SiteFunction):
 
     def apply(self, argument: Value) -> Value:
         base, positions = argument.parts
-        cohort = arrange(base.take(positions), self.arrangement, self.member)
+        cohort = ResidentView(Projection(self.base, base), positions, self.arrangement, self.member)
         return Value(self.type_signature.result, [cohort])
 
 
@@ -93,7 +96,7 @@ class HeldView(SiteFunction):
         )
 
     def read(self, datasets: Mapping[str, Table]) -> Value:
-        return Value(self.type_signature.result, [self.locate(datasets).resolve()])
+        return Value(self.type_signature.result, [self.locate(datasets)])
 
     def pack(self, member: Type) -> list[np.ndarray]:
         raise DataError(f"The dataset {self.name!r} stays at its workers. It cannot be stored.")

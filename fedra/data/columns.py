@@ -7,6 +7,7 @@ copies no data, and a graph can loop over the values with no Python between them
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import attrs
 import numpy as np
@@ -168,4 +169,8 @@ def layout_of(part: Records | Column | np.ndarray | None) -> Hashable:
         return part.dtype, part.shape[1:]
     if part is None:
         return None
-    return (type(part).__name__, *map(layout_of, attrs.astuple(part, recurse=False)))
+    return (type(part).__name__, *map(layout_of, fields_of(part)))
+
+
+def fields_of(column: Column) -> list[Any]:
+    return [getattr(column, name) for name in column.__match_args__]

@@ -1,5 +1,6 @@
 """Checks Python values against a type and makes `Value`s of them. Nothing is checked again."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -136,8 +137,11 @@ def _stack_at_once(values: Sequence[Any], type_: TensorType) -> np.ndarray | Non
         if len(kinds) > 1 or isinstance(values[0], np.ma.MaskedArray):
             return None  # NumPy would convert these to a common dtype first, unchecked.
     try:
-        return arrays.snapshot(
-            to_tensor(values, TensorType(type_.dtype, (None, *type_.static_shape)), "")
-        )
+        return arrays.snapshot(to_tensor(values, _stack_type(type_), ""))
     except TypeCheckError:
         return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _stack_type(type_: TensorType) -> TensorType:
+    return TensorType(type_.dtype, (None, *(type_.shape or ())))

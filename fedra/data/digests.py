@@ -7,22 +7,32 @@ from fedra.cores import core_count
 from fedra.data import arrays
 
 _WORTH_THREADS = 2**24
+_WORTH_JOINING = 2**12
 
 
 def digest_of(*parts: str | bytes | memoryview | np.ndarray) -> str:
     """A collision-resistant digest of the parts, and of where each ends."""
-    is_large = any(getattr(part, "nbytes", 0) > _WORTH_THREADS for part in parts)
-    hasher = blake3.blake3(max_threads=core_count() if is_large else 1)
+    pieces: list[bytes | memoryview] = []
+    size = 0
     for part in parts:
-        if isinstance(part, np.ndarray):
-            hasher.update(part.dtype.str.encode())
-            if part.dtype.hasobject:
-                lengths = np.fromiter(map(len, part), np.int64, len(part))
-                content: bytes | memoryview = digest_of(lengths, b"".join(part)).encode()
-            else:
-                content = arrays.bytes_of(part)
+        if isinstance(part, str):
+            content: bytes | memoryview = part.encode()
+        elif isinstance(part, np.ndarray):
+            pieces.append(part.dtype.str.encode())
+            content = _of_strings(part) if part.dtype.hasobject else arrays.bytes_of(part)
         else:
-            content = part.encode() if isinstance(part, str) else part
-        hasher.update(len(content).to_bytes(8, "little"))
-        hasher.update(content)
+            content = part
+        length = len(content)
+        pieces += length.to_bytes(8, "little"), content
+        size += length
+    if size < _WORTH_JOINING:
+        return blake3.blake3(b"".join(pieces)).hexdigest()
+    hasher = blake3.blake3(max_threads=core_count() if size > _WORTH_THREADS else 1)
+    for piece in pieces:
+        hasher.update(piece)
     return hasher.hexdigest()
+
+
+def _of_strings(strings: np.ndarray) -> bytes:
+    lengths = np.fromiter(map(len, strings), np.int64, len(strings))
+    return digest_of(lengths, b"".join(strings)).encode()

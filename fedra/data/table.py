@@ -104,7 +104,7 @@ class Table:
             raise DataError(f"The type {row} has no place for any column.")
         member = StructType(TensorType(c.data.dtype, (None, *c.data.shape[1:])) for c in columns)
         clients = Clients(self.ids, Records(len(self.ids), columns))
-        return Projection(FederatedType(member, CLIENTS), clients, np.diff(offsets))
+        return Projection(FederatedType(member, CLIENTS), clients)
 
     def _layout_for(self, row: Type) -> Layout:
         """With nothing selected, a named struct takes the columns that it names."""
@@ -120,14 +120,19 @@ class Table:
         return layout.children[0] if is_lone_column and isinstance(row, TensorType) else layout
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Projection:
     """A table's rows in the dtypes that a computation needs, ready to stay with executors."""
 
-    type_signature: FederatedType
+    type_signature: Type
     clients: Clients
-    row_counts: np.ndarray
     _shares: dict[int, list[tuple[slice, Value]]] = attrs.field(init=False, factory=dict)
+
+    @cached_property
+    def row_counts(self) -> np.ndarray:
+        first = self.clients.records.columns[0]
+        assert isinstance(first, Sliced)
+        return first.lengths
 
     @property
     def size(self) -> int:
@@ -137,8 +142,11 @@ class Projection:
     def shares(self, count: int) -> list[tuple[slice, Value]]:
         """The clients that each of `count` executors keeps. Each is hashed at most once."""
         if count not in self._shares:
+            whole = [slice(0, len(self.clients))]
             self._shares[count] = [
                 (cut, Value(self.type_signature, [self.clients.take(cut)]))
-                for cut in arrays.balanced_cuts(self.row_counts + 1, count)
+                for cut in (
+                    arrays.balanced_cuts(self.row_counts + 1, count) if count > 1 else whole
+                )
             ]
         return self._shares[count]

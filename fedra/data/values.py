@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -14,12 +14,13 @@ import numpy as np
 from fedra.attributes import as_tuple, cached_property
 from fedra.data import arrays, packing
 from fedra.data.clients import Clients
-from fedra.data.columns import Records, Stacked
+from fedra.data.columns import Records, Sliced, Stacked
 from fedra.data.digests import digest_of
 from fedra.errors import FormatError
 from fedra.types import FederatedType, StructType, Type
 
 _SMALL_BYTES = 2**18
+_TINY_BYTES = 2**8
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -28,31 +29,47 @@ class Value:
 
     type_signature: Type
     parts: tuple[Any, ...] = attrs.field(converter=as_tuple, repr=False)
+    # Kept only if that costs next to no memory.
+    _packed: list[np.ndarray] = attrs.field(init=False, factory=list, repr=False)
 
     @classmethod
     def of_elements(cls, elements: Sequence[Value], struct: StructType) -> Value:
         return cls(struct, [part for element in elements for part in element.parts])
 
     @classmethod
-    def unpack(cls, packed: Iterator[np.ndarray], type_: Type) -> Value:
+    def unpack(cls, packed: Iterable[np.ndarray], type_: Type) -> Value:
+        packed = list(packed)
+        remaining = iter(packed)
         parts = [
-            Clients.unpack(packed, part.member)
+            Clients.unpack(remaining, part.member)
             if isinstance(part, FederatedType)
-            else packing.unpack_atom(packed, part)
+            else packing.unpack_atom(remaining, part)
             for part in part_types(type_)
         ]
-        if next(packed, None) is not None:
+        if next(remaining, None) is not None:
             raise FormatError("A value is damaged: it has more arrays than its type.")
-        return cls(type_, parts)
+        value = cls(type_, parts)
+        value._packed.extend(packed)
+        return value
 
     def pack(self) -> list[np.ndarray]:
+        if self._packed:
+            return self._packed
         packed = []
         for part, type_ in zip(self.parts, part_types(self.type_signature), strict=True):
             if isinstance(type_, FederatedType):
                 packed += part.pack(type_.member)
             else:
                 packed += packing.pack_atom(part, type_)
+        if self.is_small:
+            self._packed[:] = packed
         return packed
+
+    def with_equal_type(self, type_: Type) -> Value:
+        """The same value under an equal type, which may have other containers."""
+        value = Value(type_, self.parts)
+        value._packed.extend(self._packed)
+        return value
 
     def element(self, index: int) -> Value:
         """One element of a struct."""
@@ -65,33 +82,54 @@ class Value:
     def fingerprint(self) -> tuple[str, int]:
         """The digest of the type and content, and the size in bytes."""
         packed = self.pack()
-        return digest_of(str(self.type_signature), *packed), sum(map(arrays.size_of, packed))
+        return digest_of(_notation(self.type_signature), *packed), sum(map(arrays.size_of, packed))
 
-    @cached_property
+    @property
     def is_small(self) -> bool:
         """Whether packing and hashing it costs less than handing that to another thread."""
-        return sum(map(_footprint, self.parts)) < _SMALL_BYTES
+        return self._footprint < _SMALL_BYTES
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether sending it again costs less than a handle of its own does."""
+        return self._footprint < _TINY_BYTES
 
     @cached_property
     def size(self) -> int:
         return sum(map(arrays.size_of, self.pack()))
 
     @property
+    def least_size(self) -> int:
+        """As much of the size as is known without packing."""
+        known = self._packed or self.parts
+        return sum([part.nbytes for part in known if isinstance(part, np.ndarray)])
+
+    @property
     def digest(self) -> str:
         return self.fingerprint[0]
 
+    @cached_property
+    def _footprint(self) -> float:
+        return sum(map(_footprint, self.parts))
+
 
 def _footprint(part: Any) -> float:
-    """The bytes of a part, if that is quick to tell."""
+    """About the most bytes that a part can pack to, if that is quick to tell."""
     if isinstance(part, np.ndarray):
-        return part.nbytes
+        return math.inf if part.dtype.hasobject else part.nbytes
     if isinstance(part, Clients):
-        return _footprint(part.records)
+        return part.ids.nbytes + _footprint(part.records)
     if isinstance(part, Records):
         return sum(map(_footprint, part.columns))
     if isinstance(part, Stacked):
-        return part.data.nbytes // max(len(part.data), 1) * len(part.index)
+        data = part.data
+        return math.inf if data.dtype.hasobject else data[:1].nbytes * len(part.index)
+    if isinstance(part, Sliced) and part.order is None:
+        return _footprint(part.data) + part.starts.nbytes
     return math.inf
+
+
+_notation = functools.lru_cache(maxsize=4096)(str)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -22,6 +22,9 @@ from fedra.planner.stages import ClientStage, SelectStage, ServerStage
 from fedra.planner.steps import Slot
 from fedra.types import FederatedType
 
+# Each site's answer, and the state that all their partial aggregates make together.
+Collected = tuple[list[Value], Sequence[Any]]
+
 
 class Attempt:
     """Nothing of it outlives it, so no client counts twice."""
@@ -71,47 +74,63 @@ class Attempt:
         assert stage.type_signature.parameter is not None
         server = Site(SERVER_NAME, self._server)
         try:
-            result = await server.call(stage, Value(stage.type_signature.parameter, parts))
-            return (await result.compute()).parts
+            argument = Value(stage.type_signature.parameter, parts)
+            return (await server.result_of(stage, argument)).parts
         finally:
             server.release()
 
     async def _at_clients(self, stage: ClientStage) -> None:
         shared = [Value(slot.type, [self._values[slot]]) for slot in stage.shared]
-        exchange = functools.partial(self._exchange, stage, shared)
-        sites, tree = list(self._placement.operands), None
         if self._masked and stage.secure_lanes:
-            answers, partials = await self._under_masks(stage, exchange)
+            collect = self._under_masks
+        elif MergeTree.suits(stage, self._sites):
+            collect = self._through_tree
         else:
-            if MergeTree.suits(stage, sites):
-                tree = MergeTree(stage, shared)
-                exchange = functools.partial(exchange, mask=tree.hold_back)
-            answers = await on_each(sites, exchange)
-            partials = [list(answer.element(0).parts) for answer in answers]
-        state: Sequence[Any] = ()
-        for site, (count, *partial) in zip(self._placement.operands, partials, strict=True):
-            current_call().recorder.clients[site.name] = int(count)
-            state = await self._at_server(stage.merge, *state, *partial) if state else partial
-        if tree:
-            state = await tree.merged(sites)
+            collect = self._directly
+        answers, state = await collect(stage, shared)
         self._values.update(zip(stage.state, state, strict=True))
         for index, fetch in enumerate(stage.fetches, 1):
             self._fetched[fetch.outputs[0]] = [answer.element(index).parts[0] for answer in answers]
 
-    async def _under_masks(
-        self, stage: ClientStage, exchange: Callable[..., Awaitable[Value]]
-    ) -> tuple[list[Value], list[list[Any]]]:
-        """The sites' answers, and their partial aggregates once the masks are off the total."""
+    async def _directly(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
+        answers = await on_each(self._sites, functools.partial(self._exchange, stage, shared))
+        return answers, await self._merged(stage, [answer.element(0).parts for answer in answers])
+
+    async def _through_tree(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
+        tree = MergeTree(stage, shared)
+        exchange = functools.partial(self._exchange, stage, shared, in_place_of=tree.hold_back)
+        answers = await on_each(self._sites, exchange)
+        self._count_clients([answer.parts for answer in answers])
+        return answers, await tree.merged(self._sites)
+
+    async def _under_masks(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
         from fedra.executors.secure.coordinator import Coordinator
 
-        coordinator = Coordinator(list(self._placement.operands), stage.secure_lanes)
+        coordinator = Coordinator(self._sites, stage.secure_lanes)
         await coordinator.agree()
-        answers = await coordinator.collect(functools.partial(exchange, mask=coordinator.mask))
+        exchange = functools.partial(self._exchange, stage, shared, in_place_of=coordinator.mask)
+        answers = await coordinator.collect(exchange)
         if coordinator.lost:
             self._go_on_without(coordinator.lost, stage)
         self._has_unmasked = True
         partials = await coordinator.unmask({s: a.element(0).parts for s, a in answers.items()})
-        return list(answers.values()), partials
+        return list(answers.values()), await self._merged(stage, partials)
+
+    async def _merged(self, stage: ClientStage, partials: Sequence[Sequence[Any]]) -> Sequence[Any]:
+        self._count_clients(partials)
+        state: Sequence[Any] = ()
+        for _, *partial in partials:
+            state = await self._at_server(stage.merge, *state, *partial) if state else partial
+        return state
+
+    def _count_clients(self, partials: Sequence[Sequence[Any]]) -> None:
+        clients = current_call().recorder.clients
+        for site, partial in zip(self._sites, partials, strict=True):
+            clients[site.name] = int(partial[0])
+
+    @property
+    def _sites(self) -> list[Site]:
+        return list(self._placement.operands)
 
     def _go_on_without(self, lost: dict[Site, WorkerError], stage: ClientStage) -> None:
         """Leaves sites out, if that is allowed and nothing so far has counted their clients."""
@@ -129,25 +148,29 @@ class Attempt:
         stage: ClientStage,
         shared: Sequence[Value],
         site: Site,
-        mask: Callable[[Site, Handle], Awaitable[Handle]] | None = None,
+        in_place_of: Callable[[Site, Handle], Awaitable[Handle]] | None = None,
     ) -> Value:
-        """One round trip. Gives a struct of the site's partial aggregates, and of each fetch."""
+        """One round trip. Gives a struct of the site's partial aggregates, and of each fetch.
+
+        `in_place_of` gives what the site should send, if not its partial aggregates as they are.
+        """
         bundles = self._placement.operands[site]
         for bundle in stage.bundles:
-            bundles[bundle] = await site.embed(bundles[bundle])
-        result = await site.call(stage, [*shared, *(bundles[bundle] for bundle in stage.bundles)])
+            bundles[bundle] = await site.keep(bundles[bundle])
+        argument = [*shared, *(bundles[bundle] for bundle in stage.bundles)]
         fetched = [fetch.outputs[0] for fetch in stage.fetches]
-        if mask or stage.kept.slots or any(map(self._stays_at_sites, fetched)):
-            wanted = [await site.select(result, index) for index in range(1 + len(stage.results))]
-            if mask:
-                wanted[0] = await mask(site, wanted[0])
-            if stage.kept.slots:
-                bundles[stage.kept] = wanted.pop(1)
-            for index, slot in enumerate(fetched, 1):
-                if self._stays_at_sites(slot):
-                    wanted[index] = await self._updates.write(slot, site, wanted[index])
-            result = await site.embed(wanted)
-        return await result.compute()
+        if not (in_place_of or stage.kept.slots or any(map(self._stays_at_sites, fetched))):
+            return await site.result_of(stage, argument)
+        result = await site.call(stage, argument)
+        wanted = [await site.select(result, index) for index in range(1 + len(stage.results))]
+        if in_place_of:
+            wanted[0] = await in_place_of(site, wanted[0])
+        if stage.kept.slots:
+            bundles[stage.kept] = wanted.pop(1)
+        for index, slot in enumerate(fetched, 1):
+            if self._stays_at_sites(slot):
+                wanted[index] = await self._updates.write(slot, site, wanted[index])
+        return await (await site.embed(wanted)).compute()
 
     async def _select(self, stage: SelectStage) -> None:
         """Looks each distinct key up once, and gives each site just what its clients asked for."""

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import cast
 
 import attrs
-import numpy as np
 
 from fedra.data.bound import HeldView
 from fedra.data.digests import digest_of
@@ -66,6 +65,20 @@ class _CachedHandle:
             self._owner._unreference(self.node)
 
 
+@attrs.define(eq=False)
+class _TinyCall:
+    type_signature: Type
+    executor: Executor
+    function: Handle
+    argument: Value
+
+    async def compute(self) -> Value:
+        return await protocol.compute_call(self.executor, self.function, self.argument)
+
+    def release(self) -> None:
+        """The inner executor has no handle for it."""
+
+
 class CachingExecutor:
     """Keys values on their content and type, and calls of pure functions on what goes into them.
 
@@ -99,7 +112,8 @@ class CachingExecutor:
         key, size = await self._identify(value)
         if key is not None and (kept := self._kept.get(key)) is not None:
             assert isinstance(kept, _CachedHandle)
-            current_call().count(cache_hits=int(isinstance(value, Value)))
+            if isinstance(value, Value):
+                current_call().count(cache_hits=1)
             return _CachedHandle(self, kept.node)
         is_pure = isinstance(value, Value) or await self._is_pure(value)
         handle = self._handle(
@@ -111,12 +125,9 @@ class CachingExecutor:
         return handle
 
     async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
-        call = current_call()
         operands = [function] if argument is None else [function, argument]
-        label = f"call with {call.backends} {call.num_clients}" if _node(function).is_pure else None
-        return self._derive(
-            label, protocol.call_type(function, argument), operands, self._inner.create_call
-        )
+        type_ = protocol.call_type(function, argument)
+        return self._derive(_call_label(function), type_, operands, self._inner.create_call)
 
     async def create_struct(
         self, elements: Sequence[Handle], names: Sequence[str | None] | None = None
@@ -150,17 +161,32 @@ class CachingExecutor:
         self.clear()
         await self._inner.close()
 
+    async def _compute_call(self, function: Handle, argument: Value) -> Value:
+        callee = _node(function)
+        if self._owns_held_data and not callee.parents:
+            # No held data goes into it, so the driver's own cache has seen to repeats.
+            await self._realize(callee)
+            assert callee.inner is not None
+            return await protocol.compute_call(self._inner, callee.inner, argument)
+        type_, label = protocol.call_type(function, argument), _call_label(function)
+
+        async def create(inner: Handle) -> Handle:
+            return _TinyCall(type_, self._inner, inner, argument)
+
+        handle = self._derive(label and f"{label} on {argument.digest}", type_, [function], create)
+        try:
+            return await handle.compute()
+        finally:
+            handle.release()
+
     async def _identify(self, value: Value | Callee) -> tuple[str | None, int]:
         if not isinstance(value, Value):
             return value.digest, len(value.payload) if isinstance(value, Leaf) else 0
-        tensors = [part for part in value.parts if isinstance(part, np.ndarray)]
-        size = sum(tensor.nbytes for tensor in tensors)
-        if size > self._max_bytes or any(
-            isinstance(part, HeldView | Follower) for part in value.parts
-        ):
-            return None, size
-        if "fingerprint" in vars(value) or value.is_small:
+        if value.is_small or "fingerprint" in vars(value):
             return value.fingerprint
+        size = value.least_size
+        if size > self._max_bytes or any(isinstance(p, HeldView | Follower) for p in value.parts):
+            return None, size
         return await asyncio.to_thread(lambda: value.fingerprint)
 
     async def _is_pure(self, function: Callee) -> bool:
@@ -220,8 +246,7 @@ class CachingExecutor:
         members = lineage(node, lambda member: member.parents)
         try:
             for member in members:
-                if member.create is not None:
-                    await self._realize(member)
+                await self._realize(member)
             assert node.inner is not None
             value = await node.inner.compute()
         except (WorkerError, RefusedError):
@@ -237,6 +262,8 @@ class CachingExecutor:
         return value
 
     async def _realize(self, node: _Node) -> None:
+        if node.create is None:
+            return
         async with node.lock:
             if node.create is not None:
                 node.inner = await node.create(*(parent.inner for parent in node.parents))
@@ -258,6 +285,11 @@ class CachingExecutor:
                     node.inner.release()
                 pending += node.parents
                 node.parents, node.inner, node.create, node.result = (), None, None, None
+
+
+def _call_label(function: Handle) -> str | None:
+    call = current_call()
+    return f"call with {call.backends} {call.num_clients}" if _node(function).is_pure else None
 
 
 def _node(handle: Handle) -> _Node:

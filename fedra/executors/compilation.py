@@ -47,7 +47,7 @@ class Compiler:
         self.route: Callable[[Runnable, tuple[Backend, ...], tuple[Setback, ...]], Route] = (
             _memoized(route_of, capacity, lambda stage, *rest: (stage.digest, *rest))
         )
-        self._devices = _memoized(_devices_of, capacity, lambda backend: backend)
+        self._devices: Any = functools.lru_cache(capacity)(_devices_of)
         self._compiled: Any = _memoized(self._guarded, capacity, lambda key, *_: key)
 
     def device(self, backend: Backend, shard: int) -> tuple[str | None, Any]:

@@ -68,12 +68,7 @@ class DeferringExecutor(abc.ABC):
         return _Known(value)
 
     async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
-        result_type = protocol.call_type(function, argument)
-        if not isinstance(function, _Known) or isinstance(function.content, Value):
-            raise TypeCheckError(
-                "Only a function made by this executor's create_value can be called."
-            )
-        callee = function.content
+        result_type, callee = protocol.call_type(function, argument), _callee(function)
 
         async def call() -> Value:
             return await self._call(callee, None if argument is None else await argument.compute())
@@ -98,5 +93,15 @@ class DeferringExecutor(abc.ABC):
 
         return _Pending(protocol.selection_type(source, index), select, [source])
 
+    async def _compute_call(self, function: Handle, argument: Value) -> Value:
+        protocol.call_type(function, argument)
+        return await self._call(_callee(function), argument)
+
     @abc.abstractmethod
     async def _call(self, function: Callee, argument: Value | None) -> Value: ...
+
+
+def _callee(function: Handle) -> Callee:
+    if not isinstance(function, _Known) or isinstance(function.content, Value):
+        raise TypeCheckError("Only a function made by this executor's create_value can be called.")
+    return function.content

@@ -95,11 +95,7 @@ class FederatingExecutor(DeferringExecutor):
 async def _survey(survey: Survey, sites: Sequence[Site]) -> list[np.ndarray]:
     async def ask(site: Site) -> list[bytes]:
         question = survey.question(site.name)
-        return (
-            []
-            if question is None
-            else [(await (await site.call(question, None)).compute()).parts[0].item()]
-        )
+        return [] if question is None else [(await site.result_of(question, None)).parts[0].item()]
 
     require_keepers(survey.required, sites)
     return [

@@ -9,7 +9,7 @@ import numpy as np
 from fedra.data import arrays, views
 from fedra.data.bound import POSITIONS, Arrange, Census, HeldView, ResidentView
 from fedra.data.clients import Clients
-from fedra.data.columns import Records
+from fedra.data.columns import Positions, Records
 from fedra.data.digests import digest_of
 from fedra.data.followers import Follower
 from fedra.data.state import BoundState
@@ -21,7 +21,10 @@ from fedra.executors.updates import require_keepers
 from fedra.planner.exchanges import Bundle
 from fedra.planner.plans import COHORT
 
-ClientPart = Clients | ResidentView | HeldView | Follower
+Supplied = Clients | ResidentView
+ClientPart = Supplied | HeldView | Follower
+
+_ALL: Positions = slice(None)
 
 
 @attrs.frozen
@@ -41,14 +44,14 @@ class Placement:
 async def place(parts: Mapping[Bundle, ClientPart], sites: Sequence[Site]) -> Placement:
     followers = {bundle: part for bundle, part in parts.items() if isinstance(part, Follower)}
     held = {bundle: part for bundle, part in parts.items() if isinstance(part, HeldView)}
-    supplied = {b: part for b, part in parts.items() if isinstance(part, Clients | ResidentView)}
+    supplied = {b: part for b, part in parts.items() if isinstance(part, Supplied)}
     if held:
         return await _place_held(held, supplied, followers, sites)
     supplied = supplied or {COHORT: _bare_cohort()}
     leader = max(supplied.values(), key=lambda part: isinstance(part, ResidentView))
     for bundle, follower in followers.items():
         supplied[bundle] = await asyncio.to_thread(follower.for_ids, leader.ids)
-    return _place_supplied(supplied, leader.ids, sites)
+    return _place_supplied(supplied, leader, sites)
 
 
 def _bare_cohort() -> Clients:
@@ -62,45 +65,54 @@ def _bare_cohort() -> Clients:
 
 
 def _place_supplied(
-    parts: Mapping[Bundle, Clients | ResidentView], ids: np.ndarray, sites: Sequence[Site]
+    parts: Mapping[Bundle, Supplied], leader: Supplied, sites: Sequence[Site]
 ) -> Placement:
-    residents = [part for part in parts.values() if isinstance(part, ResidentView)]
+    """The clients have the ids of `leader`, which is one of the parts."""
     _require_same_counts([len(part) for part in parts.values()])
-    if not all(np.array_equal(view.ids, ids) for view in residents):
+    others = (p for p in parts.values() if isinstance(p, ResidentView) and p is not leader)
+    if not all(np.array_equal(view.ids, leader.ids) for view in others):
         raise CohortError("The arguments have different clients. Choose the same ones from each.")
 
-    def stays(part: Clients | ResidentView) -> bool:
-        """Whether the sites can keep all of the base, with room to spare for the rest."""
-        return isinstance(part, ResidentView) and all(
-            site.room is None or 2 * part.base.size <= site.room * len(sites) for site in sites
-        )
-
-    if leader := next(filter(stays, residents), None):
-        owners = [cut.stop for cut, _ in leader.base.shares(len(sites))]
-        site_of = np.searchsorted(owners, leader.positions, side="right")
-        shares = [np.flatnonzero(site_of == index) for index in range(len(sites))]
-    else:
-        costs = sum(_resolved(part).records.costs() for part in parts.values())
-        shares = [
-            np.arange(cut.start, cut.stop)
-            for cut in arrays.balanced_cuts(np.asarray(costs), len(sites))
-        ]
-
-    def operand(bundle: Bundle, part: Clients | ResidentView, index: int) -> Operand:
-        if isinstance(part, ResidentView) and stays(part):
+    def operand(bundle: Bundle, part: Supplied, index: int, share: Positions) -> Operand:
+        if isinstance(part, ResidentView) and _stays(part, sites):
             cut, base = part.base.shares(len(sites))[index]
-            positions = part.positions[shares[index]]
-            if ((cut.start <= positions) & (positions < cut.stop)).all():
+            positions = part.positions[share]
+            if not len(positions) or cut.start <= positions.min() <= positions.max() < cut.stop:
                 view = Arrange(base.type_signature, part.arrangement, part.member)
-                return Deferred(view, [base, Value(POSITIONS, [positions - cut.start])])
-        return Value(bundle.type, [Clients(ids, _resolved(part).records).take(shares[index])])
+                own = positions - cut.start if cut.start else positions
+                return Deferred(view, [base, Value(POSITIONS, [own])])
+        clients = Clients(leader.ids, _resolved(part).records)
+        return Value(bundle.type, [clients if share is _ALL else clients.take(share)])
 
-    used = [index for index, share in enumerate(shares) if len(share)] or [0]
-    operands = {sites[i]: {b: operand(b, part, i) for b, part in parts.items()} for i in used}
-    return Placement(operands, np.concatenate(shares) if len(used) > 1 else None)
+    shares, order = {0: _ALL}, None
+    if len(sites) > 1 and len(leader):
+        places = _shares(list(parts.values()), sites)
+        shares = {index: share for index, share in enumerate(places) if len(share)}
+        order = np.concatenate(places) if len(shares) > 1 else None
+    operands = {
+        sites[index]: {b: operand(b, part, index, share) for b, part in parts.items()}
+        for index, share in shares.items()
+    }
+    return Placement(operands, order)
 
 
-def _resolved(part: Clients | ResidentView) -> Clients:
+def _shares(parts: Sequence[Supplied], sites: Sequence[Site]) -> list[np.ndarray]:
+    """For each site, the places in the cohort of the clients that go to it."""
+    for part in parts:
+        if isinstance(part, ResidentView) and _stays(part, sites):
+            owners = [cut.stop for cut, _ in part.base.shares(len(sites))]
+            site_of = np.searchsorted(owners, part.positions, side="right")
+            return [np.flatnonzero(site_of == index) for index in range(len(sites))]
+    costs = np.asarray(sum(_resolved(part).records.costs() for part in parts))
+    return [np.arange(cut.start, cut.stop) for cut in arrays.balanced_cuts(costs, len(sites))]
+
+
+def _stays(view: ResidentView, sites: Sequence[Site]) -> bool:
+    """Whether the sites can keep all of the base, with room to spare for the rest."""
+    return all(site.room is None or 2 * view.base.size <= site.room * len(sites) for site in sites)
+
+
+def _resolved(part: Supplied) -> Clients:
     return part.resolve() if isinstance(part, ResidentView) else part
 
 
@@ -112,7 +124,7 @@ def _require_same_counts(counts: Sequence[int]) -> None:
 
 async def _place_held(
     held: Mapping[Bundle, HeldView],
-    supplied: Mapping[Bundle, Clients | ResidentView],
+    supplied: Mapping[Bundle, Supplied],
     followers: Mapping[Bundle, Follower],
     sites: Sequence[Site],
 ) -> Placement:
@@ -192,8 +204,7 @@ async def _census(
     pending: views.Sample | views.Subset | None,
 ) -> list[tuple[int, np.ndarray]]:
     async def ask(site: Site) -> tuple[int, np.ndarray]:
-        answer = await site.call(Census(name, choices[site], pending), None)
-        count, marks = (await answer.compute()).parts
+        count, marks = (await site.result_of(Census(name, choices[site], pending), None)).parts
         return int(count), marks
 
     return await on_each(list(choices), ask)

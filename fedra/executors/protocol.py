@@ -49,12 +49,34 @@ class Executor(Protocol):
         """Frees everything, and closes the executors that this one wraps."""
 
 
-def call_type(function: Handle, argument: Handle | None) -> Type:
+async def compute_call(executor: Executor, function: Handle, argument: Value) -> Value:
+    """Calls a function on a tiny value, for which handles would cost more than the work does.
+
+    Fedra's layers do without them. Any other executor sees the usual steps.
+    """
+    if shortcut := getattr(type(executor), "_compute_call", None):
+        return await shortcut(executor, function, argument)
+    return await compute_by_handles(executor, function, argument)
+
+
+async def compute_by_handles(executor: Executor, function: Handle, argument: Value) -> Value:
+    handles = [await executor.create_value(argument)]
+    try:
+        handles.append(await executor.create_call(function, handles[0]))
+        return await handles[1].compute()
+    finally:
+        for handle in handles:
+            handle.release()
+
+
+def call_type(function: Handle, argument: Handle | Value | None) -> Type:
     given = None if argument is None else argument.type_signature
     return requirements.application(function.type_signature, given, "function")
 
 
-def struct_type(elements: Sequence[Handle], names: Sequence[str | None] | None) -> StructType:
+def struct_type(
+    elements: Sequence[Handle | Value], names: Sequence[str | None] | None
+) -> StructType:
     names = [None] * len(elements) if names is None else names
     if len(names) != len(elements):
         raise TypeCheckError("Each element of a struct needs one name, or None.")

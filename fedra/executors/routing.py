@@ -1,18 +1,22 @@
 """Chooses a backend for each leaf of a stage, and a path for the stage. It compiles nothing."""
 
+import math
 from collections.abc import Sequence
 
 import attrs
 
 from fedra.attributes import cached_property
 from fedra.backends import splitting
-from fedra.backends.protocol import Backend, FusingBackend
+from fedra.backends.protocol import Backend, BriefBackend, FusingBackend
 from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage
-from fedra.planner.steps import Loop
+from fedra.planner.steps import SMALL_TENSOR, Loop
+from fedra.types import TensorType, Type, dtypes
 
 Runnable = ServerStage | ClientStage
+
+_FEW_STEPS = 32
 
 
 @attrs.frozen
@@ -42,6 +46,7 @@ class Choice:
 class Route:
     """How a stage runs: the backend of each of its leaves, and that which fuses it, if any."""
 
+    stage: Runnable
     choices: tuple[Choice, ...]
     fused_by: FusingBackend | None
     why_not_fused: tuple[str, ...] = ()
@@ -55,6 +60,20 @@ class Route:
         engines = [each for _, backend in self.leaves for each in splitting.engines_of(backend)]
         chosen = [self.fused_by] if self.fused_by else engines
         return tuple(dict.fromkeys(chosen))
+
+    @cached_property
+    def is_brief(self) -> bool:
+        """Whether the stage is a few steps on small tensors, for the server or for each client."""
+        blocks = self.stage.blocks
+        steps = [step for block in blocks for step in block.steps]
+        slots = [slot for step in steps for slot in (*step.inputs, *step.outputs)]
+        slots += [slot for block in blocks for slot in block.results]
+        return (
+            len(steps) <= _FEW_STEPS
+            and all(_is_small(slot.type) for slot in slots)
+            and all(isinstance(backend, BriefBackend) for backend in self.backends)
+            and all(isinstance(b, BriefBackend) and b.is_brief(leaf) for leaf, b in self.leaves)
+        )
 
     def error(self, setbacks: Sequence[Setback] = ()) -> BackendError | None:
         """Says which leaf no backend takes, if there is one."""
@@ -91,14 +110,14 @@ def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Se
     choices = tuple(map(choose, stage.leaves))
     chosen = {choice.backend for choice in choices}
     if None in chosen:
-        return Route(choices, None)
+        return Route(stage, choices, None)
     if isinstance(stage, ServerStage) and not any(isinstance(s, Loop) for s in stage.block.steps):
         # There is nothing to gain, and the leaves may be compiled already.
-        return Route(choices, None, ("it has no loop",))
+        return Route(stage, choices, None, ("it has no loop",))
     if any(isinstance(backend, splitting.Split) for backend in chosen):
-        return Route(choices, None, ("a leaf is split between backends",))
+        return Route(stage, choices, None, ("a leaf is split between backends",))
     if len(chosen) > 1:
-        return Route(choices, None, ("its leaves are on different backends",))
+        return Route(stage, choices, None, ("its leaves are on different backends",))
     reasons = []
     for backend in (backend for backend in backends if chosen <= {backend}):
         if not isinstance(backend, FusingBackend):
@@ -108,5 +127,11 @@ def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Se
             if not getattr(backend, "fuse", True):
                 break
         else:
-            return Route(choices, backend)
-    return Route(choices, None, tuple(reasons))
+            return Route(stage, choices, backend)
+    return Route(stage, choices, None, tuple(reasons))
+
+
+def _is_small(type_: Type) -> bool:
+    if not isinstance(type_, TensorType) or type_.dtype == dtypes.STRING:
+        return False
+    return type_.static_shape is not None and math.prod(type_.static_shape) <= SMALL_TENSOR

@@ -10,7 +10,7 @@ import attrs
 from fedra.data.values import Value
 from fedra.errors import FedraError, WorkerError, WorkerLostError
 from fedra.executors.context import call_context, current_call
-from fedra.executors.protocol import Callee, Executor, Handle
+from fedra.executors.protocol import Callee, Executor, Handle, compute_call, struct_type
 from fedra.executors.tasks import concurrently
 
 T = TypeVar("T")
@@ -45,16 +45,28 @@ class Site:
             )
         )
 
+    async def result_of(
+        self, function: Callee, argument: Operand | Sequence[Operand] | None
+    ) -> Value:
+        """The value of a call that nothing else is built on."""
+        if (tiny := _as_tiny(argument)) is None:
+            return await (await self.call(function, argument)).compute()
+        callee = await self.own(self.executor.create_value(function))
+        return await compute_call(self.executor, callee, tiny)
+
     async def embed(self, operand: Operand | Sequence[Operand]) -> Handle:
         if isinstance(operand, Value):
             return await self.own(self.executor.create_value(operand))
         if isinstance(operand, Deferred):
             return await self.call(operand.function, operand.arguments or None)
         if isinstance(operand, Sequence):
-            return await self.own(
-                self.executor.create_struct([await self.embed(e) for e in operand])
-            )
+            elements = [await self.embed(element) for element in operand]
+            return await self.own(self.executor.create_struct(elements))
         return operand
+
+    async def keep(self, operand: Operand) -> Operand:
+        """The operand, in a form that several calls can use without it being sent again."""
+        return _as_tiny(operand) or await self.embed(operand)
 
     async def select(self, source: Handle, index: int) -> Handle:
         return await self.own(self.executor.create_selection(source, index))
@@ -66,6 +78,17 @@ class Site:
     async def own(self, creation: Awaitable[Handle]) -> Handle:
         self._handles.append(await creation)
         return self._handles[-1]
+
+
+def _as_tiny(operand: Operand | Sequence[Operand] | None) -> Value | None:
+    if isinstance(operand, Value):
+        return operand if operand.is_tiny else None
+    if not isinstance(operand, list):
+        return None
+    values = [element for element in operand if isinstance(element, Value) and element.is_tiny]
+    if len(values) < len(operand):
+        return None
+    return Value.of_elements(values, struct_type(values, None))
 
 
 class Dropout(Exception):

@@ -3,10 +3,12 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
 from fedra.backends.protocol import Backend, Cancellation
+from fedra.cores import threads_per_op
 from fedra.data import packing
 from fedra.data.clients import Clients
 from fedra.data.columns import Atom, Records
@@ -19,6 +21,8 @@ from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import types_of
 from fedra.types import dtypes
 
+_NO_RECORDS = Records(0, ())
+
 _log = logging.getLogger("fedra.backends")
 
 
@@ -28,15 +32,17 @@ class Outcome:
 
     Attributes:
         fallbacks: What each backend that was chosen, and then failed, had to say.
+        is_brief: Whether the next run is sure to take only a moment for each client.
     """
 
     atoms: Sequence[Atom]
     graph_calls: int
-    records: Records = attrs.field(factory=lambda: Records(0, ()))
+    records: Records = _NO_RECORDS
     is_fused: bool = False
     backends: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
+    is_brief: bool = False
 
 
 @attrs.frozen
@@ -51,30 +57,45 @@ class StageRunner:
         return self._by_first_that_works(stage, run, 0, lambda route, _: run(route))
 
     def run_shard(
-        self, stage: ClientStage, shared: Sequence[Atom], shard: Clients, index: int = 0
+        self,
+        stage: ClientStage,
+        shared: Sequence[Atom],
+        shards: int,
+        cores: int,
+        index: int,
+        shard: Clients,
     ) -> Outcome:
-        def trial(route: Route, clients: int | None) -> Outcome:
-            return self._shard(stage, shared, shard.take(slice(clients)), index, route)
+        """Runs one of several shards that share the cores."""
 
-        run = functools.partial(self._shard, stage, shared, shard, index)
+        def run(route: Route, clients: Clients = shard, index: int = index) -> Outcome:
+            threads_per_op.set(max(1, cores // shards))
+            return self._shard(stage, shared, clients, index, route)
+
+        def trial(route: Route, clients: int | None) -> Outcome:
+            # A shard that had the machine to itself would flatter a backend that spreads out.
+            run_sample = functools.partial(run, route, shard.take(slice(clients)))
+            with ThreadPoolExecutor(shards) as pool:
+                first, *_ = pool.map(run_sample, range(shards))
+            return first
+
         return self._by_first_that_works(stage, run, index, trial if len(shard) else None)
 
     def merge(
         self, stage: ClientStage, shared: Sequence[Atom], shards: Sequence[Outcome]
     ) -> Outcome:
-        """Combines the outcomes of shards, in their order."""
+        """Combines the outcomes of shards, in their order. It leaves their records out."""
         values = dict(zip(stage.shared, shared, strict=True))
         captured = [values[slot] for slot in stage.merge_shared]
         state, calls = shards[0].atoms, sum(shard.graph_calls for shard in shards)
         for shard in shards[1:]:
             merged = self.run_server_stage(stage.merge, [*state, *shard.atoms, *captured])
             state, calls = merged.atoms, calls + merged.graph_calls
-        records = packing.concatenate([shard.records for shard in shards], types_of(stage.outputs))
         names = {
             field: tuple(dict.fromkeys(name for s in shards for name in getattr(s, field)))
             for field in ("backends", "devices", "fallbacks")
         }
-        return Outcome(state, calls, records, all(shard.is_fused for shard in shards), **names)
+        is_fused, is_brief = all(s.is_fused for s in shards), all(s.is_brief for s in shards)
+        return Outcome(state, calls, _NO_RECORDS, is_fused, is_brief=is_brief, **names)
 
     def _by_first_that_works(
         self,
@@ -106,6 +127,7 @@ class StageRunner:
             backends=tuple(dict.fromkeys(backend.name for backend in route.backends)),
             devices=tuple(dict.fromkeys(filter(None, devices))),
             fallbacks=tuple(_reported(stage, setback) for setback in failures),
+            is_brief=route.is_brief and not failures,
         )
 
     def _server_stage(self, stage: ServerStage, arguments: Sequence[Atom], route: Route) -> Outcome:

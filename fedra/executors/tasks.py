@@ -45,7 +45,7 @@ async def concurrently(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     """The results, in order. The first failure cancels the rest, and is raised as it is."""
     pending = list(awaitables)
     if len(pending) < 2:
-        return [await only for only in pending]
+        return [await pending[0]] if pending else []
     tasks = list(map(asyncio.ensure_future, pending))
     try:
         return await asyncio.gather(*tasks)

@@ -18,6 +18,9 @@ from fedra.errors import FedraError
 from fedra.ir.leaf import Leaf
 from fedra.types import Type
 
+# Up to this many entries, a tensor's ops cost more to dispatch than to compute.
+SMALL_TENSOR = 1024
+
 
 class Arrays(Protocol):
     """What a kernel may do with a machine's tensors, besides arithmetic and comparison."""

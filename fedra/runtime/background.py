@@ -39,7 +39,9 @@ def _loop() -> asyncio.AbstractEventLoop:
     process = os.getpid()  # A forked child has its parent's loop, but not the thread.
     with _lock:
         if process not in _loops:
-            _loops[process] = asyncio.new_event_loop()
+            import uvloop  # Asyncio's own loop makes a small remote call much slower.
+
+            _loops[process] = uvloop.new_event_loop()
             threading.Thread(
                 target=_loops[process].run_forever, name=_THREAD_NAME, daemon=True
             ).start()

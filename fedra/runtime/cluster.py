@@ -15,7 +15,7 @@ from fedra.data.file_shares import FilePath
 from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
 from fedra.executors.device import DeviceExecutor
 from fedra.executors.federating import FederatingExecutor
-from fedra.executors.tuning import Tuner, TuningLevel
+from fedra.executors.tuning import TuningLevel
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology
 from fedra.runtime.options import CallOptions, whole_number, with_options
@@ -71,7 +71,7 @@ def on_ray(
     needs, paths = _needs(resources), _paths(data)
     if isinstance(backends, Iterable) and not isinstance(backends, str):
         backends = list(backends)
-    device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
+    device = DeviceExecutor(backends, tuning_file=tuning_file, tuning_level=tuning_level)
 
     extras.require("ray", extra="ray", purpose="on_ray()")
     from fedra.executors.actors.actor import Settings

@@ -86,7 +86,7 @@ class Topology:
     def _explanation(
         self, plan: Plan, own: tuple[Backend, ...], workers: Mapping[str, tuple[Backend, ...]]
     ) -> Explanation:
-        tuner, stages = self.device.tuner, []
+        tuner, stages = self.device._tuner, []
         for phase in plan.phases:
             if isinstance(phase, ClientStage):
                 for name, backends in workers.items():

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import attrs
@@ -16,7 +16,7 @@ from fedra.data.state import Recall, Remember
 from fedra.data.table import Table
 from fedra.data.values import Value
 from fedra.errors import FedraError, RefusedError, TypeCheckError
-from fedra.executors.protocol import Callee, Executor, Handle
+from fedra.executors.protocol import Callee, Executor, Handle, compute_by_handles, compute_call
 from fedra.ir.program import Function
 from fedra.planner.stages import ClientStage, Stage
 from fedra.runtime import marks
@@ -40,7 +40,7 @@ class _Marked:
         return self.inner.type_signature
 
     async def compute(self) -> Value:
-        return await self.guard._compute(self)
+        return await self.guard._let_out(self.mark, self.inner.compute)
 
     def release(self) -> None:
         self.inner.release()
@@ -99,6 +99,16 @@ class GuardedExecutor:
     async def close(self) -> None:
         await self._inner.close()
 
+    async def _compute_call(self, function: Handle, argument: Value) -> Value:
+        callee = _marked(function).callee
+        if not isinstance(callee, Function | Stage):
+            return await compute_by_handles(self, function, argument)
+        with self._recording():
+            self._policy.check_size(argument.size)
+            mark = await self._mark_of_result(callee, None)
+        inner = _marked(function).inner
+        return await self._let_out(mark, lambda: compute_call(self._inner, inner, argument))
+
     async def _admit(self, callee: Function | Stage) -> None:
         function = callee.function if isinstance(callee, Stage) else callee
         with self._recording(program=function.name, digest=function.digest):
@@ -134,8 +144,8 @@ class GuardedExecutor:
         counts = view.locate(self._datasets).row_counts
         return Source(view, len(counts), int(counts.sum()), int(counts.min()) if len(counts) else 0)
 
-    async def _compute(self, handle: _Marked) -> Value:
-        parts, is_held = list(marks.flatten(handle.mark)), marks.is_held(handle.mark)
+    async def _let_out(self, mark: Mark, compute: Callable[[], Awaitable[Value]]) -> Value:
+        parts, is_held = list(marks.flatten(mark)), marks.is_held(mark)
         outputs = [part for part in parts if isinstance(part, Output)]
         writes = [part.output for part in parts if isinstance(part, Write)]
         for output in outputs:
@@ -143,11 +153,11 @@ class GuardedExecutor:
                 with self._recording(output=output):
                     self._policy.check_release(output.kinds, output.rows)
         with self._recording(is_held=is_held, output=next(iter(outputs + writes), None)):
-            marks.require_may_leave(handle.mark)
-            value = await handle.inner.compute()
+            marks.require_may_leave(mark)
+            value = await compute()
             if is_held:
                 # A graph can lie about its shapes, and so pass a column off as a sum.
-                Value.unpack(iter(value.pack()), value.type_signature)
+                Value.unpack(value.pack(), value.type_signature)
             self._policy.check_size(value.size)
         for event, made in (("released", outputs), ("stored", writes)):
             for output in made:

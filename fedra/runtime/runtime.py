@@ -72,8 +72,11 @@ class Runtime:
                 f"{computation!r:.80} is not a computation. "
                 "Decorate it with tf_computation or federated_computation."
             )
-        with self.with_options():  # The type of held data comes from this runtime's workers.
+        token = current_runner.set(self)  # The type of held data comes from this runtime's workers.
+        try:
             call = computation._prepare(args, kwargs)
+        finally:
+            current_runner.reset(token)
         value, report = await background.awaited(self._stack.run(call, self._context))
         return Result(to_python(value), report)
 
@@ -84,7 +87,7 @@ class Runtime:
                 "explain() takes a computation, on a runtime from local(), connect(), listen() "
                 "or on_ray()."
             )
-        context = attrs.evolve(self._context, recorder=Recorder())
+        context = self._context.changed(recorder=Recorder())
         return background.wait(self._topology.explain(computation.definition, context))
 
     def with_options(self, **options: Unpack[CallOptions]) -> Self:
@@ -125,9 +128,9 @@ class Runtime:
         plan = known_plan(call.function) if isinstance(call.function, Function) else None
         if self._server is None or plan is None or plan.client_stages:
             return to_python(background.wait(self._stack.run(call, self._context))[0])
-        context = attrs.evolve(self._context, recorder=Recorder())
+        context = self._context.changed(recorder=Recorder())
         with self._stack.naming_failures(call):
-            parts = self._server.call_and_wait(
+            parts = self._server._call_and_wait(
                 plan, call.argument.parts if call.argument else (), context
             )
         return to_python(Value(call.result_type, parts))
@@ -156,7 +159,7 @@ class _Stack:
         self._calls.add(task)
         try:
             with self.naming_failures(call), call_context(options, recorder=Recorder()) as context:
-                result = await (await site.call(call.function, call.argument)).compute()
+                result = await site.result_of(call.function, call.argument)
         finally:
             self._calls.discard(task)
             site.release()

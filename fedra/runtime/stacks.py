@@ -16,7 +16,7 @@ from fedra.executors.remote.connections import DialledConnection, WorkerConnecti
 from fedra.executors.remote.credentials import Credentials, checked_name
 from fedra.executors.remote.executor import RemoteExecutor
 from fedra.executors.remote.listener import ListeningFleet
-from fedra.executors.tuning import Tuner, TuningLevel
+from fedra.executors.tuning import TuningLevel
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology
 from fedra.runtime.options import CallOptions, whole_number, with_options
@@ -53,7 +53,8 @@ def local(
     device = DeviceExecutor(
         backends,
         threads=None if threads is None else whole_number("threads", threads, 1),
-        tuner=Tuner.of_options(tuning_file, tuning_level),
+        tuning_file=tuning_file,
+        tuning_level=tuning_level,
     )
     clients = CachingExecutor(device) if cache else device
     executor = FederatingExecutor(clients, {"local": clients})
@@ -107,7 +108,7 @@ def connect(
         else Credentials.read(credentials, "driver", must_identify=False)
     )
     fleet = Fleet([_member(DialledConnection(address, own, timeout)) for address in parsed])
-    device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
+    device = DeviceExecutor(backends, tuning_file=tuning_file, tuning_level=tuning_level)
     runtime = Runtime(FederatingExecutor(device, fleet, masked=True), **options)
     runtime._topology, runtime._server = Topology(device, fleet), device
     return runtime
@@ -148,7 +149,7 @@ def listen(
         )
     names = [workers] if isinstance(workers, str) else workers
     fleet = ListeningFleet(None if names is None else list(map(checked_name, names)), _member)
-    device = DeviceExecutor(backends, tuner=Tuner.of_options(tuning_file, tuning_level))
+    device = DeviceExecutor(backends, tuning_file=tuning_file, tuning_level=tuning_level)
     executor = FederatingExecutor(device, fleet, masked=True)
     own = None if credentials is None else Credentials.read(credentials, "driver")
     background.wait(fleet.start(parsed, own, timeout))

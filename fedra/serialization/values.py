@@ -1,5 +1,6 @@
 """Values to and from protobuf."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -13,6 +14,7 @@ from fedra.serialization.types import decode_type, encode_type
 from fedra.types import dtypes
 
 _LENGTH = np.dtype(np.int64)
+_dtype_named = functools.cache(dtypes.to_dtype)
 
 
 def encode_value(value: Value, buffers: Buffers) -> pb.Value:
@@ -21,7 +23,7 @@ def encode_value(value: Value, buffers: Buffers) -> pb.Value:
 
 
 def decode_value(message: pb.Value, buffers: Buffers) -> Value:
-    packed = (_decode_array(array, buffers) for array in message.arrays)
+    packed = [_decode_array(array, buffers) for array in message.arrays]
     return Value.unpack(packed, decode_type(message.type))
 
 
@@ -39,7 +41,7 @@ def _encode_array(array: np.ndarray, buffers: Buffers) -> pb.Array:
 def _decode_array(message: pb.Array, buffers: Buffers) -> np.ndarray:
     content = buffers.take(message.buffer)
     if message.dtype != "str":
-        return _numbers(content, dtypes.to_dtype(message.dtype))
+        return _numbers(content, _dtype_named(message.dtype))
     lengths = _numbers(buffers.take(message.lengths_buffer), _LENGTH).tolist()
     if min(lengths, default=0) < 0 or sum(lengths) != len(content):
         raise FormatError("An array of strings is damaged.")
@@ -49,7 +51,9 @@ def _decode_array(message: pb.Array, buffers: Buffers) -> np.ndarray:
 
 
 def _numbers(content: Buffer, dtype: np.dtype) -> np.ndarray:
-    raw = np.frombuffer(content, np.uint8)
-    if len(raw) % dtype.itemsize or (dtype == np.bool_ and raw.max(initial=0) > 1):
+    if len(content) % dtype.itemsize:
         raise FormatError("An array is damaged.")
-    return arrays.freeze(np.require(raw.view(dtype), requirements=["ALIGNED"]))
+    array = np.frombuffer(content, dtype)
+    if dtype.kind == "b" and array.view(np.uint8).max(initial=0) > 1:
+        raise FormatError("An array is damaged.")
+    return arrays.freeze(array if array.flags.aligned else array.copy())

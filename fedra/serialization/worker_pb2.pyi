@@ -35,13 +35,15 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Request(_message.Message):
-    __slots__ = ("operations",)
+    __slots__ = ("operations", "releases")
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
+    RELEASES_FIELD_NUMBER: _ClassVar[int]
     operations: _containers.RepeatedCompositeFieldContainer[Operation]
-    def __init__(self, operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ...) -> None: ...
+    releases: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., releases: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("id", "value", "definition", "stage", "view", "call", "struct", "selection", "compute", "release", "cancel", "buffers")
+    __slots__ = ("id", "value", "definition", "stage", "view", "call", "struct", "selection", "compute", "cancel", "compute_call", "buffers")
     class Stage(_message.Message):
         __slots__ = ("definition", "index")
         DEFINITION_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +65,13 @@ class Operation(_message.Message):
         function: int
         argument: int
         def __init__(self, function: _Optional[int] = ..., argument: _Optional[int] = ...) -> None: ...
+    class ComputeCall(_message.Message):
+        __slots__ = ("function", "argument")
+        FUNCTION_FIELD_NUMBER: _ClassVar[int]
+        ARGUMENT_FIELD_NUMBER: _ClassVar[int]
+        function: int
+        argument: _stored_pb2.Value
+        def __init__(self, function: _Optional[int] = ..., argument: _Optional[_Union[_stored_pb2.Value, _Mapping]] = ...) -> None: ...
     class Struct(_message.Message):
         __slots__ = ("elements", "names")
         ELEMENTS_FIELD_NUMBER: _ClassVar[int]
@@ -89,8 +98,8 @@ class Operation(_message.Message):
     STRUCT_FIELD_NUMBER: _ClassVar[int]
     SELECTION_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
-    RELEASE_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_CALL_FIELD_NUMBER: _ClassVar[int]
     BUFFERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     value: _stored_pb2.Value
@@ -101,10 +110,10 @@ class Operation(_message.Message):
     struct: Operation.Struct
     selection: Operation.Selection
     compute: int
-    release: Operation.Plain
     cancel: Operation.Plain
+    compute_call: Operation.ComputeCall
     buffers: int
-    def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[_stored_pb2.Value, _Mapping]] = ..., definition: _Optional[_Union[_stored_pb2.Definition, _Mapping]] = ..., stage: _Optional[_Union[Operation.Stage, _Mapping]] = ..., view: _Optional[_Union[Operation.View, _Mapping]] = ..., call: _Optional[_Union[Operation.Call, _Mapping]] = ..., struct: _Optional[_Union[Operation.Struct, _Mapping]] = ..., selection: _Optional[_Union[Operation.Selection, _Mapping]] = ..., compute: _Optional[int] = ..., release: _Optional[_Union[Operation.Plain, _Mapping]] = ..., cancel: _Optional[_Union[Operation.Plain, _Mapping]] = ..., buffers: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[_stored_pb2.Value, _Mapping]] = ..., definition: _Optional[_Union[_stored_pb2.Definition, _Mapping]] = ..., stage: _Optional[_Union[Operation.Stage, _Mapping]] = ..., view: _Optional[_Union[Operation.View, _Mapping]] = ..., call: _Optional[_Union[Operation.Call, _Mapping]] = ..., struct: _Optional[_Union[Operation.Struct, _Mapping]] = ..., selection: _Optional[_Union[Operation.Selection, _Mapping]] = ..., compute: _Optional[int] = ..., cancel: _Optional[_Union[Operation.Plain, _Mapping]] = ..., compute_call: _Optional[_Union[Operation.ComputeCall, _Mapping]] = ..., buffers: _Optional[int] = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "value", "error", "draining", "farewell", "stages", "cache_hits")

@@ -61,9 +61,10 @@ def _to_strings(value: Any) -> np.ndarray:
 
 
 def _to_numbers(value: Any, dtype: np.dtype) -> np.ndarray:
-    if type(value) is int and dtypes.is_integer(dtype):
+    entries = value if type(value) is list else [value]
+    if dtypes.is_integer(dtype) and all(type(entry) is int for entry in entries):
         with contextlib.suppress(OverflowError):
-            if (array := np.array(value, dtype)).item() == value:
+            if (array := np.array(value, dtype)).tolist() == value:
                 return array
     array = _as_array(value)
     if array.dtype == dtype and isinstance(value, np.ndarray | np.generic):

@@ -131,3 +131,11 @@ async def test_work_stops_when_its_last_waiter_leaves(device):
     assert device.cancelled == 1
     device.gate.set()
     assert await call(cache, [4]) == 4
+
+
+async def test_a_call_on_a_tiny_value_is_cached_like_any_other(device):
+    noisy = fd.tf_computation(lambda x: x + tf.random.normal([]), "float32[?]")
+    with fd.Runtime(CachingExecutor(device)):
+        assert [add_up([1, 2]), add_up([1, 2]), add_up([1, 3])] == [3, 3, 4]
+        assert (device.values, device.calls) == (1, 2)
+        assert noisy([0]) != noisy([0])

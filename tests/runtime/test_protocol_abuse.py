@@ -46,7 +46,8 @@ def test_a_session_cannot_reach_the_handles_of_another(sites):
         async with session(sites[0]) as owner, session(sites[0]) as other:
             assert (await ask(owner, create, compute, buffers=buffers.items)).HasField("value")
             assert "no handle 1" in (await ask(other, compute)).error.message
-            await ask(other, pb.Operation(id=1, release={}), compute)
+            other.send(pb.Request(releases=[1]))
+            await ask(other, compute)
             assert (await ask(owner, compute)).HasField("value")
 
     background.wait(run())
@@ -163,8 +164,8 @@ def _count_all(*values):
             "--max-nesting",
         ),
         (
-            lambda: fd.federated_computation(_count_all, *["{int32}@CLIENTS"] * 300)(
-                *([n] for n in range(300))
+            lambda: fd.federated_computation(_count_all, *["{int32[100]}@CLIENTS"] * 300)(
+                *([np.full(100, n)] for n in range(300))
             ),
             "--max-handles",
         ),

@@ -228,11 +228,10 @@ def test_nothing_leaves_unmasked(runtime, workers):
     with pytest.raises(RefusedError, match="does not release plain sums"):
         plain(LABELS)
     remote = {"a": fd.executors.RemoteExecutor(workers["a"].address)}
-    with (
-        fd.Runtime(fd.executors.FederatingExecutor(fd.executors.DeviceExecutor(), remote)),
-        pytest.raises(RefusedError, match="only under masks"),
-    ):
-        count_labels(LABELS)
+    with fd.Runtime(fd.executors.FederatingExecutor(fd.executors.DeviceExecutor(), remote)):
+        for labels in (LABELS, [[1], [2]]):  # A call on so little takes a shorter way.
+            with pytest.raises(RefusedError, match="only under masks"):
+                count_labels(labels)
 
 
 @pytest.mark.parametrize("trick", ["no lanes", "secrets", "forged secrets"])

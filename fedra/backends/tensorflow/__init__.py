@@ -53,6 +53,11 @@ class TensorFlow(Configured):
             Block(inputs, [Apply(leaf, inputs, outputs)], outputs), self._first_device
         )
 
+    def is_brief(self, leaf: Leaf) -> bool:
+        from fedra.backends.tensorflow import brevity
+
+        return brevity.is_brief(leaf.payload)
+
     def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
         loops = [step for block in stage.blocks for step in block.walk() if isinstance(step, Loop)]
         carried = [slot for loop in loops if loop.initial for slot in loop.outputs]

@@ -1,6 +1,5 @@
 """The ways to build the loop over a shard. Each gives the state and the packed outputs."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.backends.tensorflow import sequences
+from fedra.backends.tensorflow.brevity import is_small
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
 from fedra.data.columns import Records, Stacked
@@ -21,8 +21,6 @@ from fedra.types import TensorType, dtypes
 
 # How many clients a vectorized step takes, and so the fewest for which building one pays.
 VECTOR_WIDTH = 512
-# Up to this many entries, a tensor's ops cost more to dispatch than to compute.
-_SMALL = 1024
 # How many clients add up in single precision before that sum joins the one in double precision.
 _RUN_LENGTH = 64
 
@@ -98,7 +96,7 @@ def quick_sums(stage: ClientStage) -> dict[int, Addend]:
             if (
                 isinstance(type_, TensorType)
                 and type_.dtype == np.float32
-                and not _is_small(type_.shape)
+                and not is_small(type_.shape)
             ):
                 found[first + addend.lane] = addend
         first += len(fold.outputs)
@@ -160,7 +158,7 @@ def may_vectorize(stage: ClientStage, example: Records) -> bool:
         and all(isinstance(column, Stacked) for column in example.columns)
         and not any(isinstance(step, Loop) for step in stage.step.steps)
         and all(
-            isinstance(t, TensorType) and t.dtype != dtypes.STRING and _is_small(t.shape)
+            isinstance(t, TensorType) and t.dtype != dtypes.STRING and is_small(t.shape)
             for t in types_of(slots)
         )
         and not any(graph_defs.parse(leaf.payload).library.function for leaf in stage.leaves)
@@ -176,7 +174,7 @@ def vectorized(shard: Shard) -> Built | None:
         graph = tf.compat.v1.get_default_graph()
         known, outer, machine.effects = len(graph.get_operations()), machine.effects, []
         state, outputs, _ = shard.visit(empty, client)
-        if not all(_is_small(t.shape) for op in graph.get_operations()[known:] for t in op.outputs):
+        if not all(is_small(t.shape) for op in graph.get_operations()[known:] for t in op.outputs):
             raise ValueError("The stage has a tensor that may be large.")
         with tf.control_dependencies(machine.effects):
             machine.effects = outer
@@ -197,8 +195,3 @@ def vectorized(shard: Shard) -> Built | None:
         return shard.loop(shard.runs(VECTOR_WIDTH), add_run, empty)
     except (ValueError, TypeError):  # Not every op can be vectorized.
         return None
-
-
-def _is_small(shape: Any) -> bool:
-    dims = tf.TensorShape(shape)
-    return dims.is_fully_defined() and math.prod(dims) <= _SMALL

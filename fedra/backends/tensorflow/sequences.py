@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.data import packing
-from fedra.data.columns import Column, Nested, Records, Reshaped, Sliced, Stacked
+from fedra.data.columns import Column, Nested, Records, Reshaped, Sliced, Stacked, fields_of
 from fedra.graph.graph_defs import element_specs, spec_of
 from fedra.types import SequenceType, TensorType, Type
 
@@ -30,7 +30,7 @@ def arrays_in(records: Records) -> Iterator[np.ndarray]:
 
 
 def _column_arrays(column: Column) -> Iterator[np.ndarray]:
-    for part in attrs.astuple(column, recurse=False):
+    for part in fields_of(column):
         if isinstance(part, np.ndarray):
             yield part
         elif part is not None:

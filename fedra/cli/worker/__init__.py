@@ -8,6 +8,7 @@ import sys
 import threading
 
 import click
+import uvloop
 
 from fedra.cli import terminal
 from fedra.cli.parameters import SECONDS, csv_options
@@ -74,7 +75,7 @@ def command(
         cache_bytes=limits.cache_size,
         max_sessions=limits.max_sessions,
     )
-    asyncio.run(_serve(worker, endpoint, drain_timeout))
+    uvloop.run(_serve(worker, endpoint, drain_timeout))
     # An op that is still running cannot be interrupted, and would hold up an orderly exit.
     os._exit(0)
 

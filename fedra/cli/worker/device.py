@@ -10,9 +10,9 @@ import click
 from fedra.backends import registry
 from fedra.cli.parameters import bundled, listed
 from fedra.data.table import Table
-from fedra.executors.device import DeviceExecutor
+from fedra.executors.site_device import SiteDevice
 from fedra.executors.state_store import StateStore
-from fedra.executors.tuning import Tuner, TuningLevel
+from fedra.executors.tuning import TuningLevel
 
 
 @attrs.frozen
@@ -23,16 +23,17 @@ class Device:
     tuning_level: TuningLevel | None
     threads: int | None
 
-    def executor(self, datasets: Mapping[str, Table], max_state_size: int) -> DeviceExecutor:
+    def executor(self, datasets: Mapping[str, Table], max_state_size: int) -> SiteDevice:
         backends = registry.to_backends(None if self.backends is None else listed(self.backends))
         if not registry.available(backends):
             raise click.BadParameter("None of these is available.", param_hint="--backends")
-        return DeviceExecutor(
+        return SiteDevice(
             backends,
             threads=self.threads,
             datasets=datasets,
             states=StateStore(self.state_dir, max_state_size),
-            tuner=Tuner.of_options(self.tuning_file, self.tuning_level),
+            tuning_file=self.tuning_file,
+            tuning_level=self.tuning_level,
         )
 
 

@@ -21,9 +21,9 @@ from fedra.executors import protocol
 from fedra.executors.actors import messages
 from fedra.executors.actors.messages import Greeting, Operation, Parcel, Reply, Request, Stored
 from fedra.executors.context import Recorder, call_context
-from fedra.executors.device import DeviceExecutor
 from fedra.executors.merging import COUNT
 from fedra.executors.protocol import Callee
+from fedra.executors.site_device import SiteDevice
 from fedra.executors.sites import Site
 from fedra.executors.state_store import StateStore
 from fedra.executors.tasks import Shared, concurrently, planned
@@ -48,7 +48,7 @@ class Settings:
 class Actor:
     """Ray runs the methods on one event loop, so it answers while its device works."""
 
-    _device: DeviceExecutor
+    _device: SiteDevice
 
     def __init__(self) -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Ray copies each line to the driver.
@@ -102,7 +102,7 @@ class Actor:
             reasons = (f"{b.name}: {b.reason}" for b in backends if isinstance(b, registry.Missing))
             raise BackendError("\n  ".join(["None of the backends is available there.", *reasons]))
         self._datasets = {name: read_shares(shares) for name, shares in settings.datasets.items()}
-        self._device = DeviceExecutor(
+        self._device = SiteDevice(
             backends,
             threads=settings.threads,
             datasets=self._datasets,

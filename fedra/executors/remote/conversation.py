@@ -1,7 +1,6 @@
 """The driver's end of one session."""
 
 import asyncio
-import itertools
 from collections.abc import Sequence
 
 import attrs
@@ -15,7 +14,7 @@ from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.failures import decode_error
 from fedra.serialization.values import decode_value
 
-# A release waits this long for a request to travel with.
+# A release waits up to this long for a request to travel with.
 _RELEASE_DELAY = 0.05
 _OPERATIONS_PER_REQUEST = 1000
 
@@ -25,11 +24,12 @@ class Parcel:
     """An operation and its buffers."""
 
     operation: pb.Operation
-    buffers: Buffers = attrs.field(factory=Buffers)
+    buffers: Sequence[Buffer] = ()
+    size: int = attrs.field(init=False)
 
-    @property
-    def size(self) -> int:
-        return self.buffers.size + self.operation.ByteSize()
+    @size.default
+    def _measure(self) -> int:
+        return sum(map(len, self.buffers)) + self.operation.ByteSize()
 
 
 class Conversation:
@@ -45,9 +45,8 @@ class Conversation:
         self.loss: str | None = None
         self.is_draining = False
         self._link = link
-        self._numbers = itertools.count(1)
         self._waiting: dict[int, asyncio.Future[tuple[pb.Reply, list[Buffer]] | None]] = {}
-        self._releases: list[Parcel] = []
+        self._releases: list[int] = []
         self._timer: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
@@ -71,11 +70,11 @@ class Conversation:
             if _with_framing(parcel.size) > self.worker.max_message_bytes:
                 raise too_large(parcel.size, self.worker.max_message_bytes)
 
-    async def compute(self, handle: int, creations: Sequence[Parcel]) -> Value:
+    async def compute(self, creations: Sequence[Parcel], question: Parcel) -> Value:
         """One round trip. It sends before it first waits, so later calls can use the creations."""
-        call, number = current_call(), next(self._numbers)
+        call, number = current_call(), question.operation.id
         self._waiting[number] = future = asyncio.get_running_loop().create_future()
-        sent = self._send([*creations, Parcel(pb.Operation(id=number, compute=handle))])
+        sent = self._send([*creations, question])
         call.count(round_trips=1, bytes_sent=sent)
         try:
             answer = await future
@@ -95,32 +94,34 @@ class Conversation:
 
     def release(self, handle: int) -> None:
         if self.loss is None:
-            self._releases.append(Parcel(pb.Operation(id=handle, release=pb.Operation.Plain())))
-            self._timer = self._timer or asyncio.get_running_loop().call_later(
-                _RELEASE_DELAY, self._send, ()
-            )
+            self._releases.append(handle)
+            if self._timer is None:
+                self._timer = asyncio.get_running_loop().call_later(_RELEASE_DELAY, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        if self._releases:
+            self._send(())
 
     def _send(self, parcels: Sequence[Parcel]) -> int:
-        if self._timer is not None:
-            self._timer.cancel()
-        queue, self._releases, self._timer = [*self._releases, *parcels], [], None
         if self.loss is not None:
             return 0
-        batch: list[Parcel] = []
-        limit, size, sent = min(CHUNK_BYTES, self.worker.max_message_bytes), 0, 0
-        for parcel in queue:
-            cost = _with_framing(parcel.size)
-            if batch and (size + cost > limit or len(batch) == _OPERATIONS_PER_REQUEST):
-                sent, batch, size = sent + self._send_request(batch), [], 0
-            batch.append(parcel)
+        limit, sent = min(CHUNK_BYTES, self.worker.max_message_bytes), 0
+        request, buffers, size = pb.Request(), list[Buffer](), 0
+        queue: list[int | Parcel] = [*self._releases, *parcels]
+        self._releases = []
+        for item in queue:
+            cost = _with_framing(0 if isinstance(item, int) else item.size)
+            if size and (size + cost > limit or len(request.operations) == _OPERATIONS_PER_REQUEST):
+                sent += self._link.send(request, buffers)
+                request, buffers, size = pb.Request(), [], 0
             size += cost
-        return sent + self._send_request(batch)
-
-    def _send_request(self, parcels: Sequence[Parcel]) -> int:
-        request = pb.Request(operations=[parcel.operation for parcel in parcels])
-        return self._link.send(
-            request, [item for parcel in parcels for item in parcel.buffers.items]
-        )
+            if isinstance(item, int):
+                request.releases.append(item)
+            else:
+                request.operations.append(item.operation)
+                buffers += item.buffers
+        return sent + self._link.send(request, buffers)
 
     def _deliver(self, reply: pb.Reply, buffers: list[Buffer]) -> None:
         if reply.HasField("draining"):

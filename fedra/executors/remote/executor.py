@@ -26,7 +26,7 @@ from fedra.ir.leaf import Leaf
 from fedra.ir.program import Function, Program
 from fedra.planner.stages import Stage
 from fedra.serialization import worker_pb2 as pb
-from fedra.serialization.buffers import Buffers
+from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.programs import encode_definition
 from fedra.serialization.types import encode_names
 from fedra.serialization.values import encode_value
@@ -66,12 +66,8 @@ class _RemoteHandle:
     is_released: bool = False
 
     async def compute(self) -> Value:
-        value = await self.owner._compute(self.entry)
-        if not self.type_signature.is_assignable_from(value.type_signature):
-            raise FormatError(
-                f"A result should be {self.type_signature}, but is {value.type_signature}."
-            )
-        return Value(self.type_signature, value.parts)
+        question = self.owner._parcel((), compute=self.entry.id)
+        return await self.owner._ask(question, self.entry, self.type_signature)
 
     def release(self) -> None:
         if not self.is_released:
@@ -162,30 +158,39 @@ class RemoteExecutor:
     async def _value(self, value: Value) -> _Entry:
         buffers = Buffers()
         if value.is_small:
-            return self._entry([], buffers, value=encode_value(value, buffers))
-        return self._entry([], buffers, value=await asyncio.to_thread(encode_value, value, buffers))
+            message = encode_value(value, buffers)
+        else:
+            message = await asyncio.to_thread(encode_value, value, buffers)
+        return self._entry([], buffers.items, value=message)
 
     def _definition(self, function: Function) -> _Entry:
         entry = self._definitions.get(function.digest)
         if entry is None or (entry.conversation and entry.conversation.loss):
             buffers = Buffers()
-            entry = self._entry([], buffers, definition=encode_definition(function, buffers))
+            message = encode_definition(function, buffers)
+            entry = self._entry([], buffers.items, definition=message)
             self._definitions[function.digest] = entry
         return entry
 
     def _entry(
-        self, parents: Sequence[_Entry], buffers: Buffers | None = None, **kind: Any
+        self, parents: Sequence[_Entry], buffers: Sequence[Buffer] = (), **kind: Any
     ) -> _Entry:
         for parent in parents:
             parent.references += 1
-        number, buffers = next(self._ids), buffers or Buffers()
-        return _Entry(
-            number,
-            Parcel(pb.Operation(id=number, buffers=len(buffers.items), **kind), buffers),
-            parents,
-        )
+        parcel = self._parcel(buffers, **kind)
+        return _Entry(parcel.operation.id, parcel, parents)
 
-    async def _compute(self, entry: _Entry) -> Value:
+    def _parcel(self, buffers: Sequence[Buffer], **kind: Any) -> Parcel:
+        return Parcel(pb.Operation(id=next(self._ids), buffers=len(buffers), **kind), buffers)
+
+    async def _compute_call(self, function: Handle, argument: Value) -> Value:
+        type_, (entry,) = protocol.call_type(function, argument), _entries([function])
+        buffers = Buffers()
+        call = pb.Operation.ComputeCall(function=entry.id, argument=encode_value(argument, buffers))
+        return await self._ask(self._parcel(buffers.items, compute_call=call), entry, type_)
+
+    async def _ask(self, question: Parcel, entry: _Entry, type_: Type) -> Value:
+        """Sends what the worker still lacks of an entry, and then a question about it."""
         entry.references += 1
         parents: list[_Entry] = []
         try:
@@ -195,11 +200,11 @@ class RemoteExecutor:
                 if member.conversation not in (None, conversation):
                     raise WorkerLostError(f"Its values are gone. {member.conversation.loss}")
             parcels = [member.parcel for member in members if member.parcel]
-            conversation.check(parcels)
+            conversation.check([*parcels, question])
             for member in members:
                 parents += member.parents
                 member.conversation, member.parcel, member.parents = conversation, None, ()
-            return await conversation.compute(entry.id, parcels)
+            return _typed(await conversation.compute(parcels, question), type_)
         finally:
             for finished in (entry, *parents):
                 finished.unreference()
@@ -211,6 +216,14 @@ class RemoteExecutor:
         if connection.conversation is None or not connection.is_open:
             raise WorkerLostError(str(connection.problem)).at(worker=connection.name)
         return connection.conversation
+
+
+def _typed(value: Value, type_: Type) -> Value:
+    if value.type_signature == type_:
+        return value.with_equal_type(type_)
+    if not type_.is_assignable_from(value.type_signature):
+        raise FormatError(f"A result should be {type_}, but is {value.type_signature}.")
+    return Value(type_, value.parts)
 
 
 def _entries(handles: Sequence[Handle]) -> list[_Entry]:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -20,6 +19,8 @@ CHUNK_BYTES = 2**20
 DEFAULT_MAX_MESSAGE_BYTES = 2**32
 # The sizes of a message's buffers must fit in its first frame, beside a chunk.
 MAX_FRAME_BYTES = 4 * CHUNK_BYTES
+# All frames that hold a whole chunk start alike. Protobuf would copy each chunk twice at each end.
+_FULL_FRAME_START = pb.Frame(data=bytes(CHUNK_BYTES)).SerializeToString()[:-CHUNK_BYTES]
 
 MessageT = TypeVar("MessageT", bound=Message)
 
@@ -64,7 +65,7 @@ class Link:
                 await self._outbox.join()
 
     async def receive(self, kind: type[MessageT], max_bytes: int) -> tuple[MessageT, list[Buffer]]:
-        first = await self._read()
+        first = _parse(pb.Frame, await self._read())
         sizes, chunk = list(first.sizes), memoryview(first.data)
         if not sizes:
             raise _out_of_step()
@@ -72,9 +73,13 @@ class Link:
             raise too_large(sum(sizes), max_bytes)
         buffers: list[Buffer] = []
         for size in sizes:
+            if size < arrays.WORTH_ALIGNING and size <= len(chunk):
+                buffers.append(chunk[:size].tobytes())
+                chunk = chunk[size:]
+                continue
             buffer, filled = arrays.allocate([size], np.dtype(np.uint8)).data, 0
             while filled < size:
-                chunk = chunk or memoryview((await self._read()).data)
+                chunk = chunk or _chunk_in(await self._read())
                 count = min(len(chunk), size - filled)
                 buffer[filled : filled + count] = chunk[:count]
                 chunk, filled = chunk[count:], filled + count
@@ -83,7 +88,7 @@ class Link:
             raise _out_of_step()
         return _parse(kind, bytes(buffers.pop())), buffers
 
-    async def _read(self) -> pb.Frame:
+    async def _read(self) -> bytes:
         try:
             frame = await self._stream.read()
         except _BROKEN as error:
@@ -91,7 +96,7 @@ class Link:
             raise WorkerLostError(f"The connection failed: {details}") from None
         if frame is grpc.aio.EOF:
             raise WorkerLostError("The other end closed the connection.")
-        return _parse(pb.Frame, frame)
+        return frame
 
     async def _write_forever(self) -> None:
         while True:
@@ -111,23 +116,27 @@ def too_large(size: int, limit: int) -> RefusedError:
 
 
 def _frames(pieces: Sequence[Buffer]) -> Iterator[bytes]:
-    sizes = itertools.chain([list(map(len, pieces))], itertools.repeat(None))
-    for chunk in _chunks(pieces):
-        yield pb.Frame(sizes=next(sizes), data=chunk).SerializeToString()
-
-
-def _chunks(pieces: Sequence[Buffer]) -> Iterator[bytes]:
-    """The pieces, laid end to end and cut again. There is always a first chunk."""
+    sizes = list(map(len, pieces))
+    if sum(sizes) <= CHUNK_BYTES:
+        yield pb.Frame(sizes=sizes, data=b"".join(pieces)).SerializeToString()
+        return
+    yield pb.Frame(sizes=sizes).SerializeToString()
     parts: list[memoryview] = []
     room = CHUNK_BYTES
     for piece in pieces:
         rest = memoryview(piece)
         while len(rest) > room:
-            yield b"".join([*parts, rest[:room]])
+            yield b"".join([_FULL_FRAME_START, *parts, rest[:room]])
             rest, parts, room = rest[room:], [], CHUNK_BYTES
         parts.append(rest)
         room -= len(rest)
-    yield b"".join(parts)
+    yield pb.Frame(data=b"".join(parts)).SerializeToString()
+
+
+def _chunk_in(frame: bytes) -> memoryview:
+    if len(frame) == len(_FULL_FRAME_START) + CHUNK_BYTES and frame.startswith(_FULL_FRAME_START):
+        return memoryview(frame)[len(_FULL_FRAME_START) :]
+    return memoryview(_parse(pb.Frame, frame).data)
 
 
 def _parse(kind: type[MessageT], data: bytes) -> MessageT:

@@ -1,16 +1,19 @@
 """The worker's end of one session, which applies a driver's operations to an executor."""
 
 import asyncio
+import functools
 import itertools
 import logging
 import time
+from collections.abc import Awaitable, Callable
 
 import attrs
 
+from fedra.data.values import Value
 from fedra.errors import ExecutionError, FedraError, FormatError, RefusedError, WorkerLostError
 from fedra.executors import tasks
-from fedra.executors.context import Recorder, call_context
-from fedra.executors.protocol import Executor, Handle
+from fedra.executors.context import CallContext, Recorder, call_context
+from fedra.executors.protocol import Executor, Handle, compute_call
 from fedra.executors.remote.link import DEFAULT_MAX_MESSAGE_BYTES, Link, too_large
 from fedra.ir.program import Function
 from fedra.serialization import worker_pb2 as pb
@@ -20,6 +23,10 @@ from fedra.serialization.programs import decode_definition
 from fedra.serialization.types import decode_names
 from fedra.serialization.values import decode_value, encode_value
 from fedra.serialization.views import decode_view
+
+_Work = Callable[[Handle], Awaitable[Value]]
+
+_STAGE_FIELDS = tuple(pb.StageRun.DESCRIPTOR.fields_by_name)
 
 _log = logging.getLogger("fedra.worker")
 
@@ -97,6 +104,9 @@ class Service:
 
     async def _serve_request(self) -> None:
         request, buffers = await self._link.receive(pb.Request, self._allowance.max_message_bytes)
+        self.last_active = time.monotonic()
+        for number in request.releases:
+            self._release(number)
         remaining = iter(buffers)
         for operation in request.operations:
             self.last_active = time.monotonic()
@@ -104,11 +114,10 @@ class Service:
 
     async def _apply(self, operation: pb.Operation, buffers: Buffers) -> None:
         kind, number = operation.WhichOneof("kind"), operation.id
-        if kind == "release":
-            self._release(number)
-        elif kind == "cancel":
+        is_question = kind in ("compute", "compute_call")
+        if kind == "cancel":
             await tasks.cancel(filter(None, [self._computing.get(number)]))
-        elif number in (self._computing if kind == "compute" else self._entries):
+        elif number in (self._computing if is_question else self._entries):
             raise FormatError("The driver used an id twice.")
         elif (
             max(self._live_count, len(self._entries)) + len(self._computing)
@@ -119,7 +128,10 @@ class Service:
                 "Make fewer calls at once, or raise the worker's --max-handles."
             )
         elif kind == "compute":
-            self._start(number, operation.compute)
+            self._start(number, operation.compute, lambda handle: handle.compute())
+        elif kind == "compute_call":
+            work = functools.partial(self._compute_call, operation, buffers)
+            self._start(number, operation.compute_call.function, work)
         else:
             try:
                 self._entries[number] = await self._create(operation, buffers)
@@ -188,7 +200,7 @@ class Service:
                 self._live_count -= 1
                 pending += entry.parents
 
-    def _start(self, number: int, handle: int) -> None:
+    def _start(self, number: int, handle: int, work: _Work) -> None:
         try:
             entry = self._entry(handle)
         except FedraError as error:
@@ -201,14 +213,25 @@ class Service:
             self.last_active = time.monotonic()
 
         entry.references += 1
-        self._computing[number] = asyncio.create_task(self._compute(number, entry.handle))
+        self._computing[number] = asyncio.create_task(self._answer(number, entry.handle, work))
         self._computing[number].add_done_callback(finished)
 
-    async def _compute(self, number: int, handle: Handle) -> None:
+    async def _compute_call(
+        self, operation: pb.Operation, buffers: Buffers, function: Handle
+    ) -> Value:
+        size = buffers.size + operation.ByteSize()
+        self._allowance.take(size)
+        try:
+            argument = decode_value(operation.compute_call.argument, buffers)
+            return await compute_call(self._executor, function, argument)
+        finally:
+            self._allowance.used_bytes -= size
+
+    async def _answer(self, number: int, handle: Handle, work: _Work) -> None:
         buffers, limit = Buffers(), self._allowance.max_message_bytes
-        with call_context(recorder=Recorder()) as call:
+        with call_context(CallContext()) as call:
             try:
-                reply = pb.Reply(id=number, value=encode_value(await handle.compute(), buffers))
+                reply = pb.Reply(id=number, value=encode_value(await work(handle), buffers))
                 _add_report(reply, call.recorder)
                 if (size := buffers.size + reply.ByteSize()) > limit:
                     raise too_large(size, limit)
@@ -235,9 +258,9 @@ def _operands(operation: pb.Operation) -> list[int]:
 
 
 def _add_report(reply: pb.Reply, recorder: Recorder) -> None:
-    reply.cache_hits = sum(counts["cache_hits"] for counts in recorder.counts.values())
+    reply.cache_hits = sum(counts.get("cache_hits", 0) for counts in recorder.counts.values())
     for stage in recorder.stages:
-        reply.stages.add(**attrs.asdict(stage, filter=attrs.filters.exclude("worker")))
+        reply.stages.add(**{field: getattr(stage, field) for field in _STAGE_FIELDS})
 
 
 def _reportable(error: Exception) -> FedraError:

@@ -93,4 +93,7 @@ def _options(timeout: float) -> list[tuple[str, Any]]:
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.http2.max_ping_strikes", 0),
         ("grpc.max_receive_message_length", MAX_FRAME_BYTES),
+        # With these, a large tensor does not wait for the receiver after each chunk.
+        ("grpc.http2.max_frame_size", MAX_FRAME_BYTES),
+        ("grpc.http2.lookahead_bytes", 2 * MAX_FRAME_BYTES),
     ]

@@ -1,0 +1,75 @@
+"""The clients of a stage as a device takes them: in waves, and each wave in shards."""
+
+import itertools
+from collections.abc import Sequence
+
+import attrs
+import numpy as np
+
+from fedra.data import arrays, packing
+from fedra.data.bound import ResidentView
+from fedra.data.clients import Clients
+from fedra.data.columns import Records
+from fedra.errors import CohortError
+from fedra.planner.stages import ClientStage
+from fedra.planner.steps import types_of
+
+# Indices into the rows are made for this many clients at a time, so memory does not grow with them.
+WAVE_CLIENTS = 2**14
+
+
+@attrs.frozen
+class Cohort:
+    """The values of a stage's bundles, which must all be of the same clients."""
+
+    bundles: Sequence[Clients | ResidentView] = attrs.field()
+
+    @bundles.validator
+    def _require_same_counts(self, _: object, bundles: Sequence[Clients | ResidentView]) -> None:
+        if len(set(map(len, bundles))) > 1:
+            raise _different_clients()
+
+    def __len__(self) -> int:
+        return len(self.bundles[0])
+
+    @property
+    def has_views(self) -> bool:
+        return any(isinstance(bundle, ResidentView) for bundle in self.bundles)
+
+    def waves(self) -> list["Cohort"]:
+        if len(self) <= WAVE_CLIENTS:
+            return [self]
+        cuts = (slice(at, at + WAVE_CLIENTS) for at in range(0, len(self), WAVE_CLIENTS))
+        return [Cohort([bundle.take(cut) for bundle in self.bundles]) for cut in cuts]
+
+    def shards(self, most: int) -> list[Clients]:
+        """Runs of clients that take about equally long, with the columns of all the bundles."""
+        clients = self._zipped()
+        if most == 1 or len(clients) < 2:
+            return [clients]
+        cuts = arrays.balanced_cuts(clients.records.costs(), most)
+        return [clients.take(cut) for cut in cuts if cut.start < cut.stop]
+
+    def _zipped(self) -> Clients:
+        bundles = [b.resolve() if isinstance(b, ResidentView) else b for b in self.bundles]
+        if len(bundles) == 1:
+            return bundles[0]
+        ids = max(bundles, key=lambda bundle: bundle.has_ids).ids
+        if any(bundle.has_ids and not np.array_equal(bundle.ids, ids) for bundle in bundles):
+            raise _different_clients()
+        return Clients(ids, Records(len(ids), [c for b in bundles for c in b.records.columns]))
+
+
+def result_bundles(stage: ClientStage, shards: Sequence[Clients]) -> list[Clients]:
+    """Joins the shards' outputs, and parts them again into the bundles that the stage gives."""
+    ids = shards[0].ids if len(shards) == 1 else np.concatenate([shard.ids for shard in shards])
+    records = packing.concatenate([shard.records for shard in shards], types_of(stage.outputs))
+    columns = iter(records.columns)
+    return [
+        Clients(ids, Records(len(ids), itertools.islice(columns, len(bundle.slots))))
+        for bundle in stage.results
+    ]
+
+
+def _different_clients() -> CohortError:
+    return CohortError("The arguments have different clients. Choose the same ones from each.")
