@@ -136,3 +136,24 @@ def test_the_checks_of_operators_still_fail_and_name_the_client():
         assert (value, client_stage(report).path) == (3, "fused")
         with pytest.raises(fd.errors.InvalidValueError, match=r"client 2.*weight is negative"):
             mean([1, 2, 3, 4], [1, 1, -1, 1])
+
+
+@pytest.mark.parametrize(
+    ("values", "weights", "mean", "programs"),
+    [
+        (np.arange(1000, 1150), np.ones(150), 1074.5, 1),
+        ([3e38, 3e38], [1, 1], 3e38, 2),
+        ([np.nan, 2], [0, 1], 2, 2),
+        ([1, 3], [1e-60, 1e-60], 2, 2),
+    ],
+)
+def test_large_tensors_are_summed_again_only_if_single_precision_fails(
+    values, weights, mean, programs, caplog
+):
+    caplog.set_level(logging.INFO, "fedra.backends")
+    average = fd.federated_computation(
+        lambda x, w: fd.federated_mean(x, w), "{float32[2000]}@CLIENTS", "{float64}@CLIENTS"
+    )
+    value, _ = run("xla", average, [np.full(2000, v) for v in values], weights, threads=1)
+    np.testing.assert_allclose(value, mean, rtol=1e-6)
+    assert len(compiles(caplog)) == programs

@@ -19,7 +19,6 @@ from fedra.errors import ExecutionError
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 from fedra.planner.steps import types_of
 from fedra.types import TensorType
-from fedra.types.relations import tensors_of
 
 if TYPE_CHECKING:
     from fedra.backends.xla import XLA
@@ -44,48 +43,40 @@ class _Variant:
 
 
 def fuse_server_stage(stage: ServerStage, backend: XLA) -> Executable:
-    fused = _Fused(
-        stage, backend, lambda machine, atoms, _: stage.block.evaluate(machine, {}, atoms)
-    )
+    fused = _Fused(stage, backend, _evaluate)
     results = types_of(stage.block.results)
     return lambda arguments, cancellation: checked(fused(arguments, 0, cancellation), results)
 
 
 def fuse_client_stage(stage: ClientStage, backend: XLA) -> Executable:
+    from fedra.backends.tensorflow.client_loops import quick_sums
+    from fedra.backends.xla import client_loops
+
     cut = len(stage.state)
-
-    def evaluate(machine: Any, atoms: list[Any], room: int) -> list[Any]:
-        from fedra.backends.xla.machine import with_row
-
-        *shared, clients = atoms
-        values = dict(zip(stage.shared, shared, strict=True))
-
-        def visit(index: Any, carried: list[Any], client: list[Any]) -> list[Any]:
-            values.update(zip(stage.inputs, client, strict=True))
-            results = stage.step.evaluate(machine, values, carried[:cut])
-            pairs = zip(carried[cut:], results[cut:], strict=True)
-            return [*results[:cut], *(with_row(column, index, row) for column, row in pairs)]
-
-        outputs = [tensor for slot in stage.outputs for tensor in tensors_of(slot.type)]
-        columns = [TensorType(tensor.dtype, (room, *(tensor.shape or ()))) for tensor in outputs]
-        start = stage.start.evaluate(machine, values, ())
-        start += [machine.full(column.shape, 0, column.dtype) for column in columns]
-        return machine.loop(clients, visit, start, [*types_of(stage.state), *columns])
-
-    fused = _Fused(stage, backend, evaluate)
+    exact = _Fused(stage, backend, client_loops.one_by_one)
+    quick = _Fused(stage, backend, client_loops.summing_quickly)
+    quick_lanes = {} if stage.outputs else quick_sums(stage)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         count = arguments[-1].count
+        if quick_lanes:
+            results = quick(arguments, 0, cancellation)
+            if all(np.isfinite(results[lane].sum()) for lane in quick_lanes):
+                return [*results, Records(count, ())]
         room = padding.capacity(max(count, _LEAST_ROOM)) if stage.outputs else 0
-        results = fused(arguments, room, cancellation)
+        results = exact(arguments, room, cancellation)
         columns = [Stacked(column[:count], np.arange(count)) for column in results[cut:]]
         return [*results[:cut], Records(count, columns)]
 
     return run
 
 
+def _evaluate(stage: ServerStage, machine: Any, atoms: list[Any], room: int) -> list[Any]:
+    return stage.block.evaluate(machine, {}, atoms)
+
+
 class _Fused:
-    """Runs `evaluate(machine, atoms, room)`, which gives tensors."""
+    """Runs `evaluate(stage, machine, atoms, room)`, which gives tensors."""
 
     def __init__(self, stage: Stage, backend: XLA, evaluate: Callable[..., list[Any]]) -> None:
         self._padder = Padder()
@@ -96,7 +87,8 @@ class _Fused:
                 module = _lowered(stage, evaluate, variant, backend.precision)
                 return backend.compile_module(module, variant.is_serial)
 
-            return backend.load_module(backend.artifact(name, stage.digest, variant, translate))
+            key = (evaluate.__name__, variant)
+            return backend.load_module(backend.artifact(name, stage.digest, key, translate))
 
         self._executable_for = once_each(build)
 
@@ -133,7 +125,7 @@ def _lowered(
             next(remaining) if layout is None else span_of(layout, remaining)
             for layout in variant.layouts
         ]
-        results = evaluate(machine, atoms, variant.room)
+        results = evaluate(stage, machine, atoms, variant.room)
         return [machine.is_sound, *results]
 
     return stablehlo.lower(
