@@ -27,3 +27,12 @@ def median_seconds(function, repeats):
     """Of warm calls, with the garbage collector on."""
     function()
     return statistics.median(timeit.repeat(function, "gc.enable()", number=1, repeat=repeats))
+
+
+async def seconds_of_each(call, repeats):
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        await call()
+        seconds.append(time.perf_counter() - started)
+    return seconds
