@@ -1,14 +1,16 @@
 """Reads a data file into a table."""
 
+import collections
 import contextlib
 import glob
 import gzip
 import os
+import re
 import shutil
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -152,12 +154,14 @@ def _read_with_duckdb(
 ) -> dict[str, np.ndarray]:
     duckdb = extras.require("duckdb", extra="tables", purpose=f"Reading {format_.upper()}")
     options = {"hive_partitioning": False, **_reader_options(format_, csv or CsvOptions())}
-    query = f"FROM read_{format_}($path, {', '.join(f'{name} = ${name}' for name in options)})"
     try:
         with duckdb.connect(config=_OFFLINE) as connection:
-            found = connection.sql(
-                query, params={"path": glob.escape(str(path.resolve())), **options}
-            )
+            found = _query(connection, path, format_, options)
+            # DuckDB calls the second of two columns of one name, such as age, age_1.
+            if format_ == "csv" and any(re.search(r"_\d+$", name) for name in found.columns):
+                as_text = options | {"header": False, "all_varchar": True}
+                (header,) = _query(connection, path, format_, as_text).limit(1).fetchall()
+                _require_distinct_names(header)
             plain = (
                 f"{_as_plain(f'#{n}', type_, format_)} AS c{n}"
                 for n, type_ in enumerate(found.types, 1)
@@ -178,6 +182,21 @@ def _read_with_duckdb(
             )
         raise DataError(message, detail=str(error).split("\n\n")[0]) from None
     return {name: _stacked(name, column) for name, column in _without_blank_rows(columns).items()}
+
+
+def _query(connection: Any, path: Path, format_: str, options: dict[str, Any]) -> Any:
+    query = f"FROM read_{format_}($path, {', '.join(f'{name} = ${name}' for name in options)})"
+    return connection.sql(query, params={"path": glob.escape(str(path.resolve())), **options})
+
+
+def _require_distinct_names(header: Sequence[str | None]) -> None:
+    counts = collections.Counter(filter(None, (fold(name or "") for name in header)))
+    if repeated := [name for name, count in counts.items() if count > 1]:
+        raise DataError(
+            "Its header has the same name twice. Give each column a name of its own, in the "
+            "first row or in the first after those to skip.",
+            detail=f"The name is {repeated[0]!r:.80}.",
+        )
 
 
 def _reader_options(format_: str, csv: CsvOptions) -> dict[str, Any]:

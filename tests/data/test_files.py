@@ -111,6 +111,8 @@ def test_lists_truths_dates_and_large_integers(tmp_path):
         ("site.csv", "ward,age\n", "no rows"),
         ("site.csv", "ward,age\nnorth,1\n,2\n", "one value in every row"),
         ("site.csv", "ward,age\nnorth,1\nNorth,2\n", "differ only in case"),
+        ("site.csv", "ward,age,age\nnorth,1,2\n", "same name twice"),
+        ("site.csv", "Patients\n\nward;age;Age \nnorth;1;2\n", "same name twice"),
         ("site.xlsx", "PK", "save it as CSV"),
         ("site.parquet", CLEAN, "not a PARQUET table"),
         ("site.jsonl", '{"ward": 1}\n{"ward": ', "not a JSON table"),
@@ -120,6 +122,11 @@ def test_lists_truths_dates_and_large_integers(tmp_path):
 def test_unreadable_files_are_named_with_the_cause(tmp_path, name, content, complaint):
     with pytest.raises(DataError, match=f"{name}.*{complaint}"):
         read(saved(tmp_path, content, name))
+
+
+def test_numbered_names_are_not_taken_for_repeats(tmp_path):
+    data = fd.ClientData.from_file(saved(tmp_path, "x,x_1,,\n1,2,,\n"))
+    assert next(iter(data.select(["x_1", "x"]))).tolist() == [[2, 1]]
 
 
 def test_pickled_arrays_are_never_loaded(tmp_path):
