@@ -26,7 +26,7 @@ from fedra.compiler.models import to_computation
 from fedra.compiler.rounding import Rounding, rounded_weights
 from fedra.compiler.schemes import Grid, Quantize, Scheme
 from fedra.errors import DataError
-from fedra.graph import filters, pruning
+from fedra.graph import pruning, spelling
 from fedra.graph.structure import OpGraph
 from fedra.graph.view import tensorflow_leaf
 from fedra.language import storage
@@ -137,8 +137,7 @@ def plan_for(model: Computation, config: Config) -> Plan:
     original = OpGraph(tensorflow_leaf(model))
     graph = replacing.transformed(original, config)
     for filter_ in (config.leave_alone, *(filter_ for filter_, _ in config.transforms)):
-        for name in sorted(filters.names_in(filter_) - graph.nodes.keys()):
-            original.node(name)  # A misspelt name would silently match nothing.
+        spelling.check(filter_, original, graph)
     if "cleanup" in config.stages:
         graph = cleanup.cleaned(graph, config.leave_alone)
     return Plan(graph, config)

@@ -98,10 +98,10 @@ def require_filter(given: Any, what: str) -> Filter:
     return given
 
 
-def names_in(filter_: Filter) -> set[str]:
-    """The nodes that it names one by one."""
-    own = filter_._words if filter_._kind == "name" else ()
-    return {*own, *(name for part in filter_._parts for name in names_in(part))}
+def words_in(filter_: Filter, kind: str) -> set[str]:
+    """All that it tests for of one kind, such as "name"."""
+    own = filter_._words if filter_._kind == kind else ()
+    return {*own, *(word for part in filter_._parts for word in words_in(part, kind))}
 
 
 def to_document(filter_: Filter) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 import fedra as fd
 from fedra.compiler import Config, Quantize, Scheme, calibrate
 from fedra.errors import DataError, InvalidValueError, TypeCheckError
-from fedra.graph import Graph, by_name, by_op
+from fedra.graph import Graph, by_name, by_op, by_prefix
 from tests.compiler import networks
 from tests.compiler.networks import (
     B1,
@@ -180,6 +180,10 @@ def test_mistakes_say_the_fix():
         calibrate(mlp, POOLED)
     with pytest.raises(KeyError, match=r"no node 'secnod'\. Did you mean second"):
         calibrate(mlp, DATA, Config(leave_alone=by_name("secnod")))
+    with pytest.raises(KeyError, match=r"starts with 'secnod/'\. Did you mean second"):
+        calibrate(mlp, DATA, Config(leave_alone=~by_prefix("secnod/")))
+    with pytest.raises(KeyError, match=r"no op 'Matmul'\. Did you mean MatMul"):
+        calibrate(mlp, DATA, Config(transforms={by_op("Conv2D", "Matmul"): Quantize()}))
     with pytest.warns(UserWarning, match="nothing to quantize"):
         calibrate(mlp, DATA, Config(leave_alone=by_op("MatMul")))
     huge = fd.tf_computation(lambda x: x @ tf.constant([[1e6]]), "float32[?,1]")
