@@ -4,6 +4,7 @@ There is an input and an output for each atom. A sequence is a dataset whose ele
 of the element's atoms. All outputs wait for one node, which waits for every op with an effect.
 """
 
+import collections
 import functools
 import re
 import tomllib
@@ -29,6 +30,10 @@ FUNCTION = "fedra_function_{}"
 
 # TensorFlow's name for a resource that is made afresh each time, and freed with its last handle.
 ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
+# Their second input names a file, or is empty for a cache in memory.
+_CACHES = ("CacheDataset", "CacheDatasetV2")
+_PARSERS = ("Const", "DeserializeSparse", "ParseTensor")
 
 
 def parse(payload: bytes) -> GraphDef:
@@ -63,14 +68,16 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
         if re.fullmatch(FUNCTION.format("[0-9a-f]+"), function.signature.name)
     }
     found = {}
-    for node in nodes_in(graph):
-        if node.op not in functions:
-            found[node.op] = effect_of(node.op)
-        if _outlives_the_call(node):
-            found[f"{node.op} of a shared resource"] = Effect.EXTERNAL
-        for reference in function_references(node):
-            if reference.name not in functions:
-                found[reference.name] = Effect.EXTERNAL
+    for nodes, empty in _scopes(graph):
+        for node in nodes:
+            is_in_memory = node.op in _CACHES and not empty.isdisjoint(node.input[1:2])
+            if node.op not in functions and not is_in_memory:
+                found[node.op] = effect_of(node.op)
+            if _outlives_the_call(node):
+                found[f"{node.op} of a shared resource"] = Effect.EXTERNAL
+            for reference in function_references(node):
+                if reference.name not in functions:
+                    found[reference.name] = Effect.EXTERNAL
     return {op: effect for op, effect in found.items() if effect}
 
 
@@ -108,13 +115,38 @@ def element_specs(sequence: SequenceType) -> tuple[tf.TensorSpec, ...]:
     return tuple(map(spec_of, tensors_of(sequence.element)))
 
 
+def _scopes(graph: GraphDef) -> Iterator[tuple[Sequence[NodeDef], set[str]]]:
+    """The nodes of the graph and of each function, with the edges that are surely empty text."""
+    yield graph.node, _empty_texts(graph.node)
+    for function in graph.library.function:
+        edges = {f"{name}:output:0" for name in _empty_texts(function.node_def)}
+        yield function.node_def, edges - {arg.name for arg in function.signature.input_arg}
+
+
+def _empty_texts(nodes: Sequence[NodeDef]) -> set[str]:
+    empty = tf.make_tensor_proto("")
+    found = {
+        node.name
+        for node in nodes
+        if node.op == "Const"
+        and "value" in node.attr
+        and node.attr["value"].tensor == empty
+        and re.fullmatch(r"[\w./-]+", node.name)
+        and not node.name.startswith(INPUT.format(""))  # An argument would take its place.
+    }
+    uses = collections.Counter(node.name for node in nodes if node.name in found)
+    return {name for name in found if uses[name] == 1}
+
+
 def _outlives_the_call(node: NodeDef) -> bool:
     if node.op == "VarHandleOp":
         return "shared_name" not in node.attr or node.attr["shared_name"].s != ANONYMOUS
     # These could spell out the handle of a named resource.
     opaque = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
-    return node.op in ("Const", "ParseTensor") and any(
-        value.type in opaque or value.tensor.dtype in opaque for value in node.attr.values()
+    return node.op in _PARSERS and any(
+        value.type in opaque or value.tensor.dtype in opaque
+        for name, value in node.attr.items()
+        if name != "Tserialized"  # That is what goes in.
     )
 
 

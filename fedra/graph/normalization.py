@@ -93,6 +93,8 @@ def _rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
 def _normalize_node(node: NodeDef, rename: Callable[[str], str]) -> None:
     node.op, node.device = rename(node.op), ""
     node.ClearField("experimental_debug_info")
+    if node.op == "RewriteDataset":
+        _drop_rewrite(node)
     node.input[:] = sorted(node.input, key=lambda edge: edge if edge.startswith("^") else "")
     for reference in function_references(node):
         reference.name = rename(reference.name)
@@ -108,6 +110,15 @@ def _normalize_node(node: NodeDef, rename: Callable[[str], str]) -> None:
             node.attr["_gradient_op_type"].s = b"CustomGradientInsideAnotherLeaf"
         else:
             del node.attr["_gradient_op_type"]
+
+
+def _drop_rewrite(node: NodeDef) -> None:
+    """`Dataset.enumerate` and others add a hint for the tf.data service, which workers refuse.
+
+    Empty options change nothing, and unlike an identity, they give their output the same name.
+    """
+    node.op, node.attr["serialized_options"].s = "OptionsDataset", b""
+    del node.input[1]
 
 
 def _normalize_function(function: FunctionDef, rename: Callable[[str], str]) -> None:

@@ -227,3 +227,35 @@ def test_the_same_code_has_the_same_digest_in_any_process():
     digests = run_python(_TRACE, 1).split() + run_python(_TRACE, 2).split()
     assert len(digests) == 3
     assert len(set(digests)) == 1
+
+
+def _alternating(rows):
+    choices = tf.data.Dataset.range(2).repeat(2)
+    return tf.data.Dataset.choose_from_datasets([rows, rows.map(lambda x: x + 1)], choices)
+
+
+def _through_sparse(rows):
+    sparse = rows.map(lambda x: tf.sparse.from_dense([x, 0]))
+    return sparse.map(lambda x: tf.reduce_sum(tf.sparse.to_dense(x)))
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda rows: rows.enumerate(1).map(tf.multiply), [26, 4]),
+        (_alternating, [2334, 45]),
+        (lambda rows: rows.cache().repeat(2), [2323, 44]),
+        (lambda rows: rows.flat_map(lambda x: tf.data.Dataset.range(1, x).cache()), [112, 123]),
+        (_through_sparse, [23, 4]),
+    ],
+)
+def test_ordinary_uses_of_a_dataset_run_anywhere(anywhere, change, expected):
+    @fd.tf_computation("int64*")
+    def as_digits(rows):
+        return change(rows).reduce(np.int64(0), lambda number, digit: 10 * number + digit)
+
+    at_clients = fd.federated_computation(
+        lambda x: fd.federated_map(as_digits, x), "{int64*}@CLIENTS"
+    )
+    assert at_clients([[2, 3], [4]]) == expected
+    assert at_clients([[4], [2, 3]]) == expected[::-1]

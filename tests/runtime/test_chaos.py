@@ -59,7 +59,7 @@ async def test_every_round_is_exact_or_a_clear_error(tmp_path, rounds, record_pr
         for name, values in HELD.items():
             np.savez(tmp_path / name, n=values, id=values)
             arguments = f"--name={name}", f"--data=d={tmp_path / name}.npz", "--client-column=id"
-            workers.append(stack.enter_context(Worker(*arguments, "--allow-op=Timestamp")))
+            workers.append(stack.enter_context(Worker(*arguments)))
         relays = [stack.enter_context(Relay(worker.address)) for worker in workers]
         runtime = stack.enter_context(fd.connect([relay.address for relay in relays], timeout=2))
         everyone = [n for values in HELD.values() for n in values]

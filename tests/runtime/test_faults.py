@@ -22,10 +22,7 @@ EAST, WEST = 30 + 40 + 50 + 61, 70 + 90
 @pytest.fixture(scope="module")
 def _three(start_site):
     with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(start_site(name, "--allow-op=Timestamp"))
-            for name in ("east", "west", "pooled")
-        ]
+        yield [stack.enter_context(start_site(name)) for name in ("east", "west", "pooled")]
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from fedra.executors import RemoteExecutor, to_value
 from fedra.planner.plans import plan_for
 from fedra.runtime import background
 from tests.support.computations import add_rows, total, total_of_rows
+from tests.support.workers import Worker
 
 AGES = fd.held("patients").select("age")
 SECRET = "987654321"
@@ -86,6 +87,19 @@ def test_ops_that_reach_outside_are_refused_wherever_they_are(west, tmp_path, fu
     with pytest.raises(RefusedError, match=f"worker west.*{op}"):
         at_clients(function)([str(tmp_path / "file")])
     assert not list(tmp_path.iterdir())
+
+
+def test_a_cache_in_a_file_is_refused_even_beside_one_in_memory(west, tmp_path):
+    path = str(tmp_path / "file")
+    with pytest.raises(RefusedError, match="CacheDataset"):
+        at_clients(lambda _: _count(tf.data.Dataset.range(2).cache().cache(path)))([""])
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_site_can_allow_an_op(tmp_path):
+    (tmp_path / "file").write_text("four")
+    with Worker("--allow-op=ReadFile") as worker, fd.connect(worker.ready().address):
+        assert at_clients(_read)([str(tmp_path / "file")]) == 4
 
 
 def test_an_op_inside_a_nested_program_is_refused(west):

@@ -30,7 +30,7 @@ def busy_for(seconds):
 
 @fd.federated_computation("{float64}@CLIENTS")
 def count_slowly(seconds):
-    """Keeps each client busy for as long as it says. A worker needs `--allow-op Timestamp`."""
+    """Keeps each client busy for as long as it says."""
     return fd.federated_sum(fd.federated_map(busy_for, seconds))
 
 
