@@ -119,6 +119,47 @@ def tables_in_functions():
     return look_up
 
 
+@case([[1, 2, 3, 4], [5], []])
+def dataset_steps():
+    """Each client's rows are shuffled with a seed, cached and enumerated."""
+
+    @leaf(tff.SequenceType(np.int64))
+    def weigh(rows):
+        steps = rows.shuffle(4, seed=1).cache().repeat(2).enumerate()
+        return steps.reduce(np.int64(0), lambda total, pair: total + pair[0] * pair[1])
+
+    return program(lambda x: tff.federated_map(weigh, x), at_clients(tff.SequenceType(np.int64)))
+
+
+@case([1.0, 2.0, 3.0])
+def seeded_draws():
+    """Random ops with seeds of their own, which draw alike at each client and in each call."""
+
+    @tf.function
+    def inside():
+        return tf.random.normal([5], seed=2), tf.random.uniform([2], -9, 9, tf.int64, seed=-3)
+
+    @tf.function
+    def differs_in_a_loop():
+        draws = tf.map_fn(lambda _: tf.random.uniform([], seed=5), tf.zeros([2]))
+        return tf.not_equal(draws[0], draws[1])
+
+    @leaf(np.float32)
+    def draw(x):
+        start = tf.Variable(tf.random.truncated_normal([3], dtype=tf.float64, seed=4))
+        return x + tf.random.uniform([], seed=1), inside(), start + 0, differs_in_a_loop()
+
+    return program(lambda x: tff.federated_map(draw, x), at_clients(np.float32))
+
+
+@case([[1.0, 2.0], [0.0, -1.0], [2.0, 5.0]])
+def clock_seeds():
+    """A sum of values that are rotated, with a seed that TFF takes from the clock."""
+    vector = tff.TensorType(np.float64, [2])
+    process = tff.aggregators.HadamardTransformFactory().create(vector)
+    return program(lambda x: process.next(process.initialize(), x).result, at_clients(vector))
+
+
 @case(5)
 def iterators():
     """Iterators of TensorFlow 1, which keep their place in a session."""

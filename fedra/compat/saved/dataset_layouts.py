@@ -21,9 +21,9 @@ Order = tuple[int, ...]  # For each tensor in the graph, the atom of the type th
 Specs = Sequence[tf.TensorSpec]
 
 _MOST_ORDERS = 256
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _LOOPS = ("While", "StatelessWhile")
-_BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 _DATASETS_THAT_KEEP_ELEMENTS = (
     *("AssertCardinality", "Cache", "Concatenate", "Filter", "Finalize", "Model", "Options"),
     *("Prefetch", "Repeat", "Shard", "Shuffle", "Skip", "Take", "DatasetToSingleElement"),
@@ -82,9 +82,9 @@ class Layouts:
                 continue
             if node.op == "Identity":
                 yield from self._expected(nodes, node.name)
-            elif node.op in _CALLS + _LOOPS + _BRANCHES:
+            elif node.op in CALLS + _LOOPS + BRANCHES:
                 # A branch's first input chooses the function, and is not passed to it.
-                position = edges.index(source) - (node.op in _BRANCHES)
+                position = edges.index(source) - (node.op in BRANCHES)
                 for function in self._functions_of(node):
                     argument = function.signature.input_arg[position]
                     yield from self._expected(function.node_def, argument.name)
@@ -112,7 +112,7 @@ class Layouts:
         for node in (node for node in nodes if node.name == node_of(edge)):
             if node.op == "Identity":
                 yield from self._produced(nodes, node.input[0])
-            elif node.op in _CALLS:
+            elif node.op in CALLS:
                 function = self._function_of(node)
                 result = function.signature.output_arg[
                     int(edge.rsplit(":", maxsplit=1)[-1]) if ":" in edge else 0

@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from fedra.compat.saved import dataset_layouts, messages
+from fedra.compat.saved import dataset_layouts, messages, seeded_draws
 from fedra.compat.saved.messages import damaged
 from fedra.errors import FormatError
 from fedra.graph import extraction, graph_defs
@@ -29,7 +29,10 @@ Feeds = dict[str, tf.Tensor]
 
 def leaf_of(message: pb.Graph, signature: FunctionType, field_order: str | None) -> Leaf:
     saved = messages.parse(GraphDef, messages.unpack(message.graph, "tensorflow.GraphDef"))
+    # Otherwise TensorFlow logs a warning each time that it imports the leaf.
+    saved.versions.producer = tf.version.GRAPH_DEF_VERSION
     try:
+        seeded_draws.restart(saved)
         with tf.Graph().as_default() as graph:
             roots = _Importer(saved, field_order).build(message, signature)
         normal = normalize(graph.as_graph_def(), roots)
