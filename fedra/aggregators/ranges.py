@@ -28,8 +28,8 @@ class Range:
 
     def __str__(self) -> str:
         kind = "a whole number" if self.is_whole else "a number"
-        low = f"{'at least' if self.has_least else 'above'} {self.least:g}"
-        high = f" and {'at most' if self.has_most else 'below'} {self.most:g}"
+        low = f"{'at least' if self.has_least else 'above'} {self.least:,}"
+        high = f" and {'at most' if self.has_most else 'below'} {self.most:,}"
         return f"{kind} that is {low}{high if self.most < math.inf else ''}"
 
     def _contains(self, value: float) -> bool:

@@ -125,7 +125,8 @@ def _read_csv(path: Path, csv: CsvOptions) -> dict[str, np.ndarray]:
     if given is None and any(mark in name for name in columns for mark in marks):
         raise DataError(
             "Its header does not split into columns. Check that each row has the same number of "
-            "fields, or give the file's delimiter, decimal mark or rows to skip.",
+            "fields and that no line is only spaces, or give the file's delimiter, decimal mark "
+            "or rows to skip.",
             detail=f"The header reads as {list(columns)!r:.200}.",
         )
     return columns
