@@ -85,7 +85,7 @@ class _Graph:
     """A graph under construction, and its placeholders in the order in which they are fed."""
 
     def __init__(self, graph: tf.Graph, device: str) -> None:
-        self.machine = GraphMachine()
+        self.machine = GraphMachine(is_on_cpu=device.startswith("CPU"))
         self._graph = graph
         self._device = device
         self._placeholders: list[tf.Tensor] = []

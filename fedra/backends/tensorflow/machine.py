@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.backends.tensorflow import sequences
+from fedra.backends.tensorflow import pooling, sequences
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
 from fedra.data.columns import Atom, Records
 from fedra.errors import FedraError
@@ -18,7 +18,8 @@ from fedra.types import SequenceType, Type
 
 
 class GraphMachine:
-    def __init__(self) -> None:
+    def __init__(self, is_on_cpu: bool = False) -> None:
+        self._is_on_cpu = is_on_cpu
         # The ops of the current graph or loop body that must run even if nothing reads them.
         self.effects: list[tf.Operation] = []
 
@@ -52,7 +53,8 @@ class GraphMachine:
 
     def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> list[tf.Tensor | GraphSequence]:
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
-        outputs, effects = graph_defs.inline(leaf, inputs)
+        quickened = pooling.with_quick_gradients(leaf) if self._is_on_cpu else leaf
+        outputs, effects = graph_defs.inline(quickened, inputs)
         atoms = [
             sequences.from_dataset(output, type_) if isinstance(type_, SequenceType) else output
             for output, type_ in zip(outputs, leaf.type_signature.result.atoms, strict=True)
