@@ -11,16 +11,21 @@ PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """\
 # API reference
 
-`make docs` builds this page from the docstrings. What is not here may change in any release,
-but for `fedra.compat.tff`, whose names are in [Migration](migration.md#the-tff-module)."""
+`make docs` builds this page from the docstrings. What neither this page nor the rest of the manual
+describes may change in any release. [Migration](migration.md#the-tff-module) has the names of
+`fedra.compat.tff`."""
 # The other members of these classes serve Fedra itself, or only implement a protocol.
-TYPE_METHODS = ("is_assignable_from", "is_equivalent_to")
+PROMISED_MEMBERS = {
+    fedra.Type: ("is_assignable_from", "is_equivalent_to", "atoms", "contains"),
+    fedra.executors.Value: ("element",),
+}
 # Users are given these, so how they are made is not promised.
 GIVEN = (
     fedra.Type,
     fedra.compiler.Artifact,
     fedra.compiler.Calibration,
     fedra.compiler.Partitioning,
+    fedra.executors.Value,
     fedra.graph.Filter,
     fedra.graph.Node,
     fedra.learning.Evaluation,
@@ -75,8 +80,8 @@ def heading(name, value):
 
 
 def members(kind):
-    if issubclass(kind, fedra.Type):
-        return [(name, getattr(kind, name)) for name in TYPE_METHODS if kind is fedra.Type]
+    if issubclass(kind, tuple(PROMISED_MEMBERS)):
+        return [(name, getattr(kind, name)) for name in PROMISED_MEMBERS.get(kind, ())]
     if issubclass(kind, BaseException) or (kind not in PROTOCOLS and implements_a_protocol(kind)):
         return []
     found = {}

@@ -26,20 +26,15 @@ class History:
     state: State
     rows: tuple[Row, ...] = ()
 
-    @property
-    def names(self) -> list[str]:
-        """The metrics that any round has."""
-        return names_in(self.rows)
-
     def __getitem__(self, name: str) -> list[Any]:
         """A metric's values, in the rounds that have it."""
-        if name not in self.names:
-            others = f"There are {', '.join(self.names)}." if self.rows else "No round has run."
+        if name not in (names := names_in(self.rows)):
+            others = f"There are {', '.join(names)}." if self.rows else "No round has run."
             raise KeyError(f"There is no metric {name!r}. {others}")
         return [row[name] for row in self.rows if name in row]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.names)
+        return iter(names_in(self.rows))
 
     def plot(self, *names: str, path: FilePath | None = None) -> Any:
         """Draws a panel for each metric, with its `val_` twin, and gives the Matplotlib figure.

@@ -118,7 +118,7 @@ def test_validation_callbacks_and_csv(plain, tmp_path):
     assert [float(row["loss"]) for row in rows] == history["loss"]
     assert [bool(row["val_loss"]) for row in rows] == [False, True, False, True]
     assert rows[0]["'=note"] == "'=1+1"
-    assert "val_loss" in fit(plain, 1, validation_data=DATA, validate_every=5).names
+    assert "val_loss" in fit(plain, 1, validation_data=DATA, validate_every=5)
 
 
 def test_another_file_is_not_overwritten_by_the_log(plain, tmp_path):
