@@ -31,6 +31,10 @@ FUNCTION = "fedra_function_{}"
 # TensorFlow's name for a resource that is made afresh each time, and freed with its last handle.
 ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
+LOOPS = ("While", "StatelessWhile")
+
 # Their second input names a file, or is empty for a cache in memory.
 _CACHES = ("CacheDataset", "CacheDatasetV2")
 _PARSERS = ("Const", "DeserializeSparse", "ParseTensor")

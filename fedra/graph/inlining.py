@@ -5,10 +5,9 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from fedra.errors import FormatError
-from fedra.graph.graph_defs import GraphDef, NodeDef
+from fedra.graph.graph_defs import CALLS, GraphDef, NodeDef
 from fedra.graph.op_definitions import outputs_of
 
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 _MAX_DEPTH = 1000
 
 
@@ -42,7 +41,7 @@ def _callee(node: NodeDef, functions: Mapping[str, Any]) -> Any:
     # What XLA must compile may have no other kernels.
     if "_XlaMustCompile" in node.attr and node.attr["_XlaMustCompile"].b:
         return None
-    return functions.get(node.attr["f"].func.name if node.op in _CALLS else node.op)
+    return functions.get(node.attr["f"].func.name if node.op in CALLS else node.op)
 
 
 def _body(

@@ -14,8 +14,8 @@ from pathlib import Path
 from fedra.cores import core_count
 from fedra.errors import WorkerError
 from fedra.runtime.options import whole_number
+from fedra.serialization.writing import FilePath
 
-FilePath = str | os.PathLike[str]
 Data = Mapping[str, FilePath | Sequence[FilePath]] | Sequence[Mapping[str, FilePath]]
 
 READY = "listening on "

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from fedra.errors import FormatError
 from fedra.graph import graph_defs
-from fedra.graph.graph_defs import GraphDef, NodeDef
+from fedra.graph.graph_defs import BRANCHES, CALLS, LOOPS, GraphDef, NodeDef
 from fedra.graph.nodes import node_of
 from fedra.types import SequenceType, StructType, Type
 
@@ -21,9 +21,6 @@ Order = tuple[int, ...]  # For each tensor in the graph, the atom of the type th
 Specs = Sequence[tf.TensorSpec]
 
 _MOST_ORDERS = 256
-CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-_LOOPS = ("While", "StatelessWhile")
-BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 _DATASETS_THAT_KEEP_ELEMENTS = (
     *("AssertCardinality", "Cache", "Concatenate", "Filter", "Finalize", "Model", "Options"),
     *("Prefetch", "Repeat", "Shard", "Shuffle", "Skip", "Take", "DatasetToSingleElement"),
@@ -82,7 +79,7 @@ class Layouts:
                 continue
             if node.op == "Identity":
                 yield from self._expected(nodes, node.name)
-            elif node.op in CALLS + _LOOPS + BRANCHES:
+            elif node.op in CALLS + LOOPS + BRANCHES:
                 # A branch's first input chooses the function, and is not passed to it.
                 position = edges.index(source) - (node.op in BRANCHES)
                 for function in self._functions_of(node):

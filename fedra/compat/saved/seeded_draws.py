@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.compat.saved.dataset_layouts import BRANCHES, CALLS
-from fedra.graph.graph_defs import GraphDef, NodeDef, function_references, nodes_in
+from fedra.graph.graph_defs import BRANCHES, CALLS, GraphDef, NodeDef, function_references, nodes_in
 from fedra.graph.ordering import breadth_first
 
 _STATELESS = {
@@ -42,12 +41,12 @@ def _callees(nodes: Iterable[NodeDef]) -> list[str]:
 
 def _replace_draws(nodes: Any, edge: str) -> None:
     for node in [node for node in nodes if node.op in _STATELESS]:
-        seeds = np.int64([node.attr[name].i for name in ("seed", "seed2")]).astype(np.uint64)
+        seeds = np.array([node.attr[name].i for name in ("seed", "seed2")]).astype(np.uint64)
         if not seeds.any():
             continue
         constants = {
             f"{node.name}/key": seeds[:1],
-            f"{node.name}/counter": np.uint64([0, seeds[1]]),
+            f"{node.name}/counter": np.array([0, seeds[1]], np.uint64),
             f"{node.name}/algorithm": np.int32(_PHILOX),
         }
         for name, value in constants.items():
