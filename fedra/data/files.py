@@ -68,7 +68,7 @@ def read_table(
     client: str | None = None,
 ) -> Table:
     """One client for each value of `client_column`, or else one: `client`, or the file's stem."""
-    path = Path(path)
+    path = Path(path).expanduser()
     if not path.is_file():
         raise DataError(f"There is no file {path}.")
     try:

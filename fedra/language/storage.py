@@ -60,7 +60,7 @@ def load(path: FilePath) -> Any:
 
 
 def read(path: FilePath) -> Stored:
-    with Path(path).open("rb") as file:
+    with Path(path).expanduser().open("rb") as file:
         start = file.read(container.HEADER_SIZE)
         try:
             container.check_header(start)  # Before reading the whole of some other, huge file.

@@ -36,7 +36,7 @@ class _DamageError(FormatError):
 
 class Checkpoints:
     def __init__(self, folder: FilePath, keep: int) -> None:
-        self._folder, self._keep = Path(folder), keep
+        self._folder, self._keep = Path(folder).expanduser(), keep
         self._folder.mkdir(parents=True, exist_ok=True)
 
     def save(self, history: History) -> None:

@@ -16,7 +16,7 @@ class CsvLog:
     """Keeps a file up to date with rows that grow, after any rounds that it has from before."""
 
     def __init__(self, path: FilePath, rows: Sequence[Row], rounds_done: int) -> None:
-        self._path = Path(path)
+        self._path = Path(path).expanduser()
         first = rows[0]["round"] if rows else rounds_done + 1
         self._earlier = _rows_before(first, self._path) if self._path.exists() else []
         self._path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """The metrics of a run, round by round: to read and to plot."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import attrs
@@ -63,7 +64,7 @@ class History:
             if len(panel.lines) > 1:
                 panel.legend()
         if path is not None:
-            figure.savefig(path)
+            figure.savefig(Path(path).expanduser())
         return figure
 
     def to_csv(self, path: FilePath) -> None:

@@ -140,8 +140,9 @@ class Process:
     def save(self, folder: FilePath, data: Any) -> list[Path]:
         """Saves what `next` and `evaluate` run on such data, for a site to approve."""
         computations = [self.computation(data), self.evaluation.computation(data)]
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        paths = [Path(folder, f"{computation.__name__}.fedra") for computation in computations]
+        folder = Path(folder).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        paths = [folder / f"{computation.__name__}.fedra" for computation in computations]
         for computation, path in zip(computations, paths, strict=True):
             save(computation, path)
         return paths

@@ -60,7 +60,8 @@ def launch_workers(
         for index, files in enumerate(_files_of_each(data or {}, n)):
             own = [f"--data={name}={os.fspath(path)}" for name, path in files.items()]
             if state_dir is not None:
-                own += [f"--name=worker-{index}", f"--state-dir={Path(state_dir, str(index))}"]
+                folder = Path(state_dir, str(index)).expanduser()
+                own += [f"--name=worker-{index}", f"--state-dir={folder}"]
             children.append(stack.enter_context(_Child([*shared, *own, *arguments])))
         try:
             addresses = list(pool.map(_Child.address, children, timeout=_START_SECONDS))

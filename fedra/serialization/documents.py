@@ -21,7 +21,7 @@ def read(path: FilePath, format_: str, what: str, build: Callable[[dict[str, Any
     """What `build` makes of the rest of the file. It raises `ValueError` or `TypeError` if bad."""
     import yaml
 
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(Path(path).read_bytes())
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(Path(path).expanduser().read_bytes())
     try:
         root = loader.get_single_node()
         _check_keys(root)

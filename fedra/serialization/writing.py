@@ -11,7 +11,7 @@ FilePath = str | os.PathLike[str]
 
 
 def write_atomically(path: FilePath, pieces: Iterable[Buffer]) -> None:
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save {path}: there is no folder {target.parent}.")
     draft = target.with_name(f".fedra-{secrets.token_hex(8)}.tmp")

@@ -9,12 +9,13 @@ from fedra.errors import FormatError, TypeCheckError
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
 from fedra.serialization.container import MAGIC
+from fedra.serialization.writing import FilePath
 
 _LARGEST_MESSAGE = 2**31
 
 
 def load_tff(
-    source: str | os.PathLike[str] | bytes | bytearray | memoryview,
+    source: FilePath | bytes | bytearray | memoryview,
     /,
     *,
     field_order: Literal["sorted", "declared"] | None = None,
@@ -40,7 +41,7 @@ def load_tff(
     is_path = isinstance(source, str | os.PathLike)
     where = str(source) if is_path else "the data"
     try:
-        data = _read(Path(source)) if isinstance(source, str | os.PathLike) else bytes(source)
+        data = _read(source) if isinstance(source, str | os.PathLike) else bytes(source)
         if not data:
             raise FormatError("It is empty. Save it again.")
         if data.startswith(MAGIC):
@@ -56,7 +57,8 @@ def load_tff(
     return TypedComputation(closure, Arguments.of_parameter(closure.type_signature.parameter), None)
 
 
-def _read(path: Path) -> bytes:
+def _read(source: FilePath) -> bytes:
+    path = Path(source).expanduser()
     if path.is_dir():
         raise FormatError("It is a folder, not one file. For a SavedModel, use fedra.from_model.")
     if path.stat().st_size >= _LARGEST_MESSAGE:
