@@ -8,14 +8,19 @@ import numpy as np
 _ALIGNMENT = 64
 # Below this size, a backend's own copy costs less than aligning does.
 WORTH_ALIGNING = 4096
+# A large copy can take three times as long if its target is a little further into a page than its
+# source. NumPy's large arrays start 16 bytes in, so Fedra's start on the page.
+_PAGE = 4096
+_LARGE = 2**20
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < WORTH_ALIGNING or dtype.hasobject:
         return np.empty(shape, dtype)
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    alignment = _PAGE if size >= _LARGE else _ALIGNMENT
+    memory = np.empty(size + alignment, np.uint8)
+    start = -memory.ctypes.data % alignment
     return memory[start : start + size].view(dtype).reshape(shape)
 
 
