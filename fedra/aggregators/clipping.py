@@ -6,7 +6,8 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators import ranges, tensors
+from fedra import ranges
+from fedra.aggregators import tensors
 from fedra.aggregators.basic import inner_or_mean, presence
 from fedra.aggregators.protocol import (
     Aggregate,

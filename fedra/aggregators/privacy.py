@@ -9,8 +9,8 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra import extras
-from fedra.aggregators import ranges, tensors
+from fedra import extras, ranges
+from fedra.aggregators import tensors
 from fedra.aggregators.basic import Mean, inner_or_mean, narrowed
 from fedra.aggregators.clipping import adapted
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling, Wrapper

@@ -10,7 +10,8 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators import ranges, tensors
+from fedra import ranges
+from fedra.aggregators import tensors
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs
 from fedra.aggregators.tensors import leaf
 from fedra.errors import TypeCheckError

@@ -29,7 +29,8 @@ from fedra.graph.effects import LITERT_FORMAT, TENSORFLOW_FORMAT
 from fedra.graph.view import tensorflow_leaf
 from fedra.ir.leaf import Leaf
 from fedra.language.computation import Computation
-from fedra.serialization.writing import FilePath, write_atomically
+from fedra.paths import FilePath
+from fedra.serialization.writing import write_atomically
 from fedra.types import FunctionType
 
 # Relative to the largest result. One step of an early int8 layer can tip steps in later ones.

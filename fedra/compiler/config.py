@@ -10,7 +10,7 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from fedra.aggregators import ranges
+from fedra import ranges
 from fedra.compiler.schemes import Quantize, Scheme, none_or, one_of
 from fedra.graph import filters
 from fedra.graph.filters import Filter
@@ -18,8 +18,8 @@ from fedra.graph.nodes import Node
 from fedra.language import storage
 from fedra.language.arguments import name_of
 from fedra.language.computation import Computation, TypedComputation
+from fedra.paths import FilePath
 from fedra.serialization import documents
-from fedra.serialization.writing import FilePath
 
 FORMAT = "fedra.compiler.config/1"
 STAGES = ("cleanup", "activation_calibration", "output_calibration", "constant_folding")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import attrs
 import numpy as np
 
-from fedra.aggregators import ranges
+from fedra import ranges
 
 _BITS = ranges.Range(2, 16, has_most=True, is_whole=True)
 _NARROWEST = 1e-30

@@ -14,7 +14,7 @@ from fedra.compiler.vendors import Chip
 from fedra.errors import BackendError, TypeCheckError
 from fedra.graph.effects import LITERT_FORMAT
 from fedra.ir.leaf import Leaf
-from fedra.serialization.writing import FilePath
+from fedra.paths import FilePath
 from fedra.types import FunctionType, TensorType, Type, to_type
 from fedra.types.relations import map_tensors, require_assignable, tensors_of
 

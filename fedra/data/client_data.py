@@ -1,7 +1,6 @@
 """Data at several clients, in this process's memory."""
 
 import copy
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -16,6 +15,7 @@ from fedra.data.table import Table
 from fedra.data.viewable import Viewable
 from fedra.data.views import View
 from fedra.errors import DataError, TypeCheckError
+from fedra.paths import FilePath
 from fedra.types import CLIENTS, FederatedType, Type
 
 
@@ -44,7 +44,7 @@ class ClientData(Viewable):
     @classmethod
     def from_file(
         cls,
-        path: str | os.PathLike[str],
+        path: FilePath,
         *,
         client_column: str | None = None,
         delimiter: str | None = None,

@@ -14,6 +14,7 @@ from fedra.data.sources import ClientSource
 from fedra.data.values import Value
 from fedra.errors import TypeCheckError
 from fedra.types import (
+    CLIENTS,
     FederatedType,
     SequenceType,
     StructType,
@@ -49,7 +50,13 @@ def _parts(value: Any, type_: Type, where: str) -> Iterator[Any]:
         case SequenceType():
             yield _columns([value], type_, lambda _: where)[0][0]
         case FederatedType(all_equal=True):
-            yield from _parts(value, type_.member, where)
+            try:
+                yield from _parts(value, type_.member, where)
+            except TypeCheckError as error:
+                if type_.placement != CLIENTS or not isinstance(value, list):
+                    raise
+                hint = f"For a value at each client, declare {{{type_.member}}}@CLIENTS."
+                raise TypeCheckError(f"{error.message} {hint}", detail=error.detail) from None
         case FederatedType(is_per_client=True):
             members = _members(value, type_, where)
             columns = _columns(members, type_.member, lambda index: f"{where}[client {index}]")

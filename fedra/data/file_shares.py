@@ -15,8 +15,7 @@ from fedra.data.clients import readable_id
 from fedra.data.preparation import find_column, fold
 from fedra.data.table import Table
 from fedra.errors import DataError
-
-FilePath = str | os.PathLike[str]
+from fedra.paths import FilePath
 
 
 @attrs.frozen

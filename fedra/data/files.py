@@ -4,7 +4,6 @@ import collections
 import contextlib
 import glob
 import gzip
-import os
 import re
 import shutil
 import tempfile
@@ -22,6 +21,7 @@ from fedra.data.preparation import fold
 from fedra.data.table import Table
 from fedra.data.tabulation import table_of_columns
 from fedra.errors import DataError, FedraError
+from fedra.paths import FilePath
 
 _FORMATS = {
     ".csv": "csv",
@@ -62,7 +62,7 @@ class CsvOptions:
 
 
 def read_table(
-    path: str | os.PathLike[str],
+    path: FilePath,
     client_column: str | None = None,
     csv: CsvOptions | None = None,
     client: str | None = None,

@@ -14,6 +14,10 @@ from fedra.errors import DataError, TypeCheckError
 from fedra.types import StructType, TensorType, Type, containers, dtypes
 from fedra.types.tensors import to_tensor
 
+_IF_NUMBERS = (
+    "If these are numbers, look for decimal commas (read the file with the decimal option), words "
+    "that stand for a missing value (the missing option), or units."
+)
 _TRUTHS = {"false": False, "true": True}
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -126,9 +130,7 @@ class PreparedColumns:
                 return np.vectorize(lambda text: _TRUTHS[fold(text)], [bool])(values)
             raise TypeCheckError(
                 f"Column {column!r} should be {dtypes.name_of(dtype)}, but holds text. Map "
-                "categories to numbers with encode(). If these are numbers, look for decimal "
-                "commas (read the file with the decimal option), words that stand for a missing "
-                "value (the missing option), or units."
+                f"categories to numbers with encode(). {_IF_NUMBERS}"
             )
         return to_tensor(values, TensorType(dtype, None), f"Column {column!r}")
 
@@ -171,8 +173,8 @@ def _missing_rows(column: np.ndarray) -> np.ndarray:
 def _require_alike(name: str, column: np.ndarray, values: tuple[Scalar, ...]) -> None:
     is_text = column.dtype.hasobject
     if column.size and any(isinstance(value, str) != is_text for value in values):
-        holds = "text" if is_text else "numbers"
-        raise DataError(f"Column {name!r} holds {holds}, unlike {list(values)!r:.80}.")
+        holds, fix = ("text", _IF_NUMBERS) if is_text else ("numbers", "Pass numbers.")
+        raise DataError(f"Column {name!r} holds {holds}, unlike {list(values)!r:.80}. {fix}")
 
 
 def _filled(name: str, column: np.ndarray, value: Scalar) -> np.ndarray:

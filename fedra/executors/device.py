@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import functools
-import os
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +30,7 @@ from fedra.executors.stage_runs import Outcome, StageRunner
 from fedra.executors.tasks import concurrently, planned
 from fedra.executors.tuning import Tuner, TuningLevel
 from fedra.ir.program import Function
+from fedra.paths import FilePath
 from fedra.planner.plans import Plan
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 
@@ -59,7 +59,7 @@ class DeviceExecutor(DeferringExecutor):
         backends: BackendSpec = None,
         *,
         threads: int | None = None,
-        tuning_file: str | os.PathLike[str] | None = None,
+        tuning_file: FilePath | None = None,
         tuning_level: TuningLevel | None = None,
     ) -> None:
         self.backends = to_backends(backends)

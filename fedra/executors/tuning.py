@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +22,7 @@ from fedra.executors.compilation import Compiler, SetbackError
 from fedra.executors.routing import Route, Runnable, Setback
 from fedra.executors.tuning_files import TuningFile
 from fedra.ir.leaf import Effect
+from fedra.paths import FilePath
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import types_of
 
@@ -65,7 +65,7 @@ class Candidate:
 class Tuner:
     """Safe to use from several threads. While one measures, those that run stages wait."""
 
-    def __init__(self, path: str | os.PathLike[str], level: TuningLevel = "normal") -> None:
+    def __init__(self, path: FilePath, level: TuningLevel = "normal") -> None:
         if level not in _EFFORTS:
             raise ValueError(f"tuning_level must be one of {', '.join(_EFFORTS)}, not {level!r}.")
         self._effort = _EFFORTS[level]
@@ -74,9 +74,7 @@ class Tuner:
         self._lock = threading.Lock()
 
     @classmethod
-    def of_options(
-        cls, path: str | os.PathLike[str] | None, level: TuningLevel | None
-    ) -> Tuner | None:
+    def of_options(cls, path: FilePath | None, level: TuningLevel | None) -> Tuner | None:
         if path is None and level is not None:
             raise ValueError("tuning_level needs a tuning_file to record the winners in.")
         return None if path is None else cls(path, "normal" if level is None else level)

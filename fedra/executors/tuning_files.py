@@ -1,11 +1,11 @@
 """The JSON file in which the winners of tuning are kept, which several processes may share."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from fedra.errors import FormatError
+from fedra.paths import FilePath
 from fedra.serialization.writing import write_atomically
 
 FORMAT = "fedra.tuning/1"
@@ -14,7 +14,7 @@ FORMAT = "fedra.tuning/1"
 class TuningFile:
     """A file that is not a tuning file is an error, and is never written over."""
 
-    def __init__(self, path: str | os.PathLike[str], is_writable: bool) -> None:
+    def __init__(self, path: FilePath, is_writable: bool) -> None:
         self._path = Path(path).expanduser().absolute()
         if not (self._path.parent.is_dir() if is_writable else self._path.exists()):
             missing = f"folder {self._path.parent}" if is_writable else "such file"

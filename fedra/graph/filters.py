@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import attrs
 
 from fedra.graph.nodes import Node
+from fedra.paths import FilePath
 from fedra.serialization import documents
-from fedra.serialization.writing import FilePath
 from fedra.types.dtypes import name_of, to_dtype
 
 FORMAT = "fedra.filter/1"

@@ -13,13 +13,14 @@ from fedra.language.computation import Computation, TypedComputation
 from fedra.language.state import ClientState
 from fedra.language.state_storage import decode_state, encode_state
 from fedra.language.tracing import Closure
+from fedra.paths import FilePath
 from fedra.serialization import container
 from fedra.serialization import stored_pb2 as pb
 from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.programs import decode_definition, encode_definition
 from fedra.serialization.types import decode_type, encode_type
 from fedra.serialization.values import decode_value, encode_value
-from fedra.serialization.writing import FilePath, write_atomically
+from fedra.serialization.writing import write_atomically
 from fedra.types import FunctionType, StructType, Type, to_type
 from fedra.types.relations import require_assignable
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators import Aggregator, ranges
+from fedra import ranges
+from fedra.aggregators import Aggregator
 from fedra.aggregators.tensors import leaf
 from fedra.learning.model import Weights
 from fedra.learning.optimizers import LearningRate, sgd

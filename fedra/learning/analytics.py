@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators import ranges, tensors
+from fedra import ranges
+from fedra.aggregators import tensors
 from fedra.aggregators.tensors import leaf
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation

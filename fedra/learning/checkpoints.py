@@ -21,7 +21,7 @@ from fedra.language.state import ClientState
 from fedra.language.storage import load, save
 from fedra.learning.history import History
 from fedra.learning.state import State
-from fedra.serialization.writing import FilePath
+from fedra.paths import FilePath
 from fedra.types.inference import infer_type
 
 FORMAT_VERSION = 1

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedra.serialization.writing import FilePath, write_atomically
+from fedra.paths import FilePath
+from fedra.serialization.writing import write_atomically
 
 Row = Mapping[str, Any]
 

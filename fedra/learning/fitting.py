@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fedra.aggregators import ranges
+from fedra import ranges
 from fedra.data.viewable import Viewable
 from fedra.errors import TooFewWorkersError, TypeCheckError
 from fedra.learning.checkpoints import Checkpoints
@@ -15,7 +15,7 @@ from fedra.learning.history import VALIDATION, History
 from fedra.learning.process import Process
 from fedra.learning.progress import showing
 from fedra.learning.state import State, require_state
-from fedra.serialization.writing import FilePath
+from fedra.paths import FilePath
 
 Callback = Callable[[State, Mapping[str, Any]], Mapping[str, Any] | None]
 

@@ -9,7 +9,7 @@ import attrs
 from fedra import extras
 from fedra.learning.csv_log import Row, names_in, write_table
 from fedra.learning.state import State
-from fedra.serialization.writing import FilePath
+from fedra.paths import FilePath
 
 VALIDATION = "val_"
 

@@ -8,7 +8,7 @@ import attrs
 import keras
 import tensorflow as tf
 
-from fedra.aggregators import ranges
+from fedra import ranges
 from fedra.errors import TypeCheckError
 
 Tensors = Sequence[tf.Tensor]

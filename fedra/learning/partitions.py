@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedra.aggregators import ranges
+from fedra import ranges
 from fedra.aggregators.tensors import flatten, map_tensors
 from fedra.data.client_data import ClientData
 from fedra.data.tabulation import with_named_columns

@@ -24,7 +24,7 @@ from fedra.learning.model import Weights
 from fedra.learning.optimizers import sgd, to_optimizer
 from fedra.learning.rounds import ClientUpdate, Round
 from fedra.learning.state import State, require_state
-from fedra.serialization.writing import FilePath
+from fedra.paths import FilePath
 from fedra.types import Type
 from fedra.types.inference import infer_type
 

@@ -11,11 +11,11 @@ from fedra import extras
 from fedra.backends.registry import BackendSpec
 from fedra.cores import core_count
 from fedra.data import file_shares
-from fedra.data.file_shares import FilePath
 from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
 from fedra.executors.device import DeviceExecutor
 from fedra.executors.federating import FederatingExecutor
 from fedra.executors.tuning import TuningLevel
+from fedra.paths import FilePath
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology
 from fedra.runtime.options import CallOptions, whole_number, with_options

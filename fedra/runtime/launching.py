@@ -13,8 +13,8 @@ from pathlib import Path
 
 from fedra.cores import core_count
 from fedra.errors import WorkerError
+from fedra.paths import FilePath
 from fedra.runtime.options import whole_number
-from fedra.serialization.writing import FilePath
 
 Data = Mapping[str, FilePath | Sequence[FilePath]] | Sequence[Mapping[str, FilePath]]
 

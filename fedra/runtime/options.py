@@ -8,6 +8,7 @@ import attrs
 
 from fedra.backends.registry import BackendSpec, to_backends
 from fedra.executors.context import CallContext
+from fedra.ranges import Range
 
 
 class CallOptions(TypedDict, total=False):
@@ -30,9 +31,7 @@ def with_options(context: CallContext, options: CallOptions) -> CallContext:
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number from {least} up, not {value!r}.")
-    return int(value)
+    return int(Range(least, is_whole=True).check(name, value))
 
 
 def _checked(name: str, value: Any) -> Any:

@@ -1,7 +1,6 @@
 """The runtimes that Fedra offers, each a particular stack of executors."""
 
 import functools
-import os
 from collections.abc import Iterable
 from typing import Unpack
 
@@ -17,12 +16,11 @@ from fedra.executors.remote.credentials import Credentials, checked_name
 from fedra.executors.remote.executor import RemoteExecutor
 from fedra.executors.remote.listener import ListeningFleet
 from fedra.executors.tuning import TuningLevel
+from fedra.paths import FilePath
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology
 from fedra.runtime.options import CallOptions, whole_number, with_options
 from fedra.runtime.runtime import Runtime
-
-FilePath = str | os.PathLike[str]
 
 
 def local(
@@ -75,7 +73,7 @@ def connect(
     backends: BackendSpec = None,
     num_clients: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
-    credentials: str | os.PathLike[str] | None = None,
+    credentials: FilePath | None = None,
     min_workers: int | None = None,
     late_after: float | None = None,
     tuning_file: FilePath | None = None,
@@ -121,7 +119,7 @@ def listen(
     backends: BackendSpec = None,
     num_clients: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
-    credentials: str | os.PathLike[str] | None = None,
+    credentials: FilePath | None = None,
     insecure: bool = False,
     min_workers: int | None = None,
     late_after: float | None = None,

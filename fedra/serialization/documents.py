@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedra.errors import FormatError
-from fedra.serialization.writing import FilePath, write_atomically
+from fedra.paths import FilePath
+from fedra.serialization.writing import write_atomically
 
 T = TypeVar("T")
 

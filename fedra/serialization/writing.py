@@ -5,9 +5,8 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
+from fedra.paths import FilePath
 from fedra.serialization.buffers import Buffer
-
-FilePath = str | os.PathLike[str]
 
 
 def write_atomically(path: FilePath, pieces: Iterable[Buffer]) -> None:

@@ -146,3 +146,8 @@ def test_results_and_arguments_share_no_memory():
 def test_an_endless_dataset_is_refused():
     with pytest.raises(TypeError, match="endless"):
         identity("int64*")(tf.data.Dataset.range(3).repeat())
+
+
+def test_a_list_for_a_type_without_braces_gets_a_hint():
+    with pytest.raises(TypeError, match=r"declare \{float32\}@CLIENTS"):
+        fd.executors.to_value([1.0, 2.0], "float32@CLIENTS")

@@ -8,8 +8,8 @@ from fedra.compat.saved.evaluation import Evaluator
 from fedra.errors import FormatError, TypeCheckError
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
+from fedra.paths import FilePath
 from fedra.serialization.container import MAGIC
-from fedra.serialization.writing import FilePath
 
 _LARGEST_MESSAGE = 2**31
 

@@ -5,7 +5,6 @@ move, or sit behind a tunnel, and so that the same certificate serves whichever 
 """
 
 import asyncio
-import os
 import re
 import ssl
 from collections.abc import Iterable
@@ -17,6 +16,7 @@ import grpc
 
 from fedra.errors import RefusedError, WorkerError
 from fedra.executors.remote.addresses import Address
+from fedra.paths import FilePath
 
 Role = Literal["driver", "worker"]
 
@@ -51,10 +51,8 @@ class Credentials:
     name: str | None
 
     @classmethod
-    def read(
-        cls, folder: str | os.PathLike[str], role: Role, *, must_identify: bool = True
-    ) -> "Credentials":
-        folder = Path(folder)
+    def read(cls, folder: FilePath, role: Role, *, must_identify: bool = True) -> "Credentials":
+        folder = Path(folder).expanduser()
         is_identified = must_identify or any(
             (folder / f).exists() for f in (CERTIFICATE_FILE, KEY_FILE)
         )

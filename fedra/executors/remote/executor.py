@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import os
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -24,6 +23,7 @@ from fedra.executors.remote.conversation import Conversation, Parcel
 from fedra.executors.remote.credentials import Credentials
 from fedra.ir.leaf import Leaf
 from fedra.ir.program import Function, Program
+from fedra.paths import FilePath
 from fedra.planner.stages import Stage
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.buffers import Buffer, Buffers
@@ -97,7 +97,7 @@ class RemoteExecutor:
         self,
         worker: str | WorkerConnection,
         *,
-        credentials: str | os.PathLike[str] | None = None,
+        credentials: FilePath | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         if isinstance(worker, str):
