@@ -157,3 +157,13 @@ def test_large_tensors_are_summed_again_only_if_single_precision_fails(
     value, _ = run("xla", average, [np.full(2000, v) for v in values], weights, threads=1)
     np.testing.assert_allclose(value, mean, rtol=1e-6)
     assert len(compiles(caplog)) == programs
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("backend", ["tensorflow", "xla"])
+def test_infinities_of_both_signs_are_summed_without_a_warning(backend):
+    add_up = fd.federated_computation(fd.federated_sum, "{float32[2000]}@CLIENTS")
+    values = np.tile(np.float32([np.inf, -np.inf]), 1000)
+    value, report = run(backend, add_up, [values, values], threads=1)
+    np.testing.assert_array_equal(value, values)
+    assert client_stage(report).fallbacks == ()

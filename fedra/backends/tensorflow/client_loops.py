@@ -1,6 +1,6 @@
 """The ways to build the loop over a shard. Each gives the state and the packed outputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -140,6 +140,11 @@ def summing_quickly(shard: Shard) -> Built:
         ], outputs
 
     return shard.loop(shard.runs(_RUN_LENGTH), add_run, shard.start())
+
+
+def are_trusted(results: Sequence[Any], lanes: Iterable[int]) -> bool:
+    """Whether the sums that `summing_quickly` gave in these lanes are all finite."""
+    return all(np.isfinite(results[lane]).all() for lane in lanes)
 
 
 def _narrowed(weight: tf.Tensor) -> tf.Tensor:

@@ -49,7 +49,7 @@ def compile_client_stage(stage: ClientStage, example: Records, device: str) -> E
             return vectorized(arguments, cancellation)
         if quick_sums and (quick := compiled(client_loops.summing_quickly)):
             results = quick(arguments, cancellation)
-            if all(np.isfinite(results[lane].sum()) for lane in quick_sums):
+            if client_loops.are_trusted(results, quick_sums):
                 return results
         exact = compiled(client_loops.one_by_one)
         assert exact is not None

@@ -49,7 +49,7 @@ def fuse_server_stage(stage: ServerStage, backend: XLA) -> Executable:
 
 
 def fuse_client_stage(stage: ClientStage, backend: XLA) -> Executable:
-    from fedra.backends.tensorflow.client_loops import quick_sums
+    from fedra.backends.tensorflow.client_loops import are_trusted, quick_sums
     from fedra.backends.xla import client_loops
 
     cut = len(stage.state)
@@ -61,7 +61,7 @@ def fuse_client_stage(stage: ClientStage, backend: XLA) -> Executable:
         count = arguments[-1].count
         if quick_lanes:
             results = quick(arguments, 0, cancellation)
-            if all(np.isfinite(results[lane].sum()) for lane in quick_lanes):
+            if are_trusted(results, quick_lanes):
                 return [*results, Records(count, ())]
         room = padding.capacity(max(count, _LEAST_ROOM)) if stage.outputs else 0
         results = exact(arguments, room, cancellation)
