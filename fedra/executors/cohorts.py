@@ -27,7 +27,7 @@ class Cohort:
     @bundles.validator
     def _require_same_counts(self, _: object, bundles: Sequence[Clients | ResidentView]) -> None:
         if len(set(map(len, bundles))) > 1:
-            raise _different_clients()
+            raise different_clients()
 
     def __len__(self) -> int:
         return len(self.bundles[0])
@@ -56,7 +56,7 @@ class Cohort:
             return bundles[0]
         ids = max(bundles, key=lambda bundle: bundle.has_ids).ids
         if any(bundle.has_ids and not np.array_equal(bundle.ids, ids) for bundle in bundles):
-            raise _different_clients()
+            raise different_clients()
         return Clients(ids, Records(len(ids), [c for b in bundles for c in b.records.columns]))
 
 
@@ -71,5 +71,5 @@ def result_bundles(stage: ClientStage, shards: Sequence[Clients]) -> list[Client
     ]
 
 
-def _different_clients() -> CohortError:
+def different_clients() -> CohortError:
     return CohortError("The arguments have different clients. Choose the same ones from each.")

@@ -15,6 +15,7 @@ from fedra.data.followers import Follower
 from fedra.data.state import BoundState
 from fedra.data.values import Value
 from fedra.errors import CohortError, DataError
+from fedra.executors.cohorts import different_clients
 from fedra.executors.context import current_call
 from fedra.executors.sites import Deferred, Operand, Site, on_each
 from fedra.executors.updates import require_keepers
@@ -71,7 +72,7 @@ def _place_supplied(
     _require_same_counts([len(part) for part in parts.values()])
     others = (p for p in parts.values() if isinstance(p, ResidentView) and p is not leader)
     if not all(np.array_equal(view.ids, leader.ids) for view in others):
-        raise CohortError("The arguments have different clients. Choose the same ones from each.")
+        raise different_clients()
 
     def operand(bundle: Bundle, part: Supplied, index: int, share: Positions) -> Operand:
         if isinstance(part, ResidentView) and _stays(part, sites):

@@ -169,7 +169,7 @@ class Actor:
     async def _call(self, function: Callee, argument: Value | None = None) -> Value:
         site = Site("", self._device)
         try:
-            return await (await site.call(function, argument)).compute()
+            return await site.result_of(function, argument)
         finally:
             site.release()
 

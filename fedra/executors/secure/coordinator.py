@@ -99,7 +99,7 @@ class Coordinator:
 
     async def _ask(self, site: Site, step: steps.SecureStep, *arguments: Value) -> np.ndarray:
         """A step that gives a row for each site."""
-        (rows,) = (await (await site.call(step, [self._secrets[site], *arguments])).compute()).parts
+        (rows,) = (await site.result_of(step, [self._secrets[site], *arguments])).parts
         if len(rows) != len(self._sites):
             raise FormatError("It does not follow the protocol of secure sums.")
         return rows
