@@ -99,7 +99,9 @@ class HeldView(SiteFunction):
         return Value(self.type_signature.result, [self.locate(datasets)])
 
     def pack(self, member: Type) -> list[np.ndarray]:
-        raise DataError(f"The dataset {self.name!r} stays at its workers. It cannot be stored.")
+        raise DataError(
+            f"The dataset {self.name!r} stays at its workers. It cannot be read or stored."
+        )
 
 
 @attrs.frozen(slots=False)

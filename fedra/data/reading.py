@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedra.data.clients import Clients
 from fedra.data.columns import Records
 from fedra.data.sources import ClientSource
 from fedra.data.values import Value
@@ -28,8 +29,11 @@ def _read(type_: Type, parts: Iterator[Any]) -> Any:
             return list(to_python_list(type_.element, next(parts)))
         case FederatedType(is_per_client=True):
             part = next(parts)
-            is_state = isinstance(part, ClientSource)
-            return part if is_state else list(to_python_list(type_.member, part.records))
+            if isinstance(part, ClientSource):
+                return part  # Such as a ClientState.
+            if not isinstance(part, Clients):  # A view gives its values, or says why it cannot.
+                part = Clients.unpack(iter(part.pack(type_.member)), type_.member)
+            return list(to_python_list(type_.member, part.records))
         case FederatedType():
             member = _read(type_.member, parts)
             return member if type_.all_equal else [member]

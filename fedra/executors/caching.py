@@ -20,6 +20,7 @@ from fedra.executors.context import current_call
 from fedra.executors.lineage import lineage
 from fedra.executors.protocol import Callee, Executor, Handle
 from fedra.executors.retention import Retention
+from fedra.executors.site_device import SiteDevice
 from fedra.executors.tasks import Shared
 from fedra.graph.effects import effects_of
 from fedra.ir.leaf import Effect, Leaf
@@ -163,8 +164,8 @@ class CachingExecutor:
 
     async def _compute_call(self, function: Handle, argument: Value) -> Value:
         callee = _node(function)
-        if self._owns_held_data and not callee.parents:
-            # No held data goes into it, so the driver's own cache has seen to repeats.
+        if isinstance(self._inner, SiteDevice) and not callee.parents:
+            # This is a worker. No held data goes in, so the driver's own cache has seen to repeats.
             await self._realize(callee)
             assert callee.inner is not None
             return await protocol.compute_call(self._inner, callee.inner, argument)

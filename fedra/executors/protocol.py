@@ -1,7 +1,7 @@
 """The protocol that every executor offers, and that those which wrap another consume."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, runtime_checkable
 
 from fedra.data.site_functions import SiteFunction
@@ -54,9 +54,20 @@ async def compute_call(executor: Executor, function: Handle, argument: Value) ->
 
     Fedra's layers do without them. Any other executor sees the usual steps.
     """
-    if shortcut := getattr(type(executor), "_compute_call", None):
+    if shortcut := _shortcut_of(type(executor)):
         return await shortcut(executor, function, argument)
     return await compute_by_handles(executor, function, argument)
+
+
+@functools.lru_cache(maxsize=256)
+def _shortcut_of(kind: type) -> Callable[[Executor, Handle, Value], Awaitable[Value]] | None:
+    """A subclass with steps of its own inherits none, since the shortcut would pass them by."""
+    for members in map(vars, kind.__mro__):
+        if "_compute_call" in members:
+            return members["_compute_call"]
+        if "create_value" in members or "create_call" in members:
+            break
+    return None
 
 
 async def compute_by_handles(executor: Executor, function: Handle, argument: Value) -> Value:

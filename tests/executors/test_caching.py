@@ -133,9 +133,10 @@ async def test_work_stops_when_its_last_waiter_leaves(device):
     assert await call(cache, [4]) == 4
 
 
-async def test_a_call_on_a_tiny_value_is_cached_like_any_other(device):
+@pytest.mark.parametrize("owns_held_data", [False, True])
+async def test_a_call_on_a_tiny_value_is_cached_like_any_other(device, owns_held_data):
     noisy = fd.tf_computation(lambda x: x + tf.random.normal([]), "float32[?]")
-    with fd.Runtime(CachingExecutor(device)):
+    with fd.Runtime(CachingExecutor(device, owns_held_data=owns_held_data)):
         assert [add_up([1, 2]), add_up([1, 2]), add_up([1, 3])] == [3, 3, 4]
-        assert (device.values, device.calls) == (1, 2)
+        assert (device.values, device.calls) == (3, 2)
         assert noisy([0]) != noisy([0])

@@ -14,7 +14,7 @@ from fedra.executors import (
 )
 from fedra.executors.context import call_context
 from fedra.runtime import background
-from tests.support.computations import total
+from tests.support.computations import total, total_of_rows
 
 subtract = fd.tf_computation(lambda a, b: {"difference": a - b}, "int32", "int32")
 
@@ -102,6 +102,50 @@ def test_users_can_wrap_an_executor():
     with fd.Runtime(FederatingExecutor(DeviceExecutor(), clients)):
         assert total(np.arange(9)) == 36
     assert [executor.calls for executor in clients.values()] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", ["device", "caching", "federating", "remote"])
+def test_a_subclass_sees_a_call_on_a_tiny_value(kind, request):
+    base, *arguments = {
+        "device": lambda: [DeviceExecutor],
+        "caching": lambda: [CachingExecutor, DeviceExecutor()],
+        "federating": lambda: [FederatingExecutor, DeviceExecutor(), {"only": DeviceExecutor()}],
+        "remote": lambda: [RemoteExecutor, request.getfixturevalue("addresses")[0]],
+    }[kind]()
+    seen = []
+
+    class Watching:
+        async def create_call(self, function, argument=None):
+            seen.append(to_python(await argument.compute()))
+            return await super().create_call(function, argument)
+
+    class Watched(Watching, base):
+        pass
+
+    with fd.Runtime(Watched(*arguments)):
+        assert subtract(3, 1) == {"difference": 2}
+    assert seen == [{"a": 3, "b": 1}]
+
+
+def test_a_layer_can_read_the_client_data_that_goes_through_it():
+    seen = []
+
+    class Watching(DeviceExecutor):
+        async def create_call(self, function, argument=None):
+            seen.append(to_python(await argument.compute()))
+            return await super().create_call(function, argument)
+
+    data = fd.ClientData([[1, 2], [3], [4]]).subset([0, 2])
+    with fd.Runtime(FederatingExecutor(DeviceExecutor(), {"only": Watching()})):
+        assert total_of_rows(data) == 7
+    (cohort,) = seen[-1]
+    assert [rows.tolist() for rows in cohort] == [[1, 2], [4]]
+
+
+def test_held_data_cannot_be_read_at_the_driver():
+    value = to_value(fd.held("readings"), "{int64[?]}@CLIENTS")
+    with pytest.raises(fd.errors.DataError, match="'readings' stays at its workers"):
+        to_python(value)
 
 
 def test_leaves_run_on_the_named_device():
