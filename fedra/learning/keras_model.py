@@ -187,8 +187,8 @@ class KerasObjective(Objective):
             loss = self._score(batch, training=seed is not None)
         return Forward(
             loss,
-            tuple(map(scope.get_current_value, self.moving_in(self._variables))),
-            tuple(map(scope.get_current_value, self._sums)),
+            tuple(_value_in(scope, variable) for variable in self.moving_in(self._variables)),
+            tuple(_value_in(scope, variable) for variable in self._sums),
         )
 
     def results(self, sums: Sequence[tf.Tensor], examples: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -217,6 +217,12 @@ class KerasObjective(Objective):
                 result = metric.result()
                 results.update(result if isinstance(result, dict) else {metric.name: result})
             return {name: tf.convert_to_tensor(result) for name, result in results.items()}
+
+
+def _value_in(scope: keras.StatelessScope, variable: keras.Variable) -> tf.Tensor:
+    """What was assigned may have lost the shape, which the next batch needs."""
+    value = scope.get_current_value(variable)
+    return value if value.shape == variable.shape else tf.ensure_shape(value, variable.shape)
 
 
 def _unpacked(batch: Any, type_: Type) -> tuple[Any, Any, Any]:

@@ -40,7 +40,7 @@ def test_unseeded_noise_is_the_systems_secret_bits(monkeypatch):
     first = run.state
     noise = run([])
     (bits,) = (np.frombuffer(each, np.uint64) for each in drawn if len(each) == 8 * 501)
-    assert_allclose(noise, stats.norm(0, 0.03).ppf(bits[:500] / 2**64), atol=1e-8)
+    assert_allclose(noise, stats.norm(0, 0.03).ppf(bits[:500] / 2.0**64), atol=1e-8)
     run.state = first
     assert (run([]) != noise).all()
 

@@ -98,7 +98,8 @@ def test_one_full_batch_step_is_that_of_keras(build):
     for actual, weight in zip(process.weights(state), model.get_weights(), strict=True):
         assert actual.dtype == weight.dtype
         assert_allclose(actual, weight, atol=2e-6)
-    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+    for name, value in expected.items():
+        assert metrics[name] == pytest.approx(float(value), rel=1e-5)
 
 
 def test_a_compiled_model_brings_its_loss_and_pooled_metrics():
@@ -267,3 +268,27 @@ def test_a_models_own_metric_is_reported():
     process = fd.learning.fed_avg(Watching(), loss="mse", client_optimizer=fd.learning.sgd(0.1))
     data = fd.ClientData([(np.full((2, 1), x), np.ones((2, 1))) for x in (1.0, 4.0)]).batch(2)
     assert process.next(process.initialize(data), data)[1]["seen"] == 2.5
+
+
+class LabelCounts(keras.metrics.Metric):
+    def __init__(self):
+        super().__init__(name="counts")
+        self.counts = self.add_variable((3,), "zeros")
+
+    def update_state(self, labels, predicted, sample_weight=None):
+        counts = tf.math.bincount(tf.cast(labels, tf.int32), minlength=3, dtype=tf.float32)
+        self.counts.assign(tf.concat([self.counts + counts, counts[3:]], 0))
+
+    def result(self):
+        return self.counts + 0
+
+
+def test_a_metric_may_hide_its_shape_from_tensorflow():
+    process = fd.learning.fed_avg(
+        keras.Sequential([keras.Input((4,)), layers.Dense(3, "softmax")]),
+        loss="sparse_categorical_crossentropy",
+        metrics=[LabelCounts()],
+        client_optimizer=fd.learning.sgd(0.1),
+    )
+    _, metrics = process.next(process.initialize(), fd.ClientData([(X, LABELS)] * 2).batch(5))
+    assert_array_equal(metrics["counts"], 2 * np.bincount(LABELS))

@@ -117,9 +117,10 @@ def read_array(message: pb.Array) -> np.ndarray:
         if message.HasField("raw"):
             entries = np.frombuffer(message.raw, dtype)
         else:
-            listed = np.array(
-                list(getattr(message, f"of_{name}").values), _LISTED_AS.get(name, dtype)
-            )
+            values = list(getattr(message, f"of_{name}").values)
+            listed = np.array(values, _LISTED_AS.get(name, dtype))
+            if listed.dtype.kind in "iu" and listed.tolist() != values:
+                raise OverflowError  # NumPy 1 wraps around instead.
             entries = listed.view(dtype) if name in _LISTED_AS else listed
     except (ValueError, OverflowError):
         raise damaged(f"a literal's entries are not {name}") from None
