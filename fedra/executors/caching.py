@@ -88,16 +88,13 @@ class CachingExecutor:
     Args:
         inner: The executor to wrap.
         max_bytes: A bound on the values kept in `inner` and the results kept here.
-        owns_held_data: Whether `inner` has the held data itself. Only then can results over it be
-            kept, since nobody else can know that it has not changed.
     """
 
-    def __init__(
-        self, inner: Executor, *, max_bytes: int = DEFAULT_CACHE_BYTES, owns_held_data: bool = False
-    ) -> None:
+    def __init__(self, inner: Executor, *, max_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         self._inner = inner
         self._max_bytes = max_bytes
-        self._owns_held_data = owns_held_data
+        # Only a worker can know that its held data has not changed, and so keep results over it.
+        self._is_at_worker = isinstance(inner, SiteDevice)
         self._live: dict[str, _Node] = {}
         self._kept: Retention[_CachedHandle | Value] = Retention(max_bytes, _let_go)
 
@@ -164,8 +161,8 @@ class CachingExecutor:
 
     async def _compute_call(self, function: Handle, argument: Value) -> Value:
         callee = _node(function)
-        if isinstance(self._inner, SiteDevice) and not callee.parents:
-            # This is a worker. No held data goes in, so the driver's own cache has seen to repeats.
+        if self._is_at_worker and not callee.parents:
+            # No held data goes in, so the driver's own cache has seen to repeats.
             await self._realize(callee)
             assert callee.inner is not None
             return await protocol.compute_call(self._inner, callee.inner, argument)
@@ -198,7 +195,7 @@ class CachingExecutor:
             effects = await asyncio.to_thread(effects_of, *leaves)
         else:
             reach = function.reach if isinstance(function, SiteFunction) else Reach.CHANGES_SITE
-            return reach is Reach.NOTHING or (reach is Reach.READS_SITE and self._owns_held_data)
+            return reach is Reach.NOTHING or (reach is Reach.READS_SITE and self._is_at_worker)
         return not effects & (Effect.RANDOM | Effect.EXTERNAL)
 
     def _derive(

@@ -68,7 +68,7 @@ class Worker:
     async def serve(self, link: Link, driver: str | None, peer: str) -> None:
         """Holds a session until it is over."""
         audit = Audit(self.audit_file, driver, peer)
-        cache = CachingExecutor(self.device, max_bytes=self._cache_bytes // 8, owns_held_data=True)
+        cache = CachingExecutor(self.device, max_bytes=self._cache_bytes // 8)
         service = Service(
             link, GuardedExecutor(cache, self.policy, self.datasets, audit), self.allowance
         )

@@ -133,10 +133,9 @@ async def test_work_stops_when_its_last_waiter_leaves(device):
     assert await call(cache, [4]) == 4
 
 
-@pytest.mark.parametrize("owns_held_data", [False, True])
-async def test_a_call_on_a_tiny_value_is_cached_like_any_other(device, owns_held_data):
+async def test_a_call_on_a_tiny_value_is_cached_like_any_other(device):
     noisy = fd.tf_computation(lambda x: x + tf.random.normal([]), "float32[?]")
-    with fd.Runtime(CachingExecutor(device, owns_held_data=owns_held_data)):
+    with fd.Runtime(CachingExecutor(device)):
         assert [add_up([1, 2]), add_up([1, 2]), add_up([1, 3])] == [3, 3, 4]
         assert (device.values, device.calls) == (3, 2)
         assert noisy([0]) != noisy([0])
