@@ -2,8 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+
+from fedra.cores import core_count
 
 _ALIGNMENT = 64
 # Below this size, a backend's own copy costs less than aligning does.
@@ -12,6 +15,7 @@ WORTH_ALIGNING = 4096
 # source. NumPy's large arrays start 16 bytes in, so Fedra's start on the page.
 _PAGE = 4096
 _LARGE = 2**20
+_BYTES_FOR_A_THREAD = 2**25
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -32,15 +36,22 @@ def freeze(array: np.ndarray) -> np.ndarray:
 def snapshot(array: np.ndarray) -> np.ndarray:
     """A copy that later changes to `array` cannot reach."""
     copy = allocate(array.shape, array.dtype)
-    copy[...] = array
+    threads = min(copy.nbytes // _BYTES_FOR_A_THREAD, core_count())
+    if threads < 2 or copy.dtype.hasobject:
+        copy[...] = array
+    else:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
     return freeze(copy)
 
 
 def concatenate(arrays: Sequence[np.ndarray], dtype: np.dtype | None = None) -> np.ndarray:
     """A snapshot of at least one array, joined along the first axis."""
-    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
-    joined = allocate(shape, arrays[0].dtype if dtype is None else dtype)
-    return freeze(np.concatenate(arrays, out=joined, casting="unsafe"))
+    dtype = arrays[0].dtype if dtype is None else dtype
+    shape, last = (sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[-1]
+    if last.shape == shape and last.dtype == dtype:
+        return snapshot(last)  # The others are empty.
+    return freeze(np.concatenate(arrays, out=allocate(shape, dtype), casting="unsafe"))
 
 
 def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:

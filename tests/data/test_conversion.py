@@ -151,3 +151,11 @@ def test_an_endless_dataset_is_refused():
 def test_a_list_for_a_type_without_braces_gets_a_hint():
     with pytest.raises(TypeError, match=r"declare \{float32\}@CLIENTS"):
         fd.executors.to_value([1.0, 2.0], "float32@CLIENTS")
+
+
+@pytest.mark.parametrize("shape", [(2**23 + 3,), (3, 2**22), (1, 2**23 + 1)], ids=str)
+def test_a_large_argument_is_copied_whole(shape):
+    given = np.arange(np.prod(shape)).reshape(shape)
+    value = fd.executors.to_value(given)
+    given += 1
+    assert np.array_equal(fd.executors.to_python(value), given - 1)
