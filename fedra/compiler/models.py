@@ -17,7 +17,7 @@ def to_computation(model: Any) -> Computation:
         return model
     if not (isinstance(model, str | os.PathLike) and _is_stored(Path(model).expanduser())):
         return from_model(model)
-    stored = storage.read(Path(model).expanduser())
+    stored = storage.read(model)
     if not isinstance(stored, Computation):
         raise FormatError(f"{model} holds no computation. Pass a saved model or tf_computation.")
     return stored

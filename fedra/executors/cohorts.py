@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from fedra.data import arrays, packing
+from fedra.data import arrays
 from fedra.data.bound import ResidentView
 from fedra.data.clients import Clients
 from fedra.data.columns import Records
 from fedra.errors import CohortError
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import types_of
+from fedra.types import StructType
 
 # Indices into the rows are made for this many clients at a time, so memory does not grow with them.
 WAVE_CLIENTS = 2**14
@@ -62,9 +63,10 @@ class Cohort:
 
 def result_bundles(stage: ClientStage, shards: Sequence[Clients]) -> list[Clients]:
     """Joins the shards' outputs, and parts them again into the bundles that the stage gives."""
-    ids = shards[0].ids if len(shards) == 1 else np.concatenate([shard.ids for shard in shards])
-    records = packing.concatenate([shard.records for shard in shards], types_of(stage.outputs))
-    columns = iter(records.columns)
+    whole = shards[0]
+    if len(shards) > 1:
+        whole = Clients.concatenate(shards, StructType(types_of(stage.outputs)))
+    ids, columns = whole.ids, iter(whole.records.columns)
     return [
         Clients(ids, Records(len(ids), itertools.islice(columns, len(bundle.slots))))
         for bundle in stage.results

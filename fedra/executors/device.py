@@ -145,7 +145,10 @@ class DeviceExecutor(DeferringExecutor):
     def _run_whole(
         self, runner: StageRunner, plan: Plan, parts: Sequence[Any], call: CallContext
     ) -> list[Any]:
-        values: dict[Any, Any] = dict(zip(plan.parameters, parts, strict=True)) | {**plan.constants}
+        values: dict[Any, Any] = {
+            **plan.constants,
+            **dict(zip(plan.parameters, parts, strict=True)),
+        }
         for stage in plan.phases:
             assert isinstance(stage, ServerStage)
             arguments = [values[slot] for slot in stage.block.parameters]

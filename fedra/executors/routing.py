@@ -1,6 +1,5 @@
 """Chooses a backend for each leaf of a stage, and a path for the stage. It compiles nothing."""
 
-import math
 from collections.abc import Sequence
 
 import attrs
@@ -11,8 +10,7 @@ from fedra.backends.protocol import Backend, BriefBackend, FusingBackend
 from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage
-from fedra.planner.steps import SMALL_TENSOR, Loop
-from fedra.types import TensorType, Type, dtypes
+from fedra.planner.steps import Loop, holds_few_numbers
 
 Runnable = ServerStage | ClientStage
 
@@ -70,7 +68,7 @@ class Route:
         slots += [slot for block in blocks for slot in block.results]
         return (
             len(steps) <= _FEW_STEPS
-            and all(_is_small(slot.type) for slot in slots)
+            and all(map(holds_few_numbers, slots))
             and all(isinstance(backend, BriefBackend) for backend in self.backends)
             and all(isinstance(b, BriefBackend) and b.is_brief(leaf) for leaf, b in self.leaves)
         )
@@ -129,9 +127,3 @@ def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Se
         else:
             return Route(stage, choices, backend)
     return Route(stage, choices, None, tuple(reasons))
-
-
-def _is_small(type_: Type) -> bool:
-    if not isinstance(type_, TensorType) or type_.dtype == dtypes.STRING:
-        return False
-    return type_.static_shape is not None and math.prod(type_.static_shape) <= SMALL_TENSOR

@@ -27,7 +27,7 @@ class Draft:
     def constant(self, name: str, value: np.ndarray) -> str:
         """Adds a constant, and gives its tensor."""
         name = unused_name(name, self._nodes)
-        self._nodes[name] = _constant(name, value)
+        self._nodes[name] = constant_node(name, value)
         return f"{name}:0"
 
     def call(
@@ -86,7 +86,7 @@ class Draft:
         node.name = name
 
 
-def _constant(name: str, value: np.ndarray) -> NodeDef:
+def constant_node(name: str, value: np.ndarray) -> NodeDef:
     node = NodeDef(name=name, op="Const")
     node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
     node.attr["dtype"].type = node.attr["value"].tensor.dtype

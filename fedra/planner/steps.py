@@ -6,6 +6,7 @@ same evaluation runs a block on NumPy arrays and builds it into a graph, so the 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -16,7 +17,7 @@ from fedra.attributes import as_tuple, cached_property
 from fedra.data.columns import Atom
 from fedra.errors import FedraError
 from fedra.ir.leaf import Leaf
-from fedra.types import Type
+from fedra.types import TensorType, Type, dtypes
 
 # Up to this many entries, a tensor's ops cost more to dispatch than to compute.
 SMALL_TENSOR = 1024
@@ -71,6 +72,13 @@ def slots_for(type_: Type) -> Slots:
 
 def types_of(slots: Iterable[Slot]) -> list[Type]:
     return [slot.type for slot in slots]
+
+
+def holds_few_numbers(slot: Slot) -> bool:
+    type_ = slot.type
+    if not isinstance(type_, TensorType) or type_.dtype == dtypes.STRING:
+        return False
+    return type_.static_shape is not None and math.prod(type_.static_shape) <= SMALL_TENSOR
 
 
 @attrs.frozen(eq=False)

@@ -16,8 +16,8 @@ from fedra.graph import graph_defs
 from fedra.ir.leaf import Effect
 from fedra.planner.exchanges import Addend
 from fedra.planner.stages import ClientStage
-from fedra.planner.steps import Block, Environment, Loop, Slots, types_of
-from fedra.types import TensorType, dtypes
+from fedra.planner.steps import Block, Environment, Loop, Slots, holds_few_numbers, types_of
+from fedra.types import TensorType
 
 # How many clients a vectorized step takes, and so the fewest for which building one pays.
 VECTOR_WIDTH = 512
@@ -162,10 +162,7 @@ def may_vectorize(stage: ClientStage, example: Records) -> bool:
         and all(fold.combiner for fold in stage.folds)
         and all(isinstance(column, Stacked) for column in example.columns)
         and not any(isinstance(step, Loop) for step in stage.step.steps)
-        and all(
-            isinstance(t, TensorType) and t.dtype != dtypes.STRING and is_small(t.shape)
-            for t in types_of(slots)
-        )
+        and all(map(holds_few_numbers, slots))
         and not any(graph_defs.parse(leaf.payload).library.function for leaf in stage.leaves)
     )
 

@@ -1,7 +1,6 @@
 """The files that a worker serves."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import attrs
 import click
@@ -17,14 +16,14 @@ class DataFiles:
     client_columns: Sequence[str]
 
     def read(self, csv: CsvOptions, worker: str | None) -> dict[str, Table]:
-        paths: dict[str, Path] = {}
+        paths: dict[str, str] = {}
         for entry in self.files:
             name, _, path = entry.partition("=")
             if not (name and path) or name in paths:
                 raise click.BadParameter(
                     f"{entry!r} should be NAME=FILE, with a name of its own.", param_hint="--data"
                 )
-            paths[name] = Path(path).expanduser()
+            paths[name] = path
         columns: dict[str | None, str] = {}
         for entry in self.client_columns:
             name, _, column = entry.partition("=")

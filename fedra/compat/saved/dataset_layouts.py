@@ -82,7 +82,8 @@ class Layouts:
             elif node.op in CALLS + LOOPS + BRANCHES:
                 # A branch's first input chooses the function, and is not passed to it.
                 position = edges.index(source) - (node.op in BRANCHES)
-                for function in self._functions_of(node):
+                for reference in graph_defs.function_references(node):
+                    function = self._functions[reference.name]
                     argument = function.signature.input_arg[position]
                     yield from self._expected(function.node_def, argument.name)
             elif node.op == "MakeIterator":
@@ -120,10 +121,6 @@ class Layouts:
 
     def _function_of(self, node: NodeDef) -> Any:
         return self._functions[node.attr["f"].func.name]
-
-    def _functions_of(self, node: NodeDef) -> list[Any]:
-        named = (f for value in node.attr.values() for f in (value.func, *value.list.func))
-        return [self._functions[function.name] for function in named if function.name]
 
 
 def _orders(type_: Type, sorts_first: bool, start: int = 0) -> Iterator[Order]:

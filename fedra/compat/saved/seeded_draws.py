@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedra.graph.graph_defs import BRANCHES, CALLS, GraphDef, NodeDef, function_references, nodes_in
 from fedra.graph.ordering import breadth_first
+from fedra.graph.rewriting import constant_node
 
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormalV2",
@@ -44,15 +44,12 @@ def _replace_draws(nodes: Any, edge: str) -> None:
         seeds = np.array([node.attr[name].i for name in ("seed", "seed2")]).astype(np.uint64)
         if not seeds.any():
             continue
-        constants = {
+        constants: dict[str, np.ndarray] = {
             f"{node.name}/key": seeds[:1],
             f"{node.name}/counter": np.array([0, seeds[1]], np.uint64),
-            f"{node.name}/algorithm": np.int32(_PHILOX),
+            f"{node.name}/algorithm": np.array(_PHILOX, np.int32),
         }
-        for name, value in constants.items():
-            constant = nodes.add(name=name, op="Const")
-            constant.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
-            constant.attr["dtype"].type = constant.attr["value"].tensor.dtype
+        nodes.extend(constant_node(name, value) for name, value in constants.items())
         types = {name: value.type for name, value in node.attr.items()}
         node.op = _STATELESS[node.op]
         node.input[1:1] = list(map(edge.format, constants))
