@@ -1,5 +1,6 @@
 """How a device takes a large cohort, and what it may run on the event loop."""
 
+import gc
 import threading
 import tracemalloc
 
@@ -101,3 +102,16 @@ def test_what_may_take_long_always_gets_a_thread(function, expected, leaves_the_
     leaf = fd.tf_computation(function, "int32")
     assert [leaf(3), leaf(3)] == [expected] * 2
     assert leaves_the_loop == [True, True]
+
+
+def test_cohorts_of_ever_new_sizes_leave_nothing_behind():
+    data = table_of(500)
+
+    def objects_after(sizes):
+        for size in sizes:
+            assert total_of_rows(data.subset(range(size))) == size * (2 * size - 1)
+        gc.collect()
+        return len(gc.get_objects())
+
+    early = objects_after(range(1, 50))
+    assert objects_after(range(50, 450)) - early < 400
