@@ -75,7 +75,7 @@ class FederatingExecutor(DeferringExecutor):
         excluded: dict[Member, FedraError] = {}
         while True:
             members = await self._fleet.muster(needs_all=needs_all, excluded=excluded)
-            sites = {Site(m.connection.name, m.executor, m.connection.room): m for m in members}
+            sites = {member.site(): member for member in members}
             try:
                 return await attempt(list(sites))
             except Dropout as dropout:

@@ -10,6 +10,7 @@ import attrs
 from fedra.errors import FedraError, RefusedError, WorkerError
 from fedra.executors.context import current_call
 from fedra.executors.protocol import Executor
+from fedra.executors.sites import REVISION, Site
 from fedra.executors.tasks import concurrently
 
 # How long a call that could go ahead waits for a worker that may be coming back.
@@ -35,6 +36,10 @@ class Connection(Protocol):
         """How many bytes may be left there between calls, if that is limited."""
 
     @property
+    def revision(self) -> int:
+        """Which additions to the protocol the worker knows."""
+
+    @property
     def backends(self) -> Sequence[str]:
         """The worker's preference list, as it announced it."""
 
@@ -54,6 +59,7 @@ class AlwaysThere:
     name: str
     problem: None = None
     room: None = None
+    revision: int = REVISION
     backends: tuple[str, ...] = ()
 
     @property
@@ -68,6 +74,11 @@ class AlwaysThere:
 class Member:
     executor: Executor
     connection: Connection
+
+    def site(self) -> Site:
+        """The member, for one attempt at a call."""
+        connection = self.connection
+        return Site(connection.name, self.executor, connection.room, connection.revision)
 
 
 class Fleet:

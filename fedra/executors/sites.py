@@ -15,6 +15,9 @@ from fedra.executors.tasks import concurrently
 
 T = TypeVar("T")
 
+# Counts the additions to protocol 1. The first release has revision 0.
+REVISION = 1
+
 
 @attrs.frozen
 class Deferred:
@@ -29,11 +32,18 @@ Operand = Value | Deferred | Handle
 
 @attrs.define(eq=False)
 class Site:
-    """Owns every handle that it makes, until `release`."""
+    """Owns every handle that it makes, until `release`.
+
+    Attributes:
+        room: How many bytes may be left there between calls, if that is limited.
+        revision: Which additions to the protocol it knows. A worker ignores the fields of a site
+            function that it does not know, so check this before relying on a new one.
+    """
 
     name: str
     executor: Executor
     room: int | None = None
+    revision: int = REVISION
     _handles: list[Handle] = attrs.field(factory=list)
 
     async def call(self, function: Callee, argument: Operand | Sequence[Operand] | None) -> Handle:

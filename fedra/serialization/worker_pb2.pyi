@@ -15,7 +15,7 @@ class Frame(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes", "backends")
+    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes", "backends", "revision")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -24,6 +24,7 @@ class Hello(_message.Message):
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     BACKENDS_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     name: str
@@ -32,7 +33,8 @@ class Hello(_message.Message):
     max_message_bytes: int
     cache_bytes: int
     backends: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ...) -> None: ...
+    revision: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("operations", "releases")

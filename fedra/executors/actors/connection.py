@@ -19,6 +19,7 @@ from fedra.executors.actors.messages import Greeting, Operation, Reply, Request
 from fedra.executors.actors.session import Session
 from fedra.executors.context import current_call
 from fedra.executors.fleet import backoff
+from fedra.executors.sites import REVISION
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.failures import decode_error
 from fedra.version import __version__
@@ -63,6 +64,7 @@ class ActorConnection:
     """
 
     room = None
+    revision = REVISION
 
     def __init__(
         self,

@@ -41,6 +41,10 @@ class WorkerConnection:
         return self.conversation.worker.cache_bytes if self.conversation else None
 
     @property
+    def revision(self) -> int:
+        return self.conversation.worker.revision if self.conversation else 0
+
+    @property
     def backends(self) -> Sequence[str]:
         return self.conversation.worker.backends if self.conversation else ()
 

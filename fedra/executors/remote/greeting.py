@@ -11,6 +11,7 @@ from fedra.executors.remote import transport
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import NAME_PATTERN, Credentials, Role
 from fedra.executors.remote.link import Link
+from fedra.executors.sites import REVISION
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.failures import printable
 from fedra.version import __version__
@@ -20,7 +21,7 @@ _MAX_HELLO_BYTES = 2**16
 
 
 def hello(**fields: Any) -> pb.Hello:
-    return pb.Hello(protocol=PROTOCOL, version=__version__, **fields)
+    return pb.Hello(protocol=PROTOCOL, revision=REVISION, version=__version__, **fields)
 
 
 @contextlib.asynccontextmanager
