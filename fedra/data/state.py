@@ -1,65 +1,99 @@
-"""What clients remember between calls: kept by the driver, or in versions at the workers.
-
-A version never changes. A call writes new ones, which count only once its result refers to them,
-so workers need not agree on whether it succeeded.
-"""
+"""What clients remember between calls: kept by the driver, or in versions at the workers."""
 
 from __future__ import annotations
 
-import collections
-import secrets
-import weakref
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
 
-from fedra.data import packing
+from fedra.data import arrays, packing
 from fedra.data.clients import Clients, readable_id
-from fedra.data.columns import Atom
+from fedra.data.columns import Atom, Records, Stacked
 from fedra.data.followers import Follower
+from fedra.data.persistent_map import Key, PersistentMap
 from fedra.data.site_functions import ANSWER, Reach, SiteFunction
 from fedra.data.values import Value
+from fedra.data.versions import Version, backlogs
 from fedra.errors import CohortError
-from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type
+from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, TensorType, Type
 
-_versions = weakref.WeakValueDictionary[str, "Version"]()
-# For each worker, the versions that nothing here refers to any more. It learns with its next write.
-_dropped: dict[str, collections.deque[str]] = collections.defaultdict(collections.deque)
+Atoms = Sequence[Atom]
+
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
-@attrs.frozen(eq=False, slots=False)
-class Version:
-    """The state of one worker's clients. Only those who know the token can reach it."""
+def key_of(id_: bytes | str | int | np.integer) -> Key:
+    """What a client's state is filed under.
 
-    token: str
-
-    @classmethod
-    def at(cls, worker: str, token: str | None = None) -> Version:
-        """The one object for a token, by default a new one."""
-        token = token or secrets.token_hex(16)
-        if (version := _versions.get(token)) is None:
-            version = _versions[token] = cls(token)
-            weakref.finalize(version, _dropped[worker].append, token)
-        return version
+    The id 7 and the id "7" have one key, because one new id that is text turns all into text.
+    """
+    key = id_ if isinstance(id_, str | int) else readable_id(id_)
+    if isinstance(key, str) and _INTEGER.fullmatch(key) and -(2**63) <= int(key) < 2**63:
+        return int(key)
+    return key
 
 
 @attrs.frozen(eq=False)
 class Memory:
-    """Either `local` or `versions` is empty. `member` is known once something is written."""
+    """All that a `ClientState` has besides its default. Either `local` or `versions` is empty.
+
+    Attributes:
+        member: The type of a client's value, once something is written.
+        local: The values that the driver keeps.
+        writes: For each of those, an object that stands for the call that wrote it. With these
+            alone, a checkpoint can tell what has changed, and it keeps no old value alive.
+        versions: The version at each worker that keeps some values.
+    """
 
     member: Type | None = None
-    local: Mapping[int | str, Sequence[Atom]] = attrs.field(factory=dict)
+    local: PersistentMap[Atoms] = attrs.field(factory=PersistentMap)
+    writes: PersistentMap[object] = attrs.field(factory=PersistentMap)
     versions: Mapping[str, Version] = attrs.field(factory=dict)
 
     def with_clients(self, clients: Clients, member: Type) -> Memory:
         # Copies, so that one client's value does not keep all of its round's alive.
-        written = {
-            clients.id_at(position): packing.stack([atoms], member.atoms)[0]
-            for position, atoms in enumerate(clients.records)
-        }
-        return Memory(member, {**self.local, **written})
+        copies = (tuple(map(_copied, atoms, member.atoms)) for atoms in clients.records)
+        return self.with_values(dict(zip(map(key_of, clients.ids), copies, strict=True)), member)
+
+    def with_values(self, values: Mapping[Key, Atoms], member: Type) -> Memory:
+        writes = self.writes.updated(dict.fromkeys(values, object()))
+        return Memory(member, self.local.updated(values), writes)
+
+
+def _copied(atom: Atom, type_: Type) -> Atom:
+    if isinstance(atom, np.ndarray):
+        return arrays.snapshot(atom)
+    return packing.stack([[atom]], [type_])[0][0]
+
+
+def recalled(
+    is_stored: Sequence[bool], read: Callable[[int], Atoms], default: Atoms, member: Type
+) -> Records:
+    """A cohort's states, given which clients have one and how to read it by their position.
+
+    All the other clients share one copy of the default.
+    """
+    stored = np.flatnonzero(is_stored)
+    index = np.full(len(is_stored), len(stored))
+    index[stored] = np.arange(len(stored))
+    count = len(stored) + (len(stored) < len(is_stored))
+
+    def row(number: int) -> Atoms:
+        return read(int(stored[number])) if number < len(stored) else default
+
+    if not all(isinstance(t, TensorType) and t.static_shape is not None for t in member.atoms):
+        return packing.stack(list(map(row, range(count))), member.atoms).take(index)
+    tensors = [atom for atom in default if isinstance(atom, np.ndarray)]
+    if not len(stored):
+        return Records(len(index), [Stacked(tensor[None], index) for tensor in tensors])
+    columns = [arrays.allocate((count, *tensor.shape), tensor.dtype) for tensor in tensors]
+    for number in range(count):  # One at a time, since each may be as large as a model.
+        for column, atom in zip(columns, row(number), strict=True):
+            column[number, ...] = atom
+    return Records(len(index), [Stacked(arrays.freeze(column), index) for column in columns])
 
 
 @attrs.frozen(eq=False)
@@ -83,8 +117,9 @@ class BoundState(Follower):
     def for_ids(self, ids: np.ndarray) -> Clients:
         if self.memory.versions:
             raise CohortError("This ClientState is at workers, so it goes only with held data.")
-        rows = [self.memory.local.get(readable_id(id_), self.default.parts) for id_ in ids]
-        return Clients(ids, packing.stack(rows, self.member.atoms))
+        found: list[Any] = [self.memory.local.get(key_of(id_)) for id_ in ids]
+        is_stored = [atoms is not None for atoms in found]
+        return Clients(ids, recalled(is_stored, found.__getitem__, self.default.parts, self.member))
 
     def at_worker(self, worker: str, cohort: Type) -> tuple[SiteFunction, list[Value]]:
         if self.memory.local:
@@ -92,9 +127,7 @@ class BoundState(Follower):
         return Recall(cohort, self.member, self._token(worker)), [self.default]
 
     def writer(self, worker: str, written: Type, version: Version) -> Remember:
-        dropped = _dropped[worker]
-        tokens = [dropped.popleft() for _ in range(len(dropped))]
-        forget = tuple(token for token in tokens if token not in _versions)
+        forget = backlogs[worker].to_forget()
         return Remember(written, self.member, self._token(worker), version.token, forget)
 
     def _token(self, worker: str) -> str | None:
@@ -131,18 +164,3 @@ class Remember(SiteFunction):
     @property
     def type_signature(self) -> FunctionType:
         return FunctionType(self.written, ANSWER)
-
-
-@attrs.frozen(slots=False)
-class Pin(SiteFunction):
-    """Keeps a version for the sake of one saved file, or stops doing so."""
-
-    reach = Reach.CHANGES_SITE
-
-    token: str
-    pin: str
-    is_kept: bool
-
-    @property
-    def type_signature(self) -> FunctionType:
-        return FunctionType(None, ANSWER)

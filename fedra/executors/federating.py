@@ -11,7 +11,7 @@ from fedra.data.bound import HeldView
 from fedra.data.values import Value
 from fedra.errors import FedraError, TypeCheckError, WorkerLostError
 from fedra.executors.attempt import Attempt
-from fedra.executors.context import current_call
+from fedra.executors.context import call_context, current_call
 from fedra.executors.deferring import DeferringExecutor
 from fedra.executors.fleet import AlwaysThere, Fleet, Member
 from fedra.executors.protocol import Callee, Executor
@@ -20,6 +20,7 @@ from fedra.executors.tasks import concurrently, planned
 from fedra.executors.updates import Updates, require_keepers
 from fedra.ir.program import Function
 from fedra.language.calling import Survey
+from fedra.language.pinning import Errand
 
 # A worker that is lost this often in one call is given up on: the call may be what kills it.
 _LOSSES_ALLOWED = 3
@@ -51,9 +52,10 @@ class FederatingExecutor(DeferringExecutor):
     async def _call(self, function: Callee, argument: Value | None) -> Value:
         result, parts = function.type_signature.result, argument.parts if argument else ()
         if isinstance(function, Survey):
-            return Value(
-                result, await self._persist(functools.partial(_survey, function), needs_all=True)
-            )
+            is_hurried = isinstance(function, Errand) and not function.waits
+            with call_context(**{"min_workers": 0} if is_hurried else {}):
+                survey = functools.partial(_survey, function)
+                return Value(result, await self._persist(survey, needs_all=True))
         if not isinstance(function, Function):
             raise TypeCheckError("A FederatingExecutor runs whole computations only.")
         plan = await planned(function)
@@ -95,7 +97,10 @@ class FederatingExecutor(DeferringExecutor):
 async def _survey(survey: Survey, sites: Sequence[Site]) -> list[np.ndarray]:
     async def ask(site: Site) -> list[bytes]:
         question = survey.question(site.name)
-        return [] if question is None else [(await site.result_of(question, None)).parts[0].item()]
+        if question is None:
+            return []
+        answer = await site.result_of(question, None)
+        return [site.name.encode() if isinstance(survey, Errand) else answer.parts[0].item()]
 
     require_keepers(survey.required, sites)
     return [

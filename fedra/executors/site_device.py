@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedra.backends.registry import BackendSpec
-from fedra.data.state import Pin, Recall, Remember
+from fedra.data.state import Recall, Remember
 from fedra.data.table import Table
 from fedra.data.values import Value
+from fedra.data.versions import Pin
 from fedra.executors.device import DeviceExecutor
 from fedra.executors.protocol import Callee
 from fedra.executors.state_store import StateStore

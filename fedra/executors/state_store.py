@@ -1,161 +1,200 @@
-"""The versions of client state that a worker keeps, in SQLite."""
+"""The versions of client state that a worker keeps, and for how long it keeps each."""
 
 import contextlib
-import sqlite3
-import threading
+import errno
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
+import attrs
 import numpy as np
 
-from fedra.data import packing
-from fedra.data.clients import Clients, readable_id
-from fedra.data.columns import Atom
+from fedra.data.clients import Clients
+from fedra.data.persistent_map import Key
 from fedra.data.site_functions import ANSWER
-from fedra.data.state import Pin, Recall, Remember
+from fedra.data.state import Atoms, Recall, Remember, key_of, recalled
 from fedra.data.values import Value
+from fedra.data.versions import Pin
 from fedra.errors import DataError, FormatError, RefusedError
-from fedra.serialization import container
-from fedra.serialization import stored_pb2 as pb
-from fedra.serialization.buffers import Buffers
-from fedra.serialization.values import decode_value, encode_value
-from fedra.types import Type
+from fedra.executors import state_schema
+from fedra.serialization.state_database import FORMAT, StateDatabase
 from fedra.types.relations import require_assignable
 
-_FORMAT = 1
+FILE_NAME = "client-state.sqlite"
 # A driver that was killed cannot say what it no longer needs.
 _UNUSED_SECONDS = 7 * 24 * 3600
 
-_SCHEMA = f"""
-PRAGMA foreign_keys = ON;
-PRAGMA secure_delete = FAST;
-PRAGMA user_version = {_FORMAT};
-CREATE TABLE IF NOT EXISTS versions (token TEXT PRIMARY KEY, used REAL);
-CREATE TABLE IF NOT EXISTS pins (token TEXT, pin TEXT, PRIMARY KEY (token, pin));
-CREATE TABLE IF NOT EXISTS contents (id INTEGER PRIMARY KEY, value BLOB);
-CREATE TABLE IF NOT EXISTS entries (
-    token TEXT REFERENCES versions ON DELETE CASCADE, client, content INTEGER,
-    PRIMARY KEY (token, client)
-) WITHOUT ROWID;
-"""
+
+@attrs.frozen
+class KeptVersion:
+    """What an operator sees of a version.
+
+    Attributes:
+        clients: How many clients' values it does not share with its parent.
+        size: The bytes of those values.
+        files: How many saved files it is kept for.
+        used: When a driver last used it, in seconds since 1970.
+    """
+
+    token: str
+    parent: str | None
+    clients: int
+    size: int
+    files: int
+    used: float
 
 
 class StateStore:
-    """Versions share the values that they have in common. Without a folder, all is in memory."""
+    """Without a folder, all is in memory. An operator may open the folder of a running worker.
 
-    def __init__(self, folder: Path | None = None, max_bytes: int = 2**34) -> None:
-        self._lock = threading.Lock()
+    Args:
+        is_operator: Whether the folder is another process's, so that it must be left as it is.
+    """
+
+    def __init__(
+        self, folder: Path | None = None, max_bytes: int = 2**34, *, is_operator: bool = False
+    ) -> None:
         self._max_bytes = max_bytes
         if folder is not None:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        path = ":memory:" if folder is None else folder / "client-state.sqlite"
-        try:
-            self._db = sqlite3.connect(path, check_same_thread=False)
-            if self._number("user_version") > _FORMAT:
-                raise FormatError(f"{path} was written by a newer Fedra. Upgrade Fedra.")
-            self._db.executescript(_SCHEMA)
-        except sqlite3.DatabaseError as error:
-            raise FormatError(
-                f"Cannot open {path}: {error}. Restore it, or move it away."
-            ) from None
-        self._db.execute(
-            f"PRAGMA max_page_count = {max(1, max_bytes // self._number('page_size'))}"
-        )
+        self._db = StateDatabase(None if folder is None else folder / FILE_NAME)
+        if is_operator:
+            if self._db.format < FORMAT:
+                raise FormatError(
+                    f"{folder} is of an earlier Fedra, whose worker may still be using it. "
+                    "Start this Fedra's worker on it once, which upgrades it."
+                )
+            return
+        state_schema.prepare(self._db)
+        with self._db.transaction():
+            self._discount_absence()
+        pages = max(1, max_bytes // self._db.setting("page_size"))
+        self._db.execute(f"PRAGMA max_page_count = {pages}")
 
-    def apply(self, function: Recall | Remember | Pin, argument: Value | None) -> Value:
+    def apply(
+        self,
+        function: Recall | Remember | Pin,
+        argument: Value | None,
+        key: Callable[[bytes | np.integer], Key] = key_of,
+    ) -> Value:
+        """Calls a site function. `key` gives what the client of an id is filed under."""
         parts = argument.parts if argument else ()
-        with self._transaction():
-            match function:
-                case Recall():
-                    return Value(
-                        function.type_signature.result,
-                        [self._recall(function, parts[0].ids, parts[1:])],
-                    )
-                case Remember():
-                    self._remember(function, parts[0])
-                case Pin():
-                    self._pin(function)
+        match function:
+            case Recall():
+                clients = self._recall(function, parts[0].ids, key, parts[1:])
+                return Value(function.type_signature.result, [clients])
+            case Remember():
+                self._remember(function, parts[0], key)
+            case Pin():
+                self._pin(function)
         return Value(ANSWER, [np.array(b"", object)])
 
+    def versions(self) -> list[KeptVersion]:
+        """All that is kept, with the least recently used first."""
+        query = """
+            SELECT token, (SELECT count(*) FROM pins WHERE pins.token = leases.token), used
+            FROM leases ORDER BY used"""
+        with self._db.transaction(writes=False):
+            parents = self._db.versions()
+            return [
+                KeptVersion(token, parents[token], *self._db.changes(token), files, used)
+                for token, files, used in self._db.execute(query).fetchall()
+            ]
+
+    def drop(self, tokens: Iterable[str]) -> None:
+        """Deletes versions even if they are saved, and makes the file as small as it can be."""
+        with self._db.transaction():
+            self._drop(self._db.versions().keys() & tokens, even_forks=True)
+        self._db.shrink()
+
     def close(self) -> None:
-        with self._lock:
-            self._db.close()
+        self._db.close()
 
-    def _recall(self, recall: Recall, ids: np.ndarray, default: Sequence[Atom]) -> Clients:
-        self._touch(recall.token)
-        query = (
-            "SELECT value FROM entries JOIN contents ON content = id WHERE token = ? AND client = ?"
-        )
-        found = (
-            self._db.execute(query, (recall.token, readable_id(id_))).fetchone() for id_ in ids
-        )
-        rows = [default if row is None else _decode(row[0], recall.member) for row in found]
-        return Clients(ids, packing.stack(rows, recall.member.atoms))
+    def _recall(
+        self, recall: Recall, ids: np.ndarray, key: Callable[..., Key], default: Atoms
+    ) -> Clients:
+        def read(position: int) -> Atoms:
+            value = self._db.read(contents[position] or 0)
+            require_assignable(recall.member, value.type_signature, "The stored state")
+            return value.parts
 
-    def _remember(self, remember: Remember, clients: Clients) -> None:
-        self._touch(remember.parent)
-        self._db.executemany("UPDATE versions SET used = 0 WHERE token = ?", zip(remember.forget))
-        self._sweep()
-        self._db.execute("INSERT INTO versions VALUES (?, ?)", (remember.token, time.time()))
-        self._db.execute(
-            "INSERT INTO entries SELECT ?, client, content FROM entries WHERE token = ?",
-            (remember.token, remember.parent),
-        )
-        for position, atoms in enumerate(clients.records):
-            content = self._db.execute(
-                "INSERT INTO contents (value) VALUES (?)", (_encode(Value(remember.member, atoms)),)
-            ).lastrowid
-            self._db.execute(
-                "REPLACE INTO entries VALUES (?, ?, ?)",
-                (remember.token, clients.id_at(position), content),
-            )
+        with self._transaction():
+            self._touch(recall.token)
+            contents = self._db.find(recall.token, map(key, ids))
+            is_stored = [content is not None for content in contents]
+            return Clients(ids, recalled(is_stored, read, default, recall.member))
+
+    def _remember(self, remember: Remember, clients: Clients, key: Callable[..., Key]) -> None:
+        with self._transaction():  # By itself, so that it frees space even if the write fails.
+            self._touch(remember.parent)
+            for token in set(remember.forget) - {remember.parent}:
+                self._db.execute("UPDATE leases SET is_forgotten = 1 WHERE token = ?", token)
+            self._sweep()
+        values = (Value(remember.member, atoms) for atoms in clients.records)
+        with self._transaction():
+            self._touch(remember.parent)
+            changes = zip(map(key, clients.ids), values, strict=True)
+            self._db.add(remember.token, remember.parent, changes)
+            self._db.execute("INSERT INTO leases (token) VALUES (?)", remember.token)
+            self._touch(remember.token)
 
     def _pin(self, pin: Pin) -> None:
-        if pin.is_kept:
-            self._touch(pin.token)
-            self._db.execute("REPLACE INTO pins VALUES (?, ?)", (pin.token, pin.pin))
-        else:
-            self._db.execute("DELETE FROM pins WHERE token = ? AND pin = ?", (pin.token, pin.pin))
-            self._sweep()
+        with self._transaction():
+            if pin.is_kept:
+                self._touch(pin.token)
+                self._db.execute("REPLACE INTO pins VALUES (?, ?)", pin.token, pin.pin)
+            else:
+                self._db.execute("DELETE FROM pins WHERE token = ? AND pin = ?", pin.token, pin.pin)
+                self._sweep()
 
     def _touch(self, token: str | None) -> None:
-        update = "UPDATE versions SET used = ? WHERE token = ?"
-        if token is not None and not self._db.execute(update, (time.time(), token)).rowcount:
+        update = "UPDATE leases SET used = ?, expires = ?, is_forgotten = 0 WHERE token = ?"
+        now = time.time()
+        if token and not self._db.execute(update, now, now + _UNUSED_SECONDS, token).rowcount:
             raise DataError(
                 "The worker no longer has this ClientState. To outlast a restart it needs "
-                "--state-dir (on Ray, state_dir), and to outlast a week unused it must be saved."
+                "--state-dir (on Ray, state_dir), and to outlast a week unused it must be saved. "
+                "Saved state is gone once it is released, or the worker's operator drops it."
             )
 
+    def _discount_absence(self) -> None:
+        """No driver could use or pin a version while the worker was down."""
+        (last_awake,) = self._db.execute("SELECT max(expires) FROM leases").fetchone()
+        if last_awake is not None:
+            absence = max(0, time.time() + _UNUSED_SECONDS - last_awake)
+            self._db.execute("UPDATE leases SET expires = expires + ?", absence)
+
     def _sweep(self) -> None:
-        unused = "DELETE FROM versions WHERE used < ? AND token NOT IN (SELECT token FROM pins)"
-        if self._db.execute(unused, (time.time() - _UNUSED_SECONDS,)).rowcount:
-            self._db.execute("DELETE FROM contents WHERE id NOT IN (SELECT content FROM entries)")
+        def unpinned(condition: str, *parameters: float) -> list[str]:
+            query = f"SELECT token FROM leases WHERE {condition} EXCEPT SELECT token FROM pins"
+            return [token for (token,) in self._db.execute(query, *parameters)]
+
+        self._drop(unpinned("expires < ?", time.time()), even_forks=True)
+        self._drop(unpinned("is_forgotten"), even_forks=False)
+
+    def _drop(self, tokens: Iterable[str], *, even_forks: bool) -> None:
+        """A fork is a version with several children. It is cheaper to drop once it has one."""
+        pending = set(tokens)
+        while pending:
+            ready = [token for token in pending if len(self._db.children(token)) < 2]
+            if not (ready or even_forks):
+                return
+            for token in ready or [min(pending)]:
+                pending.remove(token)
+                self._db.drop(token)
+                self._db.execute("DELETE FROM leases WHERE token = ?", token)
+                self._db.execute("DELETE FROM pins WHERE token = ?", token)
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[None]:
         try:
-            with self._lock, self._db:
+            with self._db.transaction():
                 yield
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_FULL:
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
                 raise
             raise RefusedError(
-                f"Client state would fill the disk, or be over {self._max_bytes:,} bytes. "
-                "Release saved states, or raise the worker's --max-state-size."
+                f"Client state would fill the disk, or be over {self._max_bytes:,} bytes. Release "
+                "saved states, drop them with `fedra state`, or raise the worker's "
+                "--max-state-size."
             ) from None
-
-    def _number(self, pragma: str) -> int:
-        return int(self._db.execute(f"PRAGMA {pragma}").fetchone()[0])
-
-
-def _encode(value: Value) -> bytes:
-    buffers = Buffers()
-    return b"".join(container.wrap(pb.Document(value=encode_value(value, buffers)), buffers))
-
-
-def _decode(stored: bytes, member: Type) -> Sequence[Atom]:
-    document, buffers = container.unwrap(stored)
-    value = decode_value(document.value, buffers)
-    require_assignable(member, value.type_signature, "The stored state")
-    return value.parts

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from fedra.data.clients import Clients
-from fedra.data.state import BoundState, Memory, Version
+from fedra.data.state import BoundState, Memory
 from fedra.data.values import part_types
+from fedra.data.versions import Version, backlogs
 from fedra.errors import CohortError, TypeCheckError
 from fedra.executors.context import current_call
 from fedra.executors.protocol import Handle
@@ -21,6 +22,7 @@ class Updates:
     def __init__(self, argument: Iterable[Any], result: Type, slots: Slots) -> None:
         self._states: dict[Slot, BoundState] = {}
         self._versions: dict[Slot, dict[str, Version]] = {}
+        self._forgotten: dict[str, tuple[str, ...]] = {}
         for state in argument:
             if isinstance(state, BoundState) and state.target is not None:
                 slot = slots[_position(result, state.target, state.member)]
@@ -33,32 +35,56 @@ class Updates:
     async def write(self, slot: Slot, site: Site, values: Handle) -> Handle:
         """Has a worker keep its clients' new values."""
         version = self._versions.setdefault(slot, {})[site.name] = Version.at(site.name)
-        return await site.call(
-            self._states[slot].writer(site.name, values.type_signature, version), values
-        )
+        writer = self._states[slot].writer(site.name, values.type_signature, version)
+        backlog = backlogs[site.name]
+        for pin in backlog.pins_due(writer.parent):
+            await site.result_of(pin, None)
+            backlog.remove_pins([pin])
+        self._forgotten[site.name] = writer.forget
+        return await site.call(writer, values)
 
     def forget(self, site: Site) -> None:
         """Leaves the state of a site's clients as it was before the call."""
         for versions in self._versions.values():
             versions.pop(site.name, None)
+        self._forgotten.pop(site.name, None)
 
     def successor(self, slot: Slot, clients: Clients | None) -> Any:
         """The new state, of the values that were fetched, or else of those that workers kept."""
         state = self._states[slot]
         if clients is not None:
             return state.successor(state.memory.with_clients(clients, state.member))
-        versions = {**state.memory.versions, **self._versions[slot]}
+        # Only now is it certain that the workers have been told.
+        for worker, tokens in self._forgotten.items():
+            backlogs[worker].dropped.difference_update(tokens)
+        versions = {**state.memory.versions, **self._versions.get(slot, {})}
         return state.successor(Memory(state.member, versions=versions))
 
 
 def require_keepers(keepers: Collection[str], sites: Sequence[Site]) -> None:
-    """A keeper under another name would pass for a new worker, whose clients start afresh."""
-    known = {site.name for site in sites} | current_call().recorder.left_out.keys()
-    if (unknown := set(keepers) - known) and any(site.name not in keepers for site in sites):
-        raise CohortError(
-            f"This ClientState is at {', '.join(sorted(unknown))}, which this runtime lacks. "
+    """Refuses a call whose runtime does not know of a worker that keeps part of a state.
+
+    With `min_workers` the call goes on and reports that worker as left out, unless it may be there
+    under another name. It would then pass for a new worker, whose clients start afresh.
+
+    Args:
+        keepers: The names of the workers that keep the state.
+        sites: All the sites that are there, whether or not they have clients in the call.
+    """
+    call = current_call()
+    unknown = sorted(set(keepers) - {site.name for site in sites} - call.recorder.left_out.keys())
+    may_be_renamed = any(site.name not in keepers for site in sites)
+    if unknown and (may_be_renamed or call.min_workers is None):
+        advice = (
             "Use the runtime whose workers keep it, and give each a --name that lasts."
+            if may_be_renamed
+            else "List every worker that keeps a part, or set min_workers to go on without some."
         )
+        raise CohortError(
+            f"This ClientState is at {', '.join(unknown)}, which this runtime lacks. {advice}"
+        )
+    reason = "It keeps part of a ClientState, but it is not one of this runtime's workers."
+    call.recorder.left_out.update(dict.fromkeys(unknown, reason))
 
 
 def _position(result: Type, path: Sequence[str | int], member: Type) -> int:

@@ -1,17 +1,19 @@
 """`ClientState`: a value at each client that lasts between calls."""
 
 import copy
-import secrets
+import functools
 from typing import Any, Self
+
+import numpy as np
 
 from fedra.data.conversion import to_value
 from fedra.data.reading import to_python
 from fedra.data.sources import ClientSource
-from fedra.data.state import BoundState, Memory, Pin
+from fedra.data.state import BoundState, Memory, key_of
 from fedra.data.values import Value
 from fedra.errors import DataError
-from fedra.language import calling
-from fedra.types import CLIENTS, FederatedType, Type
+from fedra.language import pinning
+from fedra.types import CLIENTS, FederatedType, Type, containers, dtypes
 from fedra.types.inference import infer_type
 from fedra.types.relations import require_assignable
 
@@ -24,7 +26,7 @@ class ClientState(ClientSource):
     """
 
     def __init__(self, default: Any) -> None:
-        self._default = copy.deepcopy(default)
+        self._default = _Default(default)
         self._memory = Memory()
         self._target: tuple[str | int, ...] | None = None
         self._pin: str | None = None
@@ -42,21 +44,19 @@ class ClientState(ClientSource):
     def release(self) -> None:
         """Lets workers drop what they keep for the file that this state was loaded from."""
         if self._pin is not None:
-            self._set_pin(self._pin, is_kept=False)
+            pinning.release(self._memory.versions, self._pin)
 
     @property
     def type_signature(self) -> FederatedType:
-        return FederatedType(
-            self._memory.member or infer_type(self._default, "The default"), CLIENTS
-        )
+        return FederatedType(self._memory.member or self._default.type_signature, CLIENTS)
 
     def __getitem__(self, client: int | str) -> Any:
         """A copy of one client's value. State that goes with held data cannot be read like this."""
         if self._memory.versions:
             raise DataError("This state is at the workers. Read it with a computation.")
         member = self.type_signature.member
-        atoms = self._memory.local.get(client)
-        return to_python(to_value(self._default, member) if atoms is None else Value(member, atoms))
+        atoms = self._memory.local.get(key_of(client))
+        return to_python(self._default.of_type(member) if atoms is None else Value(member, atoms))
 
     __iter__ = None  # Every id has a value, so Python's fallback to indexing would never end.
 
@@ -71,24 +71,46 @@ class ClientState(ClientSource):
     def _bind(self, member: Type, where: str) -> BoundState:
         if self._memory.member is not None:
             require_assignable(member, self._memory.member, f"The state in {where}")
-        default = to_value(self._default, member, name=f"The default of {where}")
-        return BoundState(self._memory, default, self._target, self._with_memory)
+        default = self._default.of_type(member, f"The default of {where}")
+        successor = functools.partial(self._of, default)
+        return BoundState(self._memory, default, self._target, successor)
 
-    def _with_memory(self, memory: Memory) -> Self:
-        successor = copy.copy(self)
-        successor._memory, successor._target, successor._pin = memory, None, None
-        return successor
+    @classmethod
+    def _of(cls, default: Value, memory: Memory) -> Self:
+        state = cls(default)
+        state._memory = memory
+        return state
 
-    def _new_pin(self) -> str:
-        """Has workers keep this state until a state that is loaded with the pin is released."""
-        pin = secrets.token_hex(16) if self._memory.versions else ""
-        self._set_pin(pin, is_kept=True)
-        return pin
 
-    def _set_pin(self, pin: str, is_kept: bool) -> None:
-        pins = {
-            worker: Pin(version.token, pin, is_kept)
-            for worker, version in self._memory.versions.items()
-        }
-        if pins:
-            calling.ask_workers("ClientState", pins.get, required=pins)
+class _Default:
+    """A default may be as large as a model, so it is copied, converted and hashed only once."""
+
+    def __init__(self, given: Any) -> None:
+        if not isinstance(given, Value):
+            # Python's own numbers have no dtype until a call gives them one.
+            given = to_value(given) if _is_all_arrays(given) else copy.deepcopy(given)
+        self._given = given
+        self._converted = self._given if isinstance(self._given, Value) else None
+
+    @property
+    def type_signature(self) -> Type:
+        if isinstance(self._given, Value):
+            return self._given.type_signature
+        return infer_type(self._given, "The default")
+
+    def of_type(self, member: Type, name: str = "The default") -> Value:
+        value = self._converted
+        if value is None or value.type_signature != member:
+            given = to_python(self._given) if isinstance(self._given, Value) else self._given
+            value = to_value(given, member, name=name)
+        elif value.type_signature.containers != member.containers:
+            value = value.with_equal_type(member)
+        self._converted = value
+        return value
+
+
+def _is_all_arrays(given: Any) -> bool:
+    if type(given) is np.ndarray:
+        return dtypes.is_numeric(given.dtype)
+    fields = containers.fields_of(given)
+    return bool(fields) and all(_is_all_arrays(field) for _, field in fields or ())

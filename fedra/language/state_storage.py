@@ -1,43 +1,96 @@
-"""A `ClientState` to and from protobuf."""
+"""A `ClientState` to and from its stored form."""
 
-from fedra.data import packing
-from fedra.data.clients import Clients
-from fedra.data.conversion import to_value
-from fedra.data.reading import to_python
-from fedra.data.state import Memory, Version
+import contextlib
+from pathlib import Path
+
+import attrs
+
+from fedra.data.state import Memory
 from fedra.data.values import Value
+from fedra.data.versions import Version
 from fedra.errors import FormatError
 from fedra.language.state import ClientState
+from fedra.serialization import container
 from fedra.serialization import stored_pb2 as pb
-from fedra.serialization.buffers import Buffers
-from fedra.serialization.values import decode_value, encode_value
+from fedra.serialization.buffers import Buffer, Buffers
+from fedra.serialization.state_database import StateDatabase
+from fedra.serialization.values import decode_value, encode_clients, encode_value
 from fedra.types import CLIENTS, FederatedType, TensorType
 from fedra.types.tensors import to_tensor
 
+# The file in which the checkpoints of one folder keep their values, and the default's key there.
+DATABASE_NAME = "clients.sqlite"
+DEFAULT_KEY = b"default"
 
-def encode_state(state: ClientState, buffers: Buffers) -> pb.ClientState:
-    memory = state._memory
-    message = pb.ClientState(default=encode_value(to_value(state._default, memory.member), buffers))
+
+def encode_state(state: ClientState, pin: str) -> list[Buffer]:
+    """The bytes of a file that has the default and all the values that the driver keeps."""
+    memory, buffers = state._memory, Buffers()
+    message = reference_to(state, pin)
+    message.default.CopyFrom(encode_value(default_of(state), buffers))
+    pieces = [[item] for item in buffers.items]
     if memory.member is not None:
-        dtype = "str" if any(isinstance(id_, str) for id_ in memory.local) else "int64"
-        ids = to_tensor(list(memory.local), TensorType(dtype, [None]), "The list of ids")
-        clients = Clients(ids, packing.stack(list(memory.local.values()), memory.member.atoms))
-        message.clients.CopyFrom(encode_value(Value(state.type_signature, [clients]), buffers))
-    message.versions.update({worker: version.token for worker, version in memory.versions.items()})
-    message.pin = state._new_pin()
-    return message
+        keys = list(memory.local)
+        if all(isinstance(key, int) for key in keys):
+            ids = to_tensor(keys, TensorType("int64", [None]), "The list of ids")
+        else:
+            ids = to_tensor(list(map(str, keys)), TensorType("str", [None]), "The list of ids")
+        message.clients.CopyFrom(encode_clients(ids, memory.local.values(), memory.member, pieces))
+    return container.wrap_pieces(pb.Document(client_state=message), pieces)
 
 
-def decode_state(message: pb.ClientState, buffers: Buffers) -> ClientState:
-    default = decode_value(message.default, buffers)
-    state = ClientState(to_python(default))
-    if message.HasField("clients"):
-        member, clients = default.type_signature, decode_value(message.clients, buffers)
-        if clients.type_signature != FederatedType(member, CLIENTS):
-            raise FormatError("A ClientState is damaged: its values do not fit its default.")
-        versions = {worker: Version.at(worker, token) for worker, token in message.versions.items()}
-        state._memory = Memory(
-            member, Memory().with_clients(clients.parts[0], member).local, versions
-        )
+def reference_to(state: ClientState, pin: str) -> pb.ClientState:
+    """A message that has only what finds the state at its workers."""
+    tokens = {worker: version.token for worker, version in state._memory.versions.items()}
+    return pb.ClientState(versions=tokens, pin=pin)
+
+
+def default_of(state: ClientState) -> Value:
+    return state._default.of_type(state.type_signature.member)
+
+
+def versions_of(message: pb.ClientState) -> dict[str, Version]:
+    return {worker: Version.at(worker, token) for worker, token in message.versions.items()}
+
+
+def decode_state(message: pb.ClientState, buffers: Buffers, folder: Path | None) -> ClientState:
+    """`folder` is that of the file that the message is from, if it is from one."""
+    if message.HasField("database"):
+        default, memory = _from_database(message.database, folder)
+    else:
+        default, memory = decode_value(message.default, buffers), Memory()
+        if message.HasField("clients"):
+            member, clients = default.type_signature, decode_value(message.clients, buffers)
+            if clients.type_signature != FederatedType(member, CLIENTS):
+                raise _misfit()
+            memory = memory.with_clients(clients.parts[0], member)
+    state = ClientState._of(default, attrs.evolve(memory, versions=versions_of(message)))
     state._pin = message.pin or None
     return state
+
+
+def _from_database(
+    version: pb.ClientState.DatabaseVersion, folder: Path | None
+) -> tuple[Value, Memory]:
+    if folder is None or not (folder / DATABASE_NAME).is_file():
+        raise FormatError(
+            f"It is part of a checkpoint, and needs the file {DATABASE_NAME} beside it. "
+            "Load it from the checkpoint's folder."
+        )
+    db = StateDatabase(folder / DATABASE_NAME)
+    with contextlib.closing(db), db.transaction(writes=False):
+        contents = db.find_all(version.token)
+        if DEFAULT_KEY not in contents or len(contents) != version.clients + 1:
+            raise FormatError(f"Its values are missing from {folder / DATABASE_NAME}.")
+        default = db.read(contents[DEFAULT_KEY])
+        values = {key: db.read(at) for key, at in contents.items() if not isinstance(key, bytes)}
+    member = default.type_signature
+    if not all(member.is_assignable_from(value.type_signature) for value in values.values()):
+        raise _misfit()
+    if not version.is_written:
+        return default, Memory()
+    return default, Memory().with_values({key: v.parts for key, v in values.items()}, member)
+
+
+def _misfit() -> FormatError:
+    return FormatError("A ClientState is damaged: its values do not fit its default.")

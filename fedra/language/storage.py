@@ -1,6 +1,8 @@
 """Saves and loads types, computations and values."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +10,7 @@ from fedra.data.conversion import to_value
 from fedra.data.reading import to_python
 from fedra.data.values import Value
 from fedra.errors import FormatError, TypeCheckError
+from fedra.language import pinning
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
 from fedra.language.state import ClientState
@@ -29,7 +32,8 @@ Stored = Type | TypedComputation | Value | ClientState
 
 def dumps(x: Any, type: Any = None) -> bytes:
     """The bytes that `save` would write."""
-    return b"".join(_encode(x, type))
+    with _encoded(x, type) as pieces:
+        return b"".join(pieces)
 
 
 def loads(data: bytes | bytearray | memoryview) -> Any:
@@ -50,7 +54,8 @@ def save(x: Any, path: FilePath, type: Any = None) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeCheckError("save takes what to store first, and then the path of the file.")
-    write_atomically(path, _encode(x, type))
+    with _encoded(x, type) as pieces:
+        write_atomically(path, pieces)
 
 
 def load(path: FilePath) -> Any:
@@ -61,21 +66,39 @@ def load(path: FilePath) -> Any:
 
 
 def read(path: FilePath) -> Stored:
-    with Path(path).expanduser().open("rb") as file:
+    location = Path(path).expanduser()
+    with location.open("rb") as file:
         start = file.read(container.HEADER_SIZE)
         try:
             container.check_header(start)  # Before reading the whole of some other, huge file.
         except FormatError as error:
             raise _cannot_load(str(path), error) from None
-        return _decode(start + file.read(), str(path))
+        # Joining the rest to the start needs the memory twice, but a pipe cannot be read again.
+        data = location.read_bytes() if file.seekable() else start + file.read()
+    return _decode(data, str(path), location.parent)
+
+
+@contextlib.contextmanager
+def _encoded(x: Any, type_: Any) -> Iterator[list[Buffer]]:
+    """Gives the bytes to store. If storing them fails, workers keep nothing for them."""
+    if not isinstance(x, ClientState):
+        yield _encode(x, type_)
+        return
+    versions = x._memory.versions
+    pin = pinning.new_pin(versions)
+    pieces = encode_state(x, pin)
+    pinning.keep(versions, pin)
+    try:
+        yield pieces
+    except OSError:
+        pinning.undo(versions, pin)
+        raise
 
 
 def _encode(x: Any, type_: Any) -> list[Buffer]:
     buffers = Buffers()
     if isinstance(x, Type):
         document = pb.Document(type=encode_type(x))
-    elif isinstance(x, ClientState):
-        document = pb.Document(client_state=encode_state(x, buffers))
     elif isinstance(x, Computation):
         document = pb.Document(computation=_encode_computation(_reconciled(x, type_), buffers))
     else:
@@ -106,7 +129,9 @@ def _encode_computation(computation: TypedComputation, buffers: Buffers) -> pb.C
     )
 
 
-def _decode(data: bytes | bytearray | memoryview, source: str) -> Stored:
+def _decode(
+    data: bytes | bytearray | memoryview, source: str, folder: Path | None = None
+) -> Stored:
     try:
         document, buffers = container.unwrap(bytes(data))
         match document.WhichOneof("content"):
@@ -115,7 +140,7 @@ def _decode(data: bytes | bytearray | memoryview, source: str) -> Stored:
             case "computation":
                 return _decode_computation(document.computation, buffers)
             case "client_state":
-                return decode_state(document.client_state, buffers)
+                return decode_state(document.client_state, buffers, folder)
             case "value":
                 return decode_value(document.value, buffers)
         raise FormatError("It holds nothing that this version of Fedra knows. Upgrade Fedra.")

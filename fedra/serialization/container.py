@@ -12,6 +12,7 @@ Numbers are little-endian.
 
 import itertools
 import struct
+from collections.abc import Sequence
 
 import blake3
 import numpy as np
@@ -32,8 +33,14 @@ HEADER_SIZE = _HEADER.size
 
 def wrap(document: pb.Document, buffers: Buffers) -> list[Buffer]:
     """The bytes of the container, in pieces, so that large values are not copied."""
-    items = [*buffers.items, document.SerializeToString(deterministic=True)]
-    body = [np.array([len(item) for item in items], _SIZE).tobytes(), *items]
+    return wrap_pieces(document, [[item] for item in buffers.items])
+
+
+def wrap_pieces(document: pb.Document, buffers: Sequence[Sequence[Buffer]]) -> list[Buffer]:
+    """As `wrap`, for buffers that are each in pieces themselves."""
+    items = [*buffers, [document.SerializeToString(deterministic=True)]]
+    sizes = np.array([sum(map(len, item)) for item in items], _SIZE)
+    body = [sizes.tobytes(), *itertools.chain.from_iterable(items)]
     checksum = blake3.blake3()
     for piece in body:
         checksum.update(piece)

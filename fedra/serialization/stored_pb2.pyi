@@ -100,7 +100,7 @@ class Array(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., buffer: _Optional[int] = ..., lengths_buffer: _Optional[int] = ...) -> None: ...
 
 class ClientState(_message.Message):
-    __slots__ = ("default", "clients", "versions", "pin")
+    __slots__ = ("default", "clients", "versions", "pin", "database")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -108,15 +108,26 @@ class ClientState(_message.Message):
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    class DatabaseVersion(_message.Message):
+        __slots__ = ("token", "clients", "is_written")
+        TOKEN_FIELD_NUMBER: _ClassVar[int]
+        CLIENTS_FIELD_NUMBER: _ClassVar[int]
+        IS_WRITTEN_FIELD_NUMBER: _ClassVar[int]
+        token: str
+        clients: int
+        is_written: bool
+        def __init__(self, token: _Optional[str] = ..., clients: _Optional[int] = ..., is_written: bool = ...) -> None: ...
     DEFAULT_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
+    DATABASE_FIELD_NUMBER: _ClassVar[int]
     default: Value
     clients: Value
     versions: _containers.ScalarMap[str, str]
     pin: str
-    def __init__(self, default: _Optional[_Union[Value, _Mapping]] = ..., clients: _Optional[_Union[Value, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., pin: _Optional[str] = ...) -> None: ...
+    database: ClientState.DatabaseVersion
+    def __init__(self, default: _Optional[_Union[Value, _Mapping]] = ..., clients: _Optional[_Union[Value, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., pin: _Optional[str] = ..., database: _Optional[_Union[ClientState.DatabaseVersion, _Mapping]] = ...) -> None: ...
 
 class Computation(_message.Message):
     __slots__ = ("definition", "doc", "argument_names", "defaults")

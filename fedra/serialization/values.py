@@ -2,16 +2,18 @@
 
 import functools
 import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedra.data import arrays
+from fedra.data import arrays, packing
+from fedra.data.columns import Atom
 from fedra.data.values import Value
 from fedra.errors import FormatError
 from fedra.serialization import stored_pb2 as pb
 from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.types import decode_type, encode_type
-from fedra.types import dtypes
+from fedra.types import CLIENTS, FederatedType, Type, dtypes
 
 _LENGTH = np.dtype(np.int64)
 _dtype_named = functools.cache(dtypes.to_dtype)
@@ -20,6 +22,26 @@ _dtype_named = functools.cache(dtypes.to_dtype)
 def encode_value(value: Value, buffers: Buffers) -> pb.Value:
     packed = [_encode_array(array, buffers) for array in value.pack()]
     return pb.Value(type=encode_type(value.type_signature), arrays=packed)
+
+
+def encode_clients(
+    ids: np.ndarray, rows: Iterable[Sequence[Atom]], member: Type, buffers: list[list[Buffer]]
+) -> pb.Value:
+    """Encodes a value at the clients from each one's atoms, without joining them in memory.
+
+    It appends each of its buffers to `buffers`, in pieces.
+    """
+    layout = Buffers([b""] * len(buffers))
+    nobody = [np.empty(0, dtype) for dtype in packing.packed_dtypes(member.atoms)]
+    packed = [_encode_array(array, layout) for array in (ids, *nobody)]
+    buffers += ([item] for item in layout.items[len(buffers) :])
+    for row in rows:
+        own = Buffers()
+        for array in Value(member, row).pack():
+            _encode_array(array, own)
+        for pieces, piece in zip(reversed(buffers), reversed(own.items), strict=False):
+            pieces.append(piece)
+    return pb.Value(type=encode_type(FederatedType(member, CLIENTS)), arrays=packed)
 
 
 def decode_value(message: pb.Value, buffers: Buffers) -> Value:

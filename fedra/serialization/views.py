@@ -9,7 +9,8 @@ from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
 from fedra.data.followers import DrawSeeds
 from fedra.data.secure_steps import Advertise, Mask, Share, Unmask
 from fedra.data.site_functions import SiteFunction
-from fedra.data.state import Pin, Recall, Remember
+from fedra.data.state import Recall, Remember
+from fedra.data.versions import Pin
 from fedra.errors import FormatError
 from fedra.serialization import worker_pb2 as pb
 from fedra.types import Type, to_type
