@@ -14,10 +14,11 @@ from fedra.aggregators.protocol import (
     Wrapper,
     apply,
     checked_aggregator,
+    plain_sum,
     with_measurements,
 )
 from fedra.aggregators.tensors import leaf
-from fedra.language.operators import federated_map, federated_sum
+from fedra.language.operators import federated_map
 from fedra.types import Type
 from fedra.types.relations import member_of, tensors_of
 
@@ -72,12 +73,12 @@ class DropNonFinite(Wrapper):
         return with_measurements(aggregate, non_finite=self.total(dropped))
 
 
-def weighted_sum(value: Any, weight: Any, total: Total = federated_sum) -> Any:
+def weighted_sum(value: Any, weight: Any, total: Total = plain_sum) -> Any:
     """At least as wide as float32, for floats."""
     return total(federated_map(_weigh, (value, weight)))
 
 
-def weighted_mean(value: Any, weight: Any, total: Total = federated_sum) -> Any:
+def weighted_mean(value: Any, weight: Any, total: Total = plain_sum) -> Any:
     """Not `federated_mean`, for which a round without weight is an error."""
     sums = weighted_sum(value, weight, total), total(weight)
     return narrowed(federated_map(_divide, sums), member_of(value.type_signature))

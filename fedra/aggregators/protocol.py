@@ -13,9 +13,11 @@ import tensorflow as tf
 from fedra.aggregators.tensors import checked, leaf
 from fedra.data.seeds import Seed
 from fedra.errors import TypeCheckError
+from fedra.ir.operators import FLOAT32_SUM, LARGE_MODEL_BYTES
 from fedra.language.operators import federated_map, federated_sum, federated_value, federated_zip
+from fedra.language.tracing import require_trace
 from fedra.types import CLIENTS, FederatedType, Type
-from fedra.types.relations import member_of
+from fedra.types.relations import least_bytes, member_of
 
 
 @attrs.frozen
@@ -85,7 +87,7 @@ class Aggregator(abc.ABC):
 
     def total(self, value: Any) -> Any:
         """Adds up what clients send beside their values, such as counts, as securely as those."""
-        return federated_sum(value)
+        return plain_sum(value)
 
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
         """The secret random bits that one call needs, as `uint64[?]`. Never use them twice."""
@@ -132,6 +134,14 @@ def apply(aggregator: Aggregator, state: Any, inputs: Inputs) -> Aggregate:
             f"Aggregate(state, result, measurements), not {returned!r:.80}."
         )
     return returned
+
+
+def plain_sum(value: Any) -> Any:
+    """`federated_sum`, but a large model is added up in its own float32, to halve the memory."""
+    value = zipped(value)
+    if least_bytes(value.type_signature) < LARGE_MODEL_BYTES:
+        return federated_sum(value)
+    return require_trace("A sum").emit(FLOAT32_SUM, value)
 
 
 def zipped(value: Any) -> Any:

@@ -1,6 +1,8 @@
 """Arrays as Fedra keeps them: read-only, and aligned so that backends need not copy them."""
 
+import contextlib
 import math
+import mmap
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,9 +13,6 @@ from fedra.cores import core_count
 _ALIGNMENT = 64
 # Below this size, a backend's own copy costs less than aligning does.
 WORTH_ALIGNING = 4096
-# A large copy can take three times as long if its target is a little further into a page than its
-# source. NumPy's large arrays start 16 bytes in, so Fedra's start on the page.
-_PAGE = 4096
 _LARGE = 2**20
 _BYTES_FOR_A_THREAD = 2**25
 
@@ -22,10 +21,26 @@ def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
     if size < WORTH_ALIGNING or dtype.hasobject:
         return np.empty(shape, dtype)
-    alignment = _PAGE if size >= _LARGE else _ALIGNMENT
-    memory = np.empty(size + alignment, np.uint8)
-    start = -memory.ctypes.data % alignment
+    if size >= _LARGE:
+        return np.frombuffer(_fresh_pages(size), dtype).reshape(shape)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def _fresh_pages(size: int) -> mmap.mmap:
+    """Memory that goes back to the system when it is freed.
+
+    malloc would keep several rounds' weights in the heaps of the threads that had them. Its blocks
+    also start a little way into a page, which can make a large copy three times as slow.
+    """
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise MemoryError(f"There is no room for an array of {size:,} bytes.") from None
+    with contextlib.suppress(OSError, AttributeError):  # Not every system has huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 def freeze(array: np.ndarray) -> np.ndarray:
@@ -35,6 +50,10 @@ def freeze(array: np.ndarray) -> np.ndarray:
 
 def snapshot(array: np.ndarray) -> np.ndarray:
     """A copy that later changes to `array` cannot reach."""
+    return freeze(writeable_copy(array))
+
+
+def writeable_copy(array: np.ndarray) -> np.ndarray:
     copy = allocate(array.shape, array.dtype)
     threads = min(copy.nbytes // _BYTES_FOR_A_THREAD, core_count())
     if threads < 2 or copy.dtype.hasobject:
@@ -42,7 +61,7 @@ def snapshot(array: np.ndarray) -> np.ndarray:
     else:
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
-    return freeze(copy)
+    return copy
 
 
 def concatenate(arrays: Sequence[np.ndarray], dtype: np.dtype | None = None) -> np.ndarray:

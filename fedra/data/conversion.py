@@ -10,6 +10,7 @@ import numpy as np
 from fedra.data import arrays, packing
 from fedra.data.clients import Clients
 from fedra.data.columns import Column, Nested, Records, Stacked
+from fedra.data.sealing import seal_of
 from fedra.data.sources import ClientSource
 from fedra.data.values import Value
 from fedra.errors import TypeCheckError
@@ -43,7 +44,8 @@ def _parts(value: Any, type_: Type, where: str) -> Iterator[Any]:
         case _ if isinstance(value, ClientSource):
             raise TypeCheckError(f"{where} should be {type_}, but is data at several clients.")
         case TensorType():
-            yield arrays.snapshot(to_tensor(value, type_, where))
+            tensor = to_tensor(value, type_, where)
+            yield tensor if seal_of(tensor) else arrays.snapshot(tensor)
         case StructType():
             for index, field in enumerate(containers.match_fields(value, type_, where)):
                 yield from _parts(field, type_.children[index], where + type_.step(index))

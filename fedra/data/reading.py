@@ -7,6 +7,7 @@ import numpy as np
 
 from fedra.data.clients import Clients
 from fedra.data.columns import Records
+from fedra.data.sealing import seal_of
 from fedra.data.sources import ClientSource
 from fedra.data.values import Value
 from fedra.types import FederatedType, SequenceType, StructType, Type, containers
@@ -38,4 +39,6 @@ def _read(type_: Type, parts: Iterator[Any]) -> Any:
             member = _read(type_.member, parts)
             return member if type_.all_equal else [member]
     tensor: np.ndarray = next(parts)
+    if seal_of(tensor):
+        return tensor
     return tensor.copy() if tensor.ndim else tensor[()]

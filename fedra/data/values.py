@@ -16,6 +16,7 @@ from fedra.data import arrays, packing
 from fedra.data.clients import Clients
 from fedra.data.columns import Records, Sliced, Stacked
 from fedra.data.digests import digest_of
+from fedra.data.sealing import Seal, seal_of
 from fedra.errors import FormatError
 from fedra.types import FederatedType, StructType, Type
 
@@ -81,8 +82,27 @@ class Value:
     @cached_property
     def fingerprint(self) -> tuple[str, int]:
         """The digest of the type and content, and the size in bytes."""
+        type_, seal = self.type_signature, self.seal
+        if seal is not None and type_ in seal.fingerprints:
+            return seal.fingerprints[type_]
         packed = self.pack()
-        return digest_of(_notation(self.type_signature), *packed), sum(map(arrays.size_of, packed))
+        fingerprint = digest_of(_notation(type_), *packed), sum(map(arrays.size_of, packed))
+        if seal is not None:
+            seal.fingerprints[type_] = fingerprint
+        return fingerprint
+
+    @property
+    def is_hashed(self) -> bool:
+        """Whether its fingerprint is known already."""
+        seal = self.seal
+        return "fingerprint" in vars(self) or bool(
+            seal and self.type_signature in seal.fingerprints
+        )
+
+    @property
+    def seal(self) -> Seal | None:
+        """The seal of its array, if it is one sealed array."""
+        return seal_of(self.parts[0]) if len(self.parts) == 1 else None
 
     @property
     def is_small(self) -> bool:

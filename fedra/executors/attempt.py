@@ -1,19 +1,23 @@
 """One run of a plan with one cohort."""
 
+import asyncio
 import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedra.data.clients import Clients
 from fedra.data.columns import Nested, Records, Stacked
 from fedra.data.values import Value
 from fedra.errors import WorkerError
+from fedra.executors import totals
 from fedra.executors.context import SERVER_NAME, current_call
 from fedra.executors.merging import MergeTree
 from fedra.executors.placement import Placement, place
 from fedra.executors.protocol import Executor, Handle
+from fedra.executors.revisions import require_revision
 from fedra.executors.sites import Dropout, Site, on_each
 from fedra.executors.updates import Updates
 from fedra.planner.exchanges import Bundle
@@ -43,6 +47,7 @@ class Attempt:
         given = dict(zip(self._plan.parameters, argument, strict=True))
         self._values |= {slot: part for slot, part in given.items() if isinstance(slot, Slot)}
         if sites:
+            _require_operators(self._plan, sites)
             current_call().recorder.clients = {site.name: 0 for site in sites}
             bundles = {bundle: part for bundle, part in given.items() if isinstance(bundle, Bundle)}
             self._placement = await place(bundles, sites)
@@ -85,6 +90,8 @@ class Attempt:
             collect = self._under_masks
         elif MergeTree.suits(stage, self._sites):
             collect = self._through_tree
+        elif len(self._sites) > 1 and totals.is_merged_in_place(stage):
+            collect = self._in_turn
         else:
             collect = self._directly
         answers, state = await collect(stage, shared)
@@ -95,6 +102,29 @@ class Attempt:
     async def _directly(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
         answers = await on_each(self._sites, functools.partial(self._exchange, stage, shared))
         return answers, await self._merged(stage, [answer.element(0).parts for answer in answers])
+
+    async def _in_turn(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
+        """The sites work at once but send in turn, so the driver holds one part and the total."""
+        waiting: dict[Site, Handle] = {}
+        total: list[np.ndarray] = []
+
+        async def count_only(site: Site, partial: Handle) -> Handle:
+            waiting[site] = partial
+            return await site.select(partial, 0)
+
+        async def add_to_total(site: Site) -> None:
+            _, *partial = (await _fetch(site, [waiting[site]])).parts
+            if total:
+                await asyncio.to_thread(totals.merged_in_place, total, partial, stage)
+            else:
+                total.extend(await asyncio.to_thread(totals.own_copy, partial))
+
+        exchange = functools.partial(self._exchange, stage, shared, in_place_of=count_only)
+        answers = await on_each(self._sites, exchange)
+        self._count_clients([answer.parts for answer in answers])
+        for site in self._sites:
+            await on_each([site], add_to_total)
+        return answers, total
 
     async def _through_tree(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
         tree = MergeTree(stage, shared)
@@ -159,7 +189,8 @@ class Attempt:
             bundles[bundle] = await site.keep(bundles[bundle])
         argument = [*shared, *(bundles[bundle] for bundle in stage.bundles)]
         fetched = [fetch.outputs[0] for fetch in stage.fetches]
-        if not (in_place_of or stage.kept.slots or any(map(self._stays_at_sites, fetched))):
+        leaves_something = stage.kept.slots or any(map(self._stays_at_sites, fetched))
+        if not (in_place_of or leaves_something or stage.is_large):
             return await site.result_of(stage, argument)
         result = await site.call(stage, argument)
         wanted = [await site.select(result, index) for index in range(1 + len(stage.results))]
@@ -170,7 +201,7 @@ class Attempt:
         for index, slot in enumerate(fetched, 1):
             if self._stays_at_sites(slot):
                 wanted[index] = await self._updates.write(slot, site, wanted[index])
-        return await (await site.embed(wanted)).compute()
+        return await _fetch(site, wanted)
 
     async def _select(self, stage: SelectStage) -> None:
         """Looks each distinct key up once, and gives each site just what its clients asked for."""
@@ -211,3 +242,17 @@ class Attempt:
         clients = Clients.concatenate(self._fetched[slot], slot.type.member)
         order = self._placement.order
         return clients if order is None else clients.take(np.argsort(order))
+
+
+async def _fetch(site: Site, handles: Sequence[Handle]) -> Value:
+    """The struct of the handles' values. Only the caller keeps it, so it can be freed early."""
+    scope = attrs.evolve(site, handles=[])
+    try:
+        return await (await scope.embed(handles)).compute()
+    finally:
+        scope.release()
+
+
+def _require_operators(plan: Plan, sites: Sequence[Site]) -> None:
+    if any(stage.sums_in_float32 for stage in plan.client_stages):
+        require_revision(sites, 1, "To add up a model of 16 MiB or more")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import functools
+import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from typing import cast
 
@@ -29,17 +31,23 @@ from fedra.planner.stages import Stage
 from fedra.types import Type
 
 DEFAULT_CACHE_BYTES = 2**30
+_SMALL_RESULT_BYTES = 2**18
 
 
 @attrs.define(eq=False)
 class _Node:
-    """How to make one handle of the inner executor, which happens only if a result needs it."""
+    """How to make one handle of the inner executor, which happens only if a result needs it.
+
+    Attributes:
+        is_fleeting: Whether it is a value that will soon be replaced, such as a round's weights.
+    """
 
     key: str | None
     type: Type
     parents: Sequence[_Node]
     create: Callable[..., Awaitable[Handle]] | None
     is_pure: bool = True
+    is_fleeting: bool = False
     references: int = 0
     inner: Handle | None = None
     lock: asyncio.Lock = attrs.field(factory=asyncio.Lock)
@@ -97,6 +105,8 @@ class CachingExecutor:
         self._is_at_worker = isinstance(inner, SiteDevice)
         self._live: dict[str, _Node] = {}
         self._kept: Retention[_CachedHandle | Value] = Retention(max_bytes, _let_go)
+        # The keys of values whose sealed arrays are gone. Any thread may add to it.
+        self._expired: collections.deque[str] = collections.deque()
 
     @property
     def size(self) -> int:
@@ -107,6 +117,8 @@ class CachingExecutor:
         return len(self._kept)
 
     async def create_value(self, value: Value | Callee) -> Handle:
+        while self._expired:
+            self._kept.discard(self._expired.popleft())
         key, size = await self._identify(value)
         if key is not None and (kept := self._kept.get(key)) is not None:
             assert isinstance(kept, _CachedHandle)
@@ -118,8 +130,14 @@ class CachingExecutor:
             key, value.type_signature, (), functools.partial(self._inner.create_value, value)
         )
         handle.node.is_pure = is_pure
-        if key is not None:
-            self._kept.put(key, _CachedHandle(self, handle.node), size)
+        # A worker's driver says which values to keep, by holding on to their handles.
+        if key is not None and not (self._is_at_worker and isinstance(value, Value)):
+            seal = value.seal if isinstance(value, Value) else None
+            is_lasting = seal is not None and seal.is_lasting
+            if seal is not None and not is_lasting:
+                handle.node.is_fleeting = True
+                weakref.finalize(seal, self._expired.append, key)
+            self._kept.put(key, _CachedHandle(self, handle.node), size, will_be_reused=is_lasting)
         return handle
 
     async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
@@ -180,7 +198,7 @@ class CachingExecutor:
     async def _identify(self, value: Value | Callee) -> tuple[str | None, int]:
         if not isinstance(value, Value):
             return value.digest, len(value.payload) if isinstance(value, Leaf) else 0
-        if value.is_small or "fingerprint" in vars(value):
+        if value.is_small or value.is_hashed:
             return value.fingerprint
         size = value.least_size
         if size > self._max_bytes or any(isinstance(p, HeldView | Follower) for p in value.parts):
@@ -256,7 +274,10 @@ class CachingExecutor:
                 self._forget(member)
             raise
         if node.key is not None and node.parents:
-            self._kept.put(f"result {node.key}", value, value.size)
+            # A model's update would take as much memory as the model, and never be asked for again.
+            may_be_update = self._is_at_worker or any(member.is_fleeting for member in members)
+            if value.size <= _SMALL_RESULT_BYTES or not may_be_update:
+                self._kept.put(f"result {node.key}", value, value.size)
         return value
 
     async def _realize(self, node: _Node) -> None:

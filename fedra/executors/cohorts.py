@@ -11,6 +11,7 @@ from fedra.data.bound import ResidentView
 from fedra.data.clients import Clients
 from fedra.data.columns import Records
 from fedra.errors import CohortError
+from fedra.executors.sharding import shards_that_fit
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import types_of
 from fedra.types import StructType
@@ -37,18 +38,19 @@ class Cohort:
     def has_views(self) -> bool:
         return any(isinstance(bundle, ResidentView) for bundle in self.bundles)
 
-    def waves(self) -> list["Cohort"]:
-        if len(self) <= WAVE_CLIENTS:
+    def waves(self, size: int) -> list["Cohort"]:
+        if len(self) <= size:
             return [self]
-        cuts = (slice(at, at + WAVE_CLIENTS) for at in range(0, len(self), WAVE_CLIENTS))
+        cuts = (slice(at, at + size) for at in range(0, len(self), size))
         return [Cohort([bundle.take(cut) for bundle in self.bundles]) for cut in cuts]
 
-    def shards(self, most: int) -> list[Clients]:
+    def shards(self, stage: ClientStage, most: int, memory: int) -> list[Clients]:
         """Runs of clients that take about equally long, with the columns of all the bundles."""
         clients = self._zipped()
         if most == 1 or len(clients) < 2:
             return [clients]
-        cuts = arrays.balanced_cuts(clients.records.costs(), most)
+        count = shards_that_fit(stage, clients.records, most, memory)
+        cuts = arrays.balanced_cuts(clients.records.costs(), count)
         return [clients.take(cut) for cut in cuts if cut.start < cut.stop]
 
     def _zipped(self) -> Clients:

@@ -21,16 +21,18 @@ from fedra.data.site_functions import SiteFunction
 from fedra.data.table import Table
 from fedra.data.values import Value
 from fedra.errors import TypeCheckError
-from fedra.executors.cohorts import Cohort, result_bundles
+from fedra.executors.cohorts import WAVE_CLIENTS, Cohort, result_bundles
 from fedra.executors.compilation import Compiler
 from fedra.executors.context import CallContext, StageReport, current_call
 from fedra.executors.deferring import DeferringExecutor
+from fedra.executors.memory_limit import memory_limit
 from fedra.executors.protocol import Callee
 from fedra.executors.stage_runs import Outcome, StageRunner
 from fedra.executors.tasks import concurrently, planned
 from fedra.executors.tuning import Tuner, TuningLevel
 from fedra.ir.program import Function
 from fedra.paths import FilePath
+from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.plans import Plan
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 
@@ -51,6 +53,7 @@ class DeviceExecutor(DeferringExecutor):
     Args:
         backends: A preference list. Each leaf runs on the first backend that can run it.
         threads: Into how many shards to cut the clients of a stage. By default, one for each core.
+            There are fewer if together they would need over half of the machine's memory.
         tuning_file: As for `local`. So is `tuning_level`.
     """
 
@@ -66,6 +69,7 @@ class DeviceExecutor(DeferringExecutor):
         self._tuner = Tuner.of_options(tuning_file, tuning_level)
         self._shards = threads or core_count()
         self._cores = min(self._shards, core_count())
+        self._memory = memory_limit() // 2
         self._datasets: Mapping[str, Table] = {}
         self._compiler = Compiler()
         self._running: set[Cancellation] = set()
@@ -81,6 +85,10 @@ class DeviceExecutor(DeferringExecutor):
         for cancellation in list(self._running):
             cancellation.cancel()
         self._compiler, self._brief = Compiler(), set()
+
+    def _limit_memory(self, max_bytes: int) -> None:
+        """Has the shards of a stage fit in less than the machine would allow them."""
+        self._memory = min(self._memory, max_bytes)
 
     def _call_and_wait(self, plan: Plan, parts: Sequence[Any], call: CallContext) -> list[Any]:
         """Runs a plan that involves no clients, at a fraction of what the event loop would add."""
@@ -175,15 +183,17 @@ class DeviceExecutor(DeferringExecutor):
         run = self._way_to_run(key)
         outcomes: list[Outcome] = []
         outputs: list[Clients] = []
-        for wave in cohort.waves():
-            shards = await (self._in_thread if wave.has_views else _here)(wave.shards, self._shards)
+        wave_size = RUN_LENGTH * self._shards if stage.sums_in_float32 else WAVE_CLIENTS
+        for wave in cohort.waves(wave_size):
+            cut = self._in_thread if wave.has_views or stage.is_large else _here
+            shards = await cut(wave.shards, stage, self._shards, self._memory)
             step = functools.partial(runner.run_shard, stage, shared, len(shards), self._cores)
-            fresh = await concurrently(
+            outcomes += await concurrently(
                 run(contextvars.Context().run, step, *each) for each in enumerate(shards)
             )
             if stage.results:
-                outputs += map(Clients, (s.ids for s in shards), (o.records for o in fresh))
-            outcomes += fresh
+                records = [outcome.records for outcome in outcomes[-len(shards) :]]
+                outputs += map(Clients, (shard.ids for shard in shards), records)
             if len(outcomes) > 1:
                 outcomes = [await run(runner.merge, stage, shared, outcomes)]
         (outcome,) = outcomes

@@ -37,14 +37,15 @@ class Retention(Generic[T]):
         self._proven.add(key, entry)
         return entry[0]
 
-    def put(self, key: str, item: T, size: int) -> None:
+    def put(self, key: str, item: T, size: int, *, will_be_reused: bool = False) -> None:
         self.discard(key)
         cost = max(size, _LEAST_COST)
         if cost > self._max_bytes:
             self._on_drop(item)
             return
         allowance = self._max_bytes // 8
-        (self._new if cost <= allowance else self._proven).add(key, (item, cost))
+        is_on_trial = cost <= allowance and not will_be_reused
+        (self._new if is_on_trial else self._proven).add(key, (item, cost))
         while self._new.size > allowance:
             self.discard(next(iter(self._new.entries)))
         while self.size > self._max_bytes:

@@ -9,8 +9,10 @@ from fedra.backends import splitting
 from fedra.backends.protocol import Backend, BriefBackend, FusingBackend
 from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
-from fedra.planner.stages import ClientStage, ServerStage
+from fedra.ir.operators import LARGE_MODEL_BYTES
+from fedra.planner.stages import ClientStage, ServerStage, struct_of
 from fedra.planner.steps import Loop, holds_few_numbers
+from fedra.types.relations import least_bytes
 
 Runnable = ServerStage | ClientStage
 
@@ -109,7 +111,7 @@ def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Se
     chosen = {choice.backend for choice in choices}
     if None in chosen:
         return Route(stage, choices, None)
-    if isinstance(stage, ServerStage) and not any(isinstance(s, Loop) for s in stage.block.steps):
+    if isinstance(stage, ServerStage) and not _gains_by_fusing(stage):
         # There is nothing to gain, and the leaves may be compiled already.
         return Route(stage, choices, None, ("it has no loop",))
     if any(isinstance(backend, splitting.Split) for backend in chosen):
@@ -127,3 +129,11 @@ def route_of(stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[Se
         else:
             return Route(stage, choices, backend)
     return Route(stage, choices, None, tuple(reasons))
+
+
+def _gains_by_fusing(stage: ServerStage) -> bool:
+    """One graph saves a call for each turn of a loop, and can step a large model in place."""
+    block = stage.block
+    is_large = least_bytes(struct_of(block.results)) >= LARGE_MODEL_BYTES
+    has_loop = any(isinstance(step, Loop) for step in block.steps)
+    return has_loop or (is_large and len(stage.leaves) > 1)

@@ -13,6 +13,7 @@ from fedra.data import packing
 from fedra.data.clients import Clients
 from fedra.data.columns import Atom, Records
 from fedra.errors import ExecutionError
+from fedra.executors import totals
 from fedra.executors.compilation import Compiler, SetbackError
 from fedra.executors.host import HostMachine
 from fedra.executors.routing import Route, Runnable, Setback
@@ -83,11 +84,17 @@ class StageRunner:
     def merge(
         self, stage: ClientStage, shared: Sequence[Atom], shards: Sequence[Outcome]
     ) -> Outcome:
-        """Combines the outcomes of shards, in their order. It leaves their records out."""
+        """Combines the outcomes of shards, in their order. It leaves their records out.
+
+        The first outcome's arrays may be written over.
+        """
         values = dict(zip(stage.shared, shared, strict=True))
         captured = [values[slot] for slot in stage.merge_shared]
         state, calls = shards[0].atoms, sum(shard.graph_calls for shard in shards)
         for shard in shards[1:]:
+            if totals.is_merged_in_place(stage):
+                state = totals.merged_in_place(state, shard.atoms, stage)
+                continue
             merged = self.run_server_stage(stage.merge, [*state, *shard.atoms, *captured])
             state, calls = merged.atoms, calls + merged.graph_calls
         names = {

@@ -30,6 +30,10 @@ from fedra.types.relations import map_tensors, member_of, require_assignable
 
 Rule = TypeVar("Rule", bound=Callable[..., Type])
 KEY = TensorType("int32")
+# A `federated_sum` that adds float32 tensors in float32, in half the memory and half the traffic.
+FLOAT32_SUM = "federated_float32_sum"
+# From this size up, a sum is worth that, and worth other savings of memory that cost a little time.
+LARGE_MODEL_BYTES = 2**24
 
 
 @attrs.frozen
@@ -220,7 +224,7 @@ def _aggregate_of(value: Type, accepts: Callable[[np.dtype], bool], kind: str) -
     return FederatedType(member, SERVER)
 
 
-@_defines("federated_sum")
+@_defines("federated_sum", FLOAT32_SUM)
 def _federated_sum(value: Type) -> Type:
     return _aggregate_of(value, dtypes.is_numeric, "numbers")
 

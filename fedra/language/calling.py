@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from fedra.data.reading import to_python
 from fedra.data.site_functions import SiteFunction
 from fedra.data.values import Value
 from fedra.ir.program import Function
@@ -30,11 +31,16 @@ class Survey:
 
 @attrs.frozen
 class Call:
-    """A call whose argument is checked and copied. The result type has the Python containers."""
+    """A call whose argument is checked and copied. The result type has the Python containers.
+
+    Attributes:
+        read: Makes the Python value of the result.
+    """
 
     function: Function | Survey
     argument: Value | None
     result_type: Type
+    read: Callable[[Value], Any] = to_python
 
 
 class Runner(Protocol):

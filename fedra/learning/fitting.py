@@ -117,6 +117,7 @@ def fit(
     first = process.initialize(batched)
     checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, keep_checkpoints)
     history = (checkpoints and checkpoints.restore(first)) or History(state or first)
+    del first, state
     log = None if csv is None else CsvLog(csv, history.rows, history.state.round)
     is_over = history.state.round >= rounds
     with showing(history.state.round, rounds) if progress else contextlib.nullcontext() as show:

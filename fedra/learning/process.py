@@ -1,24 +1,31 @@
 """A learning process: an algorithm's parts, and the calls that train and evaluate with them."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import attrs
 import numpy as np
 import tensorflow as tf
 
 from fedra.aggregators import Aggregator, tensors
 from fedra.aggregators.basic import inner_or_mean
+from fedra.data import sealing
 from fedra.data.client_data import ClientData
 from fedra.data.followers import client_seeds
+from fedra.data.reading import to_python
+from fedra.data.values import Value
 from fedra.data.viewable import Viewable
 from fedra.data.views import Subset
 from fedra.errors import DataError
+from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.state import ClientState
 from fedra.language.storage import save
 from fedra.learning import totals
 from fedra.learning.evaluation import Evaluation
+from fedra.learning.frozen import with_lasting_base
 from fedra.learning.keras_model import to_model
 from fedra.learning.model import Weights
 from fedra.learning.optimizers import sgd, to_optimizer
@@ -72,6 +79,8 @@ class Process:
             sgd(1.0) if server_optimizer is None else server_optimizer
         )
         self._client_state, self._shared_state = client_state, shared_state
+        # The types of the server's state and of a client's, once there has been a first state.
+        self._state_types: tuple[Type, Type | None] | None = None
         self._rounds: dict[Type, Computation] = {}
         self.aggregator = inner_or_mean(aggregator)
         self.evaluation = Evaluation(self._model, self.aggregator.total)
@@ -87,14 +96,17 @@ class Process:
         if not weights.trainable:
             raise ValueError("The model has no trainable weights. Unfreeze a layer.")
         slots = tuple(self._server_optimizer.slots(tf.constant(w)) for w in weights.trainable)
-        return State(
+        own = self._client_state(weights) if self._client_state else None
+        state = State(
             round=0,
-            weights=weights,
+            weights=Weights(*(tuple(map(sealing.sealed, group)) for group in weights)),
             optimizer={"count": np.int64(0), "slots": tensors.map_tensors(np.array, slots)},
             aggregator=self.aggregator.initialize(),
             shared=self._shared_state(weights) if self._shared_state else (),
-            clients=ClientState(self._client_state(weights)) if self._client_state else None,
+            clients=None if own is None else ClientState(own),
         )
+        self._state_types = infer_type(state._server), None if own is None else infer_type(own)
+        return state
 
     def next(self, state: State, data: Any, *, seed: int = 0) -> tuple[State, dict[str, Any]]:
         """Runs a round on batched data, and gives the next state and the round's metrics.
@@ -104,9 +116,9 @@ class Process:
         """
         require_state(state)
         batch, optimizer = self._model.batch_type(data), self._client_optimizer
-        change = infer_type(state.weights.trainable)
-        result = self._round(batch)(
-            state._server,
+        objective, change = self._model.objective(batch), infer_type(state._weights.trainable)
+        arguments = (
+            state._server._replace(weights=with_lasting_base(state._weights, objective.moving)),
             self._cohort(data, state.round),
             client_seeds((seed, state.round)),
             () if state.clients is None else state.clients.updated_by("states"),
@@ -116,22 +128,25 @@ class Process:
                 "entropy": self.aggregator.entropy(state.aggregator, change),
             },
         )
+        call = self._round(batch)._prepare(arguments, {})
+        read = functools.partial(_read_round, sum(map(len, state._weights)))
+        result = calling.run(attrs.evolve(call, read=read))
         clients = None if state.clients is None else result["states"]
         following = State(state.round + 1, **result["server"]._asdict(), clients=clients)
         others = {"skipped": result["skipped"], **result["measurements"]}
         if (epsilon := self.aggregator.epsilon(following.aggregator)) is not None:
             others["epsilon"] = epsilon
-        return following, totals.named(self._model.objective(batch), result["report"], **others)
+        return following, totals.named(objective, result["report"], **others)
 
     def evaluate(self, state: State, data: Any) -> dict[str, Any]:
         """The metrics of the state's weights, over all the examples of batched data."""
         require_state(state)
-        return self.evaluation(state.weights, data)
+        return self.evaluation(state._weights, data)
 
     def weights(self, state: State) -> Any:
         """A copy of the weights: for Keras, as `model.set_weights` takes them."""
         require_state(state)
-        return self._model.export(state.weights)
+        return self._model.export(state._weights)
 
     def computation(self, data: Any) -> Computation:
         """What `next` runs on such data, or on data of such a type. It holds no weights."""
@@ -156,9 +171,11 @@ class Process:
                 self._server_optimizer,
                 self.aggregator,
             )
-            first = self.initialize()
-            own = infer_type(self._client_state(first.weights)) if self._client_state else None
-            self._rounds[batch] = parts.trace(infer_type(first._server), batch, own)
+            if self._state_types is None:
+                self.initialize()
+            assert self._state_types is not None
+            server, own = self._state_types
+            self._rounds[batch] = parts.trace(server, batch, own)
         return self._rounds[batch]
 
     def _cohort(self, data: Any, rounds_done: int) -> Any:
@@ -175,3 +192,9 @@ class Process:
             raise DataError("A private round draws its own cohort. Pass the data unsampled.")
         seed = None if sampling.seed is None else (sampling.seed, rounds_done)
         return data.sample(rate=sampling.rate, seed=seed)
+
+
+def _read_round(weight_count: int, result: Value) -> Any:
+    """Copies the result of a round, but for the weights with which it starts. Those are sealed."""
+    weights, rest = result.parts[:weight_count], result.parts[weight_count:]
+    return to_python(Value(result.type_signature, [*map(sealing.sealed, weights), *rest]))

@@ -78,7 +78,7 @@ class Round:
                 "ledger": total(local.ledger),
             }
             server, report, skipped = federated_map(
-                leaf(self._at_server), (server, received, settings.server_rate)
+                self._at_server, (server, received, settings.server_rate)
             )
             return {
                 "server": server,
@@ -117,17 +117,25 @@ class Round:
         moving = self.objective.moving_in(update.weights)
         return _screen(update.change, moving, shared_change, update.totals, following, state)
 
-    def _at_server(self, server: Server, received: Any, rate: tf.Tensor) -> Any:
-        objective, weights, count = self.objective, server.weights, server.optimizer["count"] + 1
+    def _at_server(self, server: Any, received: Any, rate: Any) -> Any:
+        """Frozen weights go around the step, so that they come out as the arrays that went in."""
+        objective, weights = self.objective, server.weights
+        changing = weights.trainable, objective.moving_in(weights), server.optimizer, server.shared
+        stepped, report, skipped = leaf(self._step_server)(changing, received, rate)
+        trainable, moving, optimizer, shared = stepped
+        weights = Weights(trainable, objective.with_moving(list(weights.non_trainable), moving))
+        return Server(weights, optimizer, received.aggregator, shared), report, skipped
+
+    def _step_server(self, changing: Any, received: Any, rate: tf.Tensor) -> Any:
+        trainable, old_moving, optimizer, shared = changing
+        objective, count = self.objective, optimizer["count"] + 1
         report = totals.read(objective, received["ledger"])
         gradients = [-change for change in received["change"]]
         trainable, slots = self.server_optimizer._step_all(
-            weights.trainable, gradients, server.optimizer["slots"], rate, count
+            trainable, gradients, optimizer["slots"], rate, count
         )
-        shared = server.shared
         if changes := tensors.flatten(received["shared"]):
             shared = tensors.pack_like(shared, map(tf.add, tensors.flatten(shared), changes))
-        old_moving = objective.moving_in(weights)
         stepped = (
             objective.constrained(trainable),
             tuple(map(_cast_like, received["moving"], old_moving)),
@@ -136,11 +144,7 @@ class Round:
         )
         # A private round must not show whether anyone took part.
         stands = tensors.is_finite(stepped) & ((report["clients"] > 0) | self._is_private)
-        trainable, moving, optimizer, shared = _chosen(
-            stands, stepped, (weights.trainable, old_moving, server.optimizer, server.shared)
-        )
-        weights = Weights(trainable, objective.with_moving(weights.non_trainable, moving))
-        return Server(weights, optimizer, received["aggregator"], shared), report, ~stands
+        return _chosen(stands, stepped, changing), report, ~stands
 
 
 @leaf

@@ -3,7 +3,9 @@
 from typing import Any
 
 import attrs
+import numpy as np
 
+from fedra.data import sealing
 from fedra.errors import TypeCheckError
 from fedra.language.state import ClientState
 from fedra.learning.model import Weights
@@ -16,7 +18,6 @@ class State:
 
     Attributes:
         round: How many rounds are done.
-        weights: The `trainable` and the `non_trainable` weights.
         optimizer: The server optimizer's state.
         aggregator: The aggregator's state.
         shared: What the algorithm shares with the clients beside the weights.
@@ -24,18 +25,34 @@ class State:
     """
 
     round: int
-    weights: Weights
+    _weights: Weights
     optimizer: Any
     aggregator: Any
     shared: Any
     clients: ClientState | None
 
     @property
+    def weights(self) -> Weights:
+        """The `trainable` and the `non_trainable` weights.
+
+        Frozen weights that take a megabyte or more together are read-only, since states share them.
+        """
+        # Rounds pass weights on sealed, to spare the copies. Whoever asks for them may write.
+        writeable = Weights(*(tuple(map(_writeable, group)) for group in self._weights))
+        object.__setattr__(self, "_weights", writeable)
+        return writeable
+
+    @property
     def _server(self) -> Server:
-        return Server(self.weights, self.optimizer, self.aggregator, self.shared)
+        return Server(self._weights, self.optimizer, self.aggregator, self.shared)
 
     def __repr__(self) -> str:
         return f"<State after {self.round} rounds>"
+
+
+def _writeable(weight: np.ndarray) -> np.ndarray:
+    seal = sealing.seal_of(weight)
+    return weight if seal is None or seal.is_lasting else weight.copy()
 
 
 def require_state(state: Any) -> None:

@@ -17,8 +17,12 @@ from fedra.types import TensorType, dtypes
 
 INT64 = np.dtype(np.int64)
 UINT64 = np.dtype(np.uint64)
+FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 Lanes = Sequence[Any]
+
+# How many clients add up in single precision before their sum joins the total.
+RUN_LENGTH = 64
 
 
 @attrs.frozen
@@ -108,7 +112,23 @@ class FloatSum(Accumulator):
         return xp.cast(total, self.tensor.dtype)
 
 
-def sum_of(tensor: TensorType) -> Accumulator:
+class Float32Sum(Accumulator):
+    """Adds float32 as it is. To limit the rounding, a device adds up clients in short runs."""
+
+    @property
+    def lanes(self) -> list[np.dtype]:
+        return [FLOAT32]
+
+    def spread(self, xp: Arrays, x: Any) -> Lanes:
+        return [x]
+
+    def finish(self, xp: Arrays, lanes: Lanes) -> Any:
+        return lanes[0]
+
+
+def sum_of(tensor: TensorType, keeps_float32: bool = False) -> Accumulator:
+    if keeps_float32 and tensor.dtype == FLOAT32:
+        return Float32Sum(tensor)
     return IntegerSum(tensor) if dtypes.is_integer(tensor.dtype) else FloatSum(tensor)
 
 

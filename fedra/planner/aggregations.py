@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.requirements import bound_positions
 from fedra.planner import accumulators
 from fedra.planner.accumulators import FLOAT64, UINT64, Accumulator, Extreme, FloatSum, Lanes
@@ -32,7 +33,8 @@ def lower(emitter: Emitter, operator: str, operands: Sequence[Operand]) -> Slots
         return _extreme(emitter, operator, tensors, slots)
     if others:
         slots = _within_bounds(emitter, operator, operands[0], others[0])
-    sums = _Tally(emitter, [accumulators.sum_of(tensor) for tensor in tensors])
+    keeps_float32 = operator == FLOAT32_SUM
+    sums = _Tally(emitter, [accumulators.sum_of(tensor, keeps_float32) for tensor in tensors])
     return sums.finish(sums.fold(operator, slots))
 
 

@@ -8,10 +8,12 @@ from fedra.attributes import cached_property
 from fedra.data.digests import digest_of
 from fedra.graph.effects import effects_of
 from fedra.ir.leaf import Effect, Leaf
+from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.program import Function
 from fedra.planner.exchanges import Bundle, Fetch, Fold
 from fedra.planner.steps import Block, Slot, Slots, leaves_in, types_of
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType
+from fedra.types.relations import least_bytes
 
 
 def struct_of(slots: Slots) -> StructType:
@@ -100,6 +102,25 @@ class ClientStage(Stage):
     def state(self) -> Slots:
         """The slots that the merged state goes into."""
         return tuple(slot for fold in self.folds for slot in fold.outputs)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it takes or gives a megabyte or more, apart from the clients' own values."""
+        return self.shared_bytes + self.state_bytes >= 2**20
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        """The least size of the shared values."""
+        return least_bytes(struct_of(self.shared))
+
+    @cached_property
+    def state_bytes(self) -> int:
+        """The least size of a shard's partial aggregates."""
+        return least_bytes(struct_of(self.state))
+
+    @cached_property
+    def sums_in_float32(self) -> bool:
+        return any(fold.operator == FLOAT32_SUM for fold in self.folds)
 
     @cached_property
     def secure_lanes(self) -> tuple[int, ...]:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import math
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
@@ -23,7 +22,8 @@ from fedra.runtime import marks
 from fedra.runtime.audit import Audit, describe_view
 from fedra.runtime.marks import Description, Mark, Output, Rows, Source, Write
 from fedra.runtime.policy import Policy, Release
-from fedra.types import TensorType, Type
+from fedra.types import Type
+from fedra.types.relations import least_bytes
 
 _log = logging.getLogger("fedra.worker")
 
@@ -115,7 +115,7 @@ class GuardedExecutor:
             if function.digest != self._last_admitted:
                 await asyncio.to_thread(self._policy.check_program, function)
                 self._last_admitted = function.digest
-            self._policy.check_size(_declared_size(callee.type_signature.result))
+            self._policy.check_size(least_bytes(callee.type_signature.result))
 
     async def _mark_of_result(self, callee: Callee, argument: Mark) -> Mark:
         if isinstance(callee, HeldView):
@@ -186,11 +186,3 @@ class GuardedExecutor:
 
 def _marked(handle: Handle) -> _Marked:
     return cast("_Marked", handle)
-
-
-def _declared_size(type_: Type) -> int:
-    """The bytes that a value must have at least."""
-    tensors = (atom for atom in type_.atoms if isinstance(atom, TensorType))
-    return sum(
-        math.prod(t.static_shape) * t.dtype.itemsize for t in tensors if t.static_shape is not None
-    )

@@ -13,6 +13,7 @@ from fedra.data.views import Preparation
 from fedra.errors import RefusedError
 from fedra.graph.effects import effectful_ops
 from fedra.ir.leaf import Effect, Leaf
+from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.program import MAX_NESTING, Function, Program, functions_in
 from fedra.planner.stages import ClientStage
 
@@ -46,6 +47,7 @@ DEFAULT_RELEASE = Release.SUMS | Release.EXTREMES
 
 RELEASE_OF_FOLD = {
     "federated_sum": Release.SUMS,
+    FLOAT32_SUM: Release.SUMS,
     "federated_mean": Release.SUMS,
     "federated_secure_sum": Release.SECURE_SUMS,
     "federated_secure_sum_bitwidth": Release.SECURE_SUMS,

@@ -14,7 +14,6 @@ from typing import Any, Self, Unpack
 
 import attrs
 
-from fedra.data.reading import to_python
 from fedra.data.values import Value
 from fedra.errors import ExecutionError, FedraError, TypeCheckError
 from fedra.executors import tasks
@@ -78,7 +77,7 @@ class Runtime:
         finally:
             current_runner.reset(token)
         value, report = await background.awaited(self._stack.run(call, self._context))
-        return Result(to_python(value), report)
+        return Result(call.read(value), report)
 
     def explain(self, computation: Computation) -> Explanation:
         """What will run where, by which path, and why. It dials workers, and compiles nothing."""
@@ -127,13 +126,13 @@ class Runtime:
     def _call_and_wait(self, call: Call) -> Any:
         plan = known_plan(call.function) if isinstance(call.function, Function) else None
         if self._server is None or plan is None or plan.client_stages:
-            return to_python(background.wait(self._stack.run(call, self._context))[0])
+            return call.read(background.wait(self._stack.run(call, self._context))[0])
         context = self._context.changed(recorder=Recorder())
         with self._stack.naming_failures(call):
             parts = self._server._call_and_wait(
                 plan, call.argument.parts if call.argument else (), context
             )
-        return to_python(Value(call.result_type, parts))
+        return call.read(Value(call.result_type, parts))
 
 
 class _Stack:

@@ -47,6 +47,9 @@ class Worker:
     _instance: str = attrs.field(factory=lambda: secrets.token_hex(16), init=False)
     _sessions: dict[Service, CachingExecutor] = attrs.field(factory=dict, init=False)
 
+    def __attrs_post_init__(self) -> None:
+        self.device._limit_memory(self.allowance.max_bytes)
+
     def hello(self) -> pb.Hello:
         return greeting.hello(
             name=self.name,

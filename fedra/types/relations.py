@@ -1,5 +1,6 @@
 """Reconciling one type with another."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -88,3 +89,11 @@ def map_tensors(function: Callable[[TensorType], Type], type_: Type) -> Type:
     if isinstance(type_, StructType):
         return type_.with_children(map_tensors(function, child) for child in type_.children)
     return function(*tensors_of(type_))
+
+
+def least_bytes(type_: Type) -> int:
+    """The bytes of the tensors of known shape in one participant's value."""
+    tensors = (atom for atom in type_.atoms if isinstance(atom, TensorType))
+    return sum(
+        math.prod(t.static_shape) * t.dtype.itemsize for t in tensors if t.static_shape is not None
+    )

@@ -1,6 +1,6 @@
 """The ways to build the loop over a shard. Each gives the state and the packed outputs."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -14,6 +14,8 @@ from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
 from fedra.data.columns import Records, Stacked
 from fedra.graph import graph_defs
 from fedra.ir.leaf import Effect
+from fedra.ir.operators import FLOAT32_SUM
+from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.exchanges import Addend
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import Block, Environment, Loop, Slots, holds_few_numbers, types_of
@@ -21,8 +23,6 @@ from fedra.types import TensorType
 
 # How many clients a vectorized step takes, and so the fewest for which building one pays.
 VECTOR_WIDTH = 512
-# How many clients add up in single precision before that sum joins the one in double precision.
-_RUN_LENGTH = 64
 
 _REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
 _COMBINATIONS = {"sum": tf.add, "min": tf.minimum, "max": tf.maximum}
@@ -32,15 +32,40 @@ Built = tuple[Tensors, Tensors]
 
 @attrs.frozen
 class Shard:
-    """A stage and its inputs, in a graph that is being built."""
+    """A stage and its inputs, in a graph that is being built.
+
+    Attributes:
+        lazy_lanes: The slots of the state that start as a scalar zero, and get their shape from
+            the first client. A loop keeps its first state to the end, so that saves a model's size.
+    """
 
     machine: GraphMachine
     stage: ClientStage
     values: Environment
     clients: GraphSequence
+    lazy_lanes: Collection[int] = ()
+
+    @property
+    def state_types(self) -> list[Any]:
+        types: list[Any] = types_of(self.stage.state)
+        return [
+            TensorType(type_.dtype, None) if lane in self.lazy_lanes else type_
+            for lane, type_ in enumerate(types)
+        ]
 
     def start(self) -> Tensors:
-        return self.stage.start.evaluate(self.machine, self.values, ())
+        state = self.stage.start.evaluate(self.machine, self.values, ())
+        return [
+            tf.zeros([], x.dtype) if lane in self.lazy_lanes else x for lane, x in enumerate(state)
+        ]
+
+    def finish(self, state: Tensors) -> Tensors:
+        """Gives the lazy lanes their shapes, which they lack if there was no client."""
+        types: list[Any] = types_of(self.stage.state)
+        return [
+            tf.broadcast_to(x, types[lane].shape) if lane in self.lazy_lanes else x
+            for lane, x in enumerate(state)
+        ]
 
     def visit(
         self, state: Sequence[Any], client: Sequence[Any], also: Slots = ()
@@ -62,9 +87,7 @@ class Shard:
         types: Sequence[Any] | None = None,
     ) -> Built:
         specs = sequences.packed_specs(types_of(self.stage.outputs))
-        final, lists = self.machine.loop(
-            items, body, initial, types or types_of(self.stage.state), specs
-        )
+        final, lists = self.machine.loop(items, body, initial, types or self.state_types, specs)
         return final, [list_.concat() for list_ in lists]
 
     def runs(self, length: int) -> GraphSequence:
@@ -79,6 +102,12 @@ class Shard:
 
 
 Strategy = Callable[[Shard], Built | None]
+
+
+def large_sums(stage: ClientStage) -> set[int]:
+    """The slots of the state that hold the float32 sum of a large model."""
+    operators = (fold.operator for fold in stage.folds for _ in fold.outputs)
+    return {lane for lane, operator in enumerate(operators) if operator == FLOAT32_SUM}
 
 
 def one_by_one(shard: Shard) -> Built:
@@ -100,6 +129,8 @@ def quick_sums(stage: ClientStage) -> dict[int, Addend]:
             ):
                 found[first + addend.lane] = addend
         first += len(fold.outputs)
+    if stage.sums_in_float32:  # Beside a large model, the other sums take no time to speak of.
+        return {}
     # A shard that is run again must not get to draw again.
     return {} if Effect.RANDOM in stage.effects else found
 
@@ -112,8 +143,8 @@ def summing_quickly(shard: Shard) -> Built:
     addends = quick_sums(shard.stage)
     slots = tuple(dict.fromkeys(s for a in addends.values() for s in (a.value, a.weight) if s))
     types = [
-        addends[lane].value.type if lane in addends else slot.type
-        for lane, slot in enumerate(shard.stage.state)
+        addends[lane].value.type if lane in addends else type_
+        for lane, type_ in enumerate(shard.state_types)
     ]
 
     def add_run(wide: Tensors, run: list[GraphSequence]) -> tuple[Tensors, Tensors]:
@@ -139,7 +170,7 @@ def summing_quickly(shard: Shard) -> Built:
             for lane, x in enumerate(narrow)
         ], outputs
 
-    return shard.loop(shard.runs(_RUN_LENGTH), add_run, shard.start())
+    return shard.loop(shard.runs(RUN_LENGTH), add_run, shard.start())
 
 
 def are_trusted(results: Sequence[Any], lanes: Iterable[int]) -> bool:

@@ -66,10 +66,12 @@ def _compile_loop(
     with _building(device) as graph:
         values = {slot: graph.input(slot.type) for slot in stage.shared}
         clients = sequences.mirror(example, types_of(stage.inputs), graph.placeholder_like)
-        built = strategy(client_loops.Shard(graph.machine, stage, values, clients))
+        lazy_lanes = client_loops.large_sums(stage)
+        shard = client_loops.Shard(graph.machine, stage, values, clients, lazy_lanes)
+        built = strategy(shard)
         if built is None:
             return None
-        runner = graph.finish(built[0] + built[1])
+        runner = graph.finish(shard.finish(built[0]) + built[1])
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         *atoms, shard = arguments

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -11,13 +12,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
+from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from fedra.backends.protocol import Cancellation
 from fedra.cores import threads_per_op
-from fedra.errors import BackendError, ExecutionError
+from fedra.errors import BackendError, ExecutionError, FedraError
 from fedra.graph.graph_defs import nodes_in
 
 _UNLIMITED = 10**6
+_WORTH_NOT_COPYING = 2**22
+_LARGEST_FOLDED_BYTES = 2**16
+_EXECUTORS_OWN = re.compile("Single-threaded executor", re.IGNORECASE)
 _OLD_OPS = re.compile(r"(Ref\w+|Switch|Merge|Enter|Variable(V2)?|TemporaryVariable)$")
 
 
@@ -39,6 +44,7 @@ class GraphRunner:
             fetch=[tensor.name for tensor in fetches],
             target=[op.name for op in targets],
         )
+        self._has_large_results = sum(map(_least_bytes, fetches)) >= _WORTH_NOT_COPYING
         self._dtypes = [np.dtype(tensor.dtype.as_numpy_dtype) for tensor in fetches]
         self._lock = threading.Lock()
         self._session = self._open()
@@ -56,7 +62,7 @@ class GraphRunner:
                 fetched = session.call(*feeds)
         except (tf.errors.OpError, RuntimeError) as error:
             cancellation.check()
-            raise failure("An op failed.", error) from None
+            raise _run_failure(error) from None
         finally:
             self._leave(session, run, retire=False)
         return [
@@ -74,13 +80,13 @@ class GraphRunner:
 
     def _open(self) -> "_Session":
         try:
-            return _Session(self._graph, self._options, self._device)
+            return _Session(self._graph, self._options, self._device, self._has_large_results)
         except tf.errors.OpError as error:
             raise failure("TensorFlow cannot build the graph.", error) from None
 
 
 class _Session:
-    def __init__(self, graph: tf.Graph, options: Any, device: str) -> None:
+    def __init__(self, graph: tf.Graph, options: Any, device: str, has_large_results: bool) -> None:
         config = tf.compat.v1.ConfigProto(
             allow_soft_placement=True,
             # Ops run on the caller's thread. The parallelism comes from shards.
@@ -90,6 +96,10 @@ class _Session:
             },
         )
         config.gpu_options.allow_growth = True
+        # For a large model, this pass adds ops to swap memory, which the plain executor refuses.
+        config.graph_options.rewrite_options.memory_optimization = RewriterConfig.NO_MEM_OPT
+        # Otherwise the zeros that start a model's sum become constants that are never freed.
+        config.graph_options.optimizer_options.max_folded_constant_in_bytes = _LARGEST_FOLDED_BYTES
         if device == "CPU:0" and _suits_plain_executor(graph):
             # It has no scheduler, and keeps loops as functions, so small ops cost half as much.
             config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
@@ -97,11 +107,24 @@ class _Session:
         present = [found.name.rpartition("device:")[2] for found in session.list_devices()]
         if device not in present:
             raise BackendError(f"TensorFlow has no device {device}. It has {', '.join(present)}.")
-        # Session.run costs ten times as much for each call.
-        self.call = session._make_callable_from_options(options)
+        # Session.run costs ten times as much for each call, but it does not copy the results.
+        self.call = (
+            functools.partial(_run, session, options)
+            if has_large_results
+            else session._make_callable_from_options(options)
+        )
         self.close = session.close
         self.wanted: set[object] = set()
         self.is_retired = False
+
+
+def _run(session: Any, options: Any, *feeds: np.ndarray) -> list[np.ndarray]:
+    wanted = list(options.fetch), list(options.target)
+    return session.run(wanted, dict(zip(options.feed, feeds, strict=True)))[0]
+
+
+def _least_bytes(tensor: tf.Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.size if tensor.shape.is_fully_defined() else 0
 
 
 def _suits_plain_executor(graph: tf.Graph) -> bool:
@@ -126,6 +149,17 @@ def _limit_threads() -> Callable[[int], Any]:
 
 def _cpu() -> tf.config.PhysicalDevice:
     return tf.config.list_physical_devices("CPU")[0]
+
+
+def _run_failure(error: Exception) -> FedraError:
+    """Tells a failure of the program's own ops from one of TensorFlow or of the machine."""
+    if isinstance(error, tf.errors.ResourceExhaustedError):
+        advice = "Use smaller batches, or fewer threads so that fewer clients run at once."
+        return failure(f"There is not enough memory. {advice}", error)
+    if isinstance(error, tf.errors.InternalError) or _EXECUTORS_OWN.search(str(error)):
+        # The stage is then tried leaf by leaf, or on the next backend.
+        return BackendError("TensorFlow itself failed", detail=failure("", error).detail)
+    return failure("An op failed.", error)
 
 
 def failure(message: str, error: Exception) -> ExecutionError:
