@@ -11,6 +11,8 @@ from fedra.version import __version__
 
 __all__ = ["main"]
 
+_COMMANDS = ("backends", "certs", "compile", "data", "demo", "inspect", "state", "status", "worker")
+
 # gRPC reads this when it is imported. Fedra reports the same failures, more clearly.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
@@ -19,7 +21,7 @@ class _Commands(click.Group):
     """Imports a command's module only when it is needed, and shows errors without tracebacks."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return ["backends", "certs", "compile", "data", "demo", "inspect", "status", "worker"]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):

@@ -10,7 +10,7 @@ from fedra.cli.parameters import FILE
 from fedra.data.values import Value
 from fedra.ir.program import Function
 from fedra.language import storage
-from fedra.language.computation import Computation
+from fedra.language.state import ClientState
 from fedra.planner.plans import plan_for
 from fedra.planner.stages import ClientStage, struct_of
 from fedra.runtime.policy import RELEASE_OF_FOLD, Release, aggregates_of, external_ops
@@ -25,12 +25,13 @@ def command(file: Path) -> None:
     if isinstance(stored, Value):
         click.echo(f"value of {stored.type_signature}, {stored.size:,} bytes")
         return
-    if not isinstance(stored, Computation):
-        click.echo(
-            f"type {stored}"
-            if isinstance(stored, Type)
-            else f"client state of {stored.type_signature}"
-        )
+    if isinstance(stored, ClientState):
+        click.echo(f"client state of {stored.type_signature}")
+        for worker, version in sorted(stored._memory.versions.items()):
+            click.echo(f"version {terminal.version_id(version.token)} at {terminal.plain(worker)}")
+        return
+    if isinstance(stored, Type):
+        click.echo(f"type {stored}")
         return
     terminal.import_tensorflow_quietly()
     function = stored.definition

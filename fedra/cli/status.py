@@ -49,6 +49,7 @@ def command(address: Address, credentials: Path | None, timeout: float, as_json:
         ("min rows", status.min_rows),
         ("sessions", f"{status.sessions}, with {status.running} calls running"),
         ("handles", f"{status.handles:,}, holding {decimal(status.value_bytes)}"),
+        ("compiled", f"about {decimal(status.program_bytes)}"),
         ("cache", f"{status.cache_entries:,} entries, {decimal(status.cache_bytes)}"),
     ]
     terminal.show_table((), rows)

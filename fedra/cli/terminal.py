@@ -26,6 +26,11 @@ def plain(text: str) -> str:
     return text if text.isprintable() else repr(text)
 
 
+def version_id(token: str) -> str:
+    """Names a version of client state. The whole token would let a driver compute on it."""
+    return plain(token[:12])
+
+
 def import_tensorflow_quietly() -> None:
     """TensorFlow writes notices straight to descriptor 2 before it reads its own log level."""
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"

@@ -7,6 +7,7 @@ from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
 import cachetools
+import numpy as np
 
 from fedra.backends.protocol import (
     Backend,
@@ -16,13 +17,17 @@ from fedra.backends.protocol import (
     SpreadingBackend,
     summary_of,
 )
-from fedra.data.columns import Records, layout_of
+from fedra.data.columns import Atom, Column, Nested, Records, Reshaped, Sliced, Stacked, layout_of
 from fedra.errors import BackendError, ExecutionError, FormatError
+from fedra.executors.program_memory import ProgramMemory, compiled_size_of
 from fedra.executors.routing import Route, Runnable, Setback, route_of
+from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage
 
 T = TypeVar("T")
 
+# An engine that compiles anew for each shape of its arguments keeps up to this many executables.
+_SHAPES_KEPT = 64
 # Any other exception is the backend's own failure.
 _NOT_THE_BACKENDS = (CancelledError, ExecutionError, FormatError)
 
@@ -41,14 +46,27 @@ class Compiler:
     """Safe to use from several threads. Each thing is compiled once, even then.
 
     `shard` picks among the devices of a backend that has several.
+
+    Args:
+        capacity: How many routes to keep, and how many executables.
+        memory: If given, it bounds their bytes too.
     """
 
-    def __init__(self, capacity: int = 256) -> None:
-        self.route: Callable[[Runnable, tuple[Backend, ...], tuple[Setback, ...]], Route] = (
-            _memoized(route_of, capacity, lambda stage, *rest: (stage.digest, *rest))
-        )
+    def __init__(self, capacity: int = 256, memory: ProgramMemory | None = None) -> None:
+        self._memory = memory
+        self._routes: Any = _memoized(route_of, capacity, _route_key)
         self._devices: Any = functools.lru_cache(capacity)(_devices_of)
         self._compiled: Any = _memoized(self._guarded, capacity, lambda key, *_: key)
+
+    def route(
+        self, stage: Runnable, backends: tuple[Backend, ...], setbacks: tuple[Setback, ...]
+    ) -> Route:
+        route = self._routes(stage, backends, setbacks)
+        if self._memory is not None:
+            key = _route_key(stage, backends, setbacks)
+            self._memory.use_plan(stage.function)
+            self._memory.use(stage.function, key, int, functools.partial(_drop, self._routes, key))
+        return route
 
     def device(self, backend: Backend, shard: int) -> tuple[str | None, Any]:
         """The name of a shard's device, if the backend tells it, and the backend on that device."""
@@ -61,19 +79,43 @@ class Compiler:
             placed = self.device(backend, shard)[1]
             build = functools.partial(placed.compile, leaf)
             key = (leaf.digest, backend, placed)
-            executables[leaf.digest] = self._compiled(key, build)
+            executables[leaf.digest] = self._executable(route.stage, leaf, key, build)
         return executables
 
     def server_stage(self, stage: ServerStage, backend: Backend) -> Executable:
-        placed = self.device(backend, 0)[1]
-        return self._compiled((stage.digest, backend), lambda: placed.fuse_server_stage(stage))
+        build = functools.partial(self.device(backend, 0)[1].fuse_server_stage, stage)
+        return self._executable(stage, stage, (stage.digest, backend), build)
 
     def client_stage(
         self, stage: ClientStage, backend: Backend, records: Records, shard: int = 0
     ) -> Executable:
         placed = self.device(backend, shard)[1]
         key = (stage.digest, backend, placed, layout_of(records))
-        return self._compiled(key, lambda: placed.fuse_client_stage(stage, records))
+        return self._executable(stage, stage, key, lambda: placed.fuse_client_stage(stage, records))
+
+    def _executable(
+        self,
+        stage: Runnable,
+        source: Runnable | Leaf,
+        key: tuple[Any, ...],
+        build: Callable[[], Executable],
+    ) -> Executable:
+        """The executable of a stage, or of one of its leaves, counted towards the memory."""
+        executable = self._compiled(key, build)
+        if (memory := self._memory) is None:
+            return executable
+        size = functools.partial(compiled_size_of, source)
+        drop = functools.partial(_drop, self._compiled, key)
+        memory.use(stage.function, key, size, drop)
+        if key[1].name == "tensorflow":  # Its graphs serve all shapes.
+            return executable
+
+        def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
+            variant = hash(tuple(map(_shape_of, arguments))) % _SHAPES_KEPT
+            memory.use(stage.function, (key, variant), size, drop)
+            return executable(arguments, cancellation)
+
+        return run
 
     def _guarded(self, key: tuple[Any, ...], build: Callable[[], Executable]) -> Executable:
         """An executable that raises `SetbackError` if its backend fails, even to build it."""
@@ -93,11 +135,33 @@ class Compiler:
             except Exception as error:
                 # What would not compile for these shapes may still serve others.
                 if not isinstance(error, CompileError):
-                    with self._compiled.cache_lock:
-                        self._compiled.cache.pop(key, None)
+                    _drop(self._compiled, key)
                 raise SetbackError(digest, backend, error) from error
 
         return run
+
+
+def _route_key(stage: Runnable, *rest: Any) -> Hashable:
+    return (stage.digest, *rest)
+
+
+def _shape_of(argument: Atom | Column) -> Hashable:
+    """What an engine may compile anew for. It pads the number of records, but not their tensors."""
+    match argument:
+        case Records():
+            return argument.count.bit_length(), *map(_shape_of, argument.columns)
+        case Nested():
+            return _shape_of(argument.elements)
+        case Sliced() | Reshaped():
+            return np.unique(argument.lengths).tobytes()
+        case Stacked():
+            return argument.data.shape[1:]
+    return np.shape(argument)
+
+
+def _drop(memoized: Any, key: Hashable) -> None:
+    with memoized.cache_lock:
+        memoized.cache.pop(key, None)
 
 
 def _fail(digest: str, backend: Backend, cause: Exception, *_: Any) -> Sequence[Any]:

@@ -9,21 +9,26 @@ import numpy as np
 
 from fedra.data.bound import HeldView
 from fedra.data.values import Value
-from fedra.errors import FedraError, TypeCheckError, WorkerLostError
+from fedra.errors import FedraError, TypeCheckError, WorkerError, WorkerLostError
 from fedra.executors.attempt import Attempt
 from fedra.executors.context import call_context, current_call
 from fedra.executors.deferring import DeferringExecutor
 from fedra.executors.fleet import AlwaysThere, Fleet, Member
 from fedra.executors.protocol import Callee, Executor
 from fedra.executors.sites import Dropout, Site, on_each
+from fedra.executors.suspects import Suspects
 from fedra.executors.tasks import concurrently, planned
 from fedra.executors.updates import Updates, require_keepers
 from fedra.ir.program import Function
 from fedra.language.calling import Survey
 from fedra.language.pinning import Errand
 
-# A worker that is lost this often in one call is given up on: the call may be what kills it.
+# A worker that is lost this often in one call is given up on, even if it never died.
 _LOSSES_ALLOWED = 3
+_DIED_TWICE = (
+    "It died twice in this call. The suspects are the clients that it holds: the program may "
+    "crash on the data of one of them, or run out of memory. See its log."
+)
 
 
 class FederatingExecutor(DeferringExecutor):
@@ -75,20 +80,29 @@ class FederatingExecutor(DeferringExecutor):
         """Makes attempts with the workers that are there, until one has no dropouts."""
         losses: collections.Counter[Member] = collections.Counter()
         excluded: dict[Member, FedraError] = {}
+        suspects = Suspects()
         while True:
             members = await self._fleet.muster(needs_all=needs_all, excluded=excluded)
-            sites = {member.site(): member for member in members}
+            sites, has_begun = self._fleet.sites(members), False
             try:
+                await suspects.begin_attempt(sites)
+                has_begun = True
                 return await attempt(list(sites))
             except Dropout as dropout:
-                current_call().recorder.attempts += 1
+                if has_begun:
+                    current_call().recorder.attempts += 1
+                    suspects.end_failed_attempt(sites)
                 for site, problem in dropout.problems.items():
-                    losses[sites[site]] += 1
-                    if (
-                        not isinstance(problem, WorkerLostError)
-                        or losses[sites[site]] == _LOSSES_ALLOWED
-                    ):
-                        excluded[sites[site]] = problem
+                    member = sites[site]
+                    losses[member] += 1
+                    if not isinstance(problem, WorkerLostError):
+                        excluded[member] = problem
+                        continue
+                    suspects.require_innocent(site)
+                    if has_begun and needs_all and suspects.has_died_before(member):
+                        excluded[member] = WorkerError(_DIED_TWICE)
+                    elif losses[member] == _LOSSES_ALLOWED:
+                        excluded[member] = problem
             finally:
                 for site in sites:
                     site.release()

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import attrs
 
+from fedra.data import namesakes
 from fedra.errors import FedraError, RefusedError, WorkerError
 from fedra.executors.context import current_call
 from fedra.executors.protocol import Executor
@@ -43,6 +44,10 @@ class Connection(Protocol):
     def backends(self) -> Sequence[str]:
         """The worker's preference list, as it announced it."""
 
+    @property
+    def lone_clients(self) -> Mapping[str, str]:
+        """For each of its datasets that is one client, the digest of that client's id."""
+
     def reconnect(self) -> "Dialling | None":
         """Starts to dial, unless that is under way already or it is for the worker to do."""
 
@@ -61,6 +66,7 @@ class AlwaysThere:
     room: None = None
     revision: int = REVISION
     backends: tuple[str, ...] = ()
+    lone_clients: Mapping[str, str] = attrs.field(factory=dict, eq=False)
 
     @property
     def instance(self) -> str:
@@ -74,11 +80,6 @@ class AlwaysThere:
 class Member:
     executor: Executor
     connection: Connection
-
-    def site(self) -> Site:
-        """The member, for one attempt at a call."""
-        connection = self.connection
-        return Site(connection.name, self.executor, connection.room, connection.revision)
 
 
 class Fleet:
@@ -112,6 +113,17 @@ class Fleet:
             await asyncio.sleep(pause)
         call.recorder.left_out = {m.connection.name: p.message for m, p in problems.items()}
         return _distinct(present)
+
+    def sites(self, present: Sequence[Member]) -> dict[Site, Member]:
+        """Some of the members, for one attempt at a call."""
+        # Those that are away count too, so that a client's id does not change while they are.
+        known = [(m.connection.name, m.connection.lone_clients) for m in self.members]
+        aliases = dict(zip(self.members, namesakes.aliases(known), strict=True))
+        sites = {}
+        for member in present:
+            way = member.connection
+            sites[Site(way.name, member.executor, way.room, way.revision, aliases[member])] = member
+        return sites
 
     async def close(self) -> None:
         await concurrently(member.executor.close() for member in self.members)

@@ -3,12 +3,18 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fedra.backends.registry import BackendSpec
-from fedra.data.state import Recall, Remember
+from fedra.data.namesakes import ServedTables
+from fedra.data.persistent_map import Key
+from fedra.data.state import Recall, Remember, key_of
 from fedra.data.table import Table
 from fedra.data.values import Value
 from fedra.data.versions import Pin
+from fedra.executors.compilation import Compiler
 from fedra.executors.device import DeviceExecutor
+from fedra.executors.program_memory import DEFAULT_MAX_BYTES, ProgramMemory
 from fedra.executors.protocol import Callee
 from fedra.executors.state_store import StateStore
 
@@ -20,11 +26,14 @@ class SiteDevice(DeviceExecutor):
         *,
         datasets: Mapping[str, Table],
         states: StateStore,
+        programs: ProgramMemory | None = None,
         **options: Any,
     ) -> None:
         super().__init__(backends, **options)
-        self._datasets = datasets
+        self._tables = datasets if isinstance(datasets, ServedTables) else ServedTables(datasets)
+        self._datasets = self._tables
         self._states = states
+        self._compiler = Compiler(memory=programs or ProgramMemory(lambda: DEFAULT_MAX_BYTES))
 
     async def close(self) -> None:
         await super().close()
@@ -32,5 +41,8 @@ class SiteDevice(DeviceExecutor):
 
     async def _call(self, function: Callee, argument: Value | None) -> Value:
         if isinstance(function, Recall | Remember | Pin):
-            return await self._in_thread(self._states.apply, function, argument)
+            return await self._in_thread(self._states.apply, function, argument, self._key_of)
         return await super()._call(function, argument)
+
+    def _key_of(self, id_: bytes | np.integer) -> Key:
+        return key_of(self._tables.without_number(id_))

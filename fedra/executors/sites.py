@@ -1,12 +1,14 @@
 """One executor as one attempt at a call uses it."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar
 
 import attrs
+import numpy as np
 
+from fedra.data.bound import Arrange, Census, HeldView
+from fedra.data.clients import Clients
 from fedra.data.values import Value
 from fedra.errors import FedraError, WorkerError, WorkerLostError
 from fedra.executors.context import call_context, current_call
@@ -38,17 +40,21 @@ class Site:
         room: How many bytes may be left there between calls, if that is limited.
         revision: Which additions to the protocol it knows. A worker ignores the fields of a site
             function that it does not know, so check this before relying on a new one.
+        aliases: The names to ask it for datasets by, where those differ from their own.
+        client_ids: The clients that the driver has supplied to it, if it has any.
     """
 
     name: str
     executor: Executor
     room: int | None = None
     revision: int = REVISION
+    aliases: Mapping[str, str] = attrs.field(factory=dict)
+    client_ids: np.ndarray | None = None
     _handles: list[Handle] = attrs.field(factory=list)
 
     async def call(self, function: Callee, argument: Operand | Sequence[Operand] | None) -> Handle:
         """A sequence of operands is passed as a struct."""
-        callee = await self.own(self.executor.create_value(function))
+        callee = await self.own(self.executor.create_value(self._aliased(function)))
         return await self.own(
             self.executor.create_call(
                 callee, None if argument is None else await self.embed(argument)
@@ -61,7 +67,7 @@ class Site:
         """The value of a call that nothing else is built on."""
         if (tiny := _as_tiny(argument)) is None:
             return await (await self.call(function, argument)).compute()
-        callee = await self.own(self.executor.create_value(function))
+        callee = await self.own(self.executor.create_value(self._aliased(function)))
         return await compute_call(self.executor, callee, tiny)
 
     async def embed(self, operand: Operand | Sequence[Operand]) -> Handle:
@@ -76,6 +82,8 @@ class Site:
 
     async def keep(self, operand: Operand) -> Operand:
         """The operand, in a form that several calls can use without it being sent again."""
+        if (ids := _supplied_ids(operand)) is not None:
+            self.client_ids = ids
         return _as_tiny(operand) or await self.embed(operand)
 
     async def select(self, source: Handle, index: int) -> Handle:
@@ -88,6 +96,20 @@ class Site:
     async def own(self, creation: Awaitable[Handle]) -> Handle:
         self._handles.append(await creation)
         return self._handles[-1]
+
+    def _aliased(self, function: Callee) -> Callee:
+        if self.aliases and isinstance(function, HeldView | Census):
+            return attrs.evolve(function, name=self.aliases.get(function.name, function.name))
+        return function
+
+
+def _supplied_ids(operand: Operand) -> np.ndarray | None:
+    match operand:
+        case Value(parts=[Clients(ids=ids)]):
+            return ids
+        case Deferred(Arrange(), [Value(parts=[base]), Value(parts=[positions])]):
+            return base.ids[positions]
+    return None
 
 
 def _as_tiny(operand: Operand | Sequence[Operand] | None) -> Value | None:
@@ -128,9 +150,13 @@ async def on_each(sites: Sequence[Site], work: Callable[[Site], Awaitable[T]]) -
         pending.discard(site)
         return result
 
+    if not late_after:
+        return await concurrently(map(at, sites))
     try:
-        async with asyncio.timeout(late_after) if late_after else contextlib.nullcontext():
+        async with asyncio.timeout(late_after) as deadline:
             return await concurrently(map(at, sites))
     except TimeoutError:
+        if not deadline.expired():  # It is an executor's own error.
+            raise
         late = WorkerError(f"It was late: it took over {late_after:g} s (late_after).")
         raise Dropout(dict.fromkeys(pending, late)) from None

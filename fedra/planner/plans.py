@@ -70,6 +70,12 @@ def plan_for(function: Function) -> Plan:
         return _plans.setdefault(function.digest, plan)
 
 
+def forget_plan(digest: str) -> None:
+    """Frees the plan of the function with a digest. It is made again if it is needed."""
+    with _lock:
+        _plans.pop(digest, None)
+
+
 def _schedule(lowered: Lowered) -> dict[Node, int]:
     """The round of each node that is needed, in program order."""
     ready: dict[Slot, int] = collections.defaultdict(int)

@@ -3,12 +3,14 @@
 import datetime
 import json
 import logging
+import math
 from typing import Any, TextIO
 
 import attrs
 
 from fedra.data import views
 from fedra.data.bound import HeldView
+from fedra.data.namesakes import dataset_of
 from fedra.runtime.marks import Output, Source
 
 _log = logging.getLogger("fedra.audit")
@@ -30,13 +32,24 @@ class Audit:
     def record(self, event: str, output: Output | None = None, **facts: Any) -> None:
         if self.file is None and not _log.isEnabledFor(logging.DEBUG):
             return
+        if "dataset" in facts:
+            facts["dataset"] = dataset_of(facts["dataset"])
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         entry = {"time": now, "event": event, "driver": self.driver, "peer": self.peer}
-        line = json.dumps(entry | (_describe(output) if output else {}) | facts)
+        line = json.dumps(_strict(entry | (_describe(output) if output else {}) | facts))
         _log.debug("%s", line)
         if self.file is not None:
             self.file.write(f"{line}\n")
             self.file.flush()
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no numbers for infinity and NaN, so they become the text "inf", "-inf" and "nan"."""
+    if isinstance(value, dict):
+        return {key: _strict(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _describe(output: Output) -> dict[str, Any]:
@@ -56,7 +69,7 @@ def _describe_source(source: Source) -> dict[str, Any]:
 def describe_view(held: HeldView) -> dict[str, Any]:
     preparation = held.view.preparation
     return {
-        "dataset": held.name,
+        "dataset": dataset_of(held.name),
         "type": str(held.member),
         "columns": preparation.layout and views.columns_in(preparation.layout),
         "filters": [attrs.astuple(test) for test in preparation.filters],

@@ -10,6 +10,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from fedra.data.namesakes import ServedTables
 from fedra.errors import FedraError, RefusedError, WorkerError
 from fedra.executors import tasks
 from fedra.executors.fleet import backoff
@@ -56,7 +57,7 @@ async def listening(
                 )
                 await greeting.refuse(link, error.message)
                 return
-            link.send(worker.hello())
+            link.send(_hello_of(worker))
             await worker.serve(link, driver, context.peer())
 
     async def status(_: Any, context: transport.Context) -> bytes:
@@ -64,7 +65,9 @@ async def listening(
             await context.abort(
                 grpc.StatusCode.PERMISSION_DENIED, "The certificate is not a driver's."
             )
-        return worker.status().SerializeToString()
+        answer = worker.status()
+        answer.program_bytes = worker.allowance.programs.size
+        return answer.SerializeToString()
 
     server, bound = transport.server_at(address, credentials, timeout, is_mutual=is_mutual)
     transport.add_service(
@@ -114,13 +117,22 @@ async def status_of(
         raise greeting.unreachable(address, "worker", credentials, str(error.details())) from None
 
 
+def _hello_of(worker: Worker) -> pb.Hello:
+    hello = worker.hello()
+    if isinstance(worker.datasets, ServedTables):
+        hello.lone_clients.update(worker.datasets.lone_clients)
+    return hello
+
+
 async def _keep_dialling(
     worker: Worker, address: Address, credentials: Credentials | None, timeout: float
 ) -> None:
     pauses, reported = backoff(LONGEST_REDIAL_PAUSE), None
     while not worker.is_draining:
         try:
-            async with greeting.dial(address, "driver", worker.hello(), credentials, timeout) as (
+            async with greeting.dial(
+                address, "driver", _hello_of(worker), credentials, timeout
+            ) as (
                 link,
                 driver,
             ):

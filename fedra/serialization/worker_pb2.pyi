@@ -15,7 +15,14 @@ class Frame(_message.Message):
     def __init__(self, sizes: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes", "backends", "revision")
+    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes", "backends", "revision", "lone_clients")
+    class LoneClientsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +32,7 @@ class Hello(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     BACKENDS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
+    LONE_CLIENTS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     name: str
@@ -34,7 +42,8 @@ class Hello(_message.Message):
     cache_bytes: int
     backends: _containers.RepeatedScalarFieldContainer[str]
     revision: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ...) -> None: ...
+    lone_clients: _containers.ScalarMap[str, str]
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., lone_clients: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("operations", "releases")
@@ -174,7 +183,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "version", "protocol", "backends", "datasets", "releases", "min_rows", "approved_programs", "sessions", "handles", "value_bytes", "cache_bytes", "cache_entries", "running")
+    __slots__ = ("name", "version", "protocol", "backends", "datasets", "releases", "min_rows", "approved_programs", "sessions", "handles", "value_bytes", "cache_bytes", "cache_entries", "running", "program_bytes")
     class Dataset(_message.Message):
         __slots__ = ("name", "clients", "columns")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +214,7 @@ class WorkerStatus(_message.Message):
     CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     CACHE_ENTRIES_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
+    PROGRAM_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     protocol: int
@@ -219,4 +229,5 @@ class WorkerStatus(_message.Message):
     cache_bytes: int
     cache_entries: int
     running: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ..., datasets: _Optional[_Iterable[_Union[WorkerStatus.Dataset, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., min_rows: _Optional[int] = ..., approved_programs: _Optional[int] = ..., sessions: _Optional[int] = ..., handles: _Optional[int] = ..., value_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_entries: _Optional[int] = ..., running: _Optional[int] = ...) -> None: ...
+    program_bytes: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., protocol: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ..., datasets: _Optional[_Iterable[_Union[WorkerStatus.Dataset, _Mapping]]] = ..., releases: _Optional[_Iterable[str]] = ..., min_rows: _Optional[int] = ..., approved_programs: _Optional[int] = ..., sessions: _Optional[int] = ..., handles: _Optional[int] = ..., value_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., cache_entries: _Optional[int] = ..., running: _Optional[int] = ..., program_bytes: _Optional[int] = ...) -> None: ...

@@ -16,6 +16,7 @@ import tensorflow as tf
 import fedra as fd
 from fedra.errors import DataError, ExecutionError, SumOverflowError, WorkerError
 from tests.learning import regression
+from tests.runtime.crashing import total_or_abort
 from tests.support import actors
 from tests.support.actors import CLIENTS, LIGHT, RECORDED, inside, run
 from tests.support.computations import count_slowly, through_clients, total, total_of_rows
@@ -240,6 +241,12 @@ def test_a_late_actor_is_left_out(runtime):
     run(runtime, count_slowly, [0.0, 0.0])
     with pytest.raises(WorkerError, match="late_after"):
         run(runtime.with_options(late_after=0.5), count_slowly, [600.0, 600.0])
+
+
+def test_a_client_that_aborts_its_actor_is_named_after_two_deaths(runtime):
+    with pytest.raises(WorkerError, match="client 1: actor-1 died twice"):
+        run(runtime, total_or_abort, [[1], [-1]])
+    assert run(runtime, total, [1, 2]).report.left_out == {}
 
 
 def test_a_second_runtime_that_fails_leaves_the_cluster_to_the_first(runtime):

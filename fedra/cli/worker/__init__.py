@@ -1,6 +1,7 @@
 """`fedra worker`: puts a worker together from its groups of options, and runs it until a signal."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -65,12 +66,14 @@ def command(
     datasets = data.read(csv, name)
     policy = rules.policy(limits)
     terminal.import_tensorflow_quietly()
+    gc.freeze()  # Otherwise each eviction of programs would visit all of TensorFlow's objects.
+    allowance = Allowance(limits.max_message_size, limits.max_handles, limits.max_memory)
     worker = Worker(
         name=name,
-        device=device.executor(datasets, limits.max_state_size),
+        device=device.executor(datasets, limits.max_state_size, allowance.programs),
         datasets=datasets,
         policy=policy,
-        allowance=Allowance(limits.max_message_size, limits.max_handles, limits.max_memory),
+        allowance=allowance,
         audit_file=rules.audit_log,
         cache_bytes=limits.cache_size,
         max_sessions=limits.max_sessions,

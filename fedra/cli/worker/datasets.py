@@ -7,7 +7,7 @@ import click
 
 from fedra.cli.parameters import bundled
 from fedra.data.files import CsvOptions, read_table
-from fedra.data.table import Table
+from fedra.data.namesakes import ServedTables
 
 
 @attrs.frozen
@@ -15,7 +15,7 @@ class DataFiles:
     files: Sequence[str]
     client_columns: Sequence[str]
 
-    def read(self, csv: CsvOptions, worker: str | None) -> dict[str, Table]:
+    def read(self, csv: CsvOptions, worker: str | None) -> ServedTables:
         paths: dict[str, str] = {}
         for entry in self.files:
             name, _, path = entry.partition("=")
@@ -33,10 +33,9 @@ class DataFiles:
                     "A dataset can have only one. Write NAME=COLUMN for each.",
                     param_hint="--client-column",
                 )
-        return {
-            name: read_table(path, columns.get(name, columns.get(None)), csv, worker)
-            for name, path in paths.items()
-        }
+        splits = {name: columns.get(name, columns.get(None)) for name in paths}
+        tables = {name: read_table(path, splits[name], csv, worker) for name, path in paths.items()}
+        return ServedTables(tables, [name for name in paths if splits[name] is None])
 
 
 data_options = bundled(

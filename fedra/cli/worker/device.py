@@ -10,6 +10,7 @@ import click
 from fedra.backends import registry
 from fedra.cli.parameters import bundled, listed
 from fedra.data.table import Table
+from fedra.executors.program_memory import ProgramMemory
 from fedra.executors.site_device import SiteDevice
 from fedra.executors.state_store import StateStore
 from fedra.executors.tuning import TuningLevel
@@ -23,7 +24,9 @@ class Device:
     tuning_level: TuningLevel | None
     threads: int | None
 
-    def executor(self, datasets: Mapping[str, Table], max_state_size: int) -> SiteDevice:
+    def executor(
+        self, datasets: Mapping[str, Table], max_state_size: int, programs: ProgramMemory
+    ) -> SiteDevice:
         backends = registry.to_backends(None if self.backends is None else listed(self.backends))
         if not registry.available(backends):
             raise click.BadParameter("None of these is available.", param_hint="--backends")
@@ -32,6 +35,7 @@ class Device:
             threads=self.threads,
             datasets=datasets,
             states=StateStore(self.state_dir, max_state_size),
+            programs=programs,
             tuning_file=self.tuning_file,
             tuning_level=self.tuning_level,
         )

@@ -43,7 +43,8 @@ limit_options = bundled(
         type=size,
         metavar="SIZE",
         default="16GiB",
-        help="The most that all drivers together may keep here. What an op needs is extra.",
+        help="The most that all drivers together may keep here, compiled programs included. "
+        "What an op needs is extra.",
     ),
     click.option(
         "--cache-size",

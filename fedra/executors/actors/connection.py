@@ -75,6 +75,7 @@ class ActorConnection:
         timeout: float,
     ) -> None:
         self.name = name
+        self.lone_clients: Mapping[str, str] = {}  # A fleet of actors refuses equal ids.
         self.is_placed = False
         self.first_start = asyncio.Future[FedraError | None]()
         self.absent_since = -float("inf")

@@ -25,5 +25,14 @@ class Address:
         except ValueError:
             return self.host == "localhost"
 
+    @property
+    def wildcard_version(self) -> int | None:
+        """The version of IP, if the host stands for every interface: 4 for 0.0.0.0, 6 for ::."""
+        try:
+            host = ipaddress.ip_address(self.host)
+        except ValueError:
+            return None
+        return host.version if host.is_unspecified else None
+
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

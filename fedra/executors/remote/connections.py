@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from fedra.errors import FedraError, WorkerError
 from fedra.executors import tasks
@@ -47,6 +47,10 @@ class WorkerConnection:
     @property
     def backends(self) -> Sequence[str]:
         return self.conversation.worker.backends if self.conversation else ()
+
+    @property
+    def lone_clients(self) -> Mapping[str, str]:
+        return self.conversation.worker.lone_clients if self.conversation else {}
 
     @property
     def is_open(self) -> bool:

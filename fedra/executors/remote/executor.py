@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import asyncio
+import collections
 import itertools
 from collections.abc import Sequence
 from typing import Any, cast
 
 import attrs
-import cachetools
 
 from fedra.data.site_functions import SiteFunction
 from fedra.data.values import Value
@@ -75,11 +75,27 @@ class _RemoteHandle:
             self.entry.unreference()
 
 
-class _Definitions(cachetools.LRUCache[str, _Entry]):
-    def popitem(self) -> tuple[str, _Entry]:
-        digest, entry = super().popitem()
-        entry.unreference()
-        return digest, entry
+class _Definitions:
+    """The programs that the worker is left to hold, so that they need not be sent again."""
+
+    def __init__(self) -> None:
+        self._kept = collections.OrderedDict[str, tuple[_Entry, int]]()
+
+    def get(self, digest: str) -> _Entry | None:
+        if digest not in self._kept:
+            return None
+        self._kept.move_to_end(digest)
+        return self._kept[digest][0]
+
+    def add(self, digest: str, entry: _Entry, size: int, room: int | None) -> None:
+        """Gives up the least recently used of the others, until all fit in `room` bytes."""
+        self._kept.pop(digest, None)
+        total = size + sum(other for _, other in self._kept.values())
+        while self._kept and (len(self._kept) >= _DEFINITIONS_KEPT or (room and total > room)):
+            oldest, its_size = self._kept.popitem(last=False)[1]
+            oldest.unreference()
+            total -= its_size
+        self._kept[digest] = entry, size
 
 
 class RemoteExecutor:
@@ -109,7 +125,7 @@ class RemoteExecutor:
             worker = DialledConnection(Address.parse(worker), own, timeout)
         self._connection = worker
         self._ids = itertools.count(1)
-        self._definitions = _Definitions(_DEFINITIONS_KEPT)
+        self._definitions = _Definitions()
 
     async def create_value(self, value: Value | Callee) -> Handle:
         match value:
@@ -169,7 +185,7 @@ class RemoteExecutor:
             buffers = Buffers()
             message = encode_definition(function, buffers)
             entry = self._entry([], buffers.items, definition=message)
-            self._definitions[function.digest] = entry
+            self._definitions.add(function.digest, entry, buffers.size, self._connection.room)
         return entry
 
     def _entry(

@@ -13,6 +13,7 @@ from fedra.data.values import Value
 from fedra.errors import ExecutionError, FedraError, FormatError, RefusedError, WorkerLostError
 from fedra.executors import tasks
 from fedra.executors.context import CallContext, Recorder, call_context
+from fedra.executors.program_memory import DEFAULT_MAX_BYTES, ProgramMemory
 from fedra.executors.protocol import Executor, Handle, compute_call
 from fedra.executors.remote.link import DEFAULT_MAX_MESSAGE_BYTES, Link, too_large
 from fedra.ir.program import Function
@@ -33,12 +34,21 @@ _log = logging.getLogger("fedra.worker")
 
 @attrs.define
 class Allowance:
-    """What all the sessions of a worker may use, and how much of it they do."""
+    """What all the sessions of a worker may use, and how much of it they do.
+
+    Attributes:
+        used_bytes: What drivers have sent and still hold.
+        programs: What is planned and compiled. It has the room that those bytes leave.
+    """
 
     max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES
     max_handles: int = 100_000
-    max_bytes: int = 2**34
+    max_bytes: int = DEFAULT_MAX_BYTES
     used_bytes: int = 0
+    programs: ProgramMemory = attrs.field(init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.programs = ProgramMemory(lambda: self.max_bytes - self.used_bytes)
 
     def take(self, size: int) -> None:
         if self.used_bytes + size > self.max_bytes:
@@ -47,6 +57,7 @@ class Allowance:
                 f"{self.max_bytes:,}. Send less, or raise the worker's --max-memory."
             )
         self.used_bytes += size
+        self.programs.trim()
 
 
 @attrs.define(eq=False)
@@ -162,9 +173,11 @@ class Service:
                 return await executor.create_value(decode_value(operation.value, buffers)), None
             case "definition":
                 function = await asyncio.to_thread(decode_definition, operation.definition, buffers)
+                self._allowance.programs.use_plan(function)
                 return await executor.create_value(function), function
             case "stage" if parents[0].function is not None:
                 stages = (await tasks.planned(parents[0].function)).stages
+                self._allowance.programs.use_plan(parents[0].function)
                 if operation.stage.index < len(stages):
                     return await executor.create_value(stages[operation.stage.index]), None
             case "view":

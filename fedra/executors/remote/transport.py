@@ -1,7 +1,9 @@
 """gRPC channels and servers, as both ends set them up."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+import logging
+import socket
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import attrs
@@ -13,6 +15,8 @@ from fedra.executors.remote.credentials import Credentials, Role, dns_name, name
 from fedra.executors.remote.link import MAX_FRAME_BYTES
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+_log = logging.getLogger("fedra")
 
 
 def service_of(role: Role) -> str:
@@ -48,15 +52,38 @@ def server_at(
     # With port reuse, two workers could share a port unnoticed.
     server = grpc.aio.server(options=[*_options(timeout), ("grpc.so_reuseport", 0)])
     try:
-        if credentials is None:
-            port = server.add_insecure_port(str(address))
-        else:
-            port = server.add_secure_port(str(address), credentials.for_server(is_mutual=is_mutual))
+        with _without_ipv6(address) as target:
+            if credentials is None:
+                port = server.add_insecure_port(target)
+            else:
+                port = server.add_secure_port(target, credentials.for_server(is_mutual=is_mutual))
     except RuntimeError:
         raise WorkerError(
             f"Cannot listen on {address}: the port is taken, or the host is not this machine."
         ) from None
+    if address.wildcard_version == 6:
+        _log.warning("Listening on [::] opens port %d for IPv4 too, on every interface.", port)
     return server, attrs.evolve(address, port=port)
+
+
+@contextlib.contextmanager
+def _without_ipv6(address: Address) -> Iterator[str]:
+    """Gives what gRPC should bind within the block, so that 0.0.0.0 opens no IPv6 port.
+
+    gRPC has no option for that. But it settles for IPv4 if the port is taken for IPv6.
+    """
+    with contextlib.ExitStack() as stack:
+        if address.wildcard_version == 4 and socket.has_dualstack_ipv6():
+            if not address.port:
+                with _listener(0, for_ipv4_too=True) as probe:
+                    address = attrs.evolve(address, port=probe.getsockname()[1])
+            with contextlib.suppress(OSError):  # Then gRPC cannot have it either.
+                stack.enter_context(_listener(address.port, for_ipv4_too=False))
+        yield str(address)
+
+
+def _listener(port: int, *, for_ipv4_too: bool) -> socket.socket:
+    return socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=for_ipv4_too)
 
 
 def add_service(
