@@ -9,6 +9,7 @@ import numpy as np
 
 from fedra.data.bound import Arrange, Census, HeldView
 from fedra.data.clients import Clients
+from fedra.data.columns import Positions
 from fedra.data.values import Value
 from fedra.errors import FedraError, WorkerError, WorkerLostError
 from fedra.executors.context import call_context, current_call
@@ -41,7 +42,6 @@ class Site:
         revision: Which additions to the protocol it knows. A worker ignores the fields of a site
             function that it does not know, so check this before relying on a new one.
         aliases: The names to ask it for datasets by, where those differ from their own.
-        client_ids: The clients that the driver has supplied to it, if it has any.
     """
 
     name: str
@@ -49,8 +49,16 @@ class Site:
     room: int | None = None
     revision: int = REVISION
     aliases: Mapping[str, str] = attrs.field(factory=dict)
-    client_ids: np.ndarray | None = None
+    _supplied: tuple[np.ndarray, Positions] | None = None
     _handles: list[Handle] = attrs.field(factory=list)
+
+    @property
+    def client_ids(self) -> np.ndarray | None:
+        """The clients that the driver has supplied to it, if it has any."""
+        if self._supplied is None:
+            return None
+        ids, positions = self._supplied
+        return ids[positions]
 
     async def call(self, function: Callee, argument: Operand | Sequence[Operand] | None) -> Handle:
         """A sequence of operands is passed as a struct."""
@@ -82,8 +90,7 @@ class Site:
 
     async def keep(self, operand: Operand) -> Operand:
         """The operand, in a form that several calls can use without it being sent again."""
-        if (ids := _supplied_ids(operand)) is not None:
-            self.client_ids = ids
+        self._supplied = _clients_in(operand) or self._supplied
         return _as_tiny(operand) or await self.embed(operand)
 
     async def select(self, source: Handle, index: int) -> Handle:
@@ -103,12 +110,13 @@ class Site:
         return function
 
 
-def _supplied_ids(operand: Operand) -> np.ndarray | None:
+def _clients_in(operand: Operand) -> tuple[np.ndarray, Positions] | None:
+    """Some ids, and the positions among them of the clients that an operand supplies."""
     match operand:
         case Value(parts=[Clients(ids=ids)]):
-            return ids
+            return ids, slice(None)
         case Deferred(Arrange(), [Value(parts=[base]), Value(parts=[positions])]):
-            return base.ids[positions]
+            return base.ids, positions
     return None
 
 
