@@ -23,6 +23,8 @@ from fedra.types.relations import require_assignable
 FILE_NAME = "client-state.sqlite"
 # A driver that was killed cannot say what it no longer needs.
 _UNUSED_SECONDS = 7 * 24 * 3600
+# To note every use of a version would have each read wait for the disk.
+_RENEWAL_SECONDS = 60
 
 
 @attrs.frozen
@@ -125,17 +127,15 @@ class StateStore:
             return Clients(ids, recalled(is_stored, read, default, recall.member))
 
     def _remember(self, remember: Remember, clients: Clients, key: Callable[..., Key]) -> None:
-        with self._transaction():  # By itself, so that it frees space even if the write fails.
+        values = (Value(remember.member, atoms) for atoms in clients.records)
+        with self._transaction():
             self._touch(remember.parent)
             for token in set(remember.forget) - {remember.parent}:
                 self._db.execute("UPDATE leases SET is_forgotten = 1 WHERE token = ?", token)
             self._sweep()
-        values = (Value(remember.member, atoms) for atoms in clients.records)
-        with self._transaction():
-            self._touch(remember.parent)
             changes = zip(map(key, clients.ids), values, strict=True)
             self._db.add(remember.token, remember.parent, changes)
-            self._db.execute("INSERT INTO leases (token) VALUES (?)", remember.token)
+            self._db.execute("INSERT INTO leases (token, used) VALUES (?, 0)", remember.token)
             self._touch(remember.token)
 
     def _pin(self, pin: Pin) -> None:
@@ -148,14 +148,19 @@ class StateStore:
                 self._sweep()
 
     def _touch(self, token: str | None) -> None:
-        update = "UPDATE leases SET used = ?, expires = ?, is_forgotten = 0 WHERE token = ?"
-        now = time.time()
-        if token and not self._db.execute(update, now, now + _UNUSED_SECONDS, token).rowcount:
+        if token is None:
+            return
+        query = "SELECT used, is_forgotten FROM leases WHERE token = ?"
+        if (lease := self._db.execute(query, token).fetchone()) is None:
             raise DataError(
                 "The worker no longer has this ClientState. To outlast a restart it needs "
                 "--state-dir (on Ray, state_dir), and to outlast a week unused it must be saved. "
                 "Saved state is gone once it is released, or the worker's operator drops it."
             )
+        (used, is_forgotten), now = lease, time.time()
+        if is_forgotten or now > used + _RENEWAL_SECONDS:
+            renew = "UPDATE leases SET used = ?, expires = ?, is_forgotten = 0 WHERE token = ?"
+            self._db.execute(renew, now, now + _UNUSED_SECONDS, token)
 
     def _discount_absence(self) -> None:
         """No driver could use or pin a version while the worker was down."""
