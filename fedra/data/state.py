@@ -30,7 +30,7 @@ def key_of(id_: bytes | str | int | np.integer) -> Key:
 
     The id 7 and the id "7" have one key, because one new id that is text turns all into text.
     """
-    key = id_ if isinstance(id_, str | int) else readable_id(id_)
+    key = readable_id(id_) if isinstance(id_, bytes | np.integer) else id_
     if isinstance(key, str) and _INTEGER.fullmatch(key) and -(2**63) <= int(key) < 2**63:
         return int(key)
     return key
@@ -46,12 +46,15 @@ class Memory:
         writes: For each of those, an object that stands for the call that wrote it. With these
             alone, a checkpoint can tell what has changed, and it keeps no old value alive.
         versions: The version at each worker that keeps some values.
+        numbers_namesakes: False for a run that began before sites whose files have one name got
+            different ids. Calls with this state go on with the ids that the run had.
     """
 
     member: Type | None = None
     local: PersistentMap[Atoms] = attrs.field(factory=PersistentMap)
     writes: PersistentMap[object] = attrs.field(factory=PersistentMap)
     versions: Mapping[str, Version] = attrs.field(factory=dict)
+    numbers_namesakes: bool = True
 
     def with_clients(self, clients: Clients, member: Type) -> Memory:
         # Copies, so that one client's value does not keep all of its round's alive.

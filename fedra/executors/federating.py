@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedra.data.bound import HeldView
+from fedra.data.state import BoundState
 from fedra.data.values import Value
 from fedra.errors import FedraError, TypeCheckError, WorkerError, WorkerLostError
 from fedra.executors.attempt import Attempt
@@ -58,14 +59,19 @@ class FederatingExecutor(DeferringExecutor):
         result, parts = function.type_signature.result, argument.parts if argument else ()
         if isinstance(function, Survey):
             is_hurried = isinstance(function, Errand) and not function.waits
-            with call_context(**{"min_workers": 0} if is_hurried else {}):
+            with call_context(min_workers=0 if is_hurried else current_call().min_workers):
                 survey = functools.partial(_survey, function)
                 return Value(result, await self._persist(survey, needs_all=True))
         if not isinstance(function, Function):
             raise TypeCheckError("A FederatingExecutor runs whole computations only.")
         plan = await planned(function)
+        states = [part for part in parts if isinstance(part, BoundState)]
+        keeps_shared_ids = not all(state.memory.numbers_namesakes for state in states)
 
         async def attempt(sites: Sequence[Site]) -> list[Any]:
+            if keeps_shared_ids:
+                for site in sites:
+                    site.aliases = {}
             updates = Updates(parts, result, plan.results)
             return await Attempt(plan, self._server, updates, self._masked).run(parts, sites)
 

@@ -3,8 +3,10 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
+import attrs
+
 from fedra.data.clients import Clients
-from fedra.data.state import BoundState, Memory
+from fedra.data.state import BoundState
 from fedra.data.values import part_types
 from fedra.data.versions import Version, backlogs
 from fedra.errors import CohortError, TypeCheckError
@@ -58,7 +60,7 @@ class Updates:
         for worker, tokens in self._forgotten.items():
             backlogs[worker].dropped.difference_update(tokens)
         versions = {**state.memory.versions, **self._versions.get(slot, {})}
-        return state.successor(Memory(state.member, versions=versions))
+        return state.successor(attrs.evolve(state.memory, member=state.member, versions=versions))
 
 
 def require_keepers(keepers: Collection[str], sites: Sequence[Site]) -> None:

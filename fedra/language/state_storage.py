@@ -41,8 +41,10 @@ def encode_state(state: ClientState, pin: str) -> list[Buffer]:
 
 def reference_to(state: ClientState, pin: str) -> pb.ClientState:
     """A message that has only what finds the state at its workers."""
-    tokens = {worker: version.token for worker, version in state._memory.versions.items()}
-    return pb.ClientState(versions=tokens, pin=pin)
+    memory = state._memory
+    tokens = {worker: version.token for worker, version in memory.versions.items()}
+    numbers_namesakes = bool(tokens) and memory.numbers_namesakes
+    return pb.ClientState(versions=tokens, pin=pin, numbers_namesakes=numbers_namesakes)
 
 
 def default_of(state: ClientState) -> Value:
@@ -64,7 +66,11 @@ def decode_state(message: pb.ClientState, buffers: Buffers, folder: Path | None)
             if clients.type_signature != FederatedType(member, CLIENTS):
                 raise _misfit()
             memory = memory.with_clients(clients.parts[0], member)
-    state = ClientState._of(default, attrs.evolve(memory, versions=versions_of(message)))
+    if versions := versions_of(message):
+        memory = attrs.evolve(
+            memory, versions=versions, numbers_namesakes=message.numbers_namesakes
+        )
+    state = ClientState._of(default, memory)
     state._pin = message.pin or None
     return state
 

@@ -100,7 +100,7 @@ class Array(_message.Message):
     def __init__(self, dtype: _Optional[str] = ..., buffer: _Optional[int] = ..., lengths_buffer: _Optional[int] = ...) -> None: ...
 
 class ClientState(_message.Message):
-    __slots__ = ("default", "clients", "versions", "pin", "database")
+    __slots__ = ("default", "clients", "versions", "pin", "database", "numbers_namesakes")
     class VersionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -122,12 +122,14 @@ class ClientState(_message.Message):
     VERSIONS_FIELD_NUMBER: _ClassVar[int]
     PIN_FIELD_NUMBER: _ClassVar[int]
     DATABASE_FIELD_NUMBER: _ClassVar[int]
+    NUMBERS_NAMESAKES_FIELD_NUMBER: _ClassVar[int]
     default: Value
     clients: Value
     versions: _containers.ScalarMap[str, str]
     pin: str
     database: ClientState.DatabaseVersion
-    def __init__(self, default: _Optional[_Union[Value, _Mapping]] = ..., clients: _Optional[_Union[Value, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., pin: _Optional[str] = ..., database: _Optional[_Union[ClientState.DatabaseVersion, _Mapping]] = ...) -> None: ...
+    numbers_namesakes: bool
+    def __init__(self, default: _Optional[_Union[Value, _Mapping]] = ..., clients: _Optional[_Union[Value, _Mapping]] = ..., versions: _Optional[_Mapping[str, str]] = ..., pin: _Optional[str] = ..., database: _Optional[_Union[ClientState.DatabaseVersion, _Mapping]] = ..., numbers_namesakes: bool = ...) -> None: ...
 
 class Computation(_message.Message):
     __slots__ = ("definition", "doc", "argument_names", "defaults")

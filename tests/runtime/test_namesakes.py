@@ -9,6 +9,7 @@ import pytest
 import fedra as fd
 from fedra.data.digests import digest_of
 from fedra.data.namesakes import aliases
+from fedra.serialization import container
 from tests.support.computations import total_of_rows
 from tests.support.workers import Worker
 
@@ -58,6 +59,18 @@ def test_a_client_keeps_its_state_when_a_namesake_joins(unnamed):
         state = count(ROWS, fd.ClientState(0).updated_by())
     with connect(unnamed[:2]):
         assert count(ROWS, count(ROWS, state.updated_by())) == [2, 3]
+
+
+def test_a_run_that_began_with_shared_ids_keeps_them_through_calls_and_saves(unnamed):
+    count = fd.federated_computation(lambda _, n: n + 1, "{int64[?]}@CLIENTS", "{int32}@CLIENTS")
+    with connect(unnamed[:2]):
+        saved = fd.dumps(count(ROWS, fd.ClientState(0).updated_by()))
+        document, buffers = container.unwrap(saved)
+        document.client_state.ClearField("numbers_namesakes")
+        earlier = b"".join(container.wrap(document, buffers))
+        for stored, expected in ((saved, [3]), (earlier, [3, 3])):
+            state = fd.loads(fd.dumps(count(ROWS, fd.loads(stored).updated_by())))
+            assert count(ROWS.subset(["data"]), state) == expected
 
 
 def test_a_worker_keeps_its_own_name_as_its_id_and_datasets_do_not_collide():
