@@ -9,20 +9,31 @@ PROTOS := $(wildcard fedra/serialization/*.proto)
 PROTOC_VERSION := 1.67.1
 PROTOC := PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=.
 CLUSTER_TESTS := tests/runtime/test_ray_cluster.py
+SKIPPED_TESTS := build/skipped-tests.txt
 # The tests start a hundred processes, each of which would compile Fedra again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cluster test-slow benchmark lint docs protos check-protos check-wheel executorch
+.PHONY: demo test test-skipped test-cluster test-release test-slow benchmark lint docs protos \
+	check-protos check-wheel executorch
 
 demo: .venv/demo
 	@$(BIN)/fedra demo
 
 # xdist would leave the files with the fewest tests to the end, and those are among the longest.
 test: .venv/development
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=$(CLUSTER_TESTS)
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder --ignore=$(CLUSTER_TESTS) \
+		--list-skips=$(SKIPPED_TESTS)
+
+# Runs what the last `make test` skipped, once you have installed what that needs.
+test-skipped: .venv/development
+	@test -e $(SKIPPED_TESTS) || { echo "First run: make test"; exit 1; }
+	test ! -s $(SKIPPED_TESTS) || $(BIN)/pytest --no-skips @$(SKIPPED_TESTS)
 
 test-cluster: .venv/development
-	$(BIN)/pytest $(CLUSTER_TESTS)
+	$(BIN)/pytest --no-skips $(CLUSTER_TESTS)
+
+test-release: .venv/development
+	$(BIN)/pytest -m slow -rs tests/release
 
 test-slow: .venv/development
 	$(BIN)/pytest -m slow

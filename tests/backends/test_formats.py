@@ -108,11 +108,21 @@ def test_unseeded_draws_in_a_model_count_as_random():
 
 
 @pytest.mark.parametrize(
-    "format_", [effects.STABLEHLO_FORMAT, effects.LITERT_FORMAT, effects.EXECUTORCH_FORMAT]
+    "format_",
+    [
+        effects.STABLEHLO_FORMAT,
+        effects.LITERT_FORMAT,
+        pytest.param(effects.EXECUTORCH_FORMAT, marks=models.needs("executorch")),
+    ],
 )
 def test_a_damaged_payload_is_a_format_error(format_):
     with pytest.raises(FormatError, match="damaged"):
         wrapped(format_, b"nonsense")(1)
+
+
+def test_a_damaged_executorch_program_is_noticed_without_executorch():
+    with pytest.raises(FormatError, match="damaged"):
+        effects.effects_of(wrapped(effects.EXECUTORCH_FORMAT, b"nonsense").definition)
 
 
 def test_a_model_cannot_give_other_tensors_than_its_type_says():
