@@ -17,11 +17,14 @@ describes may change in any release. [Migration](migration.md#the-tff-module) ha
 # The other members of these classes serve Fedra itself, or only implement a protocol.
 PROMISED_MEMBERS = {
     fedra.Type: ("is_assignable_from", "is_equivalent_to", "atoms", "contains"),
+    fedra.aggregators.Wrapper: (),
+    fedra.backends.Leaf: ("digest",),
     fedra.executors.Value: ("element",),
 }
 # Users are given these, so how they are made is not promised.
 GIVEN = (
     fedra.Type,
+    fedra.backends.Leaf,
     fedra.compiler.Artifact,
     fedra.compiler.Calibration,
     fedra.compiler.Partitioning,

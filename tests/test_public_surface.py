@@ -1,27 +1,46 @@
 """Whatever is exported is promised for good, so a change here needs a reason."""
 
+import ast
+import importlib
+import inspect
+from pathlib import Path
+
 import pytest
 
 import fedra as fd
 
+OPERATORS = """
+    federated_aggregate federated_broadcast federated_eval federated_map federated_max
+    federated_mean federated_min federated_secure_sum federated_secure_sum_bitwidth
+    federated_select federated_sum federated_value federated_zip
+    sequence_map sequence_reduce sequence_sum
+"""
+TYPES = """
+    CLIENTS SERVER AbstractType FederatedType FunctionType PlacementType SequenceType StructType
+    TensorType Type to_type
+"""
 PUBLIC = {
-    "fedra": """
-        CLIENTS SERVER AbstractType FederatedType FunctionType PlacementType SequenceType StructType
-        TensorType Type to_type
+    "fedra": f"""
+        {TYPES} {OPERATORS}
         Computation federated_computation from_model jax_computation tf_computation
-        federated_aggregate federated_broadcast federated_eval federated_map federated_max
-        federated_mean federated_min federated_secure_sum federated_secure_sum_bitwidth
-        federated_select federated_sum federated_value federated_zip
-        sequence_map sequence_reduce sequence_sum
         Runtime connect launch_workers listen local on_ray
         dumps load load_tff loads save
         ClientData ClientState client_seeds held
         __version__ aggregators backends compiler errors executors graph learning
     """,
+    "fedra.aggregators": """
+        Aggregate Aggregator Inputs Sampling Wrapper
+        adaptive_clipping clipping differentially_private drop_non_finite mean median quantized
+        secure_mean sum trimmed_mean
+    """,
+    "fedra.backends": """
+        ArmNN ExecuTorch IREE LiteRT TensorFlow XLA
+        Backend BackendWarning Cancellation Executable Leaf quantization_of
+    """,
+    "fedra.cli": "main",
     "fedra.compiler": """
         Artifact Calibration Config Partitioning Quantize Scheme calibrate compile partition
     """,
-    "fedra.graph": "Filter Graph Node by_dtype by_name by_op by_prefix",
     "fedra.errors": """
         BackendError CohortError DataError ExecutionError FedraError FormatError InvalidValueError
         RefusedError SumOverflowError TooFewWorkersError TypeCheckError
@@ -31,14 +50,59 @@ PUBLIC = {
         CachingExecutor DeviceExecutor Executor FederatingExecutor Handle RemoteExecutor
         Value to_python to_value
     """,
+    "fedra.graph": "Filter Graph Node by_dtype by_name by_op by_prefix",
+    "fedra.learning": """
+        Evaluation History Optimizer Process State Trainer Update Weights
+        fed_avg fed_eval fed_prox fed_sgd scaffold fit from_function from_keras proximal
+        adagrad adam sgd yogi analytics partitions
+    """,
+    "fedra.learning.analytics": "count histogram mean_and_variance quantiles",
+    "fedra.learning.partitions": "by_column dirichlet iid label_shards",
+    "fedra.types": f"{TYPES} Placement",
+    "fedra.compat.tff": f"""
+        {OPERATORS} federated_secure_select
+        CLIENTS SERVER FederatedType FunctionType SequenceType StructType StructWithPythonType
+        TensorType Type to_type type_at_clients type_at_server
+        Computation Value federated_computation tf_computation to_value
+        backends framework jax structure templates tensorflow types
+    """,
+    "fedra.compat.tff.backends": "native test",
+    "fedra.compat.tff.backends.native": "set_sync_local_cpp_execution_context",
+    "fedra.compat.tff.backends.test": "set_sync_test_cpp_execution_context",
+    "fedra.compat.tff.framework": "deserialize_computation",
+    "fedra.compat.tff.jax": "computation",
+    "fedra.compat.tff.structure": "update_struct",
+    "fedra.compat.tff.templates": """
+        AggregationProcess EstimationProcess IterativeProcess MeasuredProcess MeasuredProcessOutput
+        chain_measured_processes concatenate_measured_processes
+    """,
+    "fedra.compat.tff.tensorflow": "computation",
+    "fedra.compat.tff.types": """
+        AbstractType ArrayShape FederatedType FunctionType PlacementType SequenceType StructType
+        StructWithPythonType TensorType Type
+        TypeNotAssignableError TypesNotEquivalentError TypesNotIdenticalError UnexpectedTypeError
+        at_clients at_server contains contains_only count is_shape_fully_defined
+        is_structure_of_floats is_structure_of_integers is_structure_of_tensors
+        is_tensorflow_compatible_type num_elements_in_shape structure_from_tensor_type_tree
+        tensorflow_to_type to_type type_to_py_container type_to_tf_tensor_specs
+    """,
 }
 
 
-@pytest.mark.parametrize(
-    "module",
-    [fd, fd.compiler, fd.errors, fd.graph, fd.executors],
-    ids=lambda module: module.__name__,
-)
-def test_exactly_these_names_are_exported(module):
-    assert sorted(module.__all__) == sorted(PUBLIC[module.__name__].split())
-    assert all(hasattr(module, name) for name in module.__all__)
+@pytest.mark.parametrize("name", PUBLIC)
+def test_exactly_these_names_are_exported(name):
+    module = importlib.import_module(name)
+    assert sorted(module.__all__) == sorted(PUBLIC[name].split())
+    exports = [getattr(module, export) for export in module.__all__]
+    assert {export.__name__ for export in exports if inspect.ismodule(export)} <= PUBLIC.keys()
+
+
+def test_every_package_that_exports_names_is_listed():
+    root = Path(fd.__file__).parent
+    exporting = {
+        ".".join(file.parent.relative_to(root.parent).parts)
+        for file in root.rglob("__init__.py")
+        for node in ast.walk(ast.parse(file.read_text()))
+        if isinstance(node, ast.Name) and node.id == "__all__"
+    }
+    assert {"fedra", "fedra.learning"} <= exporting <= PUBLIC.keys()

@@ -3,7 +3,7 @@
 from fedra.aggregators.basic import drop_non_finite, mean, sum
 from fedra.aggregators.clipping import adaptive_clipping, clipping
 from fedra.aggregators.privacy import differentially_private
-from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs
+from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling, Wrapper
 from fedra.aggregators.quantization import quantized
 from fedra.aggregators.robust import median, trimmed_mean
 from fedra.aggregators.secure import secure_mean
@@ -12,6 +12,8 @@ __all__ = [
     "Aggregate",
     "Aggregator",
     "Inputs",
+    "Sampling",
+    "Wrapper",
     "adaptive_clipping",
     "clipping",
     "differentially_private",

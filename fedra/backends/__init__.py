@@ -8,6 +8,7 @@ from fedra.backends.protocol import Backend, Cancellation, Executable
 from fedra.backends.registry import BackendWarning
 from fedra.backends.tensorflow import TensorFlow
 from fedra.backends.xla import XLA
+from fedra.ir.leaf import Leaf
 
 __all__ = [
     "IREE",
@@ -18,6 +19,7 @@ __all__ = [
     "Cancellation",
     "ExecuTorch",
     "Executable",
+    "Leaf",
     "LiteRT",
     "TensorFlow",
     "quantization_of",

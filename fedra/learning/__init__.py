@@ -7,6 +7,7 @@ from fedra.learning.fitting import fit
 from fedra.learning.function_model import from_function
 from fedra.learning.history import History
 from fedra.learning.keras_model import from_keras
+from fedra.learning.model import Weights
 from fedra.learning.optimizers import Optimizer, adagrad, adam, sgd, yogi
 from fedra.learning.process import Process
 from fedra.learning.state import State
@@ -20,6 +21,7 @@ __all__ = [
     "State",
     "Trainer",
     "Update",
+    "Weights",
     "adagrad",
     "adam",
     "analytics",

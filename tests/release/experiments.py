@@ -1,4 +1,4 @@
-"""Training code as a user of the release wrote it, with subclasses of their own."""
+"""Code as a user of the release wrote it, with subclasses of their own."""
 
 import keras
 import numpy as np
@@ -21,6 +21,20 @@ def rows(count, seed):
 def clients():
     tables = [rows(count, seed) for seed, count in enumerate([5, 7, 3, 6])]
     return fd.ClientData([{"x": x, "y": y} for x, y in tables])
+
+
+def examples(dataset):
+    return fd.held(dataset).select(x=["a", "b"], y="y")
+
+
+def outcomes(dataset):
+    return fd.held(dataset).select("y")
+
+
+@fd.federated_computation("{float32[?]}@CLIENTS", "{int32}@CLIENTS")
+def count_rows(outcomes, seen):
+    """Adds each client's number of rows to its state."""
+    return seen + fd.federated_map(lambda own: tf.size(own), outcomes)
 
 
 def linear_model():

@@ -82,16 +82,18 @@ def record_sites(folder):
         with sites.connected(kind, folder / "files", folder / kind):
             for dataset in datasets:
                 run = folder / kind / dataset
-                experiments.train(process, sites.examples(dataset), 2, run)
+                experiments.train(process, experiments.examples(dataset), 2, run)
                 seen = fd.ClientState(100)
                 for _ in range(2):
-                    seen = sites.count_rows(sites.outcomes(dataset), seen.updated_by())
+                    seen = experiments.count_rows(experiments.outcomes(dataset), seen.updated_by())
                 fd.save(seen, run / "seen.fedra")
         for site in sites.SITES:
             leave_unused(folder / kind / site / "client-state.sqlite")
         with scratch_copy(folder / kind) as copy, sites.connected(kind, folder / "files", copy):
             for dataset in datasets:
-                resumed = experiments.train(process, sites.examples(dataset), 5, copy / dataset)
+                resumed = experiments.train(
+                    process, experiments.examples(dataset), 5, copy / dataset
+                )
                 write_json(folder / kind / dataset / "expected.json", summary_of(process, resumed))
 
 
@@ -126,7 +128,7 @@ def record_session(folder):
 def drive_the_session():
     """Uses each operation and each kind of view, except the steps of a secure sum."""
     echo = fd.federated_computation(lambda x: fd.federated_map(lambda own: own, x))
-    outcomes = sites.outcomes("text_ids")
+    outcomes = experiments.outcomes("text_ids")
     programs.standardize(programs.AGES)
     programs.look_up([[0, 3], [3, 3]], np.arange(8.0).reshape(4, 2))
     programs.product_of_squares([[1, 2], [3]])
@@ -147,18 +149,18 @@ def drive_the_session():
         lambda _, seeds: seeds, "{float32[?]}@CLIENTS", "{int64[2]}@CLIENTS"
     )
     for dataset in sites.DATASETS["named"]:
-        with_seeds(sites.outcomes(dataset), fd.client_seeds((5, 1)))
+        with_seeds(experiments.outcomes(dataset), fd.client_seeds((5, 1)))
 
     seen = fd.ClientState(100)
     for _ in range(3):
-        seen = sites.count_rows(outcomes, seen.updated_by())
+        seen = experiments.count_rows(outcomes, seen.updated_by())
     saved = fd.loads(fd.dumps(seen))
-    sites.count_rows(outcomes, saved)
+    experiments.count_rows(outcomes, saved)
     saved.release()
-    experiments.train(experiments.scaffold(), sites.examples("integer_ids"), 2)
+    experiments.train(experiments.scaffold(), experiments.examples("integer_ids"), 2)
 
     last = fd.federated_computation(lambda x: fd.federated_map(lambda own: tf.gather(own, 5), x))
-    for failing in (outcomes, sites.outcomes("absent")):
+    for failing in (outcomes, experiments.outcomes("absent")):
         with contextlib.suppress(fd.errors.ExecutionError, fd.errors.DataError):
             last(failing)
 

@@ -1,4 +1,4 @@
-"""Two sites with files and client state of their own, and what a driver runs on them."""
+"""Two sites with files and client state of their own."""
 
 import contextlib
 import tempfile
@@ -6,7 +6,6 @@ from pathlib import Path
 
 import filelock
 import numpy as np
-import tensorflow as tf
 
 import fedra as fd
 from tests.release import experiments
@@ -20,12 +19,6 @@ DATASETS = {
     "named": ("integer_ids", "text_ids", "own_file_name"),
     "unnamed": ("own_file_name", "same_file_name"),
 }
-
-
-@fd.federated_computation("{float32[?]}@CLIENTS", "{int32}@CLIENTS")
-def count_rows(outcomes, seen):
-    """Adds each client's number of rows to its state."""
-    return seen + fd.federated_map(lambda own: tf.size(own), outcomes)
 
 
 def write_files(folder):
@@ -53,14 +46,6 @@ def serving(folder, site):
         "--release=all",
         "--threads=1",
     ]
-
-
-def examples(dataset):
-    return fd.held(dataset).select(x=["a", "b"], y="y")
-
-
-def outcomes(dataset):
-    return fd.held(dataset).select("y")
 
 
 @contextlib.contextmanager
