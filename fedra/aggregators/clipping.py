@@ -25,6 +25,9 @@ from fedra.language.operators import (
 )
 from fedra.types import CLIENTS
 
+# The least and the most that an adaptive norm can be, as multiples of the initial one.
+_NORM_BOUNDS = (1e-9, 1e30)
+
 
 def clipping(norm: float, inner: Aggregator | None = None) -> Aggregator:
     """Scales each value down to a Euclidean norm of at most `norm`, and counts those `clipped`."""
@@ -41,7 +44,8 @@ def adaptive_clipping(
     """Clips to a norm that follows a quantile of the clients' norms (Andrew et al., 2021).
 
     After each call the norm is multiplied by `exp(learning_rate * (quantile - unclipped share))`.
-    It measures the `clip_norm` that it used, and how many clients were `clipped`.
+    It stays above a billionth of `initial_norm`, so that it can recover from a run of zeros. It
+    measures the `clip_norm` that it used, and how many clients were `clipped`.
     """
     inner = inner_or_mean(inner)
     if inner.sampling is not None:
@@ -84,9 +88,8 @@ class AdaptiveClipping(Wrapper):
         @leaf
         def adapt(norm: tf.Tensor, clipped: tf.Tensor, clients: tf.Tensor) -> tf.Tensor:
             share = 1 - tf.cast(clipped, tf.float64) / clients
-            return tf.where(
-                clients > 0, adapted(norm, share, self.quantile, self.learning_rate), norm
-            )
+            following = adapted(norm, share, self.quantile, self.learning_rate, self.initial_norm)
+            return tf.where(clients > 0, following, norm)
 
         value, was_clipped = federated_map(
             _clip, (inputs.value, inputs.weight, federated_broadcast(state["norm"]))
@@ -104,9 +107,18 @@ class AdaptiveClipping(Wrapper):
 
 
 def adapted(
-    norm: tf.Tensor, unclipped_share: tf.Tensor, quantile: float, learning_rate: float
+    norm: tf.Tensor,
+    unclipped_share: tf.Tensor,
+    quantile: float,
+    learning_rate: float,
+    initial_norm: float = 1.0,
 ) -> tf.Tensor:
-    return norm * tf.exp(learning_rate * (quantile - unclipped_share))
+    """The next norm. It uses nothing of the clients but the share, so a private share suffices.
+
+    Without bounds, a long run of zeros or infinities would take it too far to ever come back.
+    """
+    moved = norm * tf.exp(learning_rate * (quantile - unclipped_share))
+    return tf.clip_by_value(moved, *(np.float64(initial_norm * bound) for bound in _NORM_BOUNDS))
 
 
 @leaf

@@ -88,6 +88,17 @@ def test_the_adaptive_norm_follows_the_quantile():
     assert norm == pytest.approx(np.sort(NORMS)[7], rel=0.03)
 
 
+@pytest.mark.parametrize("size", [0, 1e-30])
+def test_the_adaptive_norm_comes_back_after_a_run_of_nothing(size):
+    run = Runner(aggregators.adaptive_clipping(initial_norm=0.1, learning_rate=2), VECTOR)
+    for _ in range(150):
+        run(size * VALUES)
+    assert run.measurements["clip_norm"] == pytest.approx(1e-10)
+    for _ in range(16):
+        run(VALUES)
+    assert run.measurements["clip_norm"] > NORMS.min()
+
+
 def test_quantization_keeps_to_its_levels_without_bias():
     run, value = Runner(aggregators.quantized(2), VECTOR), [0, 0.25, 1.9, 3]
     assert set(run([value])) <= {0, 1, 2, 3}
