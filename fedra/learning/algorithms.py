@@ -1,6 +1,6 @@
 """The ready algorithms. Each is a `Process` with a short client update."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +8,9 @@ import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators import Aggregator
-from fedra.aggregators.tensors import leaf
-from fedra.learning.model import Weights
+from fedra.aggregators.tensors import leaf, widened
+from fedra.learning.keras_model import to_model
+from fedra.learning.model import Weights, precision_of
 from fedra.learning.optimizers import LearningRate, sgd
 from fedra.learning.process import Process
 from fedra.learning.trainer import Trainer, Update, proximal
@@ -21,24 +22,24 @@ def fed_avg(
     client_optimizer: Any,
     loss: Any = None,
     metrics: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     server_optimizer: Any = None,
     aggregator: Aggregator | None = None,
 ) -> Process:
     """Federated averaging (McMahan et al., 2017): clients train, and their changes are averaged.
 
     With `adam`, `yogi` or `adagrad` as `server_optimizer`, it is FedOpt (Reddi et al., 2021).
-    `Process` describes the arguments, here and for the other algorithms.
+    `class_weight` is as for `from_keras`. `Process` describes the other arguments, here and for the
+    other algorithms.
     """
 
     def train(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
         return trainer.train(weights, data, seed)
 
     return Process(
-        model,
+        to_model(model, loss, metrics, class_weight),
         train,
         client_optimizer=client_optimizer,
-        loss=loss,
-        metrics=metrics,
         server_optimizer=server_optimizer,
         aggregator=aggregator,
     )
@@ -50,6 +51,7 @@ def fed_sgd(
     server_optimizer: Any,
     loss: Any = None,
     metrics: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     aggregator: Aggregator | None = None,
 ) -> Process:
     """Clients send the gradient over all their data, and the server takes one step."""
@@ -58,10 +60,8 @@ def fed_sgd(
         return trainer.descend(weights, data, seed)
 
     return Process(
-        model,
+        to_model(model, loss, metrics, class_weight),
         descend,
-        loss=loss,
-        metrics=metrics,
         server_optimizer=server_optimizer,
         aggregator=aggregator,
     )
@@ -74,6 +74,7 @@ def fed_prox(
     mu: float,
     loss: Any = None,
     metrics: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     server_optimizer: Any = None,
     aggregator: Aggregator | None = None,
 ) -> Process:
@@ -84,11 +85,9 @@ def fed_prox(
         return trainer.train(weights, data, seed, penalty=proximal(weights, mu))
 
     return Process(
-        model,
+        to_model(model, loss, metrics, class_weight),
         train,
         client_optimizer=client_optimizer,
-        loss=loss,
-        metrics=metrics,
         server_optimizer=server_optimizer,
         aggregator=aggregator,
     )
@@ -101,6 +100,7 @@ def scaffold(
     population: int,
     loss: Any = None,
     metrics: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     server_optimizer: Any = None,
     aggregator: Aggregator | None = None,
 ) -> Process:
@@ -112,7 +112,8 @@ def scaffold(
     ranges.COUNT.check("population", population)
 
     def zeros(weights: Weights) -> Any:
-        return tuple(map(np.zeros_like, weights.trainable))
+        # A variate is a sum of many small shifts, which 16-bit floats would round away.
+        return tuple(np.zeros(w.shape, precision_of([w.dtype])) for w in weights.trainable)
 
     @leaf
     def revise(own: Any, shared: Any, change: Any, steps: tf.Tensor, rate: tf.Tensor) -> Any:
@@ -120,7 +121,7 @@ def scaffold(
         # A client that did not move has learned nothing about its gradient.
         shifts = [
             tf.where(span > 0, -c - d / tf.cast(span, d.dtype), tf.zeros_like(d))
-            for c, d in zip(shared, change, strict=True)
+            for c, d in zip(shared, map(widened, change), strict=True)
         ]
         return tuple(map(tf.add, own, shifts)), tuple(shift / population for shift in shifts)
 
@@ -128,7 +129,7 @@ def scaffold(
         correction = trainer.shared - own
 
         def tilt(trainable: Sequence[tf.Tensor]) -> tf.Tensor:
-            pairs = zip(trainable, correction, strict=True)
+            pairs = zip(map(widened, trainable), correction, strict=True)
             return tf.add_n([tf.cast(tf.reduce_sum(w * c), tf.float64) for w, c in pairs])
 
         update = trainer.train(weights, data, seed, penalty=tilt)
@@ -138,13 +139,11 @@ def scaffold(
         return update.replace(state=own, shared_change=shared_change)
 
     return Process(
-        model,
+        to_model(model, loss, metrics, class_weight),
         train,
         client_optimizer=sgd(client_learning_rate),
         client_state=zeros,
         shared_state=zeros,
-        loss=loss,
-        metrics=metrics,
         server_optimizer=server_optimizer,
         aggregator=aggregator,
     )

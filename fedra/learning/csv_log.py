@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fedra.learning.pooling import MetricError
 from fedra.paths import FilePath
 from fedra.serialization.writing import write_atomically
 
@@ -21,26 +22,42 @@ class CsvLog:
         first = rows[0]["round"] if rows else rounds_done + 1
         self._earlier = _rows_before(first, self._path) if self._path.exists() else []
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._names = write_table(self._path, rows, self._earlier)
+        self._headers = write_table(self._path, rows, self._earlier)
+        self._names = set(names_in(rows))
 
     def add_last_row(self, rows: Sequence[Row]) -> None:
-        if rows[-1].keys() - set(self._names):
-            self._names = write_table(self._path, rows, self._earlier)
+        if rows[-1].keys() - self._names:
+            self._headers = write_table(self._path, rows, self._earlier)
+            self._names = set(names_in(rows))
             return
         with self._path.open("ab") as file:
-            file.write(_lines([_cells(self._names, rows[-1])]))
+            file.write(_lines([_cells(self._headers, rows[-1])]))
 
 
 def write_table(path: FilePath, rows: Sequence[Row], earlier: Sequence[Row] = ()) -> list[str]:
-    """Gives the names of the columns. The `earlier` rows are text from such a file."""
-    names = names_in([*earlier, *rows]) or ["round"]
-    records = [
-        map(_inert, names),
-        *([row.get(name) for name in names] for row in earlier),
-        *(_cells(names, row) for row in rows),
+    """Gives the headers of the columns. The `earlier` rows are text from such a file."""
+    names = names_in(rows)
+    require_distinct(names)
+    headers = list(dict.fromkeys([*names_in(earlier), *map(_header, names)])) or ["round"]
+    records: list[list[Any]] = [
+        headers,
+        *([row.get(header) for header in headers] for row in earlier),
+        *(_cells(headers, row) for row in rows),
     ]
     write_atomically(path, [_lines(records)])
-    return names
+    return headers
+
+
+def require_distinct(names: Iterable[Any]) -> None:
+    """Refuses names that would head the same column, as `1` and `"1"` or `-a` and `'-a` would."""
+    headers = set()
+    for name in names:
+        if _header(name) in headers:
+            raise MetricError(
+                f"The name {name!r} is in use, and a log cannot have two columns of one name. "
+                "Give the metric, or what the callback returns, another name."
+            )
+        headers.add(_header(name))
 
 
 def names_in(rows: Sequence[Row]) -> list[str]:
@@ -58,8 +75,13 @@ def _rows_before(first: int, path: Path) -> list[Row]:
         return [row for row in csv.DictReader(text) if row["round"] in wanted]
 
 
-def _cells(names: Sequence[str], row: Row) -> list[Any]:
-    values = (row.get(name, "") for name in names)
+def _header(name: Any) -> str:
+    return str(_inert(str(name)))
+
+
+def _cells(headers: Sequence[str], row: Row) -> list[Any]:
+    by_header = {_header(name): value for name, value in row.items()}
+    values = (by_header.get(header, "") for header in headers)
     return [json.dumps(value) if isinstance(value, list) else _inert(value) for value in values]
 
 

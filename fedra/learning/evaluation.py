@@ -1,14 +1,18 @@
 """Federated evaluation: a model's metrics on the clients' data."""
 
+import contextlib
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fedra.aggregators import Aggregator
 from fedra.aggregators.basic import Total, inner_or_mean
 from fedra.aggregators.tensors import leaf
 from fedra.data.client_data import ClientData
+from fedra.data.followers import client_seeds
 from fedra.data.secure_steps import FEWEST_WORKERS
-from fedra.errors import TooFewWorkersError
+from fedra.errors import RefusedError, TooFewWorkersError
 from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
@@ -19,7 +23,7 @@ from fedra.language.operators import (
     sequence_reduce,
 )
 from fedra.language.state import ClientState
-from fedra.learning import totals
+from fedra.learning import draws, totals
 from fedra.learning.keras_model import to_model
 from fedra.learning.model import Model, Objective, Weights
 from fedra.learning.state import State
@@ -37,6 +41,23 @@ def fed_eval(
     return Evaluation(to_model(model, loss, metrics), inner_or_mean(aggregator).total)
 
 
+class _Variant(NamedTuple):
+    """What sets one of an evaluation's computations apart from the others."""
+
+    total: Total
+    batch: Type
+    personal: bool
+    per_client: bool
+    takes_seeds: bool = False
+
+
+class _Step(NamedTuple):
+    """The leaf that scores one batch, and whether the model draws at random in it."""
+
+    computation: Computation
+    draws: bool
+
+
 class Evaluation:
     """What `fed_eval` gives, and what a process has as its `evaluation`.
 
@@ -46,12 +67,19 @@ class Evaluation:
 
     def __init__(self, model: Model, total: Total) -> None:
         self._model, self._total = model, total
-        self._computations: dict[tuple[Total, Type, bool, bool], Computation] = {}
+        self._steps: dict[Type, _Step] = {}
+        self._computations: dict[_Variant, Computation] = {}
         # For each runtime, the most clients that were too few for a secure sum.
         self._too_few = weakref.WeakKeyDictionary[calling.Runner, int]()
+        # The runtimes whose sites have approved only the computation that takes no seeds.
+        self._without_seeds = weakref.WeakSet[calling.Runner]()
 
     def __call__(self, weights: Any, data: Any) -> dict[str, Any]:
-        """The metrics over all the clients' examples together."""
+        """The metrics over all the clients' examples together.
+
+        No client is left out. One whose loss is not finite makes the whole loss so, and is counted
+        in `non_finite_clients`.
+        """
         objective, report = self._run(weights, data, per_client=False)
         return totals.named(objective, report)
 
@@ -63,18 +91,28 @@ class Evaluation:
     def computation(
         self, data: Any, *, personal: bool = False, per_client: bool = False
     ) -> Computation:
-        """What a call on such data runs. With `personal`, each client has its own weights."""
-        return self._traced(self._total, self._model.batch_type(data), personal, per_client)
+        """The evaluation of such data, as a computation of `(weights, data)`.
 
-    def _traced(self, *key: *tuple[Total, Type, bool, bool]) -> Computation:
-        if key not in self._computations:
-            self._computations[key] = _trace(self._model, *key)
-        return self._computations[key]
+        With `personal`, each client has its own weights. If the model draws at random, the draws
+        follow from each batch's contents and number, since the computation is given no seeds.
+        """
+        batch = self._model.batch_type(data)
+        return self._traced(_Variant(self._total, batch, personal, per_client))
+
+    def _traced(self, variant: _Variant) -> Computation:
+        if variant not in self._computations:
+            self._computations[variant] = _trace(self._model, self._step(variant.batch), variant)
+        return self._computations[variant]
+
+    def _step(self, batch: Type) -> _Step:
+        if batch not in self._steps:
+            self._steps[batch] = _trace_step(self._model, batch)
+        return self._steps[batch]
 
     def _run(self, weights: Any, data: Any, per_client: bool) -> tuple[Objective, Any]:
         batch = self._model.batch_type(data)
         objective = self._model.objective(batch)
-        kind = isinstance(weights, ClientState), per_client
+        variant = _Variant(self._total, batch, isinstance(weights, ClientState), per_client)
         if isinstance(weights, State):
             weights = weights.weights
         elif not isinstance(weights, Weights | ClientState):
@@ -83,42 +121,76 @@ class Evaluation:
         is_own, runner = isinstance(data, ClientData), calling.runner()
         if not is_own or len(data) > self._too_few.get(runner, FEWEST_WORKERS - 1):
             try:
-                return objective, self._traced(self._total, batch, *kind)(weights, data)
+                return objective, self._call(variant, weights, data)
             except TooFewWorkersError:
                 if not is_own:
                     raise
                 self._too_few[runner] = len(data)
-        return objective, self._traced(federated_sum, batch, *kind)(weights, data)
+        return objective, self._call(variant._replace(total=federated_sum), weights, data)
+
+    def _call(self, variant: _Variant, weights: Any, data: Any) -> Any:
+        """With seeds, even clients that have the same rows draw apart."""
+        runner = calling.runner()
+        if runner in self._without_seeds or not self._step(variant.batch).draws:
+            return self._traced(variant)(weights, data)
+        with contextlib.suppress(RefusedError):
+            return self._traced(variant._replace(takes_seeds=True))(weights, data, client_seeds(0))
+        report = self._traced(variant)(weights, data)
+        self._without_seeds.add(runner)
+        return report
 
 
-def _trace(
-    model: Model, total: Total, batch: Type, personal: bool, per_client: bool
-) -> Computation:
+def _trace_step(model: Model, batch: Type) -> _Step:
     objective = model.objective(batch)
-    placed = FederatedType(infer_type(model.initial_weights()), CLIENTS if personal else SERVER)
 
-    @leaf
-    def step(seen: totals.Totals, batch: Any, weights: Weights) -> totals.Totals:
-        return totals.after(seen, batch, objective.forward(weights, batch, seen.sums, None))
+    @draws.seeded_step
+    def step(seed: Any, number: Any, seen: totals.Totals, batch: Any, weights: Weights) -> Any:
+        own = draws.seed_of_batch(seed, number)
+        forward = objective.forward(weights, batch, seen.sums, own, training=False)
+        return totals.after(seen, batch, forward)
+
+    seen = infer_type(totals.zero(objective))
+    traced = step.specialize("int64[2]", "int32", seen, batch, model.weights_type)
+    return _Step(traced, draws.uses_its_seed(traced))
+
+
+def _trace(model: Model, step: _Step, variant: _Variant) -> Computation:
+    objective = model.objective(variant.batch)
+    weights_type = FederatedType(model.weights_type, CLIENTS if variant.personal else SERVER)
+    data_type = FederatedType(SequenceType(variant.batch), CLIENTS)
 
     @leaf
     def ledger_of(seen: totals.Totals) -> Any:
-        return totals.screened(seen, ())[1]
+        return totals.ledger_of(seen)
 
     @leaf
     def read(ledger: Any) -> Any:
         return totals.read(objective, ledger)
 
-    def score(weights: Any, data: Any) -> Any:
-        zero = totals.zero(objective)
-        return ledger_of(sequence_reduce(data, zero, lambda seen, x: step(seen, x, weights)))
+    def score(weights: Any, data: Any, *seeds: Any) -> Any:
+        def advance(seen: Any, batch: Any) -> Any:
+            if seeds:
+                seed = seeds[0]
+            else:
+                seed = draws.seed_from_contents(batch) if step.draws else np.zeros(2, np.int64)
+            return step.computation(seed, seen.batches, seen, batch, weights)
 
-    @federated_computation(placed, FederatedType(SequenceType(batch), CLIENTS))
+        return ledger_of(sequence_reduce(data, totals.zero(objective), advance))
+
+    def report(weights: Any, data: Any, *seeds: Any) -> Any:
+        sent = weights if variant.personal else federated_broadcast(weights)
+        ledgers = federated_map(lambda local: score(*local), (sent, data, *seeds))
+        return federated_map(read, ledgers if variant.per_client else variant.total(ledgers))
+
     def evaluate(weights: Any, data: Any) -> Any:
         """The loss and metrics of the weights on the clients' data."""
-        ledgers = federated_map(
-            score, (weights if personal else federated_broadcast(weights), data)
-        )
-        return federated_map(read, ledgers if per_client else total(ledgers))
+        return report(weights, data)
 
-    return evaluate
+    def evaluate_with_seeds(weights: Any, data: Any, seeds: Any) -> Any:
+        """The loss and metrics of a model that draws at random, on the clients' data."""
+        return report(weights, data, seeds)
+
+    if variant.takes_seeds:
+        seeds_type = "{int64[2]}@CLIENTS"
+        return federated_computation(evaluate_with_seeds, weights_type, data_type, seeds_type)
+    return federated_computation(evaluate, weights_type, data_type)

@@ -11,8 +11,18 @@ from fedra.aggregators.tensors import flatten
 from fedra.data.conversion import to_value
 from fedra.data.reading import to_python
 from fedra.errors import TypeCheckError
-from fedra.learning.model import Forward, Model, Objective, Weights, example_of, precision_of
-from fedra.learning.totals import size_of
+from fedra.learning import probing
+from fedra.learning.csv_log import require_distinct
+from fedra.learning.model import (
+    Forward,
+    Model,
+    Objective,
+    Weights,
+    example_of,
+    precision_of,
+    size_of,
+    type_of_weights,
+)
 from fedra.types import Type, containers
 from fedra.types.inference import infer_type
 from fedra.types.relations import tensors_of
@@ -21,9 +31,9 @@ from fedra.types.relations import tensors_of
 def from_function(loss: Callable[..., Any], weights: Any) -> Model:
     """A model from `loss(weights, batch)` and the first weights: arrays in any containers.
 
-    The function gives the batch's mean loss, or that and a dict of the batch's mean metrics. If it
-    has a parameter `seed`, that is an `int64[2]` for `tf.random.stateless_*` in training, and None
-    in evaluation.
+    The function gives the batch's mean loss, or that and a dict of metrics, each a mean over the
+    batch's rows. If it has a parameter `seed`, that is an `int64[2]` for `tf.random.stateless_*` in
+    training, and None in evaluation.
     """
     return FunctionModel(loss, weights)
 
@@ -45,6 +55,10 @@ class FunctionModel(Model):
     def initial_weights(self) -> Weights:
         return Weights(tuple(map(np.array, self._initial.trainable)), ())
 
+    @property
+    def weights_type(self) -> Type:
+        return type_of_weights(self._initial)
+
     def export(self, weights: Weights) -> Any:
         return containers.nest(self._type, map(np.array, weights.trainable))
 
@@ -57,29 +71,59 @@ class FunctionModel(Model):
         return FunctionObjective(self._loss, self._type, self._initial, batch)
 
 
-class FunctionObjective(Objective):
+class FunctionObjective(probing.Subject):
+    """Each metric has one variable: the sum, over the batches, of its value times their rows."""
+
     def __init__(
         self, loss: Callable[..., Any], weights_type: Type, initial: Weights, batch: Type
     ) -> None:
-        self._loss, self._weights_type = loss, weights_type
+        self._loss, self._weights_type, self._batch = loss, weights_type, batch
         self._takes_seed = "seed" in inspect.signature(loss).parameters
-        trainable = [tf.constant(weight) for weight in initial.trainable]
-        _, metrics = self._call(trainable, example_of(batch), tf.zeros([2], tf.int64))
-        self.metric_names = tuple(metrics)
-        self.zero_sums = tuple(np.zeros(np.shape(metric)) for metric in metrics.values())
+        self._trial_weights = [tf.constant(weight) for weight in initial.trainable]
+        example = example_of(batch)
+        _, metrics = self._call(self._trial_weights, example, tf.zeros([2], tf.int64))
+        require_distinct(["loss", *metrics])
+        self.columns = [probing.Column.like(column) for column in flatten(example)]
+        self.starts = tuple(np.zeros(np.shape(metric)) for metric in metrics.values())
+        self.places = {"loss": (), **{name: (index,) for index, name in enumerate(metrics)}}
+        self.is_half_precision = any(weight.dtype.size == 2 for weight in self._trial_weights)
+        self.tallies = probing.find_tallies(self)
+        self._trial_weights.clear()
 
     def forward(
-        self, weights: Weights, batch: Any, sums: Sequence[tf.Tensor], seed: tf.Tensor | None
+        self,
+        weights: Weights,
+        batch: Any,
+        sums: Sequence[tf.Tensor],
+        seed: tf.Tensor,
+        *,
+        training: bool,
     ) -> Forward:
+        own_seed = seed if training else None
         # As a tf.function, it may use `if` and `while` on tensors.
-        loss, metrics = tf.function(lambda: self._call(weights.trainable, batch, seed))()
-        size, pairs = size_of(batch), zip(sums, self.metric_names, strict=True)
-        return Forward(
-            loss, (), tuple(s + size * tf.cast(metrics[name], tf.float64) for s, name in pairs)
-        )
+        loss, metrics = tf.function(lambda: self._call(weights.trainable, batch, own_seed))()
+        values = self._added(self.tallies.before_batch(sums), metrics, batch)
+        return Forward(loss, (), self.tallies.after_batch(sums, values, size_of(batch)))
 
-    def results(self, sums: Sequence[tf.Tensor], examples: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return tuple(total / examples for total in sums)
+    def score(
+        self, rows: Sequence[tf.Tensor], values: Sequence[tf.Tensor], draw: int, training: bool
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
+        batch = containers.nest(self._batch, iter(rows), containers.build_for_leaf)
+        seed = tf.constant([draw, 0], tf.int64) if training else None
+        loss, metrics = self._call(self._trial_weights, batch, seed)
+        return loss, self._added(values, metrics, batch)
+
+    def results(
+        self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        pairs = zip(self.places, [loss, *values], strict=True)
+        return {name: total / examples for name, total in pairs}
+
+    def _added(
+        self, values: Sequence[tf.Tensor], metrics: Mapping[str, tf.Tensor], batch: Any
+    ) -> list[tf.Tensor]:
+        size, names = size_of(batch), list(self.places)[1:]
+        return [total + size * metrics[name] for total, name in zip(values, names, strict=True)]
 
     def _call(
         self, trainable: Sequence[tf.Tensor], batch: Any, seed: tf.Tensor | None
@@ -97,4 +141,5 @@ def _checked(result: Any) -> tuple[tf.Tensor, Mapping[str, tf.Tensor]]:
             "The function must return the batch's mean loss as a scalar tensor, "
             "or a pair of that and a dict of metrics."
         )
-    return loss, dict(metrics)
+    # A tf.function's gradient goes back through all its results, and 0 times infinity is NaN.
+    return loss, {name: tf.stop_gradient(tf.cast(x, tf.float64)) for name, x in metrics.items()}

@@ -80,3 +80,10 @@ def headline(row: Row) -> list[str]:
     names = list(row)
     chosen = [*names[names.index("loss") : names.index("examples")], "epsilon"]
     return [name for name in chosen if isinstance(row.get(name), float)]
+
+
+def validation_names(row: Row) -> list[str]:
+    """The names that an evaluation adds to the row of a round."""
+    names = list(row)
+    evaluated = names[names.index("loss") : names.index("non_finite_clients") + 1]
+    return [VALIDATION + name for name in evaluated]

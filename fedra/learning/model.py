@@ -1,15 +1,19 @@
 """What the algorithms need from a model, whichever way it was written."""
 
 import abc
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from fedra.aggregators.tensors import flatten
 from fedra.errors import TypeCheckError
 from fedra.graph.graph_defs import spec_of
+from fedra.learning.pooling import Tallies
 from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, to_type
+from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, tensors_of
 
 
@@ -33,22 +37,35 @@ class Objective(abc.ABC):
 
     Attributes:
         moving: The positions of the non-trainable weights that training changes.
-        zero_sums: What the metrics accumulate, before any batch. Clients' sums are added up.
-        metric_names: The names for what `results` gives.
+        needs_loss_scaling: Whether small gradients would vanish in float16 unless scaled up.
+        tallies: How the metrics accumulate over batches and clients.
     """
 
     moving: tuple[int, ...] = ()
-    zero_sums: tuple[np.ndarray, ...]
-    metric_names: tuple[str, ...]
+    needs_loss_scaling: bool = False
+    tallies: Tallies
 
     @abc.abstractmethod
     def forward(
-        self, weights: Weights, batch: Any, sums: Sequence[tf.Tensor], seed: tf.Tensor | None
+        self,
+        weights: Weights,
+        batch: Any,
+        sums: Sequence[tf.Tensor],
+        seed: tf.Tensor,
+        *,
+        training: bool,
     ) -> Forward:
-        """Runs a batch: in training mode with a seed, and in inference mode without one."""
+        """Runs a batch. It belongs in a `seeded_step`, which seeds the draws that take no seed."""
 
     @abc.abstractmethod
-    def results(self, sums: Sequence[tf.Tensor], examples: tf.Tensor) -> tuple[tf.Tensor, ...]: ...
+    def results(
+        self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        """The loss and the metrics, from their variables and the batches' total of rows * loss."""
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:
+        return tuple(name for name in self.tallies.places if name != "loss")
 
     def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
         """Projects weights back to where they are allowed, after a step."""
@@ -71,6 +88,11 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def initial_weights(self) -> Weights: ...
 
+    @property
+    @abc.abstractmethod
+    def weights_type(self) -> Type:
+        """The type of `initial_weights()`, found without copying them."""
+
     @abc.abstractmethod
     def export(self, weights: Weights) -> Any:
         """The weights in the form in which the model's author knows them."""
@@ -90,7 +112,8 @@ class Model(abc.ABC):
     def objective(self, batch: Type) -> Objective:
         if batch not in self._objectives:
             try:
-                with tf.init_scope():
+                # An init_scope would also pause the gradient tapes that the model opens.
+                with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
                     self._objectives[batch] = self._fit_to(batch)
             except Exception as error:
                 error.add_note(f"The model was being tried on the data's batches: {batch}.")
@@ -117,6 +140,18 @@ class Model(abc.ABC):
 
 def precision_of(dtypes: Sequence[Any]) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == "float64" for dtype in dtypes) else np.float32)
+
+
+def type_of_weights(weights: Weights) -> Type:
+    """Takes anything with a shape and a dtype, such as Keras variables, and reads no values."""
+    stand_ins = (
+        tuple(np.broadcast_to(np.zeros((), w.dtype), w.shape) for w in group) for group in weights
+    )
+    return infer_type(Weights(*stand_ins))
+
+
+def size_of(batch: Any) -> tf.Tensor:
+    return tf.cast(tf.shape(flatten(batch)[0])[0], tf.float64)
 
 
 def example_of(batch: Type) -> Any:

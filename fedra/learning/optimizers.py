@@ -1,6 +1,7 @@
 """Optimizers as pure functions, for the clients or the server."""
 
 import abc
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from fedra import ranges
+from fedra.aggregators.tensors import flatten, map_tensors, pack_like, widened
 from fedra.errors import TypeCheckError
 
 Tensors = Sequence[tf.Tensor]
@@ -48,6 +50,10 @@ class Optimizer(abc.ABC):
             return float(self.learning_rate)
         rate = float(self.learning_rate(rounds_done))
         return ranges.NON_NEGATIVE.check(f"The learning rate after {rounds_done} rounds", rate)
+
+    def _local_slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The first state at a client, which is never stored."""
+        return self.slots(weight)
 
     def _step_all(
         self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
@@ -111,8 +117,32 @@ def adagrad(
     return Adagrad(learning_rate, initial_accumulator_value, epsilon)
 
 
+class _BuiltIn(Optimizer):
+    """Steps 16-bit weights in float32. In 16 bits, squares vanish and 0.999 may round to 1."""
+
+    def _local_slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        return self.slots(widened(weight))
+
+    def _step_all(
+        self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
+    ) -> tuple[tuple[tf.Tensor, ...], tuple[Any, ...]]:
+        given = tuple(weights), tuple(map(tuple, slots))
+        if not isinstance(self, Sgd) and (half := [x for x in flatten(slots) if x.dtype.size == 2]):
+            warnings.warn(
+                f"At the server, {type(self).__name__} keeps its squared gradients as "
+                f"{half[0].dtype.name}, like the weights, and so loses small ones. Keep the "
+                "weights in float32, as Keras's mixed precision does, or use sgd at the server.",
+                stacklevel=1,
+            )
+        weights, slots = map_tensors(widened, given)
+        stepped = super()._step_all(weights, list(map(widened, gradients)), slots, rate, count)
+        pairs = zip(flatten(stepped), flatten(given), strict=True)
+        weights, slots = pack_like(given, [tf.cast(new, old.dtype) for new, old in pairs])
+        return tuple(weights), slots
+
+
 @attrs.frozen
-class Sgd(Optimizer):
+class Sgd(_BuiltIn):
     momentum: float = attrs.field(validator=ranges.FRACTION)
     nesterov: bool
     weight_decay: float = attrs.field(validator=ranges.NON_NEGATIVE)
@@ -133,7 +163,7 @@ class Sgd(Optimizer):
 
 
 @attrs.frozen
-class Adam(Optimizer):
+class Adam(_BuiltIn):
     beta_1: float = attrs.field(validator=ranges.FRACTION)
     beta_2: float = attrs.field(validator=ranges.FRACTION)
     epsilon: float = attrs.field(validator=ranges.POSITIVE)
@@ -160,7 +190,7 @@ class Yogi(Adam):
 
 
 @attrs.frozen
-class Adagrad(Optimizer):
+class Adagrad(_BuiltIn):
     initial_accumulator_value: float = attrs.field(validator=ranges.NON_NEGATIVE)
     epsilon: float = attrs.field(validator=ranges.POSITIVE)
 

@@ -43,6 +43,8 @@ def _summary(row: Row, values: Row) -> str:
     parts = [f"{_printable(name)} {values[name]:.4g}" for name in names if name in values]
     if row["non_finite_clients"]:
         parts.append(f"{row['non_finite_clients']} non-finite clients left out")
+    if non_finite := values.get(VALIDATION + "non_finite_clients"):
+        parts.append(f"{non_finite} non-finite clients in validation")
     if row["skipped"]:
         parts.append("skipped")
     return ", ".join(parts)

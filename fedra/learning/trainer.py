@@ -1,19 +1,20 @@
 """The local steps of which client updates are made."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import attrs
 import tensorflow as tf
 
-from fedra.aggregators.tensors import leaf
-from fedra.graph.graph_defs import nodes_in
+from fedra.aggregators.tensors import leaf, widened
+from fedra.language.operands import to_traced
 from fedra.language.operators import sequence_reduce
-from fedra.learning import totals
-from fedra.learning.model import Forward, Objective, Weights
+from fedra.language.tracing import require_trace
+from fedra.learning import draws, gradients, totals
+from fedra.learning.gradients import Penalty
+from fedra.learning.model import Objective, Weights, size_of
 from fedra.learning.optimizers import Optimizer, sgd
-
-Penalty = Callable[[Sequence[tf.Tensor]], tf.Tensor]
+from fedra.types.relations import tensors_of
 
 
 @attrs.frozen
@@ -67,32 +68,33 @@ class Trainer:
             raise ValueError("Local training needs an optimizer. Pass client_optimizer=.")
 
         @leaf
-        def begin(weights: Weights) -> Any:
-            slots = tuple(map(optimizer.slots, weights.trainable))
-            return weights.trainable, objective.moving_in(weights), slots, totals.zero(objective)
+        def begin(trainable: Any) -> Any:
+            slots = tuple(map(optimizer._local_slots, trainable))
+            return slots, gradients.first_loss_scale(objective), totals.zero(objective)
 
-        @leaf
-        def step(carried: Any, batch: Any, fixed: Any, seed: tf.Tensor, rate: tf.Tensor) -> Any:
-            trainable, moving, slots, seen = carried
+        @draws.seeded_step
+        def step(seed: Any, number: Any, carried: Any, batch: Any, fixed: Any, rate: Any) -> Any:
+            trainable, moving, (slots, scale, seen) = carried
             current = Weights(trainable, objective.with_moving(fixed, moving))
-            forward, gradients_times = _record(objective, current, batch, seen, seed, penalty)
-            if optimizer == sgd(optimizer.learning_rate) and _gradients_scale_with_loss():
+            run = gradients.run_batch(objective, current, batch, seen, seed, scale, penalty)
+            if optimizer == sgd(optimizer.learning_rate) and run.gradients_scale_with_loss:
                 # Scaling the loss, and not each gradient, saves a pass over the weights.
-                trainable = tuple(map(tf.subtract, trainable, gradients_times(rate)))
+                trainable = tuple(map(tf.subtract, trainable, run.gradients_times(rate)))
             else:
-                gradients, count = gradients_times(1), seen.batches + 1
-                trainable, slots = optimizer._step_all(trainable, gradients, slots, rate, count)
-            seen = totals.after(seen, batch, forward)
-            return objective.constrained(trainable), forward.moving, slots, seen
+                slopes, count = run.gradients_times(1), number + 1
+                with draws.unseeded():
+                    trainable, slots = optimizer._step_all(trainable, slopes, slots, rate, count)
+            seen = totals.after(seen, batch, run.forward)
+            progress = slots, run.next_loss_scale, seen
+            return objective.constrained(trainable), run.forward.moving, progress
+
+        def advance(carried: Any, batch: Any) -> Any:
+            number = carried[-1][-1].batches
+            return step(seed, number, carried, batch, weights.non_trainable, self.learning_rate)
 
         weights = _as_weights(weights)
-        trainable, moving, _, seen = sequence_reduce(
-            data,
-            begin(weights),
-            lambda carried, batch: step(
-                carried, batch, weights.non_trainable, seed, self.learning_rate
-            ),
-        )
+        first = weights.trainable, objective.moving_in(weights), begin(weights.trainable)
+        trainable, moving, (_, _, seen) = sequence_reduce(data, first, advance)
         trained = Weights(trainable, objective.with_moving(list(weights.non_trainable), moving))
         return Update(trained, trainable - weights.trainable, seen)
 
@@ -101,28 +103,37 @@ class Trainer:
         objective = self._objective
 
         @leaf
-        def begin(weights: Weights) -> Any:
-            zeros = tuple(map(tf.zeros_like, weights.trainable))
-            return zeros, objective.moving_in(weights), totals.zero(objective)
+        def begin(trainable: Any) -> Any:
+            zeros = tuple(tf.zeros_like(widened(weight)) for weight in trainable)
+            return zeros, gradients.first_loss_scale(objective), totals.zero(objective)
 
-        @leaf
-        def step(carried: Any, batch: Any, weights: Weights, seed: tf.Tensor) -> Any:
-            sums, moving, seen = carried
+        @draws.seeded_step
+        def step(seed: Any, number: Any, carried: Any, batch: Any, weights: Weights) -> Any:
+            moving, (sums, scale, seen) = carried
             current = Weights(
                 weights.trainable, objective.with_moving(weights.non_trainable, moving)
             )
-            forward, gradients_times = _record(objective, current, batch, seen, seed)
-            sums = tuple(map(tf.add, sums, gradients_times(totals.size_of(batch))))
-            return sums, forward.moving, totals.after(seen, batch, forward)
+            run = gradients.run_batch(objective, current, batch, seen, seed, scale)
+            size = size_of(batch)
+            if run.gradients_scale_with_loss:
+                parts = list(map(widened, run.gradients_times(size)))
+            else:
+                parts = [x * tf.cast(size, x.dtype) for x in map(widened, run.gradients_times(1))]
+            sums, seen = tuple(map(tf.add, sums, parts)), totals.after(seen, batch, run.forward)
+            return run.forward.moving, (sums, run.next_loss_scale, seen)
 
         @leaf
         def negative_mean(sums: Any, examples: tf.Tensor) -> Any:
-            return tuple(tf.math.divide_no_nan(x, -tf.cast(examples, x.dtype)) for x in sums)
+            means = (tf.math.divide_no_nan(x, -tf.cast(examples, x.dtype)) for x in sums)
+            return tuple(map(tf.cast, means, dtypes))
+
+        def advance(carried: Any, batch: Any) -> Any:
+            return step(seed, carried[-1][-1].batches, carried, batch, weights)
 
         weights = _as_weights(weights)
-        sums, moving, seen = sequence_reduce(
-            data, begin(weights), lambda carried, batch: step(carried, batch, weights, seed)
-        )
+        dtypes = [type_.dtype for type_ in tensors_of(weights.trainable.type_signature)]
+        first = objective.moving_in(weights), begin(weights.trainable)
+        moving, (sums, _, seen) = sequence_reduce(data, first, advance)
         non_trainable = objective.with_moving(list(weights.non_trainable), moving)
         return Update(
             Weights(weights.trainable, non_trainable), negative_mean(sums, seen.examples), seen
@@ -133,51 +144,13 @@ def proximal(anchor: Any, strength: float) -> Penalty:
     """The penalty `strength / 2` times the squared distance from the weights `anchor`."""
 
     def penalty(trainable: Sequence[tf.Tensor]) -> tf.Tensor:
-        pairs = zip(trainable, anchor.trainable, strict=True)
-        return tf.add_n([tf.cast(strength * tf.nn.l2_loss(w - a), tf.float64) for w, a in pairs])
+        gaps = (widened(w - a) for w, a in zip(trainable, anchor.trainable, strict=True))
+        return tf.add_n([tf.cast(strength * tf.nn.l2_loss(gap), tf.float64) for gap in gaps])
 
     return penalty
 
 
-@leaf
-def _as_weights(weights: Any) -> Weights:
-    return Weights(tuple(weights.trainable), tuple(weights.non_trainable))
-
-
-def _record(
-    objective: Objective,
-    weights: Weights,
-    batch: Any,
-    seen: totals.Totals,
-    seed: tf.Tensor,
-    penalty: Penalty | None = None,
-) -> tuple[Forward, Callable[[Any], list[tf.Tensor]]]:
-    """Runs a batch. The function gives the gradients of a multiple of the penalized loss."""
-    step_seed = seed + tf.stack([tf.cast(seen.batches, tf.int64), 0])
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(weights.trainable)
-        forward = objective.forward(weights, batch, seen.sums, step_seed)
-        loss = forward.loss
-        if penalty is not None:
-            loss += tf.cast(penalty(weights.trainable), loss.dtype)
-
-    def gradients_times(scale: Any) -> list[tf.Tensor]:
-        gradients = tape.gradient(
-            loss, list(weights.trainable), tf.cast(scale, loss.dtype), unconnected_gradients="zero"
-        )
-        # An embedding's gradient is sparse, and its shape is not known.
-        return [
-            tf.reshape(g, w.shape) if isinstance(g, tf.IndexedSlices) else g
-            for g, w in zip(gradients, weights.trainable, strict=True)
-        ]
-
-    return forward, gradients_times
-
-
-def _gradients_scale_with_loss() -> bool:
-    """In the graph so far, a custom gradient need not be linear, and float16 would underflow."""
-    return not any(
-        value.type == tf.float16.as_datatype_enum or value.s.startswith(b"CustomGradient")
-        for node in nodes_in(tf.compat.v1.get_default_graph().as_graph_def())
-        for value in node.attr.values()
-    )
+def _as_weights(weights: Any) -> Any:
+    """One traced value. A leaf would make it too, but would copy the frozen weights to do so."""
+    regrouped = Weights(tuple(weights.trainable), tuple(weights.non_trainable))
+    return to_traced(require_trace("A trainer"), regrouped)

@@ -120,9 +120,52 @@ def test_an_empty_or_non_finite_client_has_no_effect(request, algorithm, rows, n
     assert_allclose(state.shared, clean.shared, rtol=1e-14)
     assert metrics == pytest.approx({**expected, "non_finite_clients": non_finite})
     assert state.clients is None or not state.clients[3][0].any()
-    assert process.evaluate(state, data) == pytest.approx(
-        {**process.evaluate(state, DATA.batch(BATCH)), "non_finite_clients": non_finite}
+
+
+@pytest.mark.parametrize("aggregator", [None, fd.aggregators.secure_mean(1.0)])
+def test_evaluation_leaves_no_client_out(aggregator):
+    evaluate = learning.fed_eval(regression.model(), aggregator=aggregator)
+    empty, huge = (np.zeros((0, 3)), np.zeros(0)), (np.ones((2, 3)), np.full(2, np.inf))
+    unknown = np.full((5, 3), np.nan), np.ones(5)
+    clean = evaluate(START, DATA.batch(BATCH))
+    assert evaluate(START, fd.ClientData([*CLIENTS, empty]).batch(BATCH)) == pytest.approx(clean)
+    np.testing.assert_equal(
+        evaluate(START, fd.ClientData([*CLIENTS, huge]).batch(BATCH)),
+        {"loss": np.inf, "absolute": np.inf, "examples": 20, "clients": 4, "non_finite_clients": 1},
     )
+    data = fd.ClientData([huge, unknown]).batch(BATCH)
+    assert np.isnan(evaluate(START, data)["loss"])
+    each = [(score["loss"], score["examples"]) for score in evaluate.per_client(START, data)]
+    np.testing.assert_equal(each, [(np.inf, 2), (np.nan, 5)])
+
+
+def test_validation_shows_a_client_that_is_not_finite(fed_avg, capsys):
+    broken = fd.ClientData([*CLIENTS, (np.full((5, 3), np.nan), np.ones(5))])
+    history = learning.fit(fed_avg, DATA, rounds=1, batch_size=BATCH, validation_data=broken)
+    assert np.isnan(history["val_loss"] + history["val_absolute"]).all()
+    assert "1 non-finite clients in validation" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("aggregator", [None, fd.aggregators.secure_mean(100.0)])
+def test_metrics_have_no_say_in_who_trains(aggregator):
+    def loss(weights, batch):
+        x, y = batch
+        error = tf.linalg.matvec(x, weights) - y
+        relative = tf.reduce_mean(abs(error / y))
+        metrics = {
+            "signs": tf.stack([relative, -relative, relative - relative, 1]),
+            "vast": 1e300 * weights,
+        }
+        return tf.reduce_mean(error**2) / 2, metrics
+
+    members = [*CLIENTS, (np.ones((1, 3)), np.zeros(1))]
+    model = learning.from_function(loss, START)
+    process = learning.fed_avg(model, client_optimizer=learning.sgd(0.1), aggregator=aggregator)
+    state, metrics = process.next(process.initialize(), fd.ClientData(members).batch(BATCH))
+    expected = average([descend(START, client, 0.1) for client in members], members)
+    assert_allclose(process.weights(state), expected, rtol=1e-6)
+    assert_allclose(metrics["signs"], [np.inf, -np.inf, np.nan, 1])
+    assert (metrics["clients"], metrics["non_finite_clients"]) == (4, 0)
 
 
 def test_a_round_without_examples_is_skipped_even_with_momentum():
@@ -159,8 +202,55 @@ def test_a_custom_gradient_sees_the_true_gradient():
         return tf.identity(x), lambda g: tf.clip_by_value(g, -1, 1)
 
     model = learning.from_function(lambda w, _: 5 * with_clipped_gradient(w), np.float64(0))
+    for process in (
+        learning.fed_avg(model, client_optimizer=learning.sgd(0.1)),
+        learning.fed_sgd(model, server_optimizer=learning.sgd(0.1)),
+    ):
+        assert run(process, CLIENTS[2:], 1) == pytest.approx(-0.1)
+
+
+def test_a_loss_may_take_a_gradient_itself():
+    def half_square(weights, x, y):
+        return tf.reduce_mean((tf.linalg.matvec(x, weights) - y) ** 2) / 2
+
+    def after_a_step(weights, batch):
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            inner = half_square(weights, *batch)
+        return half_square(weights - 0.2 * tape.gradient(inner, weights), *batch)
+
+    model = learning.from_function(after_a_step, START)
     process = learning.fed_avg(model, client_optimizer=learning.sgd(0.1))
-    assert run(process, CLIENTS[2:], 1) == pytest.approx(-0.1)
+    x, y = CLIENTS[2]
+    outer = gradient(START - 0.2 * gradient(START, x, y), x, y)
+    expected = START - 0.1 * (np.eye(3) - 0.2 * x.T @ x / len(x)) @ outer
+    assert_allclose(run(process, CLIENTS[2:], 1), expected, rtol=1e-6)
+
+
+HALF_PRECISION = {
+    "fed_prox": lambda m: learning.fed_prox(m, client_optimizer=learning.adam(0.1), mu=1e-3),
+    "fed_sgd": lambda m: learning.fed_sgd(m, server_optimizer=learning.sgd(100, momentum=0.5)),
+    "scaffold": lambda m: learning.scaffold(m, client_learning_rate=100, population=3),
+}
+
+
+@pytest.mark.parametrize("name", HALF_PRECISION)
+def test_half_precision_weights_follow_the_course_of_wide_ones(name):
+    def loss(weights, batch):
+        """Its gradients are so small that their squares vanish in float16."""
+        x, y = batch
+        return 1e-3 * tf.reduce_mean((tf.linalg.matvec(x, tf.cast(weights, x.dtype)) - y) ** 2)
+
+    def trained(dtype):
+        model = learning.from_function(loss, START.astype(dtype.as_numpy_dtype))
+        weights = run(HALF_PRECISION[name](model), CLIENTS, 3)
+        assert weights.dtype == dtype
+        return weights.astype(np.float64)
+
+    expected = trained(tf.float32)
+    assert np.abs(expected - START).max() > 0.3
+    assert_allclose(trained(tf.float16), expected, atol=5e-3)
+    assert_allclose(trained(tf.bfloat16), expected, atol=3e-2)
 
 
 def test_a_function_may_branch_and_draw_and_keeps_its_containers():

@@ -9,6 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fedra as fd
 from fedra import learning
+from fedra.ir.leaf import Leaf
+from fedra.ir.program import functions_in
+from fedra.types.inference import infer_type
 from tests.support.workers import run_python
 
 ROWS = 12
@@ -292,3 +295,136 @@ def test_a_metric_may_hide_its_shape_from_tensorflow():
     )
     _, metrics = process.next(process.initialize(), fd.ClientData([(X, LABELS)] * 2).batch(5))
     assert_array_equal(metrics["counts"], 2 * np.bincount(LABELS))
+
+
+def one_round(process, rows, batch_size=ROWS):
+    data = fd.ClientData([rows]).batch(batch_size)
+    state, metrics = process.next(process.initialize(data), data)
+    return process.weights(state), metrics
+
+
+def assert_trains_as_keras_does(model, x, y, *, loss, **options):
+    process = learning.fed_avg(model, loss=loss, client_optimizer=learning.sgd(0.5), **options)
+    weights, metrics = one_round(process, (x, y))
+    evaluated = process.evaluate(process.initialize(), fd.ClientData([(x, y)]).batch(5))
+    model.compile(keras.optimizers.SGD(0.5), loss, run_eagerly=True)
+    assert evaluated["loss"] == pytest.approx(float(model.test_on_batch(x, y)), rel=1e-5)
+    assert metrics["loss"] == pytest.approx(float(model.train_on_batch(x, y, **options)), rel=1e-5)
+    for actual, expected in zip(weights, model.get_weights(), strict=True):
+        assert_allclose(actual, expected, atol=2e-6)
+
+
+def test_a_dense_layer_over_steps_of_one_feature():
+    model = keras.Sequential([keras.Input((4, 1)), layers.Dense(2), layers.Dense(1)])
+    assert_trains_as_keras_does(model, X[..., None], X[:, ::-1, None], loss="mse")
+
+
+class Slope(layers.Layer):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(3, "tanh")
+
+    def build(self, shape):
+        self.dense.build(shape)
+
+    def call(self, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            height = self.dense(x)
+        return tape.gradient(height, x)
+
+
+def test_a_layer_may_take_a_gradient_itself():
+    model = keras.Sequential([keras.Input((4,)), Slope()])
+    assert_trains_as_keras_does(model, X, X[::-1], loss="mse")
+
+
+class Flattening(keras.Sequential):
+    """Its loss is the squared norm of the gradient of the mean squared error."""
+
+    def compute_loss(self, x, y, y_pred, sample_weight=None):
+        with tf.GradientTape() as tape:
+            kernel = self.kernel_of(self.layers[0], tape)
+            error = tf.reduce_mean((self(x) - y) ** 2)
+        return tf.reduce_sum(tape.gradient(error, kernel) ** 2)
+
+
+def test_a_loss_may_take_the_gradient_by_the_values_of_the_weights():
+    model = Flattening([keras.Input((4,)), layers.Dense(1, use_bias=False)])
+    process = learning.fed_avg(model, client_optimizer=learning.sgd(0.1))
+    model.kernel_of = lambda layer, _: layer.kernel
+    with pytest.raises(TypeError, match=r"w\.value for w in"):
+        one_round(process, (X, TARGETS))
+
+    def watched_value(layer, tape):
+        tape.watch(layer.kernel.value)
+        return layer.kernel.value
+
+    model.kernel_of = watched_value
+    (kernel,), curvature = model.get_weights(), 2 * X.T @ X / ROWS
+    slope = curvature @ kernel - 2 * X.T @ TARGETS / ROWS
+    (trained,), _ = one_round(process, (X, TARGETS))
+    assert_allclose(trained, kernel - 0.1 * 2 * curvature @ slope, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("y", "loss"),
+    [(LABELS, CLASSES), (LABELS[:, None] * 1.0, CLASSES), (np.eye(3)[LABELS], "crossentropy")],
+    ids=["numbers", "column", "one-hot"],
+)
+def test_class_weight_weights_training_and_not_evaluation(y, loss):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3, "softmax")])
+    assert_trains_as_keras_does(model, X, y, loss=loss, class_weight={1: 4.0, 0: 0.5})
+
+
+def test_a_wrong_class_weight_is_explained():
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(3, "softmax")])
+    weighted = learning.from_keras(model, loss=CLASSES, class_weight={0: 2.0})
+    options = {"server_optimizer": learning.sgd(1)}
+    with pytest.raises(ValueError, match="have sample weights"):
+        one_round(learning.fed_sgd(weighted, **options), (X, LABELS, np.ones(ROWS)))
+    with pytest.raises(TypeError, match="Give class_weight to from_keras"):
+        learning.fed_sgd(weighted, class_weight={0: 2.0}, **options)
+    with pytest.raises(ValueError, match="dict from class numbers"):
+        learning.from_keras(model, loss=CLASSES, class_weight=[1.0, 2.0])
+    with pytest.raises(ValueError, match="class 1 must be"):
+        learning.from_keras(model, loss=CLASSES, class_weight={1: -1})
+
+
+@pytest.mark.parametrize("size", [1e-8, 1e6], ids=["underflow", "overflow"])
+def test_mixed_float16_gives_the_steps_of_float32(size):
+    dense = layers.Dense(1, use_bias=False, kernel_initializer="zeros", dtype="mixed_float16")
+    model = keras.Sequential([keras.Input((4,)), dense])
+
+    def loss(y, predicted):
+        return size * (y - predicted) ** 2
+
+    process = learning.fed_avg(model, loss=loss, client_optimizer=learning.sgd(0.1 / size))
+    expected = np.zeros((4, 1))
+    for x, y in zip(np.split(X, 3), np.split(TARGETS, 3), strict=True):
+        expected -= 0.1 * 2 * x.T @ (x @ expected - y) / 4
+    (kernel,), metrics = one_round(process, (X, TARGETS), 4)
+    assert_allclose(kernel, expected, atol=1e-3)
+    assert metrics["examples"] == ROWS
+    assert one_round(process, (X * np.nan, TARGETS), 4)[1]["non_finite_clients"] == 1
+
+
+def test_frozen_weights_come_out_of_no_leaf_at_a_client():
+    frozen = layers.Dense(7, trainable=False)
+    model = learning.from_keras(
+        keras.Sequential([keras.Input((4,)), frozen, layers.Dense(1)]), loss="mse"
+    )
+    assert model.weights_type == infer_type(model.initial_weights())
+    objective = model.objective(fd.types.to_type("<float32[?,4],float32[?,1]>"))
+
+    @fd.federated_computation(model.weights_type, "<float32[?,4],float32[?,1]>*", "int64[2]")
+    def at_client(weights, data, seed):
+        trainer = learning.Trainer(objective, learning.sgd(0.1), np.float64(0.1), ())
+        return trainer.train(weights, data, seed).change, trainer.descend(
+            weights, data, seed
+        ).change
+
+    leaves = [f for f in functions_in(at_client.definition) if isinstance(f, Leaf)]
+    results = [str(leaf.type_signature.result) for leaf in leaves]
+    assert any("[7,1]" in result for result in results)
+    assert not any("[4,7]" in result for result in results)

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import fedra as fd
@@ -161,3 +162,23 @@ def test_a_step_without_slots_is_explained():
     process = learning.fed_sgd(regression.model(), server_optimizer=bare(0.1))
     with pytest.raises(TypeError, match="weight and a tuple of slots"):
         regression.run(process, regression.clients(), 1)
+
+
+@pytest.mark.parametrize("dtype", [tf.float16, tf.bfloat16], ids=lambda dtype: dtype.name)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_half_precision_weights_are_stepped_in_float32(name, dtype):
+    optimizer, recurrence = OPTIMIZERS[name]
+    weights = (tf.zeros([], dtype),)
+    slots, step = (optimizer._local_slots(weights[0]),), started(recurrence, 0.0)
+    for count, slope in enumerate([2.0**-12, 2.0**-13, 2.0**-11], 1):
+        gradients, rate = [tf.constant(slope, dtype)], np.float64(0.1)
+        weights, slots = optimizer._step_all(weights, gradients, slots, rate, count)
+        assert weights[0].dtype == dtype
+        assert float(weights[0]) == pytest.approx(step(slope), rel=0.01)
+
+
+def test_a_server_that_keeps_squares_in_half_precision_warns():
+    model = learning.from_function(lambda w, _: tf.square(w - 1), np.float16(0))
+    process = learning.fed_sgd(model, server_optimizer=learning.adam(0.125))
+    with pytest.warns(UserWarning, match="Adam keeps its squared gradients as float16"):
+        assert run(process, CLIENTS, 1) == pytest.approx(0.125, rel=0.01)

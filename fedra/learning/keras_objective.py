@@ -1,0 +1,244 @@
+"""Runs a Keras 3 model as a pure function of its weights and a batch."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from fedra.aggregators.tensors import flatten
+from fedra.errors import TypeCheckError
+from fedra.learning import keras_losses, probing
+from fedra.learning.class_weights import ClassWeights
+from fedra.learning.csv_log import require_distinct
+from fedra.learning.keras_losses import Losses, mask_of
+from fedra.learning.keras_metrics import Metrics
+from fedra.learning.keras_scope import ModelScope, SeedStreams
+from fedra.learning.model import Forward, Weights, example_of, size_of
+from fedra.learning.pooling import with_shape
+from fedra.types import StructType, Type, containers
+
+_BATCH_FIELDS = ("x", "y", "sample_weight")
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(type(model), method) is not getattr(keras.Model, method)
+
+
+class _Scorer(keras.Model):
+    """Holds a model, so as to be compiled in its place."""
+
+    def __init__(self, model: keras.Model, settings: dict[str, Any]) -> None:
+        super().__init__(dtype=model.variable_dtype)
+        self.model = model
+        self.output_names = getattr(model, "output_names", None)
+        self.compile(optimizer=None, jit_compile=False, **settings)
+
+
+class KerasObjective(probing.Subject):
+    """Its variables are those of the metrics, and then those of the losses."""
+
+    def __init__(
+        self,
+        model: keras.Model,
+        variables: Weights,
+        settings: dict[str, Any],
+        class_weights: ClassWeights | None,
+        batch: Type,
+    ) -> None:
+        self._model, self._variables, self._batch = model, variables, batch
+        self._class_weights = class_weights
+        self._streams = SeedStreams(model)
+        is_own = model.compiled and all(value is None for value in settings.values())
+        self._scorer = model if is_own else _Scorer(model, settings)
+        has_own_loss = model.compiled or overrides(model, "compute_loss")
+        self._loss_scorer = model if settings["loss"] is None and has_own_loss else self._scorer
+        self._needs_added_losses = settings["loss"] is None and not has_own_loss
+        layers = model._flatten_layers()
+        self.needs_loss_scaling = any(
+            (layer.compute_dtype, layer.variable_dtype) == ("float16", "float32")
+            for layer in layers
+        ) and all(variable.dtype != "float16" for variable in variables.trainable)
+        self.is_half_precision = any(str(x.compute_dtype).endswith("float16") for x in layers)
+        self._learn_from_a_trial()
+        losses, metrics = self._losses, self._metrics
+        self.starts = (*metrics.starts, *losses.starts)
+        compiled = [name for name in metrics.places if name not in metrics.tracker_names]
+        names = ["loss", *compiled, *losses.output_names, *metrics.tracker_names]
+        require_distinct(names)
+        self.places = {name: metrics.places.get(name, ()) for name in names}
+        self.tallies = probing.find_tallies(self)
+
+    def _learn_from_a_trial(self) -> None:
+        """A trial builds the losses and metrics, and shows which variables a batch assigns to."""
+        model, example = self._model, example_of(self._batch)
+        compiled_loss = self._loss_scorer._compile_loss
+        with self._scope([(variable, variable) for variable in model.weights], 0) as trial:
+            before = {id(variable): trial.get_current_value(variable) for variable in model.weights}
+            self._compute(example, self._predict(example, training=True), training=True)
+            predicted = self._predict(example, training=False)
+            with keras_losses.recording(compiled_loss) as calls:
+                loss = self._compute(example, predicted, training=False)
+            is_custom = overrides(self._loss_scorer, "compute_loss")
+            self._losses = Losses(compiled_loss, calls, loss, is_custom=is_custom)
+
+        def is_assigned(variable: keras.Variable) -> bool:
+            return trial.get_current_value(variable) is not before.get(id(variable))
+
+        if assigned := list(filter(is_assigned, self._variables.trainable)):
+            raise ValueError(
+                f"The model assigns to its trainable weight {assigned[0].path} as it runs, as "
+                "SpectralNormalization does. Give the weight a constraint instead."
+            )
+        self.moving = tuple(
+            i for i, v in enumerate(self._variables.non_trainable) if is_assigned(v)
+        )
+        self._metrics = Metrics(self._scorer._compile_metrics, self._trackers(), is_assigned)
+
+        # The probe makes up the predictions too, since an untrained model's may all be alike. It
+        # runs the model only if the loss or a metric may use more of it than those.
+        self._probe_runs_model = bool(is_custom or trial.losses or self._metrics.tracker_names)
+        self._predicted = predicted
+        outputs = _per_row_outputs(predicted, len(flatten(example)[0]))
+        masks = [mask_of(output) for output in outputs if mask_of(output) is not None]
+        self._made_up = [*outputs, *masks]
+        self.columns = [
+            *map(probing.Column.like, flatten(example)),
+            *(probing.Column.like(tensor, is_prediction=True) for tensor in self._made_up),
+        ]
+
+    def _trackers(self) -> list[keras.Metric]:
+        """The metrics that the model and its layers may update themselves."""
+        scorer = self._scorer
+        of_outputs = scorer._compile_loss.metrics if scorer._compile_loss else ()
+        compiled = {id(metric) for metric in (scorer._compile_metrics, *of_outputs)}
+        of_layers = (metric for layer in self._model._flatten_layers() for metric in layer._metrics)
+        return [metric for metric in (*scorer.metrics, *of_layers) if id(metric) not in compiled]
+
+    def forward(
+        self,
+        weights: Weights,
+        batch: Any,
+        sums: Sequence[tf.Tensor],
+        seed: tf.Tensor,
+        *,
+        training: bool,
+    ) -> Forward:
+        state = zip(flatten(self._variables), flatten(weights), strict=True)
+        with self._scope(state, seed) as scope, _explaining_gradients_by_variables():
+            loss, values = self._update(scope, self.tallies.before_batch(sums), batch, training)
+        moving = self.moving_in(self._variables)
+        return Forward(
+            loss,
+            tuple(with_shape(scope.get_current_value(v), v.shape) for v in moving),
+            self.tallies.after_batch(sums, values, size_of(batch)),
+        )
+
+    def score(
+        self, rows: Sequence[tf.Tensor], values: Sequence[tf.Tensor], draw: int, training: bool
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
+        remaining = iter(rows)
+        batch = containers.nest(self._batch, remaining, containers.build_for_leaf)
+        stand_ins = dict(zip(map(id, self._made_up), remaining, strict=True))
+
+        def stand_in_for(output: Any) -> Any:
+            stand_in = stand_ins.get(id(output), output)
+            if id(mask_of(output)) in stand_ins:
+                stand_in._keras_mask = stand_ins[id(mask_of(output))]
+            return stand_in
+
+        predicted = keras.tree.map_structure(stand_in_for, self._predicted)
+        with self._scope([(variable, variable) for variable in self._model.weights], draw) as scope:
+            return self._update(scope, values, batch, training, predicted)
+
+    def results(
+        self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
+    ) -> dict[str, tf.Tensor]:
+        count = len(self._metrics.variables)
+        losses = self._losses.results(values[count:], loss, examples)
+        return losses | self._metrics.results(values[:count])
+
+    def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+        pairs = zip(self._variables.trainable, trainable, strict=True)
+        return tuple(x if v.constraint is None else v.constraint(x) for v, x in pairs)
+
+    def _scope(self, state: Any, seed: tf.Tensor | int) -> ModelScope:
+        seed = tf.constant([seed, 0], tf.int64) if isinstance(seed, int) else seed
+        return ModelScope(state, self._streams, seed)
+
+    def _update(
+        self,
+        scope: ModelScope,
+        values: Sequence[tf.Tensor],
+        batch: Any,
+        training: bool,
+        made_up: Any = None,
+    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """The batch's loss, and the variables after it. The probe has `made_up` predictions."""
+        variables = self._metrics.variables
+        for update in zip(variables, values, strict=False):
+            scope.add_update(update)
+        predicted = made_up
+        if made_up is None:
+            predicted = self._predict(batch, training)
+        elif self._probe_runs_model:
+            self._predict(batch, training)
+        with self._losses.recording() as calls:
+            loss = self._compute(batch, predicted, training)
+        of_losses = self._losses.updated(values[len(variables) :], calls, loss, size_of(batch))
+        total = tf.reduce_sum(loss) if loss.shape.rank else loss
+        return total, [*map(scope.get_current_value, variables), *of_losses]
+
+    def _predict(self, batch: Any, training: bool) -> Any:
+        return self._model(unpacked(batch, self._batch)[0], training=training)
+
+    def _compute(self, batch: Any, predicted: Any, training: bool) -> tf.Tensor:
+        """Has Keras compute the loss, and update the metrics."""
+        x, y, sample_weight = unpacked(batch, self._batch)
+        if training and self._class_weights is not None:
+            weights = self._class_weights.for_rows(y, sample_weight)
+            sample_weight = tf.cast(weights, keras.config.floatx())
+        if self._needs_added_losses and not self._model.losses:
+            raise ValueError("The model has no loss. Pass loss=, or compile the model with one.")
+        loss = self._loss_scorer._compute_loss(x, y, predicted, sample_weight, training=training)
+        if overrides(self._scorer, "compute_metrics"):
+            self._scorer.compute_metrics(x, y, predicted, sample_weight)
+        elif self._scorer._compile_metrics is not None:
+            # Keras's compute_metrics would also work out the results, which no step needs.
+            self._scorer._compile_metrics.update_state(y, predicted, sample_weight)
+        return loss
+
+
+@contextlib.contextmanager
+def _explaining_gradients_by_variables() -> Iterator[None]:
+    try:
+        yield
+    except AttributeError as error:
+        if error.name != "handle":
+            raise
+        raise TypeCheckError(
+            "The model takes a gradient by its variables, but here its weights are tensors. "
+            "Have the tape watch, and differentiate by, [w.value for w in self.trainable_weights]."
+        ) from error
+
+
+def _per_row_outputs(predicted: Any, rows: int) -> list[tf.Tensor]:
+    outputs = {id(x): x for x in keras.tree.flatten(predicted) if tf.is_tensor(x)}
+    return [output for output in outputs.values() if output.shape[:1] == [rows]]
+
+
+def unpacked(batch: Any, type_: Type) -> tuple[Any, Any, Any]:
+    """The inputs, targets and sample weights, in plain containers."""
+    plain = containers.nest(type_, iter(flatten(batch)))
+    if not isinstance(type_, StructType):
+        return plain, None, None
+    fields = _BATCH_FIELDS[: len(type_.names)]
+    if isinstance(plain, tuple) and len(plain) == len(fields):
+        plain = dict(zip(fields, plain, strict=True))
+    if not isinstance(plain, dict) or plain.keys() != set(fields):
+        raise TypeCheckError(
+            f"A Keras model needs batches of (x, y) or (x, y, sample_weight), but got {type_}. "
+            "Choose the columns with .select(x=..., y=...)."
+        )
+    return plain["x"], plain.get("y"), plain.get("sample_weight")
