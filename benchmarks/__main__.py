@@ -84,7 +84,7 @@ _PARTS = {
     "small": small_calls,
     "imports": lambda _: imports(),
     "secure": lambda _: secure_mean(),
-    **{module: printed_by(module) for module in ("remote", "growth", "backends", "actors")},
+    **{module: printed_by(module) for module in ("remote", "growth", "size", "backends", "actors")},
 }
 
 

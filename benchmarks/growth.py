@@ -1,22 +1,17 @@
 """How time and memory grow with the clients, and with the size of a program. Prints JSON."""
 
 import json
-import re
 import time
-from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
 
 import fedra as fd
+from benchmarks.memory import PeakMemory
 from benchmarks.timing import median_seconds
 from fedra.planner.plans import plan_for
 
 _ROWS = 8
-
-
-def _memory(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def by_clients(count):
@@ -29,10 +24,9 @@ def by_clients(count):
     columns = {"x": np.ones(count * _ROWS, np.float32), "id": np.arange(count).repeat(_ROWS)}
     data = fd.ClientData.from_columns(columns, client_column="id").select("x").batch(_ROWS // 2)
     assert mean_total(data.subset(range(10))) == _ROWS
-    Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
-    before = _memory("VmRSS")
+    peak = PeakMemory()
     seconds = median_seconds(lambda: mean_total(data), 1 if count > 10**5 else 3)
-    return {"seconds": seconds, "extra_bytes": _memory("VmHWM") - before}
+    return {"seconds": seconds, "extra_bytes": peak.rise()}
 
 
 def by_equations(count):

@@ -12,6 +12,7 @@ _LABELS = {
 
 def tables(rounds, others):
     parts = [_by_system(rounds), _comparisons(rounds, others), *_growth(others.get("growth"))]
+    parts += _sizes(others.get("size"))
     parts += [_secure(others.get("secure", {})), _backends(others.get("backends", {}))]
     parts += [_actors(job, runs) for job, runs in others.get("actors", {}).items()]
     return "\n\n".join(_table(rows) for rows in parts if len(rows) > 1)
@@ -111,6 +112,27 @@ def _growth(growth):
             ["Equations", "Tracing", "Planning", "Saving"],
             *([f"{int(n):,}", *map(_time, f.values())] for n, f in growth["equations"].items()),
         ]
+
+
+def _sizes(cases):
+    if not cases:
+        return
+    peaks = [["Weights", "Shards at a worker", "Driver's peak", "Worker's peak"]]
+    for run in cases["memory"]:
+        sizes = (f"{size:,}" for size in run["sizes"])
+        peaks.append([*sizes, f"{run['driver']:.1f}x", f"{run['worker']:.1f}x"])
+    yield peaks
+    yield _round_costs("Frozen base, in MB", cases["frozen_base"], ["sent", "saved"])
+    yield _round_costs("Clients that have a state", cases["client_state"], ["saved"])
+
+
+def _round_costs(heading, runs, amounts):
+    rows = [[heading, "A round", "Against the first row", *map(str.capitalize, amounts)]]
+    for run in runs:
+        times = _time(run["round"]), f"{run['round'] / runs[0]['round']:.2f}x"
+        sizes = (f"{run[amount] / 1e6:.2f} MB" for amount in amounts)
+        rows.append([f"{run['sizes'][0]:,}", *times, *sizes])
+    return rows
 
 
 def _secure(means):

@@ -1,6 +1,5 @@
 """Client-level differential privacy: clipping, Gaussian noise at the server, and its accounting."""
 
-import functools
 import math
 import secrets
 from typing import Any
@@ -9,8 +8,8 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra import extras, ranges
-from fedra.aggregators import tensors
+from fedra import ranges
+from fedra.aggregators import accounting, tensors
 from fedra.aggregators.basic import Mean, inner_or_mean, narrowed
 from fedra.aggregators.clipping import adapted
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling, Wrapper
@@ -53,7 +52,7 @@ def differentially_private(
         inner: A `secure_mean`, so that the server sees only the total to which it adds noise.
         insecure_seed: Makes the noise and the samples repeat, for a test. That voids the privacy.
     """
-    _accounting()
+    accounting.library()
     if not isinstance(inner := inner_or_mean(inner), Mean | SecureMean):
         raise ValueError(
             "The noise is scaled for a mean, so inner must be mean() or secure_mean(...). "
@@ -99,7 +98,13 @@ class Private(Wrapper):
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.population, self.sampling_rate, self.insecure_seed)
+        return Sampling(
+            self.population,
+            self.sampling_rate,
+            self.insecure_seed,
+            self.noise_multiplier,
+            self.delta,
+        )
 
     def initialize(self) -> Any:
         return {
@@ -120,9 +125,8 @@ class Private(Wrapper):
 
     def epsilon(self, state: Any) -> float:
         self._require_own(state)
-        orders, divergences = _one_round(self.noise_multiplier, self.sampling_rate)
-        total = int(state["rounds"]) * divergences
-        return float(_accounting().rdp.compute_epsilon(orders, total, self.delta)[0])
+        charge = accounting.Charge(self.noise_multiplier, self.sampling_rate)
+        return accounting.epsilon_of({charge: int(state["rounds"])}, self.delta)
 
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         if inputs.entropy is None:
@@ -204,16 +208,3 @@ def _standard_normals(entropy: tf.Tensor, models: list[tf.Tensor]) -> list[tf.Te
     draws = tf.math.ndtri((tf.cast(bits, tf.float64) + 0.5) * 2.0**-52)
     pairs = zip(tf.split(draws, sizes), models, strict=True)
     return [tf.reshape(part, model.shape) for part, model in pairs]
-
-
-@functools.lru_cache
-def _one_round(noise_multiplier: float, sampling_rate: float) -> tuple[np.ndarray, np.ndarray]:
-    """Rényi orders, and the divergence that a round adds at each."""
-    library = _accounting()
-    event = library.PoissonSampledDpEvent(sampling_rate, library.GaussianDpEvent(noise_multiplier))
-    accountant = library.rdp.RdpAccountant().compose(event)
-    return accountant.orders, accountant.rdp
-
-
-def _accounting() -> Any:
-    return extras.require("dp_accounting", extra="privacy", purpose="Differential privacy")

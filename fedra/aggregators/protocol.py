@@ -53,11 +53,22 @@ class Aggregate(NamedTuple):
 
 @attrs.frozen
 class Sampling:
-    """How clients must be drawn for an aggregator's epsilon to be true."""
+    """How clients must be drawn for an aggregator's epsilon to be true.
+
+    Attributes:
+        population: How many clients there are to draw from.
+        rate: Each client's chance of being drawn for a round.
+        seed: None for secret draws, or a seed that makes them repeat.
+        noise_multiplier: That of the aggregator's Gaussian noise, and `delta` that of its epsilon.
+            With both, a learning process can also account for what the aggregator cannot see:
+            rounds that a crash undid, and sites that sit a round out.
+    """
 
     population: int
     rate: float
     seed: Seed
+    noise_multiplier: float | None = None
+    delta: float | None = None
 
 
 class Aggregator(abc.ABC):
@@ -94,7 +105,10 @@ class Aggregator(abc.ABC):
         return np.empty(0, np.uint64)
 
     def epsilon(self, state: Any) -> float | None:
-        """The privacy spent by the calls that led to `state`, if this aggregator is private."""
+        """The privacy spent by the calls that led to `state`, if this aggregator is private.
+
+        For a run of training, use the `epsilon` among its metrics, which counts all that it spent.
+        """
         return None
 
     @property

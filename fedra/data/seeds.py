@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Sequence
 
+import blake3
 import numpy as np
 
 from fedra.data.digests import digest_of
@@ -19,6 +20,16 @@ def to_seed(seed: Seed) -> int:
     if not all(isinstance(number, int | np.integer) for number in numbers):
         raise DataError(f"A seed is an integer or a tuple of integers, not {seed!r}.")
     return int(digest_of(*(str(int(number)) for number in numbers))[:16], 16)
+
+
+def secret_key() -> int:
+    return secrets.randbits(256)
+
+
+def secret_draws(count: int, key: int) -> np.ndarray:
+    """Uniform 64-bit numbers that nobody can predict without the key, even from one another."""
+    stream = blake3.blake3(b"fedra sample", key=(key % 2**256).to_bytes(32, "little"))
+    return np.frombuffer(stream.digest(8 * count), "<u8")
 
 
 def keys_of(ids: np.ndarray) -> np.ndarray:

@@ -67,8 +67,11 @@ class Table:
                 lowest = np.argpartition(self.draws(positions, choice.seed), choice.count)
                 return positions[np.sort(lowest[: choice.count])]
             case views.PoissonSample():
-                uniform = (self.draws(positions, choice.seed) >> np.uint64(11)) * 2.0**-53
-                return positions[uniform < choice.rate]
+                if choice.is_secret:
+                    draws = seeds.secret_draws(len(self.ids), choice.seed)[positions]
+                else:
+                    draws = self.draws(positions, choice.seed)
+                return positions[(draws >> np.uint64(11)) * 2.0**-53 < choice.rate]
         found = self.locate(positions, choice)
         return found[found >= 0]
 

@@ -87,7 +87,8 @@ class Viewable(ClientSource):
             return self._chosen(views.Sample(_whole(count, "count", 0), seeds.to_seed(seed)))
         if count is not None or not 0 <= rate <= 1:
             raise DataError("sample() takes either a count, or a rate from 0 to 1.")
-        return self._chosen(views.PoissonSample(float(rate), seeds.to_seed(seed), seed is None))
+        key = seeds.secret_key() if seed is None else seeds.to_seed(seed)
+        return self._chosen(views.PoissonSample(float(rate), key, is_secret=seed is None))
 
     def subset(self, ids: Iterable[int | str]) -> Self:
         """Keeps the clients that have these ids."""

@@ -77,7 +77,10 @@ class Sample:
 
 @attrs.frozen
 class PoissonSample:
-    """Each client with probability `rate`. With a secret seed, each site gets one of its own."""
+    """Each client with probability `rate`.
+
+    A secret seed is the key of a cryptographic generator, and each site gets one of its own.
+    """
 
     rate: float
     seed: int

@@ -50,7 +50,8 @@ class Attempt:
             _require_operators(self._plan, sites)
             current_call().recorder.clients = {site.name: 0 for site in sites}
             bundles = {bundle: part for bundle, part in given.items() if isinstance(bundle, Bundle)}
-            self._placement = await place(bundles, sites)
+            has_secure_sum = any(stage.secure_lanes for stage in self._plan.client_stages)
+            self._placement = await place(bundles, sites, self._masked and has_secure_sum)
         try:
             for phase in self._plan.phases:
                 await self._run_phase(phase)
@@ -143,7 +144,11 @@ class Attempt:
         if coordinator.lost:
             self._go_on_without(coordinator.lost, stage)
         self._has_unmasked = True
-        partials = await coordinator.unmask({s: a.element(0).parts for s, a in answers.items()})
+        masked = {site: answer.element(0).parts for site, answer in answers.items()}
+        # The driver's own clients have nothing to hide from it, so a private round can go on.
+        if self._placement.is_held or not current_call().is_private:
+            coordinator.require_hidden(masked)
+        partials = await coordinator.unmask(masked)
         return list(answers.values()), await self._merged(stage, partials)
 
     async def _merged(self, stage: ClientStage, partials: Sequence[Sequence[Any]]) -> Sequence[Any]:
@@ -166,6 +171,8 @@ class Attempt:
         """Leaves sites out, if that is allowed and nothing so far has counted their clients."""
         call, remaining = current_call(), len(self._placement.operands) - len(lost)
         is_allowed = call.min_workers is not None and remaining >= call.min_workers
+        # The accounting of a private round needs to know who was there at the start.
+        is_allowed &= not call.is_private
         if not (is_allowed and self._placement.is_held and stage is self._plan.client_stages[0]):
             raise Dropout(lost)
         for site, problem in lost.items():

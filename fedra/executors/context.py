@@ -8,6 +8,7 @@ from typing import Any, Literal
 import attrs
 
 from fedra.backends.protocol import Backend
+from fedra.data.participation import Participation
 
 DEFAULT_TIMEOUT = 30.0
 SERVER_NAME = "server"
@@ -89,6 +90,12 @@ class CallContext:
     late_after: float | None = None
     worker: str = SERVER_NAME
     recorder: Recorder = attrs.field(factory=Recorder)
+    participation: Participation | None = None
+
+    @property
+    def is_private(self) -> bool:
+        """Whether the call is a round of differentially private training."""
+        return self.participation is not None and self.participation.is_private
 
     def count(self, **amounts: int) -> None:
         """Adds to the fields of the current worker's report."""

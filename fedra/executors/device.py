@@ -16,6 +16,7 @@ from fedra.cores import core_count
 from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
 from fedra.data.clients import Clients
 from fedra.data.followers import DrawSeeds
+from fedra.data.participation import Quorum
 from fedra.data.secure_steps import SecureStep
 from fedra.data.site_functions import SiteFunction
 from fedra.data.table import Table
@@ -127,7 +128,7 @@ class DeviceExecutor(DeferringExecutor):
 
     async def _call_site_function(self, function: SiteFunction, argument: Value | None) -> Value:
         match function:
-            case HeldView() | Census() | DescribeRows():
+            case HeldView() | Census() | DescribeRows() | Quorum():
                 return await self._in_thread(function.read, self._datasets)
             case Arrange() if argument:
                 return function.apply(argument)

@@ -119,10 +119,9 @@ async def _survey(survey: Survey, sites: Sequence[Site]) -> list[np.ndarray]:
         question = survey.question(site.name)
         if question is None:
             return []
-        answer = await site.result_of(question, None)
-        return [site.name.encode() if isinstance(survey, Errand) else answer.parts[0].item()]
+        answer = (await site.result_of(question, None)).parts[0].item()
+        return [site.name.encode(), answer if isinstance(answer, bytes) else str(answer).encode()]
 
     require_keepers(survey.required, sites)
-    return [
-        np.array([answer for answers in await on_each(sites, ask) for answer in answers], object)
-    ]
+    rows = [row for row in await on_each(sites, ask) if row]
+    return [np.array(rows, object).reshape(-1, 2)]

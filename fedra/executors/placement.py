@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 import attrs
 import numpy as np
 
-from fedra.data import arrays, views
-from fedra.data.bound import POSITIONS, Arrange, Census, HeldView, ResidentView
+from fedra.data import arrays
+from fedra.data.bound import POSITIONS, Arrange, HeldView, ResidentView
 from fedra.data.clients import Clients
 from fedra.data.columns import Positions, Records
-from fedra.data.digests import digest_of
 from fedra.data.followers import Follower
 from fedra.data.state import BoundState
 from fedra.data.values import Value
-from fedra.errors import CohortError, DataError
+from fedra.errors import CohortError
 from fedra.executors.cohorts import different_clients
 from fedra.executors.context import current_call
-from fedra.executors.sites import Deferred, Operand, Site, on_each
+from fedra.executors.held_cohorts import counts_of, shares_of
+from fedra.executors.sites import Deferred, Operand, Site
 from fedra.executors.updates import require_keepers
 from fedra.planner.exchanges import Bundle
 from fedra.planner.plans import COHORT
@@ -42,17 +42,21 @@ class Placement:
     is_held: bool = False
 
 
-async def place(parts: Mapping[Bundle, ClientPart], sites: Sequence[Site]) -> Placement:
+async def place(
+    parts: Mapping[Bundle, ClientPart], sites: Sequence[Site], is_masked: bool
+) -> Placement:
+    """`is_masked` says whether the call has a secure sum between the sites."""
     followers = {bundle: part for bundle, part in parts.items() if isinstance(part, Follower)}
     held = {bundle: part for bundle, part in parts.items() if isinstance(part, HeldView)}
     supplied = {b: part for b, part in parts.items() if isinstance(part, Supplied)}
     if held:
-        return await _place_held(held, supplied, followers, sites)
+        return await _place_held(held, supplied, followers, sites, is_masked)
     supplied = supplied or {COHORT: _bare_cohort()}
     leader = max(supplied.values(), key=lambda part: isinstance(part, ResidentView))
     for bundle, follower in followers.items():
         supplied[bundle] = await asyncio.to_thread(follower.for_ids, leader.ids)
-    return _place_supplied(supplied, leader, sites)
+    # A private round must not fail because its cohort happens to fall at one site.
+    return _place_supplied(supplied, leader, sites, is_masked and current_call().is_private)
 
 
 def _bare_cohort() -> Clients:
@@ -66,7 +70,7 @@ def _bare_cohort() -> Clients:
 
 
 def _place_supplied(
-    parts: Mapping[Bundle, Supplied], leader: Supplied, sites: Sequence[Site]
+    parts: Mapping[Bundle, Supplied], leader: Supplied, sites: Sequence[Site], uses_all: bool
 ) -> Placement:
     """The clients have the ids of `leader`, which is one of the parts."""
     _require_same_counts([len(part) for part in parts.values()])
@@ -86,9 +90,9 @@ def _place_supplied(
         return Value(bundle.type, [clients if share is _ALL else clients.take(share)])
 
     shares, order = {0: _ALL}, None
-    if len(sites) > 1 and len(leader):
+    if len(sites) > 1 and (len(leader) or uses_all):
         places = _shares(list(parts.values()), sites)
-        shares = {index: share for index, share in enumerate(places) if len(share)}
+        shares = {index: share for index, share in enumerate(places) if len(share) or uses_all}
         order = np.concatenate(places) if len(shares) > 1 else None
     operands = {
         sites[index]: {b: operand(b, part, index, share) for b, part in parts.items()}
@@ -128,6 +132,7 @@ async def _place_held(
     supplied: Mapping[Bundle, Supplied],
     followers: Mapping[Bundle, Follower],
     sites: Sequence[Site],
+    is_masked: bool,
 ) -> Placement:
     listed = {bundle: part for bundle, part in supplied.items() if isinstance(part, Clients)}
     if len(listed) < len(supplied):
@@ -135,11 +140,12 @@ async def _place_held(
             "Held data and ClientData have different clients, so they cannot be mixed."
         )
     operands: dict[Site, dict[Bundle, Operand]] = {site: {} for site in sites}
+    busy: set[Site] = set()
     for leader, part in held.items():
-        name, choices = part.name, await _local_choices(part, sites)
+        shares = await shares_of(part, sites, is_masked)
+        busy.update(site for site in sites if shares[site].count != 0)
         for site in sites:
-            view = attrs.evolve(part.view, choices=choices[site])
-            operands[site][leader] = Deferred(attrs.evolve(part, view=view))
+            operands[site][leader] = Deferred(shares[site].view)
     for bundle, follower in followers.items():
         if isinstance(follower, BoundState):
             require_keepers(follower.memory.versions, sites)
@@ -147,65 +153,13 @@ async def _place_held(
             function, arguments = follower.at_worker(site.name, leader.type)
             operands[site][bundle] = Deferred(function, [operands[site][leader], *arguments])
     if listed:
-        counts = [count for count, _ in await _census(name, choices, None)]
+        counts = await counts_of(shares)
         _require_same_counts([sum(counts), *map(len, listed.values())])
         offsets = arrays.offsets_of(counts)
         for site, start, stop in zip(sites, offsets, offsets[1:], strict=False):
             operands[site] |= {
                 b: Value(b.type, [part.take(slice(start, stop))]) for b, part in listed.items()
             }
-    return Placement(operands, is_held=True)
-
-
-async def _local_choices(
-    held: HeldView, sites: Sequence[Site]
-) -> dict[Site, tuple[views.Choice, ...]]:
-    """Turns choices among all the workers' clients into one for each worker among its own."""
-    local: dict[Site, tuple[views.Choice, ...]] = dict.fromkeys(sites, ())
-    for choice in held.view.choices:
-        own: list[views.Choice] = [choice] * len(sites)
-        if isinstance(choice, views.PoissonSample):
-            own = [_kept_apart(choice, site) for site in sites]
-        else:
-            marks = [found for _, found in await _census(held.name, local, choice)]
-            if isinstance(choice, views.Sample):
-                own = [
-                    views.Sample(count, choice.seed) for count in _split_sample(choice.count, marks)
-                ]
-            elif not current_call().recorder.left_out:
-                _require_all_found(choice, marks)
-        local = {site: (*local[site], made) for site, made in zip(sites, own, strict=True)}
-    return local
-
-
-def _kept_apart(sample: views.PoissonSample, site: Site) -> views.PoissonSample:
-    """Privacy by sampling needs a site not to know which of the others' clients are drawn."""
-    if not sample.is_secret:
-        return sample
-    return attrs.evolve(sample, seed=int(digest_of(str(sample.seed), site.name)[:16], 16))
-
-
-def _split_sample(count: int, draws: Sequence[np.ndarray]) -> list[int]:
-    owners = np.repeat(np.arange(len(draws)), list(map(len, draws)))
-    if len(owners) < count and not current_call().recorder.left_out:
-        raise DataError(f"Cannot sample {count} clients from {len(owners)}.")
-    lowest = np.argsort(np.concatenate(draws), kind="stable")[:count]
-    return list(np.bincount(owners[lowest], minlength=len(draws)).tolist())
-
-
-def _require_all_found(subset: views.Subset, found: Sequence[np.ndarray]) -> None:
-    absent = np.setdiff1d(np.arange(len(subset.ids), dtype=np.uint64), np.concatenate(found))
-    if len(absent):
-        raise DataError(f"No worker has a client with the id {subset.ids[absent[0]]!r}.")
-
-
-async def _census(
-    name: str,
-    choices: Mapping[Site, tuple[views.Choice, ...]],
-    pending: views.Sample | views.Subset | None,
-) -> list[tuple[int, np.ndarray]]:
-    async def ask(site: Site) -> tuple[int, np.ndarray]:
-        count, marks = (await site.result_of(Census(name, choices[site], pending), None)).parts
-        return int(count), marks
-
-    return await on_each(list(choices), ask)
+    # A site with no client is left alone, unless it shares in the masks of a secure sum.
+    needed = sites if is_masked else [site for site in sites if site in busy] or sites[:1]
+    return Placement({site: operands[site] for site in needed}, is_held=True)

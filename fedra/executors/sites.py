@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import attrs
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from fedra.data.bound import Arrange, Census, HeldView
 from fedra.data.clients import Clients
 from fedra.data.columns import Positions
+from fedra.data.participation import Quorum
 from fedra.data.values import Value
 from fedra.errors import FedraError, WorkerError, WorkerLostError
 from fedra.executors.context import call_context, current_call
@@ -105,6 +106,8 @@ class Site:
         return self._handles[-1]
 
     def _aliased(self, function: Callee) -> Callee:
+        if isinstance(function, Quorum):
+            return attrs.evolve(function, cohort=cast("HeldView", self._aliased(function.cohort)))
         if self.aliases and isinstance(function, HeldView | Census):
             return attrs.evolve(function, name=self.aliases.get(function.name, function.name))
         return function

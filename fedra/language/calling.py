@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import attrs
 
+from fedra.data.participation import Participation
 from fedra.data.reading import to_python
 from fedra.data.site_functions import SiteFunction
 from fedra.data.values import Value
@@ -18,6 +19,8 @@ from fedra.types import FunctionType, Type
 class Survey:
     """Has each worker call the function that `question` gives for its name, if it gives one.
 
+    Its result has a row for each of those workers: its name, and its answer's first part as text.
+
     Attributes:
         required: Workers that the runtime must know of.
     """
@@ -25,7 +28,7 @@ class Survey:
     name: str
     question: Callable[[str], SiteFunction | None]
     required: Collection[str] = ()
-    type_signature = FunctionType(None, "str[?]")
+    type_signature = FunctionType(None, "str[?,2]")
     digest: str = attrs.field(factory=secrets.token_hex, init=False)
 
 
@@ -35,12 +38,14 @@ class Call:
 
     Attributes:
         read: Makes the Python value of the result.
+        participation: Marks the call as a round of training, and records who took part in it.
     """
 
     function: Function | Survey
     argument: Value | None
     result_type: Type
     read: Callable[[Value], Any] = to_python
+    participation: Participation | None = None
 
 
 class Runner(Protocol):
@@ -66,8 +71,7 @@ def run(call: Call) -> Any:
     return runner()._call_and_wait(call)
 
 
-def ask_workers(
-    name: str, question: Callable[[str], SiteFunction | None], required: Collection[str] = ()
-) -> list[str]:
-    survey = Survey(name, question, required)
-    return [answer.decode() for answer in run(Call(survey, None, survey.type_signature.result))]
+def ask_workers(survey: Survey) -> dict[str, str]:
+    """The answer of each worker that was asked, by its name."""
+    rows = run(Call(survey, None, survey.type_signature.result))
+    return {worker.decode(): answer.decode() for worker, answer in rows}

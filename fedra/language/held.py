@@ -34,7 +34,7 @@ class HeldData(Viewable):
 
     def _ask_row_type(self) -> Type:
         question = DescribeRows(self._name, self._view.preparation)
-        answers = calling.ask_workers(repr(self), lambda _: question)
+        answers = calling.ask_workers(calling.Survey(repr(self), lambda _: question)).values()
         row = promoted(list(map(to_type, answers)))
         if row is None:
             raise DataError(

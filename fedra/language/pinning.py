@@ -16,7 +16,7 @@ Versions = Mapping[str, Version]
 
 @attrs.frozen(eq=False)
 class Errand(calling.Survey):
-    """A survey whose result is the names of the workers that it reached.
+    """A survey that may go ahead without the workers that are away.
 
     Attributes:
         waits: Whether it waits for absent workers, and fails without them, as any call does.
@@ -84,8 +84,7 @@ def _send(
     set_later(versions, pin, is_kept=is_kept)
     pins = {worker: Pin(version.token, pin, is_kept) for worker, version in versions.items()}
     errand = Errand("ClientState", pins.get, pins if requires_all else (), waits)
-    answers = calling.run(calling.Call(errand, None, errand.type_signature.result))
-    reached = {name.decode() for name in answers}
+    reached = calling.ask_workers(errand).keys()
     for worker in reached:
         backlogs[worker].remove_pins([pins[worker]])
     return sorted(pins.keys() - reached)

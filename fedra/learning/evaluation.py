@@ -114,7 +114,7 @@ class Evaluation:
         objective = self._model.objective(batch)
         variant = _Variant(self._total, batch, isinstance(weights, ClientState), per_client)
         if isinstance(weights, State):
-            weights = weights.weights
+            weights = weights._weights
         elif not isinstance(weights, Weights | ClientState):
             weights = self._model.adopt(weights)
         # The driver's own data has nothing to hide from it, so it can do without a secure sum.

@@ -9,11 +9,12 @@ import numpy as np
 from fedra import ranges
 from fedra.data.viewable import Viewable
 from fedra.errors import TooFewWorkersError, TypeCheckError
-from fedra.learning.checkpoints import Checkpoints
-from fedra.learning.csv_log import CsvLog
-from fedra.learning.history import VALIDATION, History
+from fedra.learning.csv_log import CsvLog, require_distinct
+from fedra.learning.experiment import Experiment
+from fedra.learning.history import VALIDATION, History, validation_names
 from fedra.learning.process import Process
 from fedra.learning.progress import showing
+from fedra.learning.run_folder import RunFolder
 from fedra.learning.state import State, require_state
 from fedra.paths import FilePath
 
@@ -58,7 +59,8 @@ def fit(
             more metrics to record, or raise `StopIteration` to make this round the last.
         csv: A file that gets a row of metrics after each round.
         checkpoint_dir: A folder to resume from, and to save to: every `checkpoint_every` rounds,
-            and when the loop ends for any reason, including Ctrl-C.
+            and when the loop ends for any reason, including Ctrl-C. If it is from another
+            experiment, training on from it warns, and having no rounds left to train is an error.
         keep_checkpoints: How many of the newest to keep.
         progress: Whether to show progress on standard error.
     """
@@ -106,36 +108,52 @@ def fit(
 
     def advance(history: History) -> tuple[History, bool]:
         state, metrics = train(history.state)
+        if folder:
+            folder.note_round(state)
         row = {"round": state.round, **_plain(metrics)}
         is_last = state.round == rounds
+        # In a round without validation, a callback must still leave its columns free.
+        reserved = [] if validation_data is None else validation_names(row)
         if validation_data is not None and (is_last or state.round % validate_every == 0):
-            scores = _plain(process.evaluate(state, validation_data))
-            row |= {VALIDATION + name: value for name, value in scores.items()}
+            scores = process.evaluate(state, validation_data)
+            _add_to(row, {VALIDATION + name: value for name, value in scores.items()})
+            reserved = []
         is_last |= _call_back(callbacks, state, row)
+        require_distinct([*row, *reserved])
         return History(state, (*history.rows, row)), is_last
 
     first = process.initialize(batched)
-    checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, keep_checkpoints)
-    history = (checkpoints and checkpoints.restore(first)) or History(state or first)
-    del first, state
+    folder, history = None, History(state or first)
+    if checkpoint_dir is not None:
+        settings = {
+            "batch_size": batch_size,
+            "clients_per_round": clients_per_round,
+            "local_epochs": local_epochs,
+            "shuffle": bool(shuffle),
+            "seed": seed,
+        }
+        experiment = Experiment.of(process, state or first, batched, validation_data, settings)
+        folder = RunFolder(checkpoint_dir, keep_checkpoints, process, experiment)
+        history = folder.resume(first, history.state, rounds)
+    del first, state  # Each is as large as the model.
     log = None if csv is None else CsvLog(csv, history.rows, history.state.round)
     is_over = history.state.round >= rounds
     with showing(history.state.round, rounds) if progress else contextlib.nullcontext() as show:
         try:
             while not is_over:
                 history, is_over = advance(history)
-                if checkpoints and history.state.round % checkpoint_every == 0:
-                    checkpoints.save(history)
+                if folder and history.state.round % checkpoint_every == 0:
+                    folder.save(history)
                 if log:
                     log.add_last_row(history.rows)
                 if show:
                     show(history.rows[-1])
         except BaseException as error:
-            if checkpoints and history.rows:
-                error.add_note(_rescue(checkpoints, history))
+            if folder and history.rows:
+                error.add_note(_rescue(folder, history))
             raise
-    if checkpoints and history.rows:
-        checkpoints.save(history)
+    if folder and history.rows:
+        folder.save(history)
     return history
 
 
@@ -159,10 +177,13 @@ def _call_back(callbacks: Iterable[Callback], state: State, row: dict[str, Any])
             stops = True
             continue
         if isinstance(extra, Mapping):
-            if taken := extra.keys() & row.keys():
-                raise ValueError(f"A callback returns {min(taken)!r}, which is in use. Rename it.")
-            row |= _plain(extra)
+            _add_to(row, extra)
     return stops
+
+
+def _add_to(row: dict[str, Any], metrics: Mapping[str, Any]) -> None:
+    require_distinct([*row, *metrics])
+    row |= _plain(metrics)
 
 
 def _plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
@@ -173,10 +194,10 @@ def _plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
     return {name: array.tolist() for name, array in arrays.items()}
 
 
-def _rescue(checkpoints: Checkpoints, history: History) -> str:
+def _rescue(folder: RunFolder, history: History) -> str:
     """Saves what an interrupted run has done, without hiding why it ended."""
     try:
-        checkpoints.save(history)
+        folder.save(history)
     except Exception as error:
         return f"Round {history.state.round} could not be saved: {error}"
     return f"Round {history.state.round} is saved. Call fit() again to resume."

@@ -1,8 +1,13 @@
-"""A large frozen base, which all the states of a run share, and which is hashed and sent once."""
+"""A model's frozen base. If it is large, states share it, and it is hashed, sent and saved once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
 
 from fedra.data import sealing
+from fedra.data.conversion import to_value
+from fedra.data.digests import digest_of
 from fedra.learning.model import Weights
 
 _LARGE_BASE_BYTES = 2**20
@@ -10,9 +15,32 @@ _LARGE_BASE_BYTES = 2**20
 
 def with_lasting_base(weights: Weights, moving: Collection[int]) -> Weights:
     """Seals the frozen weights for good, if they are large. `moving` says which are not frozen."""
-    frozen = {at: x for at, x in enumerate(weights.non_trainable) if at not in moving}
-    if sum(getattr(x, "nbytes", 0) for x in frozen.values()) < _LARGE_BASE_BYTES:
+    base = _base(weights, moving)
+    if sum(getattr(weight, "nbytes", 0) for weight in base.values()) < _LARGE_BASE_BYTES:
         return weights
-    kept = {at: sealing.lasting(x) for at, x in frozen.items()}
-    non_trainable = tuple(kept.get(at, x) for at, x in enumerate(weights.non_trainable))
-    return Weights(weights.trainable, non_trainable)
+    return replaced(weights, {at: sealing.lasting(weight) for at, weight in base.items()})
+
+
+def lasting_base(weights: Weights) -> dict[int, np.ndarray]:
+    """The weights that are sealed for good, by their positions among the non-trainable ones."""
+    seals = enumerate(map(sealing.seal_of, weights.non_trainable))
+    return {at: weights.non_trainable[at] for at, seal in seals if seal and seal.is_lasting}
+
+
+def digest_of_base(weights: Weights, moving: Collection[int]) -> str:
+    return digest_of_weights(_base(weights, moving))
+
+
+def digest_of_weights(weights: Mapping[int, Any]) -> str:
+    """It reads a sealed weight only the first time."""
+    return digest_of(*(f"{at} {to_value(weight).digest}" for at, weight in weights.items()))
+
+
+def replaced(weights: Weights, others: Mapping[int, Any]) -> Weights:
+    """The weights with others at some positions among the non-trainable ones."""
+    non_trainable = (others.get(at, weight) for at, weight in enumerate(weights.non_trainable))
+    return Weights(weights.trainable, tuple(non_trainable))
+
+
+def _base(weights: Weights, moving: Collection[int]) -> dict[int, Any]:
+    return {at: weight for at, weight in enumerate(weights.non_trainable) if at not in moving}

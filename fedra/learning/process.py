@@ -1,6 +1,7 @@
 """A learning process: an algorithm's parts, and the calls that train and evaluate with them."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,13 +13,10 @@ import tensorflow as tf
 from fedra.aggregators import Aggregator, tensors
 from fedra.aggregators.basic import inner_or_mean
 from fedra.data import sealing
-from fedra.data.client_data import ClientData
 from fedra.data.followers import client_seeds
+from fedra.data.participation import Participation
 from fedra.data.reading import to_python
 from fedra.data.values import Value
-from fedra.data.viewable import Viewable
-from fedra.data.views import Subset
-from fedra.errors import DataError
 from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.state import ClientState
@@ -29,6 +27,7 @@ from fedra.learning.frozen import with_lasting_base
 from fedra.learning.keras_model import to_model
 from fedra.learning.model import Weights
 from fedra.learning.optimizers import sgd, to_optimizer
+from fedra.learning.privacy import Account, Cohorts
 from fedra.learning.rounds import ClientUpdate, Round
 from fedra.learning.state import State, require_state
 from fedra.paths import FilePath
@@ -81,6 +80,7 @@ class Process:
         self._client_state, self._shared_state = client_state, shared_state
         # The types of the server's state and of a client's, once there has been a first state.
         self._state_types: tuple[Type, Type | None] | None = None
+        self._cohorts = Cohorts()
         self._rounds: dict[Type, Computation] = {}
         self.aggregator = inner_or_mean(aggregator)
         self.evaluation = Evaluation(self._model, self.aggregator.total)
@@ -112,31 +112,26 @@ class Process:
         """Runs a round on batched data, and gives the next state and the round's metrics.
 
         Each client's random draws follow from `seed`, the round and its id. With a private
-        aggregator, pass the whole population: the round draws its own cohort.
+        aggregator, pass the whole population: the round draws its own cohort. If the cohort is a
+        sample, a site whose part of it is below its `--min-rows` sits the round out.
         """
         require_state(state)
-        batch, optimizer = self._model.batch_type(data), self._client_optimizer
-        objective, change = self._model.objective(batch), infer_type(state._weights.trainable)
-        arguments = (
-            state._server._replace(weights=with_lasting_base(state._weights, objective.moving)),
-            self._cohort(data, state.round),
-            client_seeds((seed, state.round)),
-            () if state.clients is None else state.clients.updated_by("states"),
-            {
-                "client_rate": optimizer._rate_at(state.round) if optimizer else 0.0,
-                "server_rate": self._server_optimizer._rate_at(state.round),
-                "entropy": self.aggregator.entropy(state.aggregator, change),
-            },
-        )
-        call = self._round(batch)._prepare(arguments, {})
-        read = functools.partial(_read_round, sum(map(len, state._weights)))
-        result = calling.run(attrs.evolve(call, read=read))
+        batch, sampling = self._model.batch_type(data), self.aggregator.sampling
+        participation = Participation(None if sampling is None else sampling.population)
+        if sampling is None:
+            result, account = self._run_round(state, data, batch, seed, participation), None
+        else:
+            with self._cohorts.drawn(data, sampling, state.round) as cohort:
+                result = self._run_round(state, cohort, batch, seed, participation)
+            account = self._account_of(state).after(sampling, participation)
+        for site, reason in participation.sat_out.items():
+            warnings.warn(f"{site} sits out the rounds in which {reason}.", stacklevel=2)
         clients = None if state.clients is None else result["states"]
-        following = State(state.round + 1, **result["server"]._asdict(), clients=clients)
+        following = State(state.round + 1, *result["server"], clients, account)
         others = {"skipped": result["skipped"], **result["measurements"]}
-        if (epsilon := self.aggregator.epsilon(following.aggregator)) is not None:
+        if (epsilon := self._epsilon(following)) is not None:
             others["epsilon"] = epsilon
-        return following, totals.named(objective, result["report"], **others)
+        return following, totals.named(self._model.objective(batch), result["report"], **others)
 
     def evaluate(self, state: State, data: Any) -> dict[str, Any]:
         """The metrics of the state's weights, over all the examples of batched data."""
@@ -178,20 +173,38 @@ class Process:
             self._rounds[batch] = parts.trace(server, batch, own)
         return self._rounds[batch]
 
-    def _cohort(self, data: Any, rounds_done: int) -> Any:
-        if (sampling := self.aggregator.sampling) is None:
-            return data
-        if isinstance(data, ClientData) and len(data) != sampling.population:
-            raise DataError(
-                f"A private round draws its own cohort from all {sampling.population} clients, "
-                f"but got {len(data)}. Pass the data unsampled, or correct population=."
-            )
-        if isinstance(data, Viewable) and not all(
-            isinstance(c, Subset) for c in data._view.choices
-        ):
-            raise DataError("A private round draws its own cohort. Pass the data unsampled.")
-        seed = None if sampling.seed is None else (sampling.seed, rounds_done)
-        return data.sample(rate=sampling.rate, seed=seed)
+    def _run_round(
+        self, state: State, cohort: Any, batch: Type, seed: int, participation: Participation
+    ) -> Any:
+        weights = with_lasting_base(state._weights, self._model.objective(batch).moving)
+        client_rate, server_rate = self._rates_at(state.round)
+        entropy = self.aggregator.entropy(state.aggregator, infer_type(weights.trainable))
+        arguments = (
+            state._server._replace(weights=weights),
+            cohort,
+            client_seeds((seed, state.round)),
+            () if state.clients is None else state.clients.updated_by("states"),
+            {"client_rate": client_rate, "server_rate": server_rate, "entropy": entropy},
+        )
+        call = self._round(batch)._prepare(arguments, {})
+        read = functools.partial(_read_round, sum(map(len, weights)))
+        return calling.run(attrs.evolve(call, read=read, participation=participation))
+
+    def _rates_at(self, rounds_done: int) -> tuple[float, float]:
+        """The learning rates of the clients and of the server."""
+        optimizer = self._client_optimizer
+        client_rate = optimizer._rate_at(rounds_done) if optimizer else 0.0
+        return client_rate, self._server_optimizer._rate_at(rounds_done)
+
+    def _account_of(self, state: State) -> Account:
+        assert self.aggregator.sampling is not None
+        return state._account or Account.of_rounds(self.aggregator.sampling, state.round)
+
+    def _epsilon(self, state: State) -> float | None:
+        own, sampling = self.aggregator.epsilon(state.aggregator), self.aggregator.sampling
+        if own is None or sampling is None:
+            return own
+        return self._account_of(state).epsilon(sampling, state.round, own)
 
 
 def _read_round(weight_count: int, result: Value) -> Any:

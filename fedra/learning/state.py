@@ -9,6 +9,7 @@ from fedra.data import sealing
 from fedra.errors import TypeCheckError
 from fedra.language.state import ClientState
 from fedra.learning.model import Weights
+from fedra.learning.privacy import Account
 from fedra.learning.rounds import Server
 
 
@@ -30,6 +31,8 @@ class State:
     aggregator: Any
     shared: Any
     clients: ClientState | None
+    # The privacy that has been spent, if the aggregator is private.
+    _account: Account | None = None
 
     @property
     def weights(self) -> Weights:

@@ -10,6 +10,7 @@ import attrs
 
 from fedra.data.bound import Census, DescribeRows, HeldView
 from fedra.data.followers import DrawSeeds
+from fedra.data.participation import Quorum
 from fedra.data.secure_steps import Advertise, SecureStep
 from fedra.data.state import Recall, Remember
 from fedra.data.table import Table
@@ -67,6 +68,9 @@ class GuardedExecutor:
             await self._admit(value)
         if isinstance(value, Advertise):
             value = Advertise(self._policy.min_secure_workers)
+        if isinstance(value, Quorum):
+            rules = self._policy.min_rows, self._policy.min_secure_workers
+            value = Quorum(value.cohort, value.is_private, *rules)
         return _Marked(self, await self._inner.create_value(value), callee=value)
 
     async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
@@ -133,6 +137,10 @@ class GuardedExecutor:
             return Write(argument)
         if marks.is_held(argument):
             raise marks.misuse()
+        if isinstance(callee, Quorum):
+            self._policy.check_filters(callee.cohort.view.preparation)
+            self._audit.record("counted", **describe_view(callee.cohort))
+            return Description()
         if isinstance(callee, Census | DescribeRows):
             self._audit.record(
                 "counted" if isinstance(callee, Census) else "described", dataset=callee.name

@@ -157,7 +157,12 @@ class _Stack:
         assert task is not None
         self._calls.add(task)
         try:
-            with self.naming_failures(call), call_context(options, recorder=Recorder()) as context:
+            with (
+                self.naming_failures(call),
+                call_context(
+                    options, recorder=Recorder(), participation=call.participation
+                ) as context,
+            ):
                 result = await site.result_of(call.function, call.argument)
         finally:
             self._calls.discard(task)

@@ -7,6 +7,7 @@ from cattrs.preconf.json import JsonConverter, make_converter
 
 from fedra.data.bound import Arrange, Census, DescribeRows, HeldView
 from fedra.data.followers import DrawSeeds
+from fedra.data.participation import Quorum
 from fedra.data.secure_steps import Advertise, Mask, Share, Unmask
 from fedra.data.site_functions import SiteFunction
 from fedra.data.state import Recall, Remember
@@ -19,6 +20,7 @@ _KINDS: dict[str, type[SiteFunction]] = {
     "arrange": Arrange,
     "held": HeldView,
     "census": Census,
+    "quorum": Quorum,
     "describe": DescribeRows,
     "seeds": DrawSeeds,
     "recall": Recall,

@@ -71,3 +71,12 @@ def test_the_notebook_runs_in_a_kernel_and_shows_a_diagram(tmp_path):
     assert re.search("summarize.*stage.*mean_square", shown)
     printed = "".join(output.text for output in outputs if output.get("name") == "stdout")
     assert printed.count("variance 12.67") == 3
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.skipif(not FASHION_MNIST.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_resnet_50_learns_on_two_workers(tmp_path):
+    printed = printed_by("resnet_on_workers.py", "--rounds=3", "--examples=512", cwd=tmp_path)
+    first, second, third = map(float, re.findall(r"loss ([\d.]+)", printed))
+    assert first > second > third

@@ -46,4 +46,4 @@ def test_a_private_run_keeps_its_norm_and_draws_its_own_cohort():
     with pytest.raises(ValueError, match="clip_norm=1"):
         private(0.01).next(state, DATA.batch(4))
     with pytest.raises(fd.errors.DataError, match="unsampled"):
-        private(1.0)._cohort(fd.held("rows").sample(2), 0)
+        private(1.0).next(state, DATA.sample(2).batch(4))

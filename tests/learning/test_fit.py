@@ -172,7 +172,8 @@ def test_a_killed_run_resumes_to_the_same_bits(process, ten_rounds, tmp_path):
     assert ran == [6, 7, 8, 9, 10]
     assert_same_run(resumed, ten_rounds)
     assert files_in(tmp_path) == [
-        f"round-{n:06d}{part}.fedra" for n in (8, 9, 10) for part in (".clients", "")
+        "clients.sqlite",
+        *(f"round-{n:06d}{part}.fedra" for n in (8, 9, 10) for part in (".clients", "")),
     ]
     assert_same_run(fit(process, 10, checkpoint_dir=tmp_path, callbacks=[pytest.fail]), ten_rounds)
 
@@ -206,7 +207,7 @@ def test_checkpoints_that_cannot_be_used_are_left_alone(process, plain, tmp_path
     path = tmp_path / "round-000001.fedra"
     with pytest.raises(TypeError, match="from another model"):
         fit(process, 2, checkpoint_dir=tmp_path)
-    fd.save(fd.load(path) | {"checkpoint_format": 2}, path)
+    fd.save(fd.load(path) | {"checkpoint_format": 3}, path)
     with pytest.raises(fd.errors.FormatError, match="Upgrade Fedra"):
         fit(plain, 2, checkpoint_dir=tmp_path)
     path.write_bytes(b"")
@@ -238,7 +239,8 @@ def test_a_run_goes_on_from_a_state(process, ten_rounds):
         ({"validation_data": DATA.batch(2)}, r"Leave out \.batch"),
         ({"validation_data": CLIENTS[0]}, r"Pass fd\.ClientData"),
         ({"state": START}, r"Expected a state.* history\.state"),
-        ({"callbacks": [lambda *_: {"loss": 1}]}, "'loss', which is in use"),
+        ({"callbacks": [lambda *_: {"loss": 1}]}, "'loss' is in use"),
+        ({"callbacks": [lambda *_: {1: 1, "1": 2}]}, "'1' is in use"),
         ({"callbacks": [lambda *_: {"best": None}]}, "'best' must be a number"),
     ],
 )

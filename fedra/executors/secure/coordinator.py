@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Coordinator:
-    """Call `agree`, then `collect` with an exchange that uses `mask`, and then `unmask`.
+    """Call `agree`, `collect` with an exchange that uses `mask`, `require_hidden` and `unmask`.
 
     Until `unmask`, the sum can be abandoned, and nothing has been revealed.
 
@@ -76,10 +76,13 @@ class Coordinator:
         await concurrently(at(site) for site in self._sites if site not in self.lost)
         return {site: answers[site] for site in self._sites if site in answers}
 
-    async def unmask(self, partials: Mapping[Site, Sequence[Any]]) -> list[list[Any]]:
-        """The sites' partials, with the total in the first one's lanes and zeros in the others'."""
+    def require_hidden(self, partials: Mapping[Site, Sequence[Any]]) -> None:
+        """Refuses a total that too few sites have clients in, since it would show their parts."""
         if contributors := sum(bool(client_count) for client_count, *_ in partials.values()):
             self._require_cover(contributors)
+
+    async def unmask(self, partials: Mapping[Site, Sequence[Any]]) -> list[list[Any]]:
+        """The sites' partials, with the total in the first one's lanes and zeros in the others'."""
         survivors = np.array([site in partials for site in self._sites])
         question = Value(steps.SURVIVORS, [survivors])
         shares = await self.collect(lambda site: self._ask(site, steps.Unmask(), question))

@@ -1,0 +1,175 @@
+"""What a checkpoint records of the experiment that it belongs to, and how two of those differ."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import attrs
+import keras
+import tensorflow as tf
+
+from fedra.data.bound import Census, HeldView
+from fedra.data.digests import digest_of
+from fedra.data.viewable import Viewable
+from fedra.language import calling
+from fedra.learning import frozen
+from fedra.learning.process import Process
+from fedra.learning.state import State
+from fedra.types import SequenceType
+
+# A worker that was given no name goes by its address, or by a new name each time that it starts.
+_MAKESHIFT_NAME = re.compile(r".*:\d+|worker-[0-9a-f]{8}")
+
+
+@attrs.frozen
+class Experiment:
+    """All that settles the results of a run, but for its first weights and its learning rates.
+
+    Attributes:
+        program: The digest of the round's computation, which has no weights in it.
+        tracer: A digest of the code that traced it. Another version may give it another digest.
+        parts: What the program was made of, in words, to say how two programs differ.
+        settings: The arguments of `fit` and of the privacy accountant, by their names.
+        digests: The digests of the data and of the frozen weights, by what to call them.
+        sites: For each worker that holds data, its name if it has one, and its number of clients.
+    """
+
+    program: str
+    tracer: str
+    parts: Mapping[str, str]
+    settings: Mapping[str, str]
+    digests: Mapping[str, str]
+    sites: list[str]
+
+    @classmethod
+    def of(
+        cls,
+        process: Process,
+        first: State,
+        data: Viewable,
+        validation_data: Viewable | None,
+        settings: Mapping[str, Any],
+    ) -> "Experiment":
+        """Both kinds of data are batched."""
+        model, sampling = process._model, process.aggregator.sampling
+        moving = model.objective(model.batch_type(data)).moving
+        privacy = {"delta": sampling.delta, "insecure_seed": sampling.seed} if sampling else {}
+        views = [_bound(each, process) for each in (data, validation_data) if each is not None]
+        return cls(
+            program=process.computation(data).definition.digest,
+            tracer=_tracer(),
+            parts={
+                "the algorithm": _algorithm(process._client_update),
+                "the client optimizer": _in_words(process._client_optimizer),
+                "the server optimizer": _in_words(process._server_optimizer),
+                "the aggregator": _in_words(process.aggregator),
+            },
+            settings={name: str(value) for name, value in {**settings, **privacy}.items()},
+            digests={
+                "the data": _digest_of_data(views[0]),
+                "the validation data": "".join(map(_digest_of_data, views[1:])),
+                "the frozen weights": frozen.digest_of_base(first._weights, moving),
+            },
+            sites=_sites_of(views[0]) if isinstance(views[0], HeldView) else [],
+        )
+
+    def can_compare_programs(self, earlier: "Experiment") -> bool:
+        return self.program == earlier.program or self.tracer == earlier.tracer
+
+    def differences(self, earlier: "Experiment") -> Iterator[str]:
+        """A clause for each way in which this experiment differs from an earlier one."""
+        if self.program != earlier.program and self.can_compare_programs(earlier):
+            named = list(_changes(earlier.parts, self.parts))
+            yield from named or ["the model's layers, constants, loss or metrics are not the same"]
+        yield from _changes(earlier.settings, self.settings)
+        for what, digest in self.digests.items():
+            if earlier.digests.get(what, digest) != digest:
+                yield f"{what} changed"
+        if self.sites != earlier.sites:
+            was, now = (", ".join(sites) or "none" for sites in (earlier.sites, self.sites))
+            yield f"the sites were {was}, and are now {now}"
+
+
+@attrs.frozen
+class Rates:
+    """The learning rates of a run's rounds. Each call of `fit` that trains begins a new stretch."""
+
+    stretches: list[dict[int, tuple[float, float]]] = attrs.field(factory=list)
+
+    @classmethod
+    def of_rows(cls, rows: list[list[Any]]) -> "Rates":
+        return cls([{done: (client, server) for done, client, server in row} for row in rows])
+
+    @property
+    def rows(self) -> list[list[Any]]:
+        return [[[done, *rates] for done, rates in each.items()] for each in self.stretches if each]
+
+    def differences(self, process: Process, rounds: int) -> Iterator[str]:
+        """Says so if round number `rounds` was reached at other rates than those of `process`."""
+        stretch = next((each for each in self.stretches if rounds - 1 in each), {})
+        for done in (done for done in stretch if done < rounds):
+            pairs = zip(("client", "server"), stretch[done], process._rates_at(done), strict=True)
+            for whose, was, now in pairs:
+                if was != now:
+                    what = f"the {whose} learning rate of round {done + 1}"
+                    yield f"{what} was {was}, and is now {now}"
+                    return
+
+
+def _changes(earlier: Mapping[str, str], later: Mapping[str, str]) -> Iterator[str]:
+    for what, now in later.items():
+        if (was := earlier.get(what, now)) != now:
+            yield f"{what} was {was}, and is now {now}"
+
+
+@functools.cache
+def _tracer() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return digest_of(tf.__version__, keras.__version__, *(path.read_bytes() for path in sources))
+
+
+def _algorithm(client_update: Any) -> str:
+    """The name of the function that made a client update, and the numbers that it was given."""
+    name = getattr(client_update, "__qualname__", type(client_update).__name__).split(".")[0]
+    given = inspect.getclosurevars(client_update) if inspect.isfunction(client_update) else None
+    return name + _numbers(given.nonlocals if given else {})
+
+
+def _in_words(part: Any) -> str:
+    if not attrs.has(type(part)):
+        return "none" if part is None else type(part).__name__
+    fields = attrs.asdict(part, recurse=False, filter=lambda a, _: a.name != "learning_rate")
+    inner = f" around {_in_words(fields['inner'])}" if "inner" in fields else ""
+    return type(part).__name__ + _numbers(fields) + inner
+
+
+def _numbers(values: Mapping[str, Any]) -> str:
+    listed = ", ".join(f"{name}={x}" for name, x in values.items() if isinstance(x, int | float))
+    return f"({listed})" if listed else ""
+
+
+def _bound(data: Viewable, process: Process) -> Any:
+    return data._bind(SequenceType(process._model.batch_type(data)), "The data")
+
+
+def _digest_of_data(view: Any) -> str:
+    """Held data goes by its name and how it is viewed. Its rows are the sites' own business."""
+    if not isinstance(view, HeldView):
+        ((_, rows),) = view.base.shares(1)
+        return digest_of(rows.digest, view.positions, str(view.arrangement.epochs))
+    # Leaving out defaults keeps the digest when a later Fedra gives views more fields.
+    given = attrs.asdict(view.view, filter=lambda field, value: value != field.default)
+    given["arrangement"] = view.view.arrangement.epochs
+    return digest_of(view.name, json.dumps(given, sort_keys=True))
+
+
+def _sites_of(held: HeldView) -> list[str]:
+    counts = calling.ask_workers(calling.Survey("fit", lambda _: Census(held.name, (), None)))
+    return sorted(
+        f"{'a worker' if _MAKESHIFT_NAME.fullmatch(name) else name} with {count} clients"
+        for name, count in counts.items()
+    )
