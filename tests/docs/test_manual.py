@@ -18,7 +18,7 @@ PAGES = [
     *(f"docs/{name}.md" for name in ("language", "runtimes", "data", "errors")),
     *(f"docs/{name}.md" for name in ("tutorial", "migration", "extending", "formats")),
     *(f"docs/{name}.md" for name in ("learning", "aggregators", "backends", "secure-sums")),
-    "docs/compilation.md",
+    *(f"docs/{name}.md" for name in ("models", "privacy", "compilation")),
 ]
 
 
