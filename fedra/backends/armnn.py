@@ -17,6 +17,7 @@ from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of
 from fedra.backends.litert import LiteRT, conversion
 from fedra.backends.options import option
 from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.tensorflow import TensorFlow
 from fedra.errors import BackendError
 from fedra.graph.effects import LITERT_FORMAT, TENSORFLOW_FORMAT, effects_of
 from fedra.ir.leaf import Effect, Leaf
@@ -50,6 +51,9 @@ class ArmNN(CompilingBackend):
     )
     debug: bool = option(options.FLAG, False, "Whether to log the range of each layer's output.")
     python: str = option(options.PATH, "/usr/bin/python3", "A Python that can import pyarmnn.")
+    allow: tuple[str, ...] = option(
+        options.any_of("unchecked"), (), "Accept unchecked indices and divisors."
+    )
 
     def why_unavailable(self) -> str | None:
         if _version_under(self.python):
@@ -75,6 +79,19 @@ class ArmNN(CompilingBackend):
         if effects_of(leaf) & Effect.LOCAL_STATE:
             return "it would keep the model's state from one client to the next"
         return None
+
+    def compile(self, leaf: Leaf) -> Executable:
+        executable = self._compile_as_it_is(leaf)
+        if self.checked_form(leaf) is None:
+            return executable
+        # Arm NN lacks the integer ops that checks are made of, so TensorFlow tries each call first.
+        trial = TensorFlow().compile(leaf)
+
+        def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
+            trial(arguments, cancellation)
+            return executable(arguments, cancellation)
+
+        return run
 
     def translate(self, leaf: Leaf, inputs: Inputs) -> bytes:
         from fedra.backends.litert import rewriting

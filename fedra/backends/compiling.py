@@ -15,7 +15,7 @@ import attrs
 import numpy as np
 
 from fedra import extras
-from fedra.backends import meaning, options
+from fedra.backends import checking, meaning, options
 from fedra.backends.capabilities import tables
 from fedra.backends.disk_cache import DiskCache, processor
 from fedra.backends.options import Configured, option
@@ -30,6 +30,9 @@ from fedra.types import TensorType, Type, dtypes
 from fedra.version import __version__
 
 Inputs = tuple[TensorType, ...]
+
+# Goes up when artifacts change their form, so that older ones on disk are passed over.
+_ARTIFACT_VERSION = "2"
 
 _logger = logging.getLogger("fedra.backends")
 
@@ -107,6 +110,16 @@ class CompilingBackend(Configured, abc.ABC):
         return reason or self._why_not_by_table(operation)
 
     def compile(self, leaf: Leaf) -> Executable:
+        if (with_status := self.checked_form(leaf)) is None:
+            return self._compile_as_it_is(leaf)
+        executable = self._compile_as_it_is(with_status)
+        return lambda *call: checking.without_status(executable(*call))
+
+    def checked_form(self, leaf: Leaf) -> Leaf | None:
+        """What to compile in place of a leaf, so that it fails where TensorFlow would."""
+        return None if "unchecked" in self._allowed else checking.checked_form(leaf)
+
+    def _compile_as_it_is(self, leaf: Leaf) -> Executable:
         declared = inputs_of(leaf)
         results = leaf.type_signature.result.atoms
 
@@ -172,7 +185,7 @@ class CompilingBackend(Configured, abc.ABC):
         ignored = {"cache_dir", "capabilities", "log_level", "partition", *self._run_time_options}
         settings = attrs.asdict(self, filter=lambda field, _: field.name not in ignored)
         context = (__version__, self.name, repr(settings), repr(self.versions()), processor())
-        return digest_of(*context, *content)
+        return digest_of(_ARTIFACT_VERSION, *context, *content)
 
 
 def inputs_of(leaf: Leaf) -> Inputs:

@@ -64,12 +64,14 @@ def call(leaf: Leaf, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
 @contextlib.contextmanager
 def _functions_registered(leaves: Sequence[Leaf]) -> Iterator[None]:
     """The compiler looks for loop bodies in the eager context, but importing leaves them out."""
-    graphs = (graph_defs.parse(leaf.payload) for leaf in leaves if leaf.format == TENSORFLOW_FORMAT)
+    graphs = (graph_defs.runnable(leaf) for leaf in leaves if leaf.format == TENSORFLOW_FORMAT)
     context.ensure_initialized()
     with contextlib.ExitStack() as stack:
         for function in (function for graph in graphs for function in graph.library.function):
-            context.context().add_function_def(function)
-            stack.callback(context.remove_function, function.signature.name)
+            # LiteRT's converter may have left an optimized copy under this name, which will do.
+            with contextlib.suppress(tf.errors.InvalidArgumentError):
+                context.context().add_function_def(function)
+                stack.callback(context.remove_function, function.signature.name)
         yield
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedra.data import arrays, packing
+from fedra.data import arrays, lengths, packing
 from fedra.data.clients import Clients
 from fedra.data.columns import Column, Nested, Records, Stacked
 from fedra.data.sealing import seal_of
@@ -80,7 +80,8 @@ def _members(value: Any, type_: Type, where: str) -> Sequence[Any]:
     if tf and isinstance(value, tf.data.Dataset):
         if value.cardinality() == tf.data.INFINITE_CARDINALITY:
             raise TypeCheckError(f"{where} is an endless dataset. Limit it with take().")
-        return list(value.as_numpy_iterator())
+        elements = value.as_numpy_iterator()
+        return list(elements) if value.cardinality() >= 0 else lengths.read_to_end(elements, where)
     if hasattr(value, "__array__") and np.ndim(value):
         return _members(np.asarray(value), type_, where)
     is_unordered = isinstance(value, str | bytes | Mapping | set | frozenset | np.ndarray)
@@ -90,7 +91,7 @@ def _members(value: Any, type_: Type, where: str) -> Sequence[Any]:
             f"{where} should be {type_}, but is a {type(value).__name__}. "
             f"Pass a list with an entry for each {entry}."
         )
-    return list(value)
+    return lengths.read_to_end(value, where)
 
 
 def _columns(values: Sequence[Any], type_: Type, where: Where) -> list[Column]:

@@ -1,7 +1,8 @@
 """Turns a traced TensorFlow function into a leaf's payload, which depends on nothing outside it."""
 
 import collections
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -12,6 +13,9 @@ from fedra.graph.nodes import node_of
 from fedra.graph.normalization import normalize
 
 PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+# The names of the variables in which Keras's and TensorFlow's random generators keep their state.
+KERAS_GENERATOR_STATE = "seed_generator_state"
+_GENERATOR_STATES = (KERAS_GENERATOR_STATE, "StateVar")
 _ANONYMOUS_TABLES = {
     "HashTableV2": "AnonymousHashTable",
     "MutableHashTableV2": "AnonymousMutableHashTable",
@@ -53,14 +57,24 @@ def make_anonymous(node: NodeDef) -> None:
             node.attr.pop(name, None)
 
 
+def random_state(shape: Sequence[int]) -> tf.Tensor:
+    """A state for a random generator, which is drawn anew each time that the graph runs."""
+    low, high = (tf.constant(end, tf.int64) for end in (tf.int64.min, tf.int64.max))
+    return tf.raw_ops.RandomUniformInt(shape=list(shape), minval=low, maxval=high)
+
+
 def _embed_captures(graph: GraphDef, traced: tf.Graph) -> None:
-    """Replaces each outside tensor, variable and table by nodes that hold its present value."""
+    """Replaces each outside tensor, variable and table by nodes that hold its present value.
+
+    A random generator gets a new state on each call instead, or its draws would never change.
+    """
     variables = {id(variable.handle): variable for variable in traced.variables}
     consumers = collections.defaultdict(list)
     for node in graph.node:
         for edge in node.input:
             consumers[node_of(edge)].append(node)
     placeholders = {node.name: node for node in graph.node if node.op == "Placeholder"}
+    fresh_states: dict[bytes, NodeDef] = {}
     for captured, inner in traced.captures:
         if (placeholder := placeholders.get(inner.op.name)) is None:
             continue  # TensorFlow has made a constant of it already.
@@ -81,15 +95,24 @@ def _embed_captures(graph: GraphDef, traced: tf.Graph) -> None:
                 reader.op = "Identity"
                 reader.attr.clear()
                 reader.attr["T"].type = variable.dtype.as_datatype_enum
+        elif variable.dtype == tf.int64 and any(n in variable.name for n in _GENERATOR_STATES):
+            # Generators that are in step stay so, as for layers that flip an image and its mask.
+            state = variable.numpy().tobytes()
+            if state not in fresh_states:
+                fresh_states[state] = graph.node.add(name=f"{placeholder.name}/fresh")
+                _replace(
+                    fresh_states[state], functools.partial(random_state, variable.shape), graph
+                )
+            build = _variable(variable, _output_of(fresh_states[state]))
         else:
-            build = _variable(variable)
+            build = _variable(variable, _constant(variable.read_value()))
         _replace(placeholder, build, graph)
 
 
 def _replace(placeholder: NodeDef, build: Callable[[], tf.Tensor], graph: GraphDef) -> None:
     with tf.Graph().as_default() as scratch, scratch.name_scope(f"{placeholder.name}/captured"):
         result = build()
-    graph.node.extend(scratch.as_graph_def().node)
+    graph.node.extend(node for node in scratch.as_graph_def().node if node.op != "Placeholder")
     placeholder.CopyFrom(NodeDef(name=placeholder.name, op="Identity", input=[result.name]))
     placeholder.attr["T"].type = result.dtype.as_datatype_enum
 
@@ -99,9 +122,17 @@ def _constant(tensor: tf.Tensor) -> Callable[[], tf.Tensor]:
     return lambda: tf.constant(value, tensor.dtype)
 
 
-def _variable(variable: tf.Variable) -> Callable[[], tf.Tensor]:
-    initial = _constant(variable.read_value())
+def _output_of(source: NodeDef) -> Callable[[], tf.Tensor]:
+    """Its placeholder has the name of a node of the leaf's graph, and so stands for that node."""
 
+    def build() -> tf.Tensor:
+        with tf.compat.v1.get_default_graph().name_scope(None):
+            return tf.compat.v1.placeholder(source.attr["T"].type, name=source.name)
+
+    return build
+
+
+def _variable(variable: tf.Variable, initial: Callable[[], tf.Tensor]) -> Callable[[], tf.Tensor]:
     def build() -> tf.Tensor:
         handle = tf.raw_ops.VarHandleOp(dtype=variable.dtype, shape=variable.shape)
         return _after(tf.raw_ops.AssignVariableOp(resource=handle, value=initial()), handle)

@@ -16,6 +16,7 @@ import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from fedra.errors import FormatError
+from fedra.graph import cudnn
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types import SequenceType, TensorType, Type, dtypes
 from fedra.types.relations import tensors_of
@@ -75,7 +76,7 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
     for nodes, empty in _scopes(graph):
         for node in nodes:
             is_in_memory = node.op in _CACHES and not empty.isdisjoint(node.input[1:2])
-            if node.op not in functions and not is_in_memory:
+            if node.op not in functions and not is_in_memory and not cudnn.is_portable(node):
                 found[node.op] = effect_of(node.op)
             if _outlives_the_call(node):
                 found[f"{node.op} of a shared resource"] = Effect.EXTERNAL
@@ -89,14 +90,22 @@ def effect_of(op: str) -> Effect:
     return _op_effects().get(op, Effect.EXTERNAL)
 
 
-def inline(leaf: Leaf, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Operation]:
-    """Adds a leaf to the graph being built. Gives its outputs, and the op that runs its effects."""
+def runnable(leaf: Leaf) -> GraphDef:
+    """The graph of a leaf as it is run: on no fixed device, and with its unsafe ops repaired."""
+    from fedra.graph import repairs
+
     graph = parse(leaf.payload)
     for node in nodes_in(graph):
         node.device = ""
+    repairs.repair(graph)
+    return graph
+
+
+def inline(leaf: Leaf, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Operation]:
+    """Adds a leaf to the graph being built. Gives its outputs, and the op that runs its effects."""
     results = leaf.type_signature.result.atoms
     effects, *outputs = tf.graph_util.import_graph_def(
-        graph,
+        runnable(leaf),
         # The identity brings a tensor of an enclosing graph into this one.
         input_map={f"{INPUT.format(i)}:0": tf.identity(tensor) for i, tensor in enumerate(inputs)},
         return_elements=[EFFECTS, *(f"{OUTPUT.format(i)}:0" for i in range(len(results)))],

@@ -65,7 +65,7 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
     found = {}
     with _reading(payload) as model:
         for code in _items(model, "OperatorCodes"):
-            number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+            number = _number_of(code)
             op = OP_NAMES.get(number, f"LiteRT op {number}")
             custom = (code.CustomCode() or b"").decode(errors="replace")
             found[custom if op == "CUSTOM" and custom else op] = (
@@ -77,6 +77,12 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
         if hasattr(model, "ExternalBuffersLength") and model.ExternalBuffersLength():
             found["weights in another file"] = Effect.EXTERNAL
     return {op: effect for op, effect in found.items() if effect}
+
+
+def ops_in(payload: bytes) -> set[str]:
+    """The names of the built-in ops that a model uses."""
+    with _reading(payload) as model:
+        return {OP_NAMES.get(_number_of(code), "") for code in _items(model, "OperatorCodes")}
 
 
 def ports_of(payload: bytes) -> tuple[list[Port], list[Port]]:
@@ -103,6 +109,10 @@ def reordered(payload: bytes, inputs: Sequence[int], outputs: Sequence[int]) -> 
         if order:
             tensors[:] = tensors[list(order)]
     return bytes(changed)
+
+
+def _number_of(code: Any) -> int:
+    return max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
 
 
 def _ports(model: Any, side: str) -> list[Port]:

@@ -12,22 +12,33 @@ from fedra.graph.graph_defs import NodeDef
 
 def outputs_of(node: NodeDef, functions: Mapping[str, Any]) -> Iterator[tuple[str, list[int]]]:
     """Each output argument of the op, with the dtype of each tensor that it stands for."""
-    is_function = node.op in functions
-    definition = functions[node.op].signature if is_function else op_def_registry.get(node.op)
-    if definition is None:
-        raise FormatError(f"This version of TensorFlow has no op {node.op!r:.80}. Upgrade it.")
+    definition = functions[node.op].signature if node.op in functions else _definition_of(node)
+    for argument in definition.output_arg:
+        yield argument.name, _dtypes_of(argument, node, definition)
 
+
+def input_dtypes(node: NodeDef) -> list[int]:
+    """The dtype of each tensor that an op reads."""
+    definition = _definition_of(node)
+    return [dtype for each in definition.input_arg for dtype in _dtypes_of(each, node, definition)]
+
+
+def _definition_of(node: NodeDef) -> Any:
+    if (definition := op_def_registry.get(node.op)) is None:
+        raise FormatError(f"This version of TensorFlow has no op {node.op!r:.80}. Upgrade it.")
+    return definition
+
+
+def _dtypes_of(argument: Any, node: NodeDef, definition: Any) -> list[int]:
     def setting(name: str) -> Any:
         if name in node.attr:
             return node.attr[name]
         return next(field.default_value for field in definition.attr if field.name == name)
 
-    for argument in definition.output_arg:
-        if argument.type_list_attr:
-            yield argument.name, list(setting(argument.type_list_attr).list.type)
-        else:
-            count = setting(argument.number_attr).i if argument.number_attr else 1
-            yield argument.name, [argument.type or setting(argument.type_attr).type] * count
+    if argument.type_list_attr:
+        return list(setting(argument.type_list_attr).list.type)
+    count = setting(argument.number_attr).i if argument.number_attr else 1
+    return [argument.type or setting(argument.type_attr).type] * count
 
 
 def dtype_name(number: int) -> str:

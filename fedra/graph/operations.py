@@ -7,8 +7,8 @@ from typing import Any
 import attrs
 import cachetools
 
-from fedra.graph import executorch_programs
-from fedra.graph.effects import EXECUTORCH_FORMAT, TENSORFLOW_FORMAT
+from fedra.graph import executorch_programs, stablehlo_modules
+from fedra.graph.effects import EXECUTORCH_FORMAT, STABLEHLO_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
 
 
@@ -29,6 +29,15 @@ def operations_in(leaf: Leaf) -> tuple[Operation, ...]:
         kernels = executorch_programs.read(leaf.payload).kernels
         return tuple(dict.fromkeys(Operation(op, (("T", dtype),)) for op, dtype in kernels))
     return ()
+
+
+def has_loops(leaf: Leaf) -> bool:
+    """Whether a TensorFlow or StableHLO leaf has a loop, and so may never end."""
+    if leaf.format == STABLEHLO_FORMAT:
+        return stablehlo_modules.has_loops(leaf.payload)
+    from fedra.graph import graph_defs
+
+    return any(found.op in graph_defs.LOOPS for found in operations_in(leaf))
 
 
 def operation_of(node: Any) -> Operation:

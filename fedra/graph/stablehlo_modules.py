@@ -52,6 +52,13 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
     return {op: effect for op, effect in found.items() if effect}
 
 
+def has_loops(payload: bytes) -> bool:
+    """Without JAX to read the module, it is taken to have some."""
+    if importlib.util.find_spec("jax") is None:
+        return True
+    return any(op.name == "stablehlo.while" for op in _operations(parse(payload).operation))
+
+
 def parse(payload: bytes) -> Any:
     from jax.extend import mlir
     from jax.interpreters.mlir import make_ir_context

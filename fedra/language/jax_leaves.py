@@ -13,10 +13,12 @@ from fedra.graph import stablehlo_modules
 from fedra.graph.effects import STABLEHLO_FORMAT
 from fedra.ir.leaf import Leaf, require_local_data
 from fedra.language.arguments import Arguments, name_of
+from fedra.language.python_draws import warning_of_draws
 from fedra.language.tracing import Closure, Traced, current_leaf
 from fedra.types import FunctionType, StructType, TensorType, Type, containers, dtypes
 
 _WIDE = ("int64", "uint64", "float64", "complex128")
+_HOW_TO_DRAW = "To draw anew, use jax.random with a seed that is an argument, or tf.random."
 
 jax.tree_util.register_pytree_node(
     containers.Record,
@@ -40,7 +42,8 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
         parameter = containers.nest(own, iter(arrays), containers.build_for_leaf)
         values = arguments.unpack(parameter, containers.elements_of)
         flat: list[Any] = []
-        result_types.append(_flatten(arguments.invoke(function, values), flat, name))
+        with warning_of_draws(function, _HOW_TO_DRAW):
+            result_types.append(_flatten(arguments.invoke(function, values), flat, name))
         return flat
 
     def exported(shares_sizes: bool) -> export.Exported:

@@ -1,6 +1,7 @@
 """Traces Python functions into TensorFlow leaves, and calls leaves from within leaves."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,9 @@ from fedra.errors import TypeCheckError
 from fedra.graph import extraction, graph_defs
 from fedra.graph.effects import TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf, require_local_data
+from fedra.language import keras_seeds
 from fedra.language.arguments import Arguments, name_of
+from fedra.language.python_draws import warning_of_draws
 from fedra.language.tracing import (
     Closure,
     OperatorInLeafError,
@@ -54,7 +57,8 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
     specs = [
         graph_defs.spec_of(atom, graph_defs.INPUT.format(i)) for i, atom in enumerate(own.atoms)
     ]
-    traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
+    with warning_of_draws(function, "To draw anew each time, use tf.random."):
+        traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
     with tf.init_scope():
         payload = extraction.extract(traced, len(specs) + len(scope.captured))
     signature = leaf_type = FunctionType(parameter, result_types[-1])
@@ -80,7 +84,7 @@ def call_in_leaf(closure: Closure, argument: Any) -> Any:
     inputs += [tf.convert_to_tensor(value) for value in closure.captured]
     if current_leaf.get() is None:
         # The user's own tf.function will run this, and looks functions up in the eager context.
-        for function in graph_defs.parse(leaf.payload).library.function:
+        for function in graph_defs.runnable(leaf).library.function:
             if not context.context().has_function(function.signature.name):
                 context.context().add_function_def(function)
     # A gradient tape sees the call of a function, but not imported ops.
@@ -102,7 +106,10 @@ class _Scope:
         self._graph.seed = None
         token = current_leaf.set(self)
         try:
-            with tf.variable_creator_scope(_local_variable):
+            with (
+                tf.variable_creator_scope(_local_variable),
+                keras_seeds.global_generator_kept_outside(),
+            ):
                 yield
         finally:
             current_leaf.reset(token)
@@ -133,6 +140,10 @@ def _local_variable(_: Any, *, initial_value: Any = None, **kwargs: Any) -> tf.V
     """Makes a variable part of the graph, where tf.function would lift it out to last."""
     kwargs["experimental_enable_variable_lifting"] = False
     initializer = initial_value if callable(initial_value) else lambda: initial_value
+    is_generator = kwargs.get("name") == extraction.KERAS_GENERATOR_STATE
+    if is_generator and not keras_seeds.is_making_seeded_generator():
+        # Keras has drawn a seed with Python, which would be the same for each client and call.
+        initializer = functools.partial(extraction.random_state, (2,))
     return default_variable_creator_v2(initial_value=initializer, **kwargs)
 
 

@@ -8,6 +8,7 @@ from fedra.errors import TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.program import Program
 from fedra.language.arguments import Arguments, name_of
+from fedra.language.python_draws import warning_of_draws
 from fedra.language.tracing import (
     Closure,
     NeedsLeafError,
@@ -175,7 +176,8 @@ def trace_program(
     function: Callable[..., Any], arguments: Arguments, trace: Trace | None = None
 ) -> Closure:
     trace = trace or Trace(name_of(function))
-    with trace.opened():
+    advice = "To draw anew each time, use tf.random in a tf_computation."
+    with warning_of_draws(function, advice), trace.opened():
         declared = arguments.parameter
         parameter = None if declared is None else trace.emit("parameter", attribute=declared)
         result = arguments.invoke(function, arguments.unpack(parameter, list))

@@ -31,19 +31,30 @@ class Engine:
         self._idle: list[tuple[Child, set[str]]] = []
 
     def load(
-        self, model: bytes, is_stateful: bool = False, show: Callable[[str], None] | None = None
+        self,
+        model: bytes,
+        is_stateful: bool = False,
+        show: Callable[[str], None] | None = None,
+        settings: Mapping[str, Any] | None = None,
     ) -> Executable:
-        """A stateful model is loaded afresh for each call. `show` gets the lines that it prints."""
-        key = digest_of(model)
+        """Loads a model in one child now, and in others as calls need them.
+
+        Args:
+            is_stateful: Whether to load the model afresh for each call.
+            show: Gets the lines that the model prints.
+            settings: More options, for this model alone.
+        """
+        options = {**self._options, **(settings or {})}
+        key = digest_of(model, json.dumps(options))
 
         def prepare(child: Child, loaded: set[str]) -> None:
             if is_stateful or key not in loaded:
-                request = {"model": key, "options": self._options}
+                request = {"model": key, "options": options}
                 _ask(child, request, [model], "it cannot load the model")
                 loaded.add(key)
 
         def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[np.ndarray]:
-            request = {"model": key, "arrays": [(a.dtype.str, a.shape) for a in arguments]}
+            request = {"model": key, "arrays": [(a.dtype.name, a.shape) for a in arguments]}
             try:
                 with self._child() as (child, loaded), cancellation.calling(child.interrupt):
                     prepare(child, loaded)

@@ -1,12 +1,15 @@
 """The child's end: `python server.py ENGINE.py DESCRIPTOR`.
 
-It may run under another Python, so neither it nor an engine imports Fedra. An engine defines
+It may run under another Python, so it does not import Fedra. An engine defines
 `load(model, **options)`, which gives a function from a list of arrays to a list of arrays.
 """
 
 import json
+import os
 import runpy
+import select
 import sys
+import threading
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -26,7 +29,7 @@ def serve(engine: str, connection: Connection) -> None:
                 models[request["model"]] = load(blobs[0], **request["options"])
             elif "arrays" in request:
                 results = models[request["model"]](list(map(_array, blobs, request["arrays"])))
-                answer["arrays"] = [(result.dtype.str, result.shape) for result in results]
+                answer["arrays"] = [(result.dtype.name, result.shape) for result in results]
         except Exception as error:
             answer["error"] = f"{type(error).__name__}: {error}"
         sys.stdout.flush()
@@ -39,7 +42,16 @@ def _array(blob: bytes, spec: tuple[str, list[int]]) -> np.ndarray:
     return np.frombuffer(blob, spec[0]).reshape(spec[1]).copy()
 
 
+def _end_with_parent(descriptor: int) -> None:
+    """A model that never finishes would otherwise outlive a parent that is killed."""
+    hang_up = select.poll()
+    hang_up.register(descriptor, select.POLLHUP)
+    hang_up.poll()
+    os._exit(0)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, args=[int(sys.argv[2])], daemon=True).start()
     try:
         serve(sys.argv[1], Connection(int(sys.argv[2])))
     except (EOFError, ConnectionError):

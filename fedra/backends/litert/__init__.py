@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import operator
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -19,6 +20,9 @@ from fedra.errors import TypeCheckError
 from fedra.graph.effects import LITERT_FORMAT, TENSORFLOW_FORMAT, effects_of
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types import containers
+
+# Only the end of its process stops a loop, and REVERSE_SEQUENCE crashes on a bad length.
+_RUN_IN_A_CHILD = {"REVERSE_SEQUENCE", "STABLEHLO_WHILE", "WHILE"}
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -51,9 +55,9 @@ class LiteRT(CompilingBackend):
     )
     debug: bool = option(options.FLAG, False, "Whether to log the range of each op's output.")
     allow: tuple[str, ...] = option(
-        options.any_of("assertions", "random"),
+        options.any_of("assertions", "random", "unchecked"),
         (),
-        "Accept dropped assertions, or other seeded draws.",
+        "Accept dropped assertions, other seeded draws, or unchecked indices and divisors.",
     )
 
     def __attrs_post_init__(self) -> None:
@@ -76,19 +80,26 @@ class LiteRT(CompilingBackend):
         return conversion.model_of(leaf, inputs, self.precision)
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
+        from fedra.graph import litert_models
+
+        settings: dict[str, Any] = {
+            "shapes": [tensor.shape or () for tensor in inputs],
+            "threads": self.threads,
+            "kernels": self.kernels,
+            "delegate": self.delegate,
+            "delegate_options": dict(pair.split("=", 1) for pair in self.delegate_options),
+        }
+        show = functools.partial(self.show, logging.INFO) if self.debug else None
+        is_stateful = bool(effects_of(leaf) & Effect.LOCAL_STATE)
+        if litert_models.ops_in(artifact) & _RUN_IN_A_CHILD:
+            from fedra.backends.isolated.engines import engine
+
+            children = engine(self.name, sys.executable, True, {"debug": self.debug})
+            return children.load(artifact, is_stateful, show, settings)
         from fedra.backends.litert.interpreter import Interpreter
 
-        make = functools.partial(
-            Interpreter,
-            artifact,
-            [tensor.shape or () for tensor in inputs],
-            threads=self.threads,
-            kernels=self.kernels,
-            delegate=self.delegate,
-            delegate_options=dict(pair.split("=", 1) for pair in self.delegate_options),
-            show=functools.partial(self.show, logging.INFO) if self.debug else None,
-        )
-        if effects_of(leaf) & Effect.LOCAL_STATE:
+        make = functools.partial(Interpreter, artifact, show=show, **settings)
+        if is_stateful:
             # Otherwise one client's state would reach the next.
             return lambda *call: operator.call(make(), *call)
         return pooled(make)

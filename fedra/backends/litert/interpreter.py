@@ -48,7 +48,7 @@ class Interpreter:
                 engine.resize_tensor_input(tensor["index"], shape, strict=True)
         engine.allocate_tensors()
 
-    def __call__(self, arguments: Sequence[Any], _: Cancellation) -> list[np.ndarray]:
+    def __call__(self, arguments: Sequence[Any], _: Cancellation | None = None) -> list[np.ndarray]:
         for index, argument in zip(self._inputs, arguments, strict=True):
             if argument.size:
                 self._engine.set_tensor(index, argument)

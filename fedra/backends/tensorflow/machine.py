@@ -55,8 +55,11 @@ class GraphMachine:
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
         quickened = pooling.with_quick_gradients(leaf) if self._is_on_cpu else leaf
         outputs, effects = graph_defs.inline(quickened, inputs)
+        given = [a.length for a in arguments if isinstance(a, GraphSequence)]
         atoms = [
-            sequences.from_dataset(output, type_) if isinstance(type_, SequenceType) else output
+            sequences.from_dataset(output, type_, given)
+            if isinstance(type_, SequenceType)
+            else output
             for output, type_ in zip(outputs, leaf.type_signature.result.atoms, strict=True)
         ]
         if effects_of(leaf) & (Effect.ASSERTION | Effect.EXTERNAL):

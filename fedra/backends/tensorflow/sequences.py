@@ -1,17 +1,25 @@
 """Sequences and columns inside a graph."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.data import packing
+from fedra.data import lengths, packing
 from fedra.data.columns import Column, Nested, Records, Reshaped, Sliced, Stacked, fields_of
 from fedra.graph.graph_defs import element_specs, spec_of
 from fedra.types import SequenceType, TensorType, Type
 
 Tensors = list[tf.Tensor]
+
+_ENDLESS = "A leaf returns an endless dataset. Limit it with take()."
+_TOO_LONG = (
+    f"A leaf returns a dataset that does not tell its length, and goes on past {lengths.LIMITS}, "
+    "so it may be endless. Limit it with take(), or state its length with "
+    "tf.data.experimental.assert_cardinality."
+)
 
 
 @attrs.frozen
@@ -122,30 +130,50 @@ def to_dataset(sequence: GraphSequence) -> tf.Tensor:
     return tf.data.experimental.to_variant(dataset.with_options(options))
 
 
-def from_dataset(dataset: tf.Tensor, type_: SequenceType) -> GraphSequence:
-    """Reads a dataset to its end, so that a random one gives the same elements to every reader."""
+def from_dataset(dataset: tf.Tensor, type_: SequenceType, given: Tensors) -> GraphSequence:
+    """Reads a dataset to its end, so that a random one gives the same elements to every reader.
+
+    One that is endless is an error, and so is one of unknown length that goes on past the limits.
+    Those count from the `given` lengths of the leaf's arguments, so that a filter is not refused.
+    """
     specs = element_specs(type_)
     signature = {
         "output_types": [s.dtype for s in specs],
         "output_shapes": [s.shape for s in specs],
     }
-    iterator = tf.raw_ops.AnonymousIteratorV3(**signature)
+    declared = tf.raw_ops.DatasetCardinality(input_dataset=dataset)
+    is_finite = tf.not_equal(declared, tf.data.INFINITE_CARDINALITY)
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=is_finite, data=[_ENDLESS])]):
+        iterator = tf.raw_ops.AnonymousIteratorV3(**signature)
     with tf.control_dependencies([tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)]):
         first = tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **signature)
+    zero = tf.constant(0, tf.int64)
+    uncounted = tf.maximum(declared, sum(given, zero))
+    most = uncounted + lengths.MAX_UNKNOWN_LENGTH
 
-    def append(count: tf.Tensor, optional: tf.Tensor, *lists: tf.TensorArray) -> Tensors:
+    def goes_on(count: tf.Tensor, size: tf.Tensor, optional: tf.Tensor, *_: Any) -> tf.Tensor:
+        has_room = (count < most) & (size <= lengths.MAX_UNKNOWN_BYTES)
+        return tf.raw_ops.OptionalHasValue(optional=optional) & has_room
+
+    def append(count: tf.Tensor, size: tf.Tensor, optional: tf.Tensor, *lists: Any) -> Tensors:
         element = tf.raw_ops.OptionalGetValue(optional=optional, **signature)
         with tf.control_dependencies(element):
             following = tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **signature)
-        return [count + 1, following, *written(lists, count, element)]
+        size = tf.where(count < uncounted, zero, sum(map(_bytes_in, element), size))
+        return [count + 1, size, following, *written(lists, count, element)]
 
-    length, _, *lists = tf.while_loop(
-        lambda _, optional, *__: tf.raw_ops.OptionalHasValue(optional=optional),
-        append,
-        [tf.constant(0, tf.int64), first, *new_lists(specs)],
-        parallel_iterations=1,
+    length, _, rest, *lists = tf.while_loop(
+        goes_on, append, [zero, zero, first, *new_lists(specs)], parallel_iterations=1
     )
-    return from_lists(length, lists)
+    has_ended = ~tf.raw_ops.OptionalHasValue(optional=rest)
+    with tf.control_dependencies([tf.raw_ops.Assert(condition=has_ended, data=[_TOO_LONG])]):
+        return from_lists(tf.identity(length), lists)
+
+
+def _bytes_in(tensor: tf.Tensor) -> tf.Tensor:
+    if tensor.dtype == tf.string:
+        return tf.reduce_sum(tf.cast(tf.strings.length(tensor), tf.int64))
+    return tf.size(tensor, tf.int64) * tensor.dtype.size
 
 
 def new_lists(

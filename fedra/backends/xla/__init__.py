@@ -42,9 +42,9 @@ class XLA(CompilingBackend):
     )
     zero_copy: bool = option(options.FLAG, True, "Whether to read arguments where they are.")
     allow: tuple[str, ...] = option(
-        options.any_of("assertions", "random"),
+        options.any_of("assertions", "random", "unchecked"),
         (),
-        "Accept dropped assertions, or other seeded draws.",
+        "Accept dropped assertions, other seeded draws, or unchecked indices and divisors.",
     )
 
     def by_device(self) -> dict[str, Self]:
@@ -67,21 +67,33 @@ class XLA(CompilingBackend):
         return self.load_module(artifact)
 
     def compile_module(self, module: str, is_serial: bool = False) -> bytes:
-        from fedra.backends.xla import engine
+        """An artifact: a byte that says whether the program takes stop flags, and the program."""
+        from fedra.backends.xla import engine, stopping
 
-        return engine.compiled(module, self.device[0], self.fast_math, is_serial)
+        # Another kind of device would get a copy of the flags, which nobody can set.
+        can_stop = self.device[0].startswith("CPU") and stopping.has_loops(module)
+        if can_stop:
+            module = stopping.with_flags(module)
+        program = engine.compiled(module, self.device[0], self.fast_math, is_serial)
+        return bytes([can_stop]) + program
 
     def load_module(self, artifact: bytes) -> Executable:
-        from fedra.backends.xla import engine
+        from fedra.backends.xla import engine, stopping
 
-        program = engine.Program(artifact, self.device[0], self.zero_copy)
+        can_stop, program = artifact[0], engine.Program(artifact[1:], self.device[0])
 
-        def run(arguments: Sequence[Any], _: Cancellation) -> list[np.ndarray]:
-            buffers = list(map(program.place, arguments))
+        def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[np.ndarray]:
+            buffers = [program.place(a if self.zero_copy else a.copy()) for a in arguments]
             if self.is_logging(logging.DEBUG):
                 copied = engine.bytes_copied(arguments, buffers)
                 self.show(logging.DEBUG, f"copied {copied} bytes of arguments")
-            return program.run(buffers)
+            if not can_stop:
+                return program.run(buffers)
+            flags = stopping.new_flags()
+            with cancellation.calling(lambda: flags.fill(1)):
+                results = program.run([*buffers, program.place(flags)])
+            cancellation.check()  # A loop that was stopped gives wrong results.
+            return results
 
         return run
 

@@ -38,10 +38,9 @@ def compiled(module: str, device_name: str, fast_math: bool, is_serial: bool = F
 class Program:
     """A compiled module on one device. Any number of threads may run it at once."""
 
-    def __init__(self, artifact: bytes, device_name: str, zero_copy: bool) -> None:
+    def __init__(self, artifact: bytes, device_name: str) -> None:
         self._device = device = _device(device_name)
         self._sharding = jax.sharding.SingleDeviceSharding(device)
-        self._zero_copy = zero_copy
         self._executable = device.client.deserialize_executable(
             artifact, [device], _options_for(device)
         )
@@ -51,7 +50,7 @@ class Program:
         return xla_client.batched_device_put(
             jax.core.ShapedArray(array.shape, array.dtype),
             self._sharding,
-            [array if self._zero_copy else array.copy()],
+            [array],
             [self._device],
             enable_x64=True,
         )

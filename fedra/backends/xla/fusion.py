@@ -84,7 +84,7 @@ class _Fused:
 
         def build(variant: _Variant) -> Executable:
             def translate() -> bytes:
-                module = _lowered(stage, evaluate, variant, backend.precision)
+                module = _lowered(stage, evaluate, variant, backend)
                 return backend.compile_module(module, variant.is_serial)
 
             key = (evaluate.__name__, variant)
@@ -114,13 +114,13 @@ class _Fused:
 
 
 def _lowered(
-    stage: Stage, evaluate: Callable[..., list[Any]], variant: _Variant, precision: str
+    stage: Stage, evaluate: Callable[..., list[Any]], variant: _Variant, backend: XLA
 ) -> str:
     from fedra.backends import stablehlo
     from fedra.backends.xla.machine import StaticMachine, span_of
 
     def function(*tensors: Any) -> list[Any]:
-        machine, remaining = StaticMachine(), iter(tensors)
+        machine, remaining = StaticMachine(backend.checked_form), iter(tensors)
         atoms = [
             next(remaining) if layout is None else span_of(layout, remaining)
             for layout in variant.layouts
@@ -128,6 +128,6 @@ def _lowered(
         results = evaluate(stage, machine, atoms, variant.room)
         return [machine.is_sound, *results]
 
-    return stablehlo.lower(
-        function, [TensorType(*array) for array in variant.arrays], stage.leaves, precision
-    )
+    inputs = [TensorType(*array) for array in variant.arrays]
+    leaves = [backend.checked_form(leaf) or leaf for leaf in stage.leaves]
+    return stablehlo.lower(function, inputs, leaves, backend.precision)

@@ -84,8 +84,9 @@ def _corner(tensor: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
 class StaticMachine:
     """XLA has no assertions, so checks go into `is_sound`, which the caller must look at."""
 
-    def __init__(self) -> None:
+    def __init__(self, checked_form: Callable[[Leaf], Leaf | None]) -> None:
         self.is_sound = tf.constant(True)
+        self._checked_form = checked_form
         self._arrays = GraphMachine()
 
     def __getattr__(self, name: str) -> Any:
@@ -104,14 +105,31 @@ class StaticMachine:
         return span_of(Padder().pad(atom, arrays), map(tf.constant, arrays))
 
     def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> Tensors:
-        return stablehlo.call(leaf, arguments)
+        if (with_status := self._checked_form(leaf)) is None:
+            return stablehlo.call(leaf, arguments)
+        *results, status = stablehlo.call(with_status, arguments)
+        self.is_sound &= tf.equal(status, 0)
+        return results
 
     def map(self, body: Body, sequence: Span, types: Sequence[Type]) -> Span:
         """Elements are computed as they are read. The body is traced now, while its slots last."""
 
         def traced(read: Reader) -> Reader:
-            function = tf.function(lambda index: list(body(read(index))), autograph=False)
-            return function.get_concrete_function(tf.TensorSpec((), tf.int64))
+            def compute(index: tf.Tensor) -> Tensors:
+                outer, self.is_sound = self.is_sound, tf.constant(True)
+                element = body(read(index))
+                is_sound, self.is_sound = self.is_sound, outer
+                return [is_sound, *element]
+
+            function = tf.function(compute, autograph=False)
+            concrete = function.get_concrete_function(tf.TensorSpec((), tf.int64))
+
+            def read_mapped(index: tf.Tensor) -> Tensors:
+                is_sound, *element = concrete(index)
+                self.is_sound &= is_sound
+                return element
+
+            return read_mapped
 
         return attrs.evolve(sequence, readers=list(map(traced, sequence.readers)))
 

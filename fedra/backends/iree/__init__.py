@@ -1,24 +1,21 @@
 """The IREE backend: StableHLO, compiled for this CPU once for each shape."""
 
 import functools
-import threading
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
-import numpy as np
 
 from fedra.backends import options
 from fedra.backends.compiling import CompilingBackend, Inputs
 from fedra.backends.options import option
-from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.protocol import Executable
 from fedra.backends.reuse import pooled
 from fedra.graph.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT, effects_of
-from fedra.graph.operations import Operation
+from fedra.graph.operations import Operation, has_loops
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types.relations import tensors_of
-
-_flags_lock = threading.Lock()
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -40,9 +37,10 @@ class IREE(CompilingBackend):
         "What the operands of float32 matrix products and convolutions are rounded to.",
     )
     allow: tuple[str, ...] = option(
-        options.any_of("assertions", "float64", "random"),
+        options.any_of("assertions", "float64", "random", "unchecked"),
         (),
-        "Accept dropped assertions, float64 computed as float32, or other seeded draws.",
+        "Accept dropped assertions, float64 computed as float32, other seeded draws, or unchecked "
+        "indices and divisors.",
     )
 
     def why_not(self, leaf: Leaf) -> str | None:
@@ -58,36 +56,30 @@ class IREE(CompilingBackend):
         from iree import compiler
 
         from fedra.backends import stablehlo
+        from fedra.backends.iree import indexing
 
         demotion = f"--iree-input-demote-f64-to-f32={options.as_text('float64' in self.allow)}"
         return compiler.compile_str(
-            stablehlo.lower_leaf(leaf, inputs, self.precision),
+            indexing.kept_in_bounds(stablehlo.lower_leaf(leaf, inputs, self.precision)),
             target_backends=[target],
             input_type="stablehlo",
             extra_args=[demotion, *flags],
         )
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
-        from iree import runtime
+        settings: dict[str, Any] = {
+            "threads": self.threads,
+            "fed": [self._as_computed(tensor.dtype.name) for tensor in inputs],
+            "results": [tensor.dtype.name for tensor in tensors_of(leaf.type_signature.result)],
+        }
+        if has_loops(leaf):
+            from fedra.backends.isolated.engines import engine
 
-        results = [tensor.dtype for tensor in tensors_of(leaf.type_signature.result)]
-        fed = [np.dtype(self._as_computed(tensor.dtype.name)) for tensor in inputs]
+            # Only the end of its process stops a loop.
+            return engine(self.name, sys.executable, True, {}).load(artifact, settings=settings)
+        from fedra.backends.iree.runner import Runner
 
-        def make() -> Executable:
-            context = runtime.SystemContext(config=runtime.Config(device=_device(self.threads)))
-            module = runtime.VmModule.copy_buffer(context.instance, artifact)
-            context.add_vm_module(module)
-            main = context.modules[module.name]["main"]
-
-            def run(arguments: Sequence[Any], _: Cancellation) -> list[np.ndarray]:
-                outputs = main(*map(np.asarray, arguments, fed))
-                listed = [outputs] if len(results) == 1 else outputs or ()
-                # The copy outlives IREE's buffer, and restores the sign of unsigned integers.
-                return [a.to_host().astype(t) for a, t in zip(listed, results, strict=True)]
-
-            return run
-
-        return pooled(make)
+        return pooled(functools.partial(Runner, artifact, **settings))
 
     def _why_not_by_table(self, operation: Operation) -> str | None:
         computed = tuple((key, self._as_computed(dtype)) for key, dtype in operation.dtypes)
@@ -96,18 +88,3 @@ class IREE(CompilingBackend):
     def _as_computed(self, dtype: str) -> str:
         narrower = {"float64": "float32", "complex128": "complex64"}
         return narrower.get(dtype, dtype) if "float64" in self.allow else dtype
-
-
-@functools.cache
-def _device(threads: int) -> Any:
-    from iree.runtime import _binding, flags
-
-    if threads == 1:
-        return _binding.create_hal_driver("local-sync").create_default_device()
-    # A driver reads the size of its pool from a flag that the whole process shares.
-    with _flags_lock:
-        flags.parse_flags(f"--task_topology_group_count={threads}")
-        try:
-            return _binding.create_hal_driver("local-task").create_default_device()
-        finally:
-            flags.parse_flags("--task_topology_group_count=0")

@@ -1,0 +1,43 @@
+"""What tracing must know of the way that Keras seeds its draws, which has no public interface."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+_GLOBAL_GENERATOR = "global_seed_generator"
+
+
+def objects_made() -> int:
+    """How many layers, metrics and generators Keras has named on this thread."""
+    return sum((_global_attribute("object_name_uids") or {}).values())
+
+
+def is_making_seeded_generator() -> bool:
+    """Whether the caller runs within the constructor of a `SeedGenerator` that was given a seed."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    owners = (frame.f_locals.get("self") for frame in frames if frame.f_code.co_name == "__init__")
+    generator = sys.modules["keras"].random.SeedGenerator
+    return any(isinstance(owner, generator) and owner._initial_seed is not None for owner in owners)
+
+
+@contextlib.contextmanager
+def global_generator_kept_outside() -> Iterator[None]:
+    """Keras makes that generator on first use. One made within a trace works nowhere else."""
+    before = _global_attribute(_GLOBAL_GENERATOR)
+    try:
+        yield
+    finally:
+        if _global_attribute(_GLOBAL_GENERATOR) is not before:
+            _global_state().set_global_attribute(_GLOBAL_GENERATOR, before)
+
+
+def _global_attribute(name: str) -> Any:
+    state = _global_state()
+    return state and state.get_global_attribute(name)
+
+
+def _global_state() -> Any:
+    """None unless the user has imported Keras."""
+    return sys.modules.get("keras.src.backend.common.global_state")
