@@ -154,7 +154,7 @@ class Checkpoints:
         stored["weights"] = Weights(*(tuple(map(sealing.sealed, group)) for group in weights))
         server = to_python(to_value(stored, infer_type(first._server)))
         account = Account.of_rows(notes["privacy"]) if notes.get("privacy") else None
-        state = State(int(record["round"]), *server, clients, account)
+        state = State._of(int(record["round"]), server, clients, account)
         return Checkpoint(
             History(state, tuple(json.loads(record["history"]))),
             Experiment(**notes["experiment"]) if notes.get("experiment") else None,

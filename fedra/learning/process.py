@@ -127,7 +127,7 @@ class Process:
         for site, reason in participation.sat_out.items():
             warnings.warn(f"{site} sits out the rounds in which {reason}.", stacklevel=2)
         clients = None if state.clients is None else result["states"]
-        following = State(state.round + 1, *result["server"], clients, account)
+        following = State._of(state.round + 1, result["server"], clients, account)
         others = {"skipped": result["skipped"], **result["measurements"]}
         if (epsilon := self._epsilon(following)) is not None:
             others["epsilon"] = epsilon

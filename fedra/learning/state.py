@@ -34,6 +34,12 @@ class State:
     # The privacy that has been spent, if the aggregator is private.
     _account: Account | None = None
 
+    @classmethod
+    def _of(
+        cls, round_: int, server: Server, clients: ClientState | None, account: Account | None
+    ) -> "State":
+        return cls(round_, *server, clients, account)
+
     @property
     def weights(self) -> Weights:
         """The `trainable` and the `non_trainable` weights.

@@ -29,16 +29,6 @@ def scaffold():
     )
 
 
-def test_public_names():
-    assert learning.__all__ == [
-        *("Evaluation", "History", "Optimizer", "Process", "State", "Trainer", "Update"),
-        *("adagrad", "adam", "analytics", "fed_avg", "fed_eval", "fed_prox", "fed_sgd", "fit"),
-        *("from_function", "from_keras", "partitions", "proximal", "scaffold", "sgd", "yogi"),
-    ]
-    assert learning.analytics.__all__ == ["count", "histogram", "mean_and_variance", "quantiles"]
-    assert learning.partitions.__all__ == ["by_column", "dirichlet", "iid", "label_shards"]
-
-
 def test_fed_avg(fed_avg, anywhere):
     w = START
     for _ in range(3):

@@ -42,7 +42,7 @@ def summing_quickly(
     return client_loops.summing_quickly(shard)[0]
 
 
-@attrs.frozen
+@attrs.frozen(kw_only=True)
 class _Shard(client_loops.Shard):
     """Loops over spans, where that of TensorFlow has its own sequences."""
 
