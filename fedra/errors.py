@@ -13,6 +13,7 @@ __all__ = [
     "FedraError",
     "FormatError",
     "InvalidValueError",
+    "MetricError",
     "RefusedError",
     "SumOverflowError",
     "TooFewWorkersError",
@@ -89,6 +90,10 @@ class TooFewWorkersError(CohortError):
 
 class DataError(FedraError, ValueError):
     """Client data cannot be read or viewed as asked."""
+
+
+class MetricError(FedraError, ValueError):
+    """A metric cannot be reported correctly, or its name is taken."""
 
 
 class FormatError(FedraError, ValueError):

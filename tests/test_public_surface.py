@@ -43,7 +43,7 @@ PUBLIC = {
     """,
     "fedra.errors": """
         BackendError CohortError DataError ExecutionError FedraError FormatError InvalidValueError
-        RefusedError SumOverflowError TooFewWorkersError TypeCheckError
+        MetricError RefusedError SumOverflowError TooFewWorkersError TypeCheckError
         WorkerError WorkerLostError
     """,
     "fedra.executors": """

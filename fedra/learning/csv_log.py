@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedra.learning.pooling import MetricError
+from fedra.errors import MetricError
 from fedra.paths import FilePath
 from fedra.serialization.writing import write_atomically
 

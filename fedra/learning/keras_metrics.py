@@ -9,8 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from fedra.errors import MetricError
 from fedra.learning.csv_log import require_distinct
-from fedra.learning.pooling import MetricError
 
 
 class Metrics:

@@ -9,12 +9,6 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.errors import FedraError
-
-
-class MetricError(FedraError, ValueError):
-    """A metric cannot be reported truly, or under its name."""
-
 
 class Pooling(enum.Enum):
     """How the variables of a metric are put together."""

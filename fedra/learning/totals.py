@@ -16,9 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.aggregators import tensors
+from fedra.errors import MetricError
 from fedra.learning.csv_log import require_distinct
 from fedra.learning.model import Forward, Objective, size_of
-from fedra.learning.pooling import MetricError
 
 _COUNTS = 4
 # The most that a secure sum takes. It is far above any sum of float32, and more counts as infinite.
