@@ -8,7 +8,7 @@ PROTOS := $(wildcard fedra/serialization/*.proto)
 # An old protoc, because generated code refuses a protobuf library that is older than itself.
 PROTOC_VERSION := 1.67.1
 PROTOC := PYTHONPATH=build/protoc $(BIN)/python -m grpc_tools.protoc --proto_path=.
-CLUSTER_TESTS := tests/runtime/test_ray_cluster.py
+CLUSTER_TESTS := tests/executors/ray/test_ray_cluster.py
 SKIPPED_TESTS := build/skipped-tests.txt
 # The tests start a hundred processes, each of which would compile Fedra again.
 unexport PYTHONDONTWRITEBYTECODE

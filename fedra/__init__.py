@@ -5,7 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from fedra import errors
-from fedra.data.followers import client_seeds
+from fedra.data.site_functions.client_keyed import client_seeds
 from fedra.language import calling, operators
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation, jax_computation, tf_computation

@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("tests.support")
 import fedra as fd  # noqa: E402 - the libraries read their log levels on import
 from tests.support.workers import forked_workers  # noqa: E402
 
-pytest_plugins = ["tests.support.isolation", "tests.support.skips"]
+pytest_plugins = ["tests.support.isolation", "tests.support.sites", "tests.support.skips"]
 
 settings.register_profile(
     "seeded",

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedra import extras
-from fedra.data.participation import Participation
+from fedra.data.site_functions.participation import Participation
 
 
 class Charge(NamedTuple):

@@ -1,9 +1,9 @@
 """Backends: the engines that run leaves. Their libraries are imported when they are first used."""
 
-from fedra.backends.armnn import ArmNN
-from fedra.backends.executorch import ExecuTorch
-from fedra.backends.iree import IREE
-from fedra.backends.litert import LiteRT, quantization_of
+from fedra.backends.edge.armnn import ArmNN
+from fedra.backends.edge.executorch import ExecuTorch
+from fedra.backends.edge.iree import IREE
+from fedra.backends.edge.litert import LiteRT, quantization_of
 from fedra.backends.protocol import Backend, Cancellation, Executable
 from fedra.backends.registry import BackendWarning
 from fedra.backends.tensorflow import TensorFlow

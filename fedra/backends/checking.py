@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
 
 _checked_forms: weakref.WeakKeyDictionary[Leaf, Leaf | None] = weakref.WeakKeyDictionary()
@@ -15,7 +15,7 @@ def checked_form(leaf: Leaf) -> Leaf | None:
     if leaf.format != TENSORFLOW_FORMAT:
         return None
     if leaf not in _checked_forms:
-        from fedra.graph import checks
+        from fedra.formats.tensorflow import checks
 
         _checked_forms[leaf] = checks.with_status(leaf)
     return _checked_forms[leaf]
@@ -25,7 +25,7 @@ def without_status(results: Sequence[Any]) -> Sequence[Any]:
     """The results of a checked form. Raises an `ExecutionError` if its status is not 0."""
     *own, status = results
     if status:
-        from fedra.graph import checks
+        from fedra.formats.tensorflow import checks
 
         raise checks.error_for(int(status))
     return own

@@ -15,18 +15,18 @@ import attrs
 import numpy as np
 
 from fedra import extras
-from fedra.backends import checking, meaning, options
-from fedra.backends.capabilities import tables
+from fedra.backends import checking, options, semantics
 from fedra.backends.disk_cache import DiskCache, processor
+from fedra.backends.edge.capabilities import tables
 from fedra.backends.options import Configured, option
 from fedra.backends.protocol import Cancellation, Executable
 from fedra.backends.reuse import once_each
-from fedra.data.digests import digest_of
 from fedra.errors import BackendError
-from fedra.graph.effects import TENSORFLOW_FORMAT, effects_of
-from fedra.graph.operations import Operation, operations_in
+from fedra.formats.effects import TENSORFLOW_FORMAT, effects_of
+from fedra.formats.operations import Operation, operations_in
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types import TensorType, Type, dtypes
+from fedra.values.digests import digest_of
 from fedra.version import __version__
 
 Inputs = tuple[TensorType, ...]
@@ -99,14 +99,14 @@ class CompilingBackend(Configured, abc.ABC):
             if not isinstance(atom, TensorType) or atom.dtype == dtypes.STRING:
                 return f"it works on tensors of numbers, not on {atom}"
         if leaf.format == TENSORFLOW_FORMAT and (
-            difference := meaning.why_it_would_differ(leaf, self._allowed)
+            difference := semantics.why_it_would_differ(leaf, self._allowed)
         ):
             return difference
         return next(filter(None, map(self._why_not_by_table, operations_in(leaf))), None)
 
     def why_not_op(self, operation: Operation, effect: Effect) -> str | None:
         """The reason not to give it one op of a TensorFlow leaf that is split."""
-        reason = meaning.why_op_would_differ(operation.op, effect, self._allowed)
+        reason = semantics.why_op_would_differ(operation.op, effect, self._allowed)
         return reason or self._why_not_by_table(operation)
 
     def compile(self, leaf: Leaf) -> Executable:

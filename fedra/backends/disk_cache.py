@@ -7,8 +7,8 @@ from pathlib import Path
 
 import attrs
 
-from fedra.data.digests import digest_of
 from fedra.serialization.writing import write_atomically
+from fedra.values.digests import digest_of
 
 _FORMAT = b"fedra.artifact/1\n"
 

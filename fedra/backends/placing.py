@@ -8,9 +8,10 @@ from fedra.backends import splitting
 from fedra.backends.compiling import CompilingBackend
 from fedra.backends.protocol import Backend
 from fedra.backends.splitting import SubgraphReport
-from fedra.graph import graph_defs, partitioning
-from fedra.graph.nodes import Node
-from fedra.graph.operations import operation_of
+from fedra.formats.operations import operation_of
+from fedra.formats.tensorflow import graph_defs
+from fedra.formats.tensorflow.nodes import Node
+from fedra.graph import partitioning
 from fedra.graph.structure import OpGraph
 from fedra.types import dtypes
 

@@ -7,10 +7,10 @@ from concurrent.futures import CancelledError
 from typing import Any, Protocol, Self, runtime_checkable
 
 from fedra.backends.options import Configured
-from fedra.data.columns import Records
 from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage
+from fedra.values.columns import Records
 
 
 class Cancellation:
@@ -101,10 +101,10 @@ class SpreadingBackend(Backend, Protocol):
 
 
 @runtime_checkable
-class BriefBackend(Backend, Protocol):
+class QuickBackend(Backend, Protocol):
     """A backend that may run on the event loop."""
 
-    def is_brief(self, leaf: Leaf) -> bool:
+    def is_quick(self, leaf: Leaf) -> bool:
         """Whether a leaf, once it has run, is sure to take microseconds, whatever its input."""
 
 

@@ -9,10 +9,10 @@ from importlib import metadata
 import attrs
 
 from fedra.backends import options
-from fedra.backends.armnn import ArmNN
-from fedra.backends.executorch import ExecuTorch
-from fedra.backends.iree import IREE
-from fedra.backends.litert import LiteRT
+from fedra.backends.edge.armnn import ArmNN
+from fedra.backends.edge.executorch import ExecuTorch
+from fedra.backends.edge.iree import IREE
+from fedra.backends.edge.litert import LiteRT
 from fedra.backends.protocol import Backend, Executable, OptionalBackend, label_of
 from fedra.backends.tensorflow import TensorFlow
 from fedra.backends.xla import XLA

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import attrs
 import cachetools
 
-from fedra.backends import meaning
+from fedra.backends import semantics
 from fedra.backends.compiling import CompilingBackend
 from fedra.backends.protocol import Backend, Cancellation, Executable
-from fedra.graph.effects import TENSORFLOW_FORMAT, effects_of
+from fedra.formats.effects import TENSORFLOW_FORMAT, effects_of
 from fedra.ir.leaf import Effect, Leaf
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ def why_not_split(leaf: Leaf, backend: Backend) -> str | None:
     if Effect.EXTERNAL in effects_of(leaf):
         # That includes TensorFlow 1's variables and control flow, which no cut may cross.
         return "a leaf that may reach outside the computation stays whole"
-    if meaning.draws_numbers(leaf):
+    if semantics.draws_numbers(leaf):
         # Another engine may round the arithmetic that shapes a draw in its own way.
         return "a leaf that draws random numbers stays whole"
     return None

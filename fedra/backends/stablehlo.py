@@ -9,9 +9,9 @@ from tensorflow.compiler.tf2xla.python import xla
 from tensorflow.python.eager import context
 
 from fedra.errors import BackendError
-from fedra.graph import graph_defs
-from fedra.graph.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT
-from fedra.graph.stablehlo_modules import CALLING_CONVENTION
+from fedra.formats.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT
+from fedra.formats.stablehlo_modules import CALLING_CONVENTION
+from fedra.formats.tensorflow import graph_defs
 from fedra.ir.leaf import Leaf
 from fedra.types import TensorType
 

@@ -8,10 +8,10 @@ import attrs
 import click
 
 from fedra.backends import options, registry
-from fedra.backends.capabilities import tables
-from fedra.backends.capabilities.probing import DEFAULT_DTYPES, DEFAULT_TIMEOUT, Prober
-from fedra.backends.capabilities.tables import Table, Verdict
 from fedra.backends.compiling import CompilingBackend
+from fedra.backends.edge.capabilities import tables
+from fedra.backends.edge.capabilities.probing import DEFAULT_DTYPES, DEFAULT_TIMEOUT, Prober
+from fedra.backends.edge.capabilities.tables import Table, Verdict
 from fedra.backends.protocol import Backend, SpreadingBackend
 from fedra.cli import terminal
 from fedra.cli.parameters import SECONDS, listed

@@ -10,7 +10,7 @@ import click
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE, FOLDER, csv_options
 from fedra.data.client_data import ClientData
-from fedra.data.files import CsvOptions
+from fedra.data.tables.files import CsvOptions
 from fedra.data.viewable import Viewable
 from fedra.language.held import held
 

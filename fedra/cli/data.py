@@ -7,7 +7,7 @@ import numpy as np
 
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE, csv_options
-from fedra.data.files import CsvOptions, read_table
+from fedra.data.tables.files import CsvOptions, read_table
 
 _CATEGORIES_SHOWN = 5
 

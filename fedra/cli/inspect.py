@@ -7,14 +7,14 @@ import click
 
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE
-from fedra.data.values import Value
 from fedra.ir.program import Function
 from fedra.language import storage
 from fedra.language.state import ClientState
 from fedra.planner.plans import plan_for
 from fedra.planner.stages import ClientStage, struct_of
-from fedra.runtime.policy import RELEASE_OF_FOLD, Release, aggregates_of, external_ops
 from fedra.types import FunctionType, Type
+from fedra.values.value import Value
+from fedra.worker.policy import RELEASE_OF_FOLD, Release, aggregates_of, external_ops
 
 
 @click.command("inspect")

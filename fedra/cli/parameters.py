@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import click
 
-from fedra.data.files import CsvOptions
+from fedra.data.tables.files import CsvOptions
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from fedra.cli import terminal
 from fedra.cli.parameters import FOLDER
-from fedra.executors.state_store import FILE_NAME, KeptVersion, StateStore
+from fedra.worker.state_store import FILE_NAME, KeptVersion, StateStore
 
 
 @click.group("state")

@@ -14,8 +14,8 @@ from fedra.cli import terminal
 from fedra.cli.parameters import FOLDER, SECONDS
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials
-from fedra.runtime.serving import status_of
 from fedra.serialization import worker_pb2 as pb
+from fedra.worker.serving import status_of
 
 
 @click.command("status")

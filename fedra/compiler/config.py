@@ -11,10 +11,10 @@ import attrs
 import numpy as np
 
 from fedra import ranges
-from fedra.compiler.schemes import Quantize, Scheme, none_or, one_of
+from fedra.compiler.quantization.schemes import Quantize, Scheme, none_or, one_of
+from fedra.formats.tensorflow.nodes import Node
 from fedra.graph import filters
 from fedra.graph.filters import Filter
-from fedra.graph.nodes import Node
 from fedra.language import storage
 from fedra.language.arguments import name_of
 from fedra.language.computation import Computation, TypedComputation

@@ -1,1 +1,1 @@
-"""Values as Fedra holds them, and per-client data: in memory, from files, or held by workers."""
+"""Where rows come from, the views that select and prepare them, and the state of clients."""

@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from fedra.data import arrays, seeds
-from fedra.data.clients import Clients
-from fedra.data.columns import Column, Nested, Records, Sliced, Stacked
+from fedra.data import seeds
 from fedra.data.views import Arrangement
 from fedra.errors import DataError, TypeCheckError
 from fedra.types import SequenceType, TensorType, Type
 from fedra.types.relations import map_tensors, tensors_of
+from fedra.values import arrays
+from fedra.values.clients import Clients
+from fedra.values.columns import Column, Nested, Records, Sliced, Stacked
 
 # Each costs an index.
 _MAX_REPEATED_ROWS = 2**28

@@ -6,17 +6,18 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedra.data import files, tabulation, views
+from fedra.data import views
 from fedra.data.arrangement import member_type, row_type
-from fedra.data.bound import ResidentView
-from fedra.data.clients import readable_id
-from fedra.data.reading import to_python_list
-from fedra.data.table import Table
+from fedra.data.site_functions.dataset_views import ResidentView
+from fedra.data.tables import files, tabulation
+from fedra.data.tables.table import Table
 from fedra.data.viewable import Viewable
 from fedra.data.views import View
 from fedra.errors import DataError, TypeCheckError
 from fedra.paths import FilePath
 from fedra.types import CLIENTS, FederatedType, Type
+from fedra.values.clients import readable_id
+from fedra.values.reading import to_python_list
 
 
 class ClientData(Viewable):

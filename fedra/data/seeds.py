@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import blake3
 import numpy as np
 
-from fedra.data.digests import digest_of
 from fedra.errors import DataError
+from fedra.values.digests import digest_of
 
 Seed = int | Sequence[int] | None
 

@@ -9,9 +9,9 @@ import attrs
 import numpy as np
 
 from fedra.data import seeds, views
-from fedra.data.sources import ClientSource
 from fedra.data.views import Scalar, View
 from fedra.errors import DataError
+from fedra.values.client_sources import ClientSource
 
 Key = str | int
 

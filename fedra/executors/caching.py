@@ -11,24 +11,24 @@ from typing import cast
 
 import attrs
 
-from fedra.data.bound import HeldView
-from fedra.data.digests import digest_of
-from fedra.data.followers import Follower
-from fedra.data.site_functions import Reach, SiteFunction
-from fedra.data.values import Value
+from fedra.data.site_functions.base import Reach, SiteFunction
+from fedra.data.site_functions.client_keyed import KeyedByClient
+from fedra.data.site_functions.dataset_views import HeldView
 from fedra.errors import RefusedError, WorkerError
 from fedra.executors import protocol
 from fedra.executors.context import current_call
 from fedra.executors.lineage import lineage
 from fedra.executors.protocol import Callee, Executor, Handle
 from fedra.executors.retention import Retention
-from fedra.executors.site_device import SiteDevice
 from fedra.executors.tasks import Shared
-from fedra.graph.effects import effects_of
+from fedra.formats.effects import effects_of
 from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.program import Program, functions_in
 from fedra.planner.stages import Stage
 from fedra.types import Type
+from fedra.values.digests import digest_of
+from fedra.values.value import Value
+from fedra.worker.site_device import SiteDevice
 
 DEFAULT_CACHE_BYTES = 2**30
 _SMALL_RESULT_BYTES = 2**18
@@ -201,7 +201,9 @@ class CachingExecutor:
         if value.is_small or value.is_hashed:
             return value.fingerprint
         size = value.least_size
-        if size > self._max_bytes or any(isinstance(p, HeldView | Follower) for p in value.parts):
+        if size > self._max_bytes or any(
+            isinstance(p, HeldView | KeyedByClient) for p in value.parts
+        ):
             return None, size
         return await asyncio.to_thread(lambda: value.fingerprint)
 

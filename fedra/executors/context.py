@@ -8,7 +8,7 @@ from typing import Any, Literal
 import attrs
 
 from fedra.backends.protocol import Backend
-from fedra.data.participation import Participation
+from fedra.data.site_functions.participation import Participation
 
 DEFAULT_TIMEOUT = 30.0
 SERVER_NAME = "server"

@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 
 import attrs
 
-from fedra.data.values import Value
 from fedra.errors import TypeCheckError
 from fedra.executors import protocol
 from fedra.executors.protocol import Callee, Handle
 from fedra.executors.tasks import concurrently
 from fedra.types import Type
+from fedra.values.value import Value
 
 _DEPTH_PER_TASK = 32
 

@@ -4,18 +4,18 @@ import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Protocol, runtime_checkable
 
-from fedra.data.site_functions import SiteFunction
-from fedra.data.values import Value
+from fedra.data.site_functions.base import SiteFunction
 from fedra.errors import TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.leaf import Leaf
 from fedra.ir.program import Program
-from fedra.language.calling import Survey
+from fedra.language.calling import WorkerQuery
 from fedra.planner.stages import Stage
 from fedra.types import StructType, Type
+from fedra.values.value import Value
 
 # Each of these has a `type_signature` and a `digest`.
-Callee = Leaf | Program | Stage | SiteFunction | Survey
+Callee = Leaf | Program | Stage | SiteFunction | WorkerQuery
 
 
 class Handle(Protocol):

@@ -43,10 +43,10 @@ class Retention(Generic[T]):
         if cost > self._max_bytes:
             self._on_drop(item)
             return
-        allowance = self._max_bytes // 8
-        is_on_trial = cost <= allowance and not will_be_reused
+        budget = self._max_bytes // 8
+        is_on_trial = cost <= budget and not will_be_reused
         (self._new if is_on_trial else self._proven).add(key, (item, cost))
-        while self._new.size > allowance:
+        while self._new.size > budget:
             self.discard(next(iter(self._new.entries)))
         while self.size > self._max_bytes:
             oldest = next(

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
-from fedra.graph.nodes import Node, node_of
+from fedra.formats.tensorflow.nodes import Node, node_of
 
 # Paul Tol's pale scheme, which stays distinct with colour blindness.
 _COLOURS = ("#bbccee", "#eeeebb", "#ccddaa", "#ffcccc", "#cceeff", "#dddddd")

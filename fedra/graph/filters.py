@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import attrs
 
-from fedra.graph.nodes import Node
+from fedra.formats.tensorflow.nodes import Node
 from fedra.paths import FilePath
 from fedra.serialization import documents
 from fedra.types.dtypes import name_of, to_dtype

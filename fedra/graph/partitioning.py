@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import attrs
 
-from fedra.graph import ordering, pruning
-from fedra.graph.nodes import Node, node_of
+from fedra import ordering
+from fedra.formats.tensorflow.nodes import Node, node_of
+from fedra.graph import pruning
 from fedra.graph.structure import OpGraph, sources_of
 from fedra.ir.leaf import Leaf
 from fedra.types import dtypes

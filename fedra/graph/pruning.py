@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from fedra import ordering
 from fedra.errors import TypeCheckError
-from fedra.graph import graph_defs, op_definitions, ordering
-from fedra.graph.graph_defs import EFFECTS, INPUT, OUTPUT, NodeDef
-from fedra.graph.inlining import unused_name
-from fedra.graph.nodes import Node, node_of, renamed
+from fedra.formats.tensorflow import graph_defs, op_definitions
+from fedra.formats.tensorflow.graph_defs import EFFECTS, INPUT, OUTPUT, NodeDef
+from fedra.formats.tensorflow.inlining import unused_name
+from fedra.formats.tensorflow.nodes import Node, node_of, renamed
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, Type

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.graph import op_definitions, ordering, pruning
-from fedra.graph.graph_defs import EFFECTS, NodeDef
-from fedra.graph.inlining import unused_name
-from fedra.graph.nodes import Node, node_of, renamed
+from fedra import ordering
+from fedra.formats.tensorflow import op_definitions
+from fedra.formats.tensorflow.graph_defs import EFFECTS, NodeDef
+from fedra.formats.tensorflow.inlining import unused_name
+from fedra.formats.tensorflow.nodes import Node, node_of, renamed
+from fedra.graph import pruning
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from fedra import ordering
 from fedra.attributes import cached_property
 from fedra.errors import FormatError, TypeCheckError
-from fedra.graph import graph_defs, inlining, op_definitions, ordering
-from fedra.graph.effects import TENSORFLOW_FORMAT
-from fedra.graph.graph_defs import INPUT, OUTPUT, GraphDef, NodeDef
-from fedra.graph.nodes import Node, node_of, tensor_named
+from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.formats.tensorflow import graph_defs, inlining, op_definitions
+from fedra.formats.tensorflow.graph_defs import INPUT, OUTPUT, GraphDef, NodeDef
+from fedra.formats.tensorflow.nodes import Node, node_of, tensor_named
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, TensorType, Type, dtypes
 

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import attrs
 
+from fedra import ordering
 from fedra.attributes import cached_property
 from fedra.errors import TypeCheckError
-from fedra.graph import dot, ordering
-from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.formats.tensorflow.nodes import Node, node_of
+from fedra.graph import dot
 from fedra.graph.filters import Filter, require_filter
-from fedra.graph.nodes import Node, node_of
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, Type
 

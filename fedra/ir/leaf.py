@@ -5,9 +5,9 @@ import enum
 import attrs
 
 from fedra.attributes import cached_property
-from fedra.data.digests import digest_of
 from fedra.errors import TypeCheckError
 from fedra.types import AbstractType, FederatedType, FunctionType, PlacementType, Type
+from fedra.values.digests import digest_of
 
 
 class Effect(enum.Flag):

@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 import attrs
 import numpy as np
 
-from fedra.data.values import Value
 from fedra.errors import TypeCheckError
 from fedra.ir import requirements as need
 from fedra.ir.leaf import Leaf, require_local_data
@@ -27,6 +26,7 @@ from fedra.types import (
     dtypes,
 )
 from fedra.types.relations import map_tensors, member_of, require_assignable
+from fedra.values.value import Value
 
 Rule = TypeVar("Rule", bound=Callable[..., Type])
 KEY = TensorType("int32")

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fedra.data.reading import to_python
-from fedra.data.values import Value
 from fedra.ir.leaf import Leaf
 from fedra.ir.operators import Names
 from fedra.ir.program import Equation, Function, Program, functions_in
 from fedra.types import StructType, TensorType
 from fedra.types.relations import member_of
+from fedra.values.reading import to_python
+from fedra.values.value import Value
 
 _LARGEST_SHOWN = 8
 

@@ -8,10 +8,10 @@ from typing import Any
 import attrs
 
 from fedra.attributes import as_tuple, cached_property
-from fedra.data.digests import digest_of
 from fedra.errors import TypeCheckError
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, Type
+from fedra.values.digests import digest_of
 
 MAX_NESTING = 32
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import attrs
 
-from fedra.data.conversion import to_value
-from fedra.data.reading import to_python
-from fedra.data.values import Value
 from fedra.errors import TypeCheckError
 from fedra.types import StructType, Type
+from fedra.values.conversion import to_value
+from fedra.values.reading import to_python
+from fedra.values.value import Value
 
 _Kind = inspect.Parameter
 _VARIADIC = (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)

@@ -7,16 +7,16 @@ from typing import Any, Protocol
 
 import attrs
 
-from fedra.data.participation import Participation
-from fedra.data.reading import to_python
-from fedra.data.site_functions import SiteFunction
-from fedra.data.values import Value
+from fedra.data.site_functions.base import SiteFunction
+from fedra.data.site_functions.participation import Participation
 from fedra.ir.program import Function
 from fedra.types import FunctionType, Type
+from fedra.values.reading import to_python
+from fedra.values.value import Value
 
 
 @attrs.frozen(eq=False)
-class Survey:
+class WorkerQuery:
     """Has each worker call the function that `question` gives for its name, if it gives one.
 
     Its result has a row for each of those workers: its name, and its answer's first part as text.
@@ -41,7 +41,7 @@ class Call:
         participation: Marks the call as a round of training, and records who took part in it.
     """
 
-    function: Function | Survey
+    function: Function | WorkerQuery
     argument: Value | None
     result_type: Type
     read: Callable[[Value], Any] = to_python
@@ -71,7 +71,7 @@ def run(call: Call) -> Any:
     return runner()._call_and_wait(call)
 
 
-def ask_workers(survey: Survey) -> dict[str, str]:
+def ask_workers(survey: WorkerQuery) -> dict[str, str]:
     """The answer of each worker that was asked, by its name."""
     rows = run(Call(survey, None, survey.type_signature.result))
     return {worker.decode(): answer.decode() for worker, answer in rows}

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from fedra.data.conversion import to_value
 from fedra.errors import FedraError, TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.printing import describe
@@ -24,6 +23,7 @@ from fedra.language.tracing import (
     type_of,
 )
 from fedra.types import FunctionType, StructType, Type, containers, to_type
+from fedra.values.conversion import to_value
 
 Tracer = Callable[[Callable[..., Any], Arguments], Closure]
 

@@ -3,7 +3,7 @@
 import weakref
 
 from fedra.data.arrangement import member_type, row_type
-from fedra.data.bound import DescribeRows, HeldView
+from fedra.data.site_functions.dataset_views import DescribeRows, HeldView
 from fedra.data.viewable import Viewable
 from fedra.data.views import Preparation, View
 from fedra.errors import DataError
@@ -34,7 +34,7 @@ class HeldData(Viewable):
 
     def _ask_row_type(self) -> Type:
         question = DescribeRows(self._name, self._view.preparation)
-        answers = calling.ask_workers(calling.Survey(repr(self), lambda _: question)).values()
+        answers = calling.ask_workers(calling.WorkerQuery(repr(self), lambda _: question)).values()
         row = promoted(list(map(to_type, answers)))
         if row is None:
             raise DataError(

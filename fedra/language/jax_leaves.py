@@ -9,8 +9,8 @@ from jax import export
 from jax import numpy as jnp
 
 from fedra.errors import TypeCheckError
-from fedra.graph import stablehlo_modules
-from fedra.graph.effects import STABLEHLO_FORMAT
+from fedra.formats import stablehlo_modules
+from fedra.formats.effects import STABLEHLO_FORMAT
 from fedra.ir.leaf import Leaf, require_local_data
 from fedra.language.arguments import Arguments, name_of
 from fedra.language.python_draws import warning_of_draws

@@ -10,8 +10,8 @@ from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
 from fedra.errors import TypeCheckError
-from fedra.graph import extraction, graph_defs
-from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.formats.tensorflow import extraction, graph_defs
 from fedra.ir.leaf import Leaf, require_local_data
 from fedra.language import keras_seeds
 from fedra.language.arguments import Arguments, name_of

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from fedra.errors import FormatError, TypeCheckError
-from fedra.graph import executorch_programs
-from fedra.graph.effects import EXECUTORCH_FORMAT, LITERT_FORMAT, effectful_ops
+from fedra.formats import executorch_programs
+from fedra.formats.effects import EXECUTORCH_FORMAT, LITERT_FORMAT, effectful_ops
 from fedra.ir.leaf import Leaf
 from fedra.language import operands
 from fedra.language.arguments import Arguments
@@ -97,7 +97,7 @@ def _of_bytes(payload: bytes, name: str, expected: FunctionType | None) -> Compu
         return _of_leaf(name, sides[0], sides[1], EXECUTORCH_FORMAT, payload)
     if payload[4:8] != b"TFL3":
         raise FormatError(f"from_model takes {_KINDS}, and this is none of them.")
-    from fedra.graph import litert_models
+    from fedra.formats import litert_models
 
     inputs, outputs = (
         [(port.name, port.type) for port in side] for side in litert_models.ports_of(payload)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import attrs
 
-from fedra.data.versions import Pin, Version, backlogs
+from fedra.data.state.versions import Pin, Version, backlogs
 from fedra.errors import CohortError, FedraError, WorkerError
 from fedra.language import calling
 
@@ -15,7 +15,7 @@ Versions = Mapping[str, Version]
 
 
 @attrs.frozen(eq=False)
-class Errand(calling.Survey):
+class OptionalWorkerQuery(calling.WorkerQuery):
     """A survey that may go ahead without the workers that are away.
 
     Attributes:
@@ -83,7 +83,7 @@ def _send(
         return []
     set_later(versions, pin, is_kept=is_kept)
     pins = {worker: Pin(version.token, pin, is_kept) for worker, version in versions.items()}
-    errand = Errand("ClientState", pins.get, pins if requires_all else (), waits)
+    errand = OptionalWorkerQuery("ClientState", pins.get, pins if requires_all else (), waits)
     reached = calling.ask_workers(errand).keys()
     for worker in reached:
         backlogs[worker].remove_pins([pins[worker]])

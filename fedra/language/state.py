@@ -6,16 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from fedra.data.conversion import to_value
-from fedra.data.reading import to_python
-from fedra.data.sources import ClientSource
-from fedra.data.state import BoundState, Memory, key_of
-from fedra.data.values import Value
+from fedra.data.state.contents import Memory, StateArgument, key_of
 from fedra.errors import DataError
 from fedra.language import pinning
 from fedra.types import CLIENTS, FederatedType, Type, containers, dtypes
 from fedra.types.inference import infer_type
 from fedra.types.relations import require_assignable
+from fedra.values.client_sources import ClientSource
+from fedra.values.conversion import to_value
+from fedra.values.reading import to_python
+from fedra.values.value import Value
 
 
 class ClientState(ClientSource):
@@ -68,12 +68,12 @@ class ClientState(ClientSource):
             else f"<ClientState of {len(memory.local)} clients>"
         )
 
-    def _bind(self, member: Type, where: str) -> BoundState:
+    def _bind(self, member: Type, where: str) -> StateArgument:
         if self._memory.member is not None:
             require_assignable(member, self._memory.member, f"The state in {where}")
         default = self._default.of_type(member, f"The default of {where}")
         successor = functools.partial(self._of, default)
-        return BoundState(self._memory, default, self._target, successor)
+        return StateArgument(self._memory, default, self._target, successor)
 
     @classmethod
     def _of(cls, default: Value, memory: Memory) -> Self:

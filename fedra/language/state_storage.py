@@ -5,9 +5,8 @@ from pathlib import Path
 
 import attrs
 
-from fedra.data.state import Memory
-from fedra.data.values import Value
-from fedra.data.versions import Version
+from fedra.data.state.contents import Memory
+from fedra.data.state.versions import Version
 from fedra.errors import FormatError
 from fedra.language.state import ClientState
 from fedra.serialization import container
@@ -17,6 +16,7 @@ from fedra.serialization.state_database import StateDatabase
 from fedra.serialization.values import decode_value, encode_clients, encode_value
 from fedra.types import CLIENTS, FederatedType, TensorType
 from fedra.types.tensors import to_tensor
+from fedra.values.value import Value
 
 # The file in which the checkpoints of one folder keep their values, and the default's key there.
 DATABASE_NAME = "clients.sqlite"

@@ -6,9 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedra.data.conversion import to_value
-from fedra.data.reading import to_python
-from fedra.data.values import Value
 from fedra.errors import FormatError, TypeCheckError
 from fedra.language import pinning
 from fedra.language.arguments import Arguments
@@ -26,6 +23,9 @@ from fedra.serialization.values import decode_value, encode_value
 from fedra.serialization.writing import write_atomically
 from fedra.types import FunctionType, StructType, Type, to_type
 from fedra.types.relations import require_assignable
+from fedra.values.conversion import to_value
+from fedra.values.reading import to_python
+from fedra.values.value import Value
 
 Stored = Type | TypedComputation | Value | ClientState
 

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import attrs
 import numpy as np
 
-from fedra.data.conversion import to_value
 from fedra.errors import TypeCheckError
 from fedra.ir import operators
 from fedra.ir.program import Equation, Function, Program
@@ -26,6 +25,7 @@ from fedra.types import (
 )
 from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, member_of, unplaced
+from fedra.values.conversion import to_value
 
 
 class NeedsLeafError(TypeCheckError):

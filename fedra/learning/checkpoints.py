@@ -15,9 +15,6 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedra.data import sealing
-from fedra.data.conversion import to_value
-from fedra.data.reading import to_python
 from fedra.errors import FormatError, TypeCheckError
 from fedra.language.state import ClientState
 from fedra.language.storage import load, save
@@ -29,6 +26,9 @@ from fedra.learning.model import Weights
 from fedra.learning.privacy import Account
 from fedra.learning.state import State
 from fedra.types.inference import infer_type
+from fedra.values import sealing
+from fedra.values.conversion import to_value
+from fedra.values.reading import to_python
 
 FORMAT_VERSION = 2
 

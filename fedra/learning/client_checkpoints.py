@@ -15,8 +15,7 @@ from pathlib import Path
 
 import attrs
 
-from fedra.data.persistent_map import Key, PersistentMap
-from fedra.data.values import Value
+from fedra.data.state.persistent_map import Key, PersistentMap
 from fedra.errors import FormatError
 from fedra.language import pinning, state_storage
 from fedra.language.state import ClientState
@@ -26,6 +25,7 @@ from fedra.serialization import stored_pb2 as pb
 from fedra.serialization.buffers import Buffers
 from fedra.serialization.state_database import EntryKey, StateDatabase
 from fedra.serialization.writing import write_atomically
+from fedra.values.value import Value
 
 _SUFFIX = ".clients.fedra"
 

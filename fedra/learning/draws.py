@@ -19,11 +19,11 @@ import tensorflow as tf
 
 from fedra.aggregators.tensors import flatten, leaf
 from fedra.data.seeds import to_seed
-from fedra.graph import graph_defs
-from fedra.graph.graph_defs import BRANCHES, CALLS, INPUT, LOOPS, GraphDef, NodeDef
-from fedra.graph.nodes import node_of
-from fedra.graph.normalization import normalize
-from fedra.graph.op_definitions import attributes_of
+from fedra.formats.tensorflow import graph_defs
+from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, INPUT, LOOPS, GraphDef, NodeDef
+from fedra.formats.tensorflow.nodes import node_of
+from fedra.formats.tensorflow.normalization import normalize
+from fedra.formats.tensorflow.op_definitions import attributes_of
 from fedra.ir.leaf import Effect, Leaf
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, PolymorphicComputation

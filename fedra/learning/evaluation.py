@@ -10,8 +10,8 @@ from fedra.aggregators import Aggregator
 from fedra.aggregators.basic import Total, inner_or_mean
 from fedra.aggregators.tensors import leaf
 from fedra.data.client_data import ClientData
-from fedra.data.followers import client_seeds
-from fedra.data.secure_steps import FEWEST_WORKERS
+from fedra.data.site_functions.client_keyed import client_seeds
+from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
 from fedra.errors import RefusedError, TooFewWorkersError
 from fedra.language import calling
 from fedra.language.computation import Computation

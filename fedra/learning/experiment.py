@@ -12,14 +12,14 @@ import attrs
 import keras
 import tensorflow as tf
 
-from fedra.data.bound import Census, HeldView
-from fedra.data.digests import digest_of
+from fedra.data.site_functions.dataset_views import Census, HeldView
 from fedra.data.viewable import Viewable
 from fedra.language import calling
 from fedra.learning import frozen
 from fedra.learning.process import Process
 from fedra.learning.state import State
 from fedra.types import SequenceType
+from fedra.values.digests import digest_of
 
 # A worker that was given no name goes by its address, or by a new name each time that it starts.
 _MAKESHIFT_NAME = re.compile(r".*:\d+|worker-[0-9a-f]{8}")
@@ -168,7 +168,7 @@ def _digest_of_data(view: Any) -> str:
 
 
 def _sites_of(held: HeldView) -> list[str]:
-    counts = calling.ask_workers(calling.Survey("fit", lambda _: Census(held.name, (), None)))
+    counts = calling.ask_workers(calling.WorkerQuery("fit", lambda _: Census(held.name, (), None)))
     return sorted(
         f"{'a worker' if _MAKESHIFT_NAME.fullmatch(name) else name} with {count} clients"
         for name, count in counts.items()

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from fedra.data import sealing
-from fedra.data.conversion import to_value
-from fedra.data.digests import digest_of
 from fedra.learning.model import Weights
+from fedra.values import sealing
+from fedra.values.conversion import to_value
+from fedra.values.digests import digest_of
 
 _LARGE_BASE_BYTES = 2**20
 

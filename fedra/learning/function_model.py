@@ -8,8 +8,6 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.aggregators.tensors import flatten
-from fedra.data.conversion import to_value
-from fedra.data.reading import to_python
 from fedra.errors import TypeCheckError
 from fedra.learning import probing
 from fedra.learning.csv_log import require_distinct
@@ -26,6 +24,8 @@ from fedra.learning.model import (
 from fedra.types import Type, containers
 from fedra.types.inference import infer_type
 from fedra.types.relations import tensors_of
+from fedra.values.conversion import to_value
+from fedra.values.reading import to_python
 
 
 def from_function(loss: Callable[..., Any], weights: Any) -> Model:

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.aggregators.tensors import is_finite
-from fedra.graph.graph_defs import nodes_in
+from fedra.formats.tensorflow.graph_defs import nodes_in
 from fedra.learning.draws import seed_of_batch
 from fedra.learning.model import Forward, Objective, Weights
 from fedra.learning.pooling import with_shape

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from fedra.aggregators.tensors import flatten
 from fedra.errors import TypeCheckError
-from fedra.graph.graph_defs import spec_of
+from fedra.formats.tensorflow.graph_defs import spec_of
 from fedra.learning.pooling import Tallies
 from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, to_type
 from fedra.types.inference import infer_type

@@ -11,7 +11,7 @@ import numpy as np
 from fedra import ranges
 from fedra.aggregators.tensors import flatten, map_tensors
 from fedra.data.client_data import ClientData
-from fedra.data.tabulation import with_named_columns
+from fedra.data.tables.tabulation import with_named_columns
 from fedra.errors import DataError
 from fedra.types import containers
 

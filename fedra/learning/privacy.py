@@ -14,7 +14,7 @@ from fedra.aggregators.accounting import Charge
 from fedra.aggregators.protocol import Sampling
 from fedra.data import seeds, views
 from fedra.data.client_data import ClientData
-from fedra.data.participation import Participation
+from fedra.data.site_functions.participation import Participation
 from fedra.data.viewable import Viewable
 from fedra.errors import DataError, FormatError
 from fedra.serialization.writing import write_atomically

@@ -12,11 +12,8 @@ import tensorflow as tf
 
 from fedra.aggregators import Aggregator, tensors
 from fedra.aggregators.basic import inner_or_mean
-from fedra.data import sealing
-from fedra.data.followers import client_seeds
-from fedra.data.participation import Participation
-from fedra.data.reading import to_python
-from fedra.data.values import Value
+from fedra.data.site_functions.client_keyed import client_seeds
+from fedra.data.site_functions.participation import Participation
 from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.state import ClientState
@@ -33,6 +30,9 @@ from fedra.learning.state import State, require_state
 from fedra.paths import FilePath
 from fedra.types import Type
 from fedra.types.inference import infer_type
+from fedra.values import sealing
+from fedra.values.reading import to_python
+from fedra.values.value import Value
 
 
 class Process:

@@ -5,12 +5,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedra.data import sealing
 from fedra.errors import TypeCheckError
 from fedra.language.state import ClientState
 from fedra.learning.model import Weights
 from fedra.learning.privacy import Account
 from fedra.learning.rounds import Server
+from fedra.values import sealing
 
 
 @attrs.frozen(eq=False, repr=False)

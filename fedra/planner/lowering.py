@@ -8,7 +8,6 @@ from typing import Any
 
 import attrs
 
-from fedra.data.values import part_types
 from fedra.errors import TypeCheckError
 from fedra.ir.leaf import Leaf
 from fedra.ir.operators import KEY, quotient_dtype
@@ -20,6 +19,7 @@ from fedra.planner.exchanges import Bundle, Fetch, Fold, Node, Scatter
 from fedra.planner.steps import Apply, Arrays, Constant, Loop, Slot, Slots, slots_for
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, TensorType, Type
 from fedra.types.relations import member_of
+from fedra.values.value import part_types
 
 _ARITHMETIC = {
     "add": operator.add,

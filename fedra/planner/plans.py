@@ -14,8 +14,7 @@ import attrs
 import cachetools
 
 from fedra.attributes import cached_property
-from fedra.data.columns import Atom
-from fedra.graph.effects import effects_of
+from fedra.formats.effects import effects_of
 from fedra.ir.leaf import Effect
 from fedra.ir.operators import KEY
 from fedra.ir.program import Function
@@ -24,6 +23,7 @@ from fedra.planner.lowering import Lowered, lower
 from fedra.planner.stages import ClientStage, SelectStage, ServerStage, Stage, bundle_of
 from fedra.planner.steps import Block, Constant, Loop, Slot, Slots, Step, leaves_in
 from fedra.types import SequenceType
+from fedra.values.columns import Atom
 
 Phase = ServerStage | SelectStage | ClientStage
 StageT = TypeVar("StageT", bound=Stage)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import attrs
 
 from fedra.attributes import cached_property
-from fedra.data.digests import digest_of
-from fedra.graph.effects import effects_of
+from fedra.formats.effects import effects_of
 from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.program import Function
@@ -14,6 +13,7 @@ from fedra.planner.exchanges import Bundle, Fetch, Fold
 from fedra.planner.steps import Block, Slot, Slots, leaves_in, types_of
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType
 from fedra.types.relations import least_bytes
+from fedra.values.digests import digest_of
 
 
 def struct_of(slots: Slots) -> StructType:

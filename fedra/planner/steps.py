@@ -14,10 +14,10 @@ import attrs
 import numpy as np
 
 from fedra.attributes import as_tuple, cached_property
-from fedra.data.columns import Atom
 from fedra.errors import FedraError
 from fedra.ir.leaf import Leaf
 from fedra.types import TensorType, Type, dtypes
+from fedra.values.columns import Atom
 
 # Up to this many entries, a tensor's ops cost more to dispatch than to compute.
 SMALL_TENSOR = 1024

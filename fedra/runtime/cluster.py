@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 from fedra import extras
 from fedra.backends.registry import BackendSpec
 from fedra.cores import core_count
-from fedra.data import file_shares
+from fedra.data.tables import file_shares
 from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
-from fedra.executors.device import DeviceExecutor
-from fedra.executors.federating import FederatingExecutor
-from fedra.executors.tuning import TuningLevel
+from fedra.executors.device.executor import DeviceExecutor
+from fedra.executors.device.tuning import TuningLevel
+from fedra.executors.federating.executor import FederatingExecutor
 from fedra.paths import FilePath
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology
@@ -22,7 +22,7 @@ from fedra.runtime.options import CallOptions, whole_number, with_options
 from fedra.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
-    from fedra.executors.actors.session import Session
+    from fedra.executors.ray.ray_session import Session
 
 
 def on_ray(
@@ -74,8 +74,8 @@ def on_ray(
     device = DeviceExecutor(backends, tuning_file=tuning_file, tuning_level=tuning_level)
 
     extras.require("ray", extra="ray", purpose="on_ray()")
-    from fedra.executors.actors.actor import Settings
-    from fedra.executors.actors.fleet import ActorFleet
+    from fedra.executors.ray.fleet import ActorFleet
+    from fedra.worker.actor import Settings
 
     # More actors than cores is a fair thing to ask of a cluster that is started for a trial.
     cpus = math.ceil((workers or min_workers or 1) * needs.get("CPU", 0))
@@ -108,7 +108,7 @@ def on_ray(
 
 
 def _session(address: str | None, cpus: int | None, timeout: float) -> "Session":
-    from fedra.executors.actors.session import Session
+    from fedra.executors.ray.ray_session import Session
 
     async def enter() -> Session:
         return Session.enter(address, cpus, timeout)

@@ -9,13 +9,13 @@ import attrs
 from fedra.backends import registry
 from fedra.backends.protocol import Backend, label_of
 from fedra.backends.splitting import Split, SubgraphReport
-from fedra.executors.compilation import Compiler
 from fedra.executors.context import SERVER_NAME, CallContext, call_context
-from fedra.executors.device import DeviceExecutor
-from fedra.executors.fleet import Fleet
-from fedra.executors.routing import Choice, Runnable
+from fedra.executors.device.compilation import Compiler
+from fedra.executors.device.executor import DeviceExecutor
+from fedra.executors.device.routing import Choice, Runnable
+from fedra.executors.device.tuning import Candidate, Tuner
+from fedra.executors.federating.fleet import Fleet
 from fedra.executors.tasks import planned
-from fedra.executors.tuning import Candidate, Tuner
 from fedra.ir.program import Function
 from fedra.planner.plans import Plan
 from fedra.planner.stages import ClientStage, SelectStage
@@ -74,7 +74,7 @@ class Topology:
         workers = {"local": own}
         if self.fleet is not None and plan.client_stages:
             with call_context(context):
-                members = await self.fleet.muster(needs_all=False, excluded={})
+                members = await self.fleet.wait_for_members(needs_all=False, excluded={})
                 workers = {
                     member.connection.name: tuple(
                         map(registry.as_announced, member.connection.backends)

@@ -14,13 +14,12 @@ from typing import Any, Self, Unpack
 
 import attrs
 
-from fedra.data.values import Value
 from fedra.errors import ExecutionError, FedraError, TypeCheckError
 from fedra.executors import tasks
 from fedra.executors.context import CallContext, Recorder, Report, call_context
-from fedra.executors.device import DeviceExecutor
+from fedra.executors.device.executor import DeviceExecutor
+from fedra.executors.federating.worker_proxy import WorkerProxy
 from fedra.executors.protocol import Executor
-from fedra.executors.sites import Site
 from fedra.ir.program import Function
 from fedra.language.calling import Call, Runner, current_runner
 from fedra.language.computation import Computation
@@ -28,6 +27,7 @@ from fedra.planner.plans import known_plan
 from fedra.runtime import background
 from fedra.runtime.explaining import Explanation, Topology
 from fedra.runtime.options import CallOptions, with_options
+from fedra.values.value import Value
 
 _outer_runners = contextvars.ContextVar[tuple[Runner | None, ...]]("outer runners", default=())
 
@@ -153,7 +153,11 @@ class _Stack:
             return self._users
 
     async def run(self, call: Call, options: CallContext) -> tuple[Value, Report]:
-        task, site, started = asyncio.current_task(), Site("", self._executor), time.perf_counter()
+        task, site, started = (
+            asyncio.current_task(),
+            WorkerProxy("", self._executor),
+            time.perf_counter(),
+        )
         assert task is not None
         self._calls.add(task)
         try:

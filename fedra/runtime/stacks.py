@@ -7,15 +7,15 @@ from typing import Unpack
 from fedra.backends.registry import BackendSpec
 from fedra.executors.caching import CachingExecutor
 from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
-from fedra.executors.device import DeviceExecutor
-from fedra.executors.federating import FederatingExecutor
-from fedra.executors.fleet import Fleet, Member
+from fedra.executors.device.executor import DeviceExecutor
+from fedra.executors.device.tuning import TuningLevel
+from fedra.executors.federating.executor import FederatingExecutor
+from fedra.executors.federating.fleet import Fleet, Member
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.connections import DialledConnection, WorkerConnection
 from fedra.executors.remote.credentials import Credentials, checked_name
 from fedra.executors.remote.executor import RemoteExecutor
 from fedra.executors.remote.listener import ListeningFleet
-from fedra.executors.tuning import TuningLevel
 from fedra.paths import FilePath
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology

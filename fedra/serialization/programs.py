@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedra.data.values import Value
 from fedra.errors import FormatError
 from fedra.ir import operators
 from fedra.ir.leaf import Leaf
@@ -13,6 +12,7 @@ from fedra.serialization import types
 from fedra.serialization.buffers import Buffers
 from fedra.serialization.values import decode_value, encode_value
 from fedra.types import FunctionType, Placement, Type
+from fedra.values.value import Value
 
 
 def encode_definition(root: Function, buffers: Buffers) -> pb.Definition:

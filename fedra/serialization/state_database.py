@@ -14,12 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from fedra.data.values import Value
 from fedra.errors import FormatError
 from fedra.serialization import container
 from fedra.serialization import stored_pb2 as pb
 from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.values import decode_value, encode_value
+from fedra.values.value import Value
 
 FORMAT = 2
 # Clients' keys are integers or text, which leaves bytes for any other value.

@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedra.data import arrays, packing
-from fedra.data.columns import Atom
-from fedra.data.values import Value
 from fedra.errors import FormatError
 from fedra.serialization import stored_pb2 as pb
 from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.types import decode_type, encode_type
 from fedra.types import CLIENTS, FederatedType, Type, dtypes
+from fedra.values import arrays, packing
+from fedra.values.columns import Atom
+from fedra.values.value import Value
 
 _LENGTH = np.dtype(np.int64)
 _dtype_named = functools.cache(dtypes.to_dtype)

@@ -9,7 +9,7 @@ from scipy import stats
 import fedra as fd
 from fedra.aggregators.accounting import Charge, epsilon_of, tipping_chance
 from fedra.data import seeds, views
-from fedra.data.participation import Participation, Turnout
+from fedra.data.site_functions.participation import Participation, Turnout
 
 DELTA = 1e-5
 

@@ -142,7 +142,7 @@ def test_a_failure_of_the_code_itself_is_not_tried_elsewhere():
 
 
 def test_what_does_not_compile_is_tried_only_once(monkeypatch):
-    from fedra.backends.litert import conversion
+    from fedra.backends.edge.litert import conversion
 
     attempts, convert = [], conversion.model_of
     monkeypatch.setattr(conversion, "model_of", lambda *a: attempts.append(a) or convert(*a))

@@ -8,7 +8,8 @@ import tensorflow as tf
 
 import fedra as fd
 from fedra.errors import ExecutionError, TypeCheckError
-from fedra.graph import Graph, by_op, graph_defs, pruning
+from fedra.formats.tensorflow import graph_defs
+from fedra.graph import Graph, by_op, pruning
 from tests.graph.random_graphs import RandomGraph, name_of, rows
 
 

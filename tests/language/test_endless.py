@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 import fedra as fd
-from fedra.data import lengths
 from fedra.errors import ExecutionError, TypeCheckError
+from fedra.values import lengths
 
 Dataset = tf.data.Dataset
 

@@ -7,8 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import fedra as fd
 from fedra import learning
-from fedra.data import values
 from fedra.ir.operators import LARGE_MODEL_BYTES
+from fedra.values import value
 
 ENTRIES = LARGE_MODEL_BYTES // 4
 TARGETS = [[1.0], [2.0, 2.0], [4.0], [8.0, 8.0, 8.0], [16.0]]
@@ -89,7 +89,7 @@ BASE_BYTES = 2**14 * 64 * 4
 def test_a_frozen_base_is_hashed_sent_and_saved_once(remote, tmp_path, monkeypatch):
     model, process = adapter()
     hashed, sent = [], []
-    digest_of, count = values.digest_of, fd.executors.context.CallContext.count
+    digest_of, count = value.digest_of, fd.executors.context.CallContext.count
 
     def hashing(*parts):
         hashed.extend(getattr(part, "nbytes", 0) for part in parts)
@@ -99,7 +99,7 @@ def test_a_frozen_base_is_hashed_sent_and_saved_once(remote, tmp_path, monkeypat
         sent.append(amounts.get("bytes_sent", 0))
         count(self, **amounts)
 
-    monkeypatch.setattr(values, "digest_of", hashing)
+    monkeypatch.setattr(value, "digest_of", hashing)
     monkeypatch.setattr(fd.executors.context.CallContext, "count", counting)
     options = {"batch_size": 2, "checkpoint_dir": tmp_path, "validation_data": WORDS}
     history = learning.fit(process, WORDS, rounds=6, progress=False, **options)

@@ -37,7 +37,7 @@ def test_the_wheel_is_pure_and_holds_the_whole_package_and_no_more(wheel):
     assert names >= {
         "fedra/py.typed",
         "fedra/serialization/worker.proto",
-        "fedra/backends/capabilities/litert.yaml",
+        "fedra/backends/edge/capabilities/litert.yaml",
     }
 
 

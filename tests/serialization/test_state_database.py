@@ -5,9 +5,9 @@ import sqlite3
 import numpy as np
 import pytest
 
-from fedra.data.conversion import to_value
 from fedra.errors import FormatError
 from fedra.serialization.state_database import StateDatabase
+from fedra.values.conversion import to_value
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ import fedra as fd
 from fedra.cli import main
 from fedra.executors.remote.addresses import Address
 from fedra.runtime import background
-from fedra.runtime.serving import status_of
+from fedra.worker.serving import status_of
 from tests.support import forks
 from tests.support.isolation import isolated
 

@@ -9,7 +9,7 @@ import attrs
 
 from fedra.backends import options
 from fedra.backends.options import Configured, option
-from fedra.graph.effects import TENSORFLOW_FORMAT
+from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.ir.leaf import Effect, Leaf
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import Apply, Block, Loop, slots_for, types_of
@@ -17,7 +17,7 @@ from fedra.types import StructType, TensorType
 
 if TYPE_CHECKING:
     from fedra.backends.protocol import Executable
-    from fedra.data.columns import Records
+    from fedra.values.columns import Records
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -53,10 +53,10 @@ class TensorFlow(Configured):
             Block(inputs, [Apply(leaf, inputs, outputs)], outputs), self._first_device
         )
 
-    def is_brief(self, leaf: Leaf) -> bool:
-        from fedra.backends.tensorflow import brevity
+    def is_quick(self, leaf: Leaf) -> bool:
+        from fedra.backends.tensorflow import quick_graphs
 
-        return brevity.is_brief(leaf.payload)
+        return quick_graphs.is_quick(leaf.payload)
 
     def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
         loops = [step for block in stage.blocks for step in block.walk() if isinstance(step, Loop)]

@@ -8,11 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.backends.tensorflow import sequences
-from fedra.backends.tensorflow.brevity import is_small
 from fedra.backends.tensorflow.machine import GraphMachine
+from fedra.backends.tensorflow.quick_graphs import is_small
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
-from fedra.data.columns import Records, Stacked
-from fedra.graph import graph_defs
+from fedra.formats.tensorflow import graph_defs
 from fedra.ir.leaf import Effect
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.planner.accumulators import RUN_LENGTH
@@ -20,6 +19,7 @@ from fedra.planner.exchanges import Addend
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import Block, Environment, Loop, Slots, holds_few_numbers, types_of
 from fedra.types import TensorType
+from fedra.values.columns import Records, Stacked
 
 # How many clients a vectorized step takes, and so the fewest for which building one pays.
 VECTOR_WIDTH = 512

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from fedra.graph import graph_defs
+from fedra.formats.tensorflow import graph_defs
 
 # These give out the memory that they were given, or memory that all the shards share.
 _ALLOCATING_NOTHING = frozenset(

@@ -13,12 +13,12 @@ from fedra.backends.protocol import Cancellation, Executable
 from fedra.backends.tensorflow import client_loops, sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.session import GraphRunner, failure
-from fedra.data import packing
-from fedra.data.columns import Atom, Records
-from fedra.graph.graph_defs import spec_of
+from fedra.formats.tensorflow.graph_defs import spec_of
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import Block, types_of
 from fedra.types import SequenceType, Type
+from fedra.values import packing
+from fedra.values.columns import Atom, Records
 
 
 def compile_block(block: Block, device: str) -> Executable:

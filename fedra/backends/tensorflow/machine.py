@@ -8,13 +8,13 @@ import tensorflow as tf
 
 from fedra.backends.tensorflow import pooling, sequences
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
-from fedra.data.columns import Atom, Records
 from fedra.errors import FedraError
-from fedra.graph import graph_defs
-from fedra.graph.effects import effects_of
+from fedra.formats.effects import effects_of
+from fedra.formats.tensorflow import graph_defs
 from fedra.ir.leaf import Effect, Leaf
 from fedra.planner.steps import Body
 from fedra.types import SequenceType, Type
+from fedra.values.columns import Atom, Records
 
 
 class GraphMachine:

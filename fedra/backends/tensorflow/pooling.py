@@ -8,9 +8,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.util import _pywrap_util_port
 
-from fedra.graph.effects import TENSORFLOW_FORMAT
-from fedra.graph.graph_defs import EFFECTS, INPUT, OUTPUT
-from fedra.graph.nodes import Node
+from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.formats.tensorflow.graph_defs import EFFECTS, INPUT, OUTPUT
+from fedra.formats.tensorflow.nodes import Node
 from fedra.graph.rewriting import Draft
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf

@@ -7,10 +7,10 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.data import lengths, packing
-from fedra.data.columns import Column, Nested, Records, Reshaped, Sliced, Stacked, fields_of
-from fedra.graph.graph_defs import element_specs, spec_of
+from fedra.formats.tensorflow.graph_defs import element_specs, spec_of
 from fedra.types import SequenceType, TensorType, Type
+from fedra.values import lengths, packing
+from fedra.values.columns import Column, Nested, Records, Reshaped, Sliced, Stacked, fields_of
 
 Tensors = list[tf.Tensor]
 

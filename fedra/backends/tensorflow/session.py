@@ -17,7 +17,7 @@ from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 from fedra.backends.protocol import Cancellation
 from fedra.cores import threads_per_op
 from fedra.errors import BackendError, ExecutionError, FedraError
-from fedra.graph.graph_defs import nodes_in
+from fedra.formats.tensorflow.graph_defs import nodes_in
 
 _UNLIMITED = 10**6
 _WORTH_NOT_COPYING = 2**22

@@ -13,12 +13,12 @@ from fedra.backends import options
 from fedra.backends.compiling import CompilingBackend, Inputs
 from fedra.backends.options import option
 from fedra.backends.protocol import Cancellation, Executable
-from fedra.data.columns import Records
-from fedra.graph.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT
+from fedra.formats.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import types_of
 from fedra.types import TensorType, dtypes
+from fedra.values.columns import Records
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)

@@ -14,11 +14,11 @@ from fedra.backends.reuse import once_each
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
 from fedra.cores import threads_per_op
-from fedra.data.columns import Atom, Records, Stacked
 from fedra.errors import ExecutionError
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 from fedra.planner.steps import types_of
 from fedra.types import TensorType
+from fedra.values.columns import Atom, Records, Stacked
 
 if TYPE_CHECKING:
     from fedra.backends.xla import XLA

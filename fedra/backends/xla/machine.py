@@ -13,12 +13,12 @@ from fedra.backends import stablehlo
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
-from fedra.data.columns import Atom, Records
 from fedra.errors import FedraError
-from fedra.graph.graph_defs import spec_of
+from fedra.formats.tensorflow.graph_defs import spec_of
 from fedra.ir.leaf import Leaf
 from fedra.planner.steps import Body
 from fedra.types import Type
+from fedra.values.columns import Atom, Records
 
 Tensors = list[tf.Tensor]
 Reader = Callable[[tf.Tensor], list[Any]]

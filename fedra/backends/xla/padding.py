@@ -13,8 +13,8 @@ import attrs
 import numpy as np
 
 from fedra.backends.protocol import CompileError
-from fedra.data import arrays
-from fedra.data.columns import Column, Nested, Records, Sliced, Stacked
+from fedra.values import arrays
+from fedra.values.columns import Column, Nested, Records, Sliced, Stacked
 
 # The length of a record's tensor in each sliced column.
 Kind = tuple[int, ...]

@@ -10,8 +10,8 @@ import numpy as np
 from jax.interpreters.mlir import ir, make_ir_context
 
 from fedra.backends import mlir
-from fedra.data import arrays
 from fedra.errors import BackendError
+from fedra.values import arrays
 
 # Each turn reads the next flag. A compiler would read a single flag only once, before the loop.
 _FLAGS = arrays.WORTH_ALIGNING

@@ -18,9 +18,9 @@ from fedra.cli.worker.device import Device, device_options
 from fedra.cli.worker.endpoint import Endpoint, endpoint_options
 from fedra.cli.worker.limits import Limits, limit_options
 from fedra.cli.worker.rules import Rules, rule_options
-from fedra.data.files import CsvOptions
-from fedra.executors.remote.service import Allowance
-from fedra.runtime.worker import Worker
+from fedra.data.tables.files import CsvOptions
+from fedra.worker.service import Budget
+from fedra.worker.worker import Worker
 
 _log = logging.getLogger("fedra.worker")
 
@@ -67,13 +67,13 @@ def command(
     policy = rules.policy(limits)
     terminal.import_tensorflow_quietly()
     gc.freeze()  # Otherwise each eviction of programs would visit all of TensorFlow's objects.
-    allowance = Allowance(limits.max_message_size, limits.max_handles, limits.max_memory)
+    budget = Budget(limits.max_message_size, limits.max_handles, limits.max_memory)
     worker = Worker(
         name=name,
-        device=device.executor(datasets, limits.max_state_size, allowance.programs),
+        device=device.executor(datasets, limits.max_state_size, budget.programs),
         datasets=datasets,
         policy=policy,
-        allowance=allowance,
+        budget=budget,
         audit_file=rules.audit_log,
         cache_bytes=limits.cache_size,
         max_sessions=limits.max_sessions,

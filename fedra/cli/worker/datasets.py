@@ -6,8 +6,8 @@ import attrs
 import click
 
 from fedra.cli.parameters import bundled
-from fedra.data.files import CsvOptions, read_table
-from fedra.data.namesakes import ServedTables
+from fedra.data.tables.duplicate_ids import ServedTables
+from fedra.data.tables.files import CsvOptions, read_table
 
 
 @attrs.frozen

@@ -9,11 +9,11 @@ import click
 
 from fedra.backends import registry
 from fedra.cli.parameters import bundled, listed
-from fedra.data.table import Table
-from fedra.executors.program_memory import ProgramMemory
-from fedra.executors.site_device import SiteDevice
-from fedra.executors.state_store import StateStore
-from fedra.executors.tuning import TuningLevel
+from fedra.data.tables.table import Table
+from fedra.executors.device.program_memory import ProgramMemory
+from fedra.executors.device.tuning import TuningLevel
+from fedra.worker.site_device import SiteDevice
+from fedra.worker.state_store import StateStore
 
 
 @attrs.frozen

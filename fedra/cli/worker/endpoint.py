@@ -13,9 +13,9 @@ from fedra.cli.parameters import FOLDER, SECONDS, bundled
 from fedra.executors.context import DEFAULT_TIMEOUT
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials, checked_name
-from fedra.runtime import serving
 from fedra.runtime.launching import READY
-from fedra.runtime.worker import Worker
+from fedra.worker import serving
+from fedra.worker.worker import Worker
 
 _DEFAULT_ADDRESS = Address("127.0.0.1", 7001)
 

@@ -4,9 +4,9 @@ import attrs
 import click
 
 from fedra.cli.parameters import bundled, size
-from fedra.executors.remote.service import Allowance
 from fedra.ir.program import MAX_NESTING
-from fedra.runtime.worker import DEFAULT_MAX_SESSIONS
+from fedra.worker.service import Budget
+from fedra.worker.worker import DEFAULT_MAX_SESSIONS
 
 
 @attrs.frozen
@@ -75,7 +75,7 @@ limit_options = bundled(
     click.option(
         "--max-handles",
         type=click.IntRange(1),
-        default=Allowance().max_handles,
+        default=Budget().max_handles,
         help="How many values and calls a session may have at a time.",
     ),
 )

@@ -9,10 +9,10 @@ import click
 
 from fedra.cli.parameters import FILE, bundled, listed
 from fedra.cli.worker.limits import Limits
-from fedra.data.secure_steps import FEWEST_WORKERS, MOST_WORKERS
+from fedra.data.site_functions.secure_steps import FEWEST_WORKERS, MOST_WORKERS
 from fedra.language import storage
 from fedra.language.computation import Computation
-from fedra.runtime.policy import DEFAULT_RELEASE, Policy, Release
+from fedra.worker.policy import DEFAULT_RELEASE, Policy, Release
 
 
 @attrs.frozen

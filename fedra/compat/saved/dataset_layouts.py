@@ -12,9 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from fedra.errors import FormatError
-from fedra.graph import graph_defs
-from fedra.graph.graph_defs import BRANCHES, CALLS, LOOPS, GraphDef, NodeDef
-from fedra.graph.nodes import node_of
+from fedra.formats.tensorflow import graph_defs
+from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, LOOPS, GraphDef, NodeDef
+from fedra.formats.tensorflow.nodes import node_of
 from fedra.types import SequenceType, StructType, Type
 
 Order = tuple[int, ...]  # For each tensor in the graph, the atom of the type that it is.

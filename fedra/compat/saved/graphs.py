@@ -13,11 +13,11 @@ import tensorflow as tf
 from fedra.compat.saved import dataset_layouts, messages, seeded_draws
 from fedra.compat.saved.messages import damaged
 from fedra.errors import FormatError
-from fedra.graph import extraction, graph_defs
-from fedra.graph.effects import TENSORFLOW_FORMAT
-from fedra.graph.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
-from fedra.graph.nodes import node_of
-from fedra.graph.normalization import normalize
+from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.formats.tensorflow import extraction, graph_defs
+from fedra.formats.tensorflow.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
+from fedra.formats.tensorflow.nodes import node_of
+from fedra.formats.tensorflow.normalization import normalize
 from fedra.ir.leaf import Leaf
 from fedra.serialization import tff_pb2 as pb
 from fedra.types import FunctionType, SequenceType, Type

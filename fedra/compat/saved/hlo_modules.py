@@ -10,8 +10,8 @@ from fedra.compat.saved import messages, operands
 from fedra.compat.saved.messages import damaged
 from fedra.compat.saved.operands import Inlined, Operand, Struct
 from fedra.errors import FormatError
-from fedra.graph import stablehlo_modules
-from fedra.graph.effects import STABLEHLO_FORMAT
+from fedra.formats import stablehlo_modules
+from fedra.formats.effects import STABLEHLO_FORMAT
 from fedra.ir import requirements
 from fedra.ir.leaf import Leaf
 from fedra.serialization import tff_pb2 as pb

@@ -9,9 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from fedra.graph.graph_defs import BRANCHES, CALLS, GraphDef, NodeDef, function_references, nodes_in
-from fedra.graph.ordering import breadth_first
+from fedra.formats.tensorflow.graph_defs import (
+    BRANCHES,
+    CALLS,
+    GraphDef,
+    NodeDef,
+    function_references,
+    nodes_in,
+)
 from fedra.graph.rewriting import constant_node
+from fedra.ordering import breadth_first
 
 _STATELESS = {
     "RandomStandardNormal": "StatelessRandomNormalV2",

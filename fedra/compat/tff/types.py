@@ -151,7 +151,7 @@ def structure_from_tensor_type_tree(fn: Callable[[TensorType], Any], type_spec: 
 
 
 def type_to_tf_tensor_specs(type_spec: Any) -> Any:
-    from fedra.graph.graph_defs import spec_of
+    from fedra.formats.tensorflow.graph_defs import spec_of
 
     return structure_from_tensor_type_tree(spec_of, type_spec)
 

@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 from fedra.errors import FedraError, WorkerError
 from fedra.executors import tasks
-from fedra.executors.fleet import Dialling
+from fedra.executors.federating.fleet import Dialling
 from fedra.executors.remote import greeting
 from fedra.executors.remote.addresses import Address
-from fedra.executors.remote.conversation import Conversation
 from fedra.executors.remote.credentials import Credentials
 from fedra.executors.remote.link import Link
+from fedra.executors.remote.session import Session
 from fedra.serialization import worker_pb2 as pb
 
 _log = logging.getLogger("fedra.driver")
@@ -28,7 +28,7 @@ class WorkerConnection:
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.conversation: Conversation | None = None
+        self.conversation: Session | None = None
         self.observers: list[Callable[[], None]] = []
         self._failure: FedraError = WorkerError("It has not connected.")
 
@@ -68,7 +68,7 @@ class WorkerConnection:
     async def converse(self, link: Link, worker: pb.Hello) -> None:
         """Returns when the session is over."""
         self.name = worker.name or self.name
-        self.conversation = conversation = Conversation(link, worker)
+        self.conversation = conversation = Session(link, worker)
         _log.info("Worker %s has joined.", self.name)
         self._notify()
         try:

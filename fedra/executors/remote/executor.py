@@ -10,8 +10,7 @@ from typing import Any, cast
 
 import attrs
 
-from fedra.data.site_functions import SiteFunction
-from fedra.data.values import Value
+from fedra.data.site_functions.base import SiteFunction
 from fedra.errors import FormatError, TypeCheckError, WorkerLostError
 from fedra.executors import protocol
 from fedra.executors.context import DEFAULT_TIMEOUT
@@ -19,8 +18,8 @@ from fedra.executors.lineage import lineage
 from fedra.executors.protocol import Callee, Handle
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.connections import DialledConnection, WorkerConnection
-from fedra.executors.remote.conversation import Conversation, Parcel
 from fedra.executors.remote.credentials import Credentials
+from fedra.executors.remote.session import Parcel, Session
 from fedra.ir.leaf import Leaf
 from fedra.ir.program import Function, Program
 from fedra.paths import FilePath
@@ -28,10 +27,11 @@ from fedra.planner.stages import Stage
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.buffers import Buffer, Buffers
 from fedra.serialization.programs import encode_definition
+from fedra.serialization.site_functions import encode_site_function
 from fedra.serialization.types import encode_names
 from fedra.serialization.values import encode_value
-from fedra.serialization.views import encode_view
 from fedra.types import Type
+from fedra.values.value import Value
 
 _DEFINITIONS_KEPT = 64
 
@@ -44,7 +44,7 @@ class _Entry:
     parcel: Parcel | None
     parents: Sequence[_Entry]
     references: int = 1
-    conversation: Conversation | None = None
+    conversation: Session | None = None
 
     def unreference(self) -> None:
         pending = [self]
@@ -141,7 +141,7 @@ class RemoteExecutor:
                     stage=pb.Operation.Stage(definition=definition.id, index=value.index),
                 )
             case SiteFunction():
-                entry = self._entry([], view=encode_view(value))
+                entry = self._entry([], view=encode_site_function(value))
             case _:
                 raise TypeCheckError(f"{value.name} needs a FederatingExecutor.")
         return _RemoteHandle(self, entry, value.type_signature)
@@ -225,7 +225,7 @@ class RemoteExecutor:
             for finished in (entry, *parents):
                 finished.unreference()
 
-    async def _conversation(self) -> Conversation:
+    async def _conversation(self) -> Session:
         connection = self._connection
         if not connection.is_open and (attempt := connection.reconnect()):
             await asyncio.wait([attempt.over])

@@ -7,11 +7,11 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from fedra.errors import RefusedError, WorkerError, WorkerLostError
+from fedra.executors.federating.worker_proxy import REVISION
 from fedra.executors.remote import transport
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import NAME_PATTERN, Credentials, Role
 from fedra.executors.remote.link import Link
-from fedra.executors.sites import REVISION
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.failures import printable
 from fedra.version import __version__

@@ -9,11 +9,11 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from fedra.data import arrays
 from fedra.errors import FormatError, RefusedError, WorkerLostError
 from fedra.executors import tasks
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.buffers import Buffer
+from fedra.values import arrays
 
 CHUNK_BYTES = 2**20
 DEFAULT_MAX_MESSAGE_BYTES = 2**32

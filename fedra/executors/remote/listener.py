@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from fedra.errors import FedraError, RefusedError, WorkerError
 from fedra.executors.context import current_call
-from fedra.executors.fleet import Fleet, Member
+from fedra.executors.federating.fleet import Fleet, Member
 from fedra.executors.remote import greeting, transport
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.connections import WorkerConnection

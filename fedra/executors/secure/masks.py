@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedra.attributes import cached_property
-from fedra.data.digests import digest_of
-from fedra.data.secure_steps import KEY_BYTES
+from fedra.data.site_functions.secure_steps import KEY_BYTES
 from fedra.errors import FormatError
+from fedra.values.digests import digest_of
 
 _ENTRIES_AT_A_TIME = 2**15
 

@@ -11,7 +11,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from fedra.data.secure_steps import (
+from fedra.data.site_functions.secure_steps import (
     MOST_WORKERS,
     SECRET_BYTES,
     Advertise,
@@ -20,9 +20,9 @@ from fedra.data.secure_steps import (
     Share,
     Unmask,
 )
-from fedra.data.values import Value
 from fedra.errors import RefusedError
 from fedra.executors.secure import masks
+from fedra.values.value import Value
 
 _NONCE = bytes(12)  # No key seals twice.
 

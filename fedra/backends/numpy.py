@@ -1,0 +1,83 @@
+"""The machine of the general path: NumPy for kernels, and a backend call for each leaf."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedra.backends.protocol import Cancellation, Executable
+from fedra.errors import ExecutionError, FedraError
+from fedra.ir.leaf import Leaf
+from fedra.planner.steps import Block, Body, Environment
+from fedra.types import Type
+from fedra.values import packing
+from fedra.values.columns import Atom, Records
+
+
+class NumPyMachine:
+    """Evaluates blocks whose leaves are among `executables`, which goes by digest."""
+
+    def __init__(self, executables: Mapping[str, Executable], cancellation: Cancellation) -> None:
+        self.graph_calls = 0
+        self._executables = executables
+        self._cancellation = cancellation
+
+    where = staticmethod(np.where)
+    minimum = staticmethod(np.minimum)
+    maximum = staticmethod(np.maximum)
+    right_shift = staticmethod(np.right_shift)
+
+    def run(self, block: Block, values: Environment, arguments: Sequence[Atom]) -> list[Atom]:
+        self._cancellation.check()
+        with np.errstate(all="ignore"):
+            return _atoms(block.evaluate(self, values, arguments))
+
+    def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> np.ndarray:
+        return np.full(shape, value, dtype)
+
+    def reshape(self, x: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+        return x.reshape(shape)
+
+    def cast(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return x.astype(dtype, copy=False)
+
+    def scale(self, x: np.ndarray, factor: np.ndarray) -> np.ndarray:
+        return x * factor if factor else np.zeros_like(x)
+
+    def checked(
+        self, x: np.ndarray, condition: np.ndarray, error: type[FedraError], message: str
+    ) -> np.ndarray:
+        if not condition.all():
+            raise error(message)
+        return x
+
+    def constant(self, atom: Atom, type_: Type) -> Atom:
+        return atom
+
+    def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> Sequence[Atom]:
+        self.graph_calls += 1
+        try:
+            return self._executables[leaf.digest](_atoms(arguments), self._cancellation)
+        except ExecutionError as error:
+            raise type(error)(f"{leaf.name}: {error.message}", detail=error.detail) from None
+
+    def map(self, body: Body, sequence: Records, types: Sequence[Type]) -> Records:
+        results = []
+        for element in sequence:
+            self._cancellation.check()
+            results.append(_atoms(body(element)))
+        return packing.stack(results, types)
+
+    def reduce(
+        self, body: Body, sequence: Records, initial: Sequence[Any], types: Sequence[Type]
+    ) -> Sequence[Atom]:
+        state = initial
+        for element in sequence:
+            self._cancellation.check()
+            state = body([*state, *element])
+        return state
+
+
+def _atoms(results: Sequence[Any]) -> list[Atom]:
+    """NumPy turns arrays of rank 0 into scalars."""
+    return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]

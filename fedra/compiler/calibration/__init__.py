@@ -1,0 +1,1 @@
+"""Measures a model's tensors on the clients' data, and chooses their ranges."""

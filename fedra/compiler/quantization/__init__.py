@@ -1,0 +1,1 @@
+"""Rounds a model's weights and tensors to integers."""

@@ -1,0 +1,72 @@
+"""The nodes whose values do not depend on a model's inputs, and the stage that folds them."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from fedra.backends.protocol import Cancellation
+from fedra.backends.tensorflow import TensorFlow
+from fedra.formats.tensorflow import graph_defs
+from fedra.formats.tensorflow.nodes import Node, node_of
+from fedra.graph import pruning
+from fedra.graph.filters import Filter
+from fedra.graph.rewriting import Draft
+from fedra.graph.structure import OpGraph
+from fedra.types import TensorType, dtypes
+
+# Folding may make a tensor of this many elements out of smaller ones, but none larger.
+_SMALL = 1024
+
+
+def constant_tensors(graph: OpGraph, barred: Iterable[str] = ()) -> set[str]:
+    """Those that follow from constants alone, by way of no `barred` node."""
+    found: set[str] = set()
+    excluded = {*barred, *map(node_of, graph.outputs)}
+    for node in graph.nodes.values():
+        if node.op == "Const" or (
+            node.inputs
+            and node.name not in excluded
+            and found.issuperset(node.inputs)
+            and set(dtypes.NAMES) >= set(node.dtypes)
+            and not graph_defs.effect_of(node.op)
+            and not graph.functions_of([graph.definitions[node.name]])
+        ):
+            found.update(node.outputs)
+    return found
+
+
+def evaluate(graph: OpGraph, tensors: Iterable[str]) -> dict[str, np.ndarray]:
+    """The values of some constant tensors."""
+    if not (wanted := list(dict.fromkeys(tensors))):
+        return {}
+    leaf = pruning.cut(graph, (), wanted, waits_for=lambda _: False)
+    return dict(zip(wanted, TensorFlow().compile(leaf)((), Cancellation()), strict=True))
+
+
+def folded(graph: OpGraph, leave_alone: Filter) -> OpGraph:
+    """With a constant for each tensor that follows from constants, unless that is much larger."""
+    constant = constant_tensors(graph)
+    barred = [
+        node.name
+        for node in graph.nodes.values()
+        if constant.intersection(node.outputs) and (leave_alone(node) or _grows(graph, node))
+    ]
+    constant = constant_tensors(graph, barred)
+    readers: dict[str, list[Node]] = {}
+    for node in graph.nodes.values():
+        for tensor in () if constant.intersection(node.outputs) else node.inputs:
+            if tensor in constant and graph.nodes[node_of(tensor)].op != "Const":
+                readers.setdefault(tensor, []).append(node)
+    draft = Draft(graph)
+    for tensor, value in evaluate(graph, readers).items():
+        draft.redirect(tensor, draft.constant(f"{node_of(tensor)}/folded", value), readers[tensor])
+    return draft.finish() if readers else graph
+
+
+def _grows(graph: OpGraph, node: Node) -> bool:
+    def size(tensors: Sequence[str]) -> int:
+        types = map(graph.type_of, tensors)
+        return sum(math.prod(t.static_shape or ()) for t in types if isinstance(t, TensorType))
+
+    return bool(node.inputs) and size(node.outputs) > max(_SMALL, size(node.inputs))

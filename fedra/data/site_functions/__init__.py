@@ -1,0 +1,1 @@
+"""The built-in functions that a driver asks a worker to run on its own data and state."""

@@ -1,0 +1,1 @@
+"""What clients remember between calls, at the driver or at the workers."""

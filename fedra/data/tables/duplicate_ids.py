@@ -1,0 +1,86 @@
+"""Tells apart clients at different sites that are named after files with the same name.
+
+A file with no client column is one client, which a worker without a name calls by the file's stem.
+Only the driver can see that two sites have the same one, such as `data`. It asks the second site
+for the dataset under an alias, and the client there is then `data/2`. All other ids stay as they
+are, and so does the id that a client's state is filed under.
+"""
+
+import collections
+import functools
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import attrs
+import numpy as np
+
+from fedra.data.tables.table import Table
+from fedra.values.digests import digest_of
+
+# No dataset has = in its name, and no file has / in its own.
+_ALIAS = re.compile(r"([^=]+)=([1-9][0-9]{0,5})")
+_NUMBERED_ID = re.compile(rb"([^/]+)/[0-9]+")
+_ALIASES_KEPT = 8
+
+
+class ServedTables(Mapping[str, Table]):
+    """A worker's datasets, by name or by alias.
+
+    Args:
+        whole_files: The names of those that are one client, for lack of a client column.
+    """
+
+    def __init__(self, tables: Mapping[str, Table], whole_files: Collection[str] = ()) -> None:
+        self._tables = tables
+        self._lone_ids: dict[str, bytes] = {name: tables[name].ids[0] for name in whole_files}
+        self._numbered = functools.lru_cache(_ALIASES_KEPT)(self._with_number)
+
+    @property
+    def lone_clients(self) -> dict[str, str]:
+        """For each dataset that is one client, the digest of that client's id."""
+        return {name: digest_of(id_) for name, id_ in self._lone_ids.items()}
+
+    def without_number(self, id_: bytes | np.integer) -> bytes | np.integer:
+        """The id that a client has when no other site has its namesake."""
+        match = _NUMBERED_ID.fullmatch(id_) if isinstance(id_, bytes) else None
+        return match[1] if match and match[1] in self._lone_ids.values() else id_
+
+    def __getitem__(self, name: str) -> Table:
+        alias = _ALIAS.fullmatch(name)
+        if alias and alias[1] in self._lone_ids:
+            return self._numbered(alias[1], alias[2])
+        return self._tables[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
+
+    def _with_number(self, name: str, number: str) -> Table:
+        ids = np.array([self._lone_ids[name] + b"/" + number.encode()], object)
+        return attrs.evolve(self._tables[name], ids=ids)
+
+
+def dataset_of(name: str) -> str:
+    """The dataset that a name or an alias stands for."""
+    alias = _ALIAS.fullmatch(name)
+    return alias[1] if alias else name
+
+
+def aliases(workers: Sequence[tuple[str, Mapping[str, str]]]) -> list[dict[str, str]]:
+    """For each worker, given as its name and its `lone_clients`, the aliases to ask it for.
+
+    The id stays with a worker that has it as its own name, or else with the first that has it.
+    """
+    found: list[dict[str, str]] = [{} for _ in workers]
+    holders: dict[tuple[str, str], list[int]] = collections.defaultdict(list)
+    for index, (_, lone_clients) in enumerate(workers):
+        for client in lone_clients.items():
+            holders[client].append(index)
+    for (dataset, digest), indices in holders.items():
+        if len(indices) > 1:
+            _, *others = sorted(indices, key=lambda index: digest_of(workers[index][0]) != digest)
+            for number, index in enumerate(others, 2):
+                found[index][dataset] = f"{dataset}={number}"
+    return found

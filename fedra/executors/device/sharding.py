@@ -1,0 +1,45 @@
+"""Decides into how many shards a device cuts a cohort, so that they fit in memory together."""
+
+import threading
+from collections.abc import Sequence
+
+import cachetools
+import numpy as np
+
+from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.ir.leaf import Leaf
+from fedra.planner.stages import ClientStage
+from fedra.types.relations import least_bytes
+from fedra.values.columns import Nested, Records, Stacked
+
+
+def shards_that_fit(stage: ClientStage, clients: Records, most: int, memory: int) -> int:
+    """At least one. It follows from shapes alone, so that a seeded run repeats bit for bit."""
+    if not stage.is_large:  # The estimate would take longer than the stage.
+        return most
+    rows = _longest_batch(clients)
+    leaf_bytes = max((fixed + rows * each for fixed, each in map(_peak, stage.leaves)), default=0)
+    # All shards use one copy of the shared values, and one total of the shards that are done.
+    room = memory - stage.shared_bytes - stage.state_bytes
+    return max(1, min(most, room // max(1, stage.state_bytes + leaf_bytes)))
+
+
+def _longest_batch(records: Records) -> int:
+    lengths: Sequence[int] = [
+        _longest_batch(column.elements)
+        if isinstance(column, Nested)
+        else int(np.max(column.lengths, initial=0))
+        for column in records.columns
+        if not isinstance(column, Stacked)
+    ]
+    return max(lengths, default=0)
+
+
+@cachetools.cached(cachetools.LRUCache(1024), lambda leaf: leaf.digest, threading.Lock())
+def _peak(leaf: Leaf) -> tuple[int, int]:
+    """The bytes that a leaf needs while it runs: a fixed number, and a number for each row."""
+    if leaf.format != TENSORFLOW_FORMAT:
+        return 2 * least_bytes(leaf.type_signature.result), 0
+    from fedra.backends.tensorflow import footprint
+
+    return footprint.peak_bytes(leaf.payload)

@@ -1,0 +1,33 @@
+"""Merges large partial aggregates in place, where the merge stage would need a third copy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedra.ir.operators import LARGE_MODEL_BYTES
+from fedra.planner.stages import ClientStage
+from fedra.values import arrays
+
+_COMBINATIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+
+
+def is_merged_in_place(stage: ClientStage) -> bool:
+    return stage.state_bytes >= LARGE_MODEL_BYTES and all(fold.combiner for fold in stage.folds)
+
+
+def own_copy(partial: Sequence[Any]) -> list[np.ndarray]:
+    """A total to start from, for a caller that may share the partial aggregates with others."""
+    return list(map(arrays.writeable_copy, partial))
+
+
+def merged_in_place(
+    total: Sequence[Any], partial: Sequence[Any], stage: ClientStage
+) -> list[np.ndarray]:
+    """The very numbers that the stage's `merge` gives, written over `total` where that can be."""
+    combiners = (str(fold.combiner) for fold in stage.folds for _ in fold.outputs)
+    merged = [lane if lane.flags.writeable else arrays.writeable_copy(lane) for lane in total]
+    with np.errstate(all="ignore"):
+        for combiner, target, lane in zip(combiners, merged, partial, strict=True):
+            _COMBINATIONS[combiner](target, lane, out=target)
+    return merged

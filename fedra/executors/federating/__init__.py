@@ -1,0 +1,1 @@
+"""Runs a plan across the server and the workers. All of this runs at the driver."""

@@ -1,0 +1,147 @@
+"""The driver's side of one secure sum."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from Cryptodome.Protocol.SecretSharing import Shamir
+
+from fedra.data.site_functions import secure_steps as steps
+from fedra.errors import CohortError, FormatError, TooFewWorkersError, WorkerError
+from fedra.executors.federating.worker_proxy import WorkerProxy, WorkersLostError, on_each
+from fedra.executors.protocol import Handle
+from fedra.executors.secure import masks
+from fedra.executors.tasks import concurrently
+from fedra.values.value import Value
+
+T = TypeVar("T")
+
+
+class Coordinator:
+    """Call `agree`, `collect` with an exchange that uses `mask`, `require_hidden` and `unmask`.
+
+    Until `unmask`, the sum can be abandoned, and nothing has been revealed.
+
+    Attributes:
+        lost: The sites that dropped out after the keys were agreed.
+    """
+
+    def __init__(self, sites: Sequence[WorkerProxy], lanes: tuple[int, ...]) -> None:
+        self.lost: dict[WorkerProxy, WorkerError] = {}
+        self._sites = list(sites)
+        self._lanes = lanes
+        self._secrets: dict[WorkerProxy, Handle] = {}
+        self._fewest = steps.FEWEST_WORKERS
+
+    async def agree(self) -> None:
+        """Two exchanges, in which the sites publish keys, and share their secrets."""
+        count = len(self._sites)
+        if count > steps.MOST_WORKERS:
+            raise CohortError(
+                f"A secure sum can have up to {steps.MOST_WORKERS} workers, but has {count}. "
+                "Use them in groups."
+            )
+        keys, wishes = zip(*await on_each(self._sites, self._advertise), strict=True)
+        self._fewest = max(self._fewest, *map(int, wishes))
+        self._require_cover(count)
+        self._threshold = max(self._fewest, count // 2 + 1)
+        self._roster = masks.Roster(np.stack(keys))
+        terms = (
+            Value(steps.ROSTER, [self._roster.keys]),
+            Value(steps.COUNT, [np.array(self._threshold, np.int32)]),
+        )
+        sent = await on_each(self._sites, lambda site: self._ask(site, steps.Share(), *terms))
+        self._envelopes = dict(zip(self._sites, np.stack(sent, axis=1), strict=True))
+
+    async def mask(self, site: WorkerProxy, partial: Handle) -> Handle:
+        envelopes = Value(steps.ENVELOPES, [self._envelopes[site]])
+        return await site.call(
+            steps.Mask(partial.type_signature, self._lanes),
+            [self._secrets[site], envelopes, partial],
+        )
+
+    async def collect(self, work: Callable[[WorkerProxy], Awaitable[T]]) -> dict[WorkerProxy, T]:
+        """One exchange with the sites that are left, which goes on if some of them drop out."""
+        answers: dict[WorkerProxy, T] = {}
+
+        async def at(site: WorkerProxy) -> None:
+            try:
+                (answers[site],) = await on_each([site], work)
+            except WorkersLostError as dropout:
+                self.lost |= dropout.problems
+                if len(self._sites) - len(self.lost) < self._threshold:
+                    raise self._below_threshold() from None
+
+        await concurrently(at(site) for site in self._sites if site not in self.lost)
+        return {site: answers[site] for site in self._sites if site in answers}
+
+    def require_hidden(self, partials: Mapping[WorkerProxy, Sequence[Any]]) -> None:
+        """Refuses a total that too few sites have clients in, since it would show their parts."""
+        if contributors := sum(bool(client_count) for client_count, *_ in partials.values()):
+            self._require_cover(contributors)
+
+    async def unmask(self, partials: Mapping[WorkerProxy, Sequence[Any]]) -> list[list[Any]]:
+        """The sites' partials, with the total in the first one's lanes and zeros in the others'."""
+        survivors = np.array([site in partials for site in self._sites])
+        question = Value(steps.SURVIVORS, [survivors])
+        shares = await self.collect(lambda site: self._ask(site, steps.Unmask(), question))
+        vectors = [[partial[lane] for lane in self._lanes] for partial in partials.values()]
+        total = await asyncio.to_thread(self._total, vectors, survivors, shares)
+        first = dict(zip(self._lanes, masks.as_lanes(total, vectors[0]), strict=True))
+        rest = {lane: np.zeros_like(tensor) for lane, tensor in first.items()}
+        return [
+            [(rest if index else first).get(lane, part) for lane, part in enumerate(partial)]
+            for index, partial in enumerate(partials.values())
+        ]
+
+    async def _advertise(self, site: WorkerProxy) -> Sequence[np.ndarray]:
+        opened = await site.call(steps.Advertise(), None)
+        self._secrets[site] = await site.select(opened, 0)
+        return (await (await site.select(opened, 1)).compute()).parts
+
+    async def _ask(
+        self, site: WorkerProxy, step: steps.SecureStep, *arguments: Value
+    ) -> np.ndarray:
+        """A step that gives a row for each site."""
+        (rows,) = (await site.result_of(step, [self._secrets[site], *arguments])).parts
+        if len(rows) != len(self._sites):
+            raise FormatError("It does not follow the protocol of secure sums.")
+        return rows
+
+    def _total(
+        self,
+        vectors: Sequence[Sequence[np.ndarray]],
+        survivors: np.ndarray,
+        shares: Mapping[WorkerProxy, np.ndarray],
+    ) -> np.ndarray:
+        total = masks.as_residues(vectors[0])
+        for vector in vectors[1:]:
+            total += masks.as_residues(vector)
+        holders = [(self._sites.index(site) + 1, rows) for site, rows in shares.items()]
+        for index, has_survived in enumerate(survivors):
+            secret = Shamir.combine(
+                [(number, rows[index].tobytes()) for number, rows in holders[: self._threshold]],
+                ssss=False,
+            )
+            if has_survived:
+                self._roster.add_own_mask(total, secret, subtract=True)
+            else:  # Adds the masks that it would have, to cancel those that the others added.
+                key = masks.private_key(secret)
+                for peer in np.flatnonzero(survivors):
+                    self._roster.add_pair_mask(total, key, index, int(peer))
+        return total
+
+    def _require_cover(self, count: int) -> None:
+        if count < self._fewest:
+            why = " (--min-secure-workers)" if self._fewest > steps.FEWEST_WORKERS else ""
+            raise TooFewWorkersError(
+                f"A secure sum needs clients at {self._fewest} or more workers{why} to hide each, "
+                f"but has them at {count}. Use more workers or clients, or a local runtime."
+            )
+
+    def _below_threshold(self) -> WorkerError:
+        return WorkerError(
+            f"A secure sum needs {self._threshold} of its {len(self._sites)} workers to stay. "
+            f"It was given up, and revealed nothing. Call again.{WorkersLostError(self.lost).listing}"
+        )

@@ -1,0 +1,40 @@
+"""The ops and effects of a leaf, worked out from its payload and never taken on trust."""
+
+import importlib
+import threading
+from collections.abc import Mapping
+
+import cachetools
+
+from fedra.ir.leaf import Effect, Leaf
+
+TENSORFLOW_FORMAT = "tensorflow.graph/1"
+STABLEHLO_FORMAT = "stablehlo.module/1"
+LITERT_FORMAT = "litert.model/1"
+EXECUTORCH_FORMAT = "executorch.program/1"
+
+# For each format, the module whose `effectful_ops(payload)` can see into it.
+_INSPECTORS = {
+    TENSORFLOW_FORMAT: "fedra.formats.tensorflow.graph_defs",
+    STABLEHLO_FORMAT: "fedra.formats.stablehlo_modules",
+    LITERT_FORMAT: "fedra.formats.litert_models",
+    EXECUTORCH_FORMAT: "fedra.formats.executorch_programs",
+}
+
+
+@cachetools.cached(cachetools.LRUCache(4096), key=lambda leaf: leaf.digest, lock=threading.Lock())
+def effectful_ops(leaf: Leaf) -> Mapping[str, Effect]:
+    """The ops of a leaf that have an effect, however deeply they are nested."""
+    if leaf.format not in _INSPECTORS:
+        return {f"the format {leaf.format!r}": Effect.EXTERNAL}
+    inspector = importlib.import_module(_INSPECTORS[leaf.format])
+    found: Mapping[str, Effect] = inspector.effectful_ops(leaf.payload)
+    return found
+
+
+def effects_of(*leaves: Leaf) -> Effect:
+    effects = Effect.NONE
+    for leaf in leaves:
+        for effect in effectful_ops(leaf).values():
+            effects |= effect
+    return effects

@@ -1,0 +1,1 @@
+"""Typed values as columns: conversion from and to Python, packing, and digests."""

@@ -1,0 +1,176 @@
+"""Columns: many values of one type, such as one per client, kept in a few large arrays.
+
+A column points into its arrays through indices, so that choosing, reordering and batching values
+copies no data, and a graph can loop over the values with no Python between them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedra.attributes import as_tuple
+from fedra.values import arrays
+
+Positions = np.ndarray | slice
+
+
+@attrs.frozen(eq=False)
+class Stacked:
+    """Tensors of one shape. Value `i` is `data[index[i]]`."""
+
+    data: np.ndarray
+    index: np.ndarray
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        return self.data[self.index[position], ...]
+
+    def take(self, positions: Positions) -> Stacked:
+        return Stacked(self.data, self.index[positions])
+
+    def entries(self) -> np.ndarray:
+        """The entries of all the values, flat and in order."""
+        return arrays.gather(self.data, self.index).reshape(-1)
+
+    def shapes(self) -> Sliced:
+        """The shape of each value."""
+        shape = np.array(self.data.shape[1:], np.int64)
+        return Sliced.of_rows(np.broadcast_to(shape, (len(self.index), len(shape))))
+
+
+@attrs.frozen(eq=False)
+class Sliced:
+    """Tensors that differ in length. Value `i` is `data[order][starts[i]:stops[i]]`."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    order: np.ndarray | None = None
+
+    @classmethod
+    def of_lengths(cls, data: np.ndarray, lengths: np.ndarray) -> Sliced:
+        offsets = arrays.offsets_of(lengths)
+        return cls(data, offsets[:-1], offsets[1:])
+
+    @classmethod
+    def of_rows(cls, matrix: np.ndarray) -> Sliced:
+        return cls.of_lengths(matrix.reshape(-1), np.full(len(matrix), matrix.shape[1]))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.stops - self.starts
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        rows = slice(self.starts[position], self.stops[position])
+        return self.data[rows if self.order is None else self.order[rows]]
+
+    def take(self, positions: Positions) -> Sliced:
+        return Sliced(self.data, self.starts[positions], self.stops[positions], self.order)
+
+    def entries(self) -> np.ndarray:
+        if self.order is None and len(self.starts) and (self.starts[1:] == self.stops[:-1]).all():
+            return self.data[self.starts[0] : self.stops[-1]].reshape(-1)
+        rows = arrays.ranges(self.starts, self.lengths)
+        return self.data[rows if self.order is None else self.order[rows]].reshape(-1)
+
+    def shapes(self) -> Sliced:
+        shapes = np.empty((len(self.starts), self.data.ndim), np.int64)
+        shapes[:, 0], shapes[:, 1:] = self.lengths, self.data.shape[1:]
+        return Sliced.of_rows(shapes)
+
+
+@attrs.frozen(eq=False)
+class Reshaped:
+    """Tensors of any shapes. Value `i` is `flat[i]` in the shape `dims[i]`."""
+
+    flat: Sliced
+    dims: Sliced
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.flat.lengths
+
+    def __getitem__(self, position: int) -> np.ndarray:
+        return self.flat[position].reshape(self.dims[position])
+
+    def take(self, positions: Positions) -> Reshaped:
+        return Reshaped(self.flat.take(positions), self.dims.take(positions))
+
+    def entries(self) -> np.ndarray:
+        return self.flat.entries()
+
+    def shapes(self) -> Sliced:
+        return self.dims
+
+
+@attrs.frozen(eq=False)
+class Nested:
+    """Sequences. Value `i` is the elements `starts[i]:stops[i]`."""
+
+    elements: Records
+    starts: np.ndarray
+    stops: np.ndarray
+
+    @classmethod
+    def of_lengths(cls, elements: Records, lengths: np.ndarray) -> Nested:
+        offsets = arrays.offsets_of(lengths)
+        return cls(elements, offsets[:-1], offsets[1:])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.stops - self.starts
+
+    def __getitem__(self, position: int) -> Records:
+        return self.elements.take(slice(self.starts[position], self.stops[position]))
+
+    def take(self, positions: Positions) -> Nested:
+        return Nested(self.elements, self.starts[positions], self.stops[positions])
+
+
+TensorColumn = Stacked | Sliced | Reshaped
+Column = TensorColumn | Nested
+
+
+@attrs.frozen(eq=False)
+class Records:
+    """Values of one type, with a column for each of its atoms. A sequence is held as this."""
+
+    count: int
+    columns: tuple[Column, ...] = attrs.field(converter=as_tuple)
+
+    def __getitem__(self, position: int) -> list[Atom]:
+        return [column[position] for column in self.columns]
+
+    def __iter__(self) -> Iterator[list[Atom]]:
+        return (self[position] for position in range(self.count))
+
+    def take(self, positions: Positions) -> Records:
+        count = len(range(self.count)[positions] if isinstance(positions, slice) else positions)
+        return Records(count, [column.take(positions) for column in self.columns])
+
+    def costs(self) -> np.ndarray:
+        """A guess at the relative work that each record takes."""
+        lengths = (column.lengths for column in self.columns if not isinstance(column, Stacked))
+        return sum(lengths, np.ones(self.count, np.int64))
+
+
+# A tensor or a sequence: what a struct is flattened to.
+Atom = np.ndarray | Records
+
+
+def layout_of(part: Records | Column | np.ndarray | None) -> Hashable:
+    """All that a graph must know to read columns: everything but how many values they have."""
+    if isinstance(part, Records):
+        return tuple(map(layout_of, part.columns))
+    if isinstance(part, np.ndarray):
+        return part.dtype, part.shape[1:]
+    if part is None:
+        return None
+    return (type(part).__name__, *map(layout_of, fields_of(part)))
+
+
+def fields_of(column: Column) -> list[Any]:
+    return [getattr(column, name) for name in column.__match_args__]

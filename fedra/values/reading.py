@@ -1,0 +1,44 @@
+"""Makes Python values of `Value`s."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from fedra.types import FederatedType, SequenceType, StructType, Type, containers
+from fedra.values.client_sources import ClientSource
+from fedra.values.clients import Clients
+from fedra.values.columns import Records
+from fedra.values.sealing import seal_of
+from fedra.values.value import Value
+
+
+def to_python(value: Value) -> Any:
+    """Copies a `Value` into NumPy values, in the containers of its type."""
+    return _read(value.type_signature, iter(value.parts))
+
+
+def to_python_list(type_: Type, records: Records) -> Iterator[Any]:
+    return (_read(type_, iter(atoms)) for atoms in records)
+
+
+def _read(type_: Type, parts: Iterator[Any]) -> Any:
+    match type_:
+        case StructType():
+            return containers.build(type_, [_read(child, parts) for child in type_.children])
+        case SequenceType():
+            return list(to_python_list(type_.element, next(parts)))
+        case FederatedType(is_per_client=True):
+            part = next(parts)
+            if isinstance(part, ClientSource):
+                return part  # Such as a ClientState.
+            if not isinstance(part, Clients):  # A view gives its values, or says why it cannot.
+                part = Clients.unpack(iter(part.pack(type_.member)), type_.member)
+            return list(to_python_list(type_.member, part.records))
+        case FederatedType():
+            member = _read(type_.member, parts)
+            return member if type_.all_equal else [member]
+    tensor: np.ndarray = next(parts)
+    if seal_of(tensor):
+        return tensor
+    return tensor.copy() if tensor.ndim else tensor[()]

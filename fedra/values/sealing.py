@@ -1,0 +1,55 @@
+"""Sealed arrays, which nobody can change, and which Fedra therefore need not copy or hash twice.
+
+An ordinary argument is copied on its way into a call, because the caller may write to it later.
+That would double the memory of a large model, so training seals its weights.
+"""
+
+import weakref
+
+import attrs
+import numpy as np
+
+from fedra.types import Type
+from fedra.values import arrays
+
+
+@attrs.define(eq=False)
+class Seal:
+    """What is known of one sealed array. It lives exactly as long as the array does.
+
+    Attributes:
+        is_lasting: Whether the array will be passed to many calls, as frozen weights are.
+        fingerprints: The array's digest and size, for each type that it has been passed as.
+    """
+
+    is_lasting: bool = False
+    fingerprints: dict[Type, tuple[str, int]] = attrs.field(factory=dict)
+
+
+_seals: dict[int, Seal] = {}
+
+
+def seal_of(array: object) -> Seal | None:
+    return _seals.get(id(array))
+
+
+def sealed(array: np.ndarray) -> np.ndarray:
+    """The array itself if it is sealed. Otherwise a copy, which is sealed unless it is small."""
+    if seal_of(array):
+        return array
+    if array.nbytes < arrays.WORTH_ALIGNING or array.dtype.hasobject:
+        return array.copy()
+    # Unlike NumPy's flag, a read-only buffer cannot be made writeable again.
+    content = arrays.bytes_of(arrays.snapshot(array)).toreadonly()
+    copy = np.frombuffer(content, array.dtype).reshape(array.shape)
+    _seals[id(copy)] = Seal()
+    weakref.finalize(copy, _seals.pop, id(copy))
+    return copy
+
+
+def lasting(array: np.ndarray) -> np.ndarray:
+    """Like `sealed`, for an array that many calls will get, so that workers should keep it."""
+    array = sealed(np.asarray(array))
+    if seal := seal_of(array):
+        seal.is_lasting = True
+    return array

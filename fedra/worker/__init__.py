@@ -1,0 +1,1 @@
+"""What runs at a site: serving drivers, the policy and its guard, auditing, and client state."""

@@ -1,0 +1,76 @@
+"""The audit log: a line of JSON for all that a driver got, or was refused."""
+
+import datetime
+import json
+import logging
+import math
+from typing import Any, TextIO
+
+import attrs
+
+from fedra.data import views
+from fedra.data.site_functions.dataset_views import HeldView
+from fedra.data.tables.duplicate_ids import dataset_of
+from fedra.worker.provenance import Output, Source
+
+_log = logging.getLogger("fedra.audit")
+
+
+@attrs.frozen
+class Audit:
+    """Records one driver's session. If a line cannot be written, the result does not leave.
+
+    Attributes:
+        driver: The name in the driver's certificate, if it showed one.
+        peer: Its address.
+    """
+
+    file: TextIO | None
+    driver: str | None
+    peer: str
+
+    def record(self, event: str, output: Output | None = None, **facts: Any) -> None:
+        if self.file is None and not _log.isEnabledFor(logging.DEBUG):
+            return
+        if "dataset" in facts:
+            facts["dataset"] = dataset_of(facts["dataset"])
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
+        entry = {"time": now, "event": event, "driver": self.driver, "peer": self.peer}
+        line = json.dumps(_strict(entry | (_describe(output) if output else {}) | facts))
+        _log.debug("%s", line)
+        if self.file is not None:
+            self.file.write(f"{line}\n")
+            self.file.flush()
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no numbers for infinity and NaN, so they become the text "inf", "-inf" and "nan"."""
+    if isinstance(value, dict):
+        return {key: _strict(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_strict, value))
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _describe(output: Output) -> dict[str, Any]:
+    return {
+        "program": output.stage.function.name,
+        "digest": output.stage.function.digest,
+        "stage": output.stage.index,
+        "kinds": output.kinds.labels,
+        "data": sorted(map(_describe_source, output.sources), key=str),
+    }
+
+
+def _describe_source(source: Source) -> dict[str, Any]:
+    return describe_view(source.view) | {"clients": source.clients, "rows": source.rows}
+
+
+def describe_view(held: HeldView) -> dict[str, Any]:
+    preparation = held.view.preparation
+    return {
+        "dataset": dataset_of(held.name),
+        "type": str(held.member),
+        "columns": preparation.layout and views.columns_in(preparation.layout),
+        "filters": [attrs.astuple(test) for test in preparation.filters],
+    }

@@ -1,0 +1,153 @@
+"""What a site allows: which programs may run, and what may leave its data."""
+
+import enum
+import functools
+import operator
+from collections.abc import Iterable
+
+import attrs
+
+from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
+from fedra.data.tables.preparation import fold
+from fedra.data.views import Preparation
+from fedra.errors import RefusedError
+from fedra.formats.effects import effectful_ops
+from fedra.ir.leaf import Effect, Leaf
+from fedra.ir.operators import FLOAT32_SUM
+from fedra.ir.program import MAX_NESTING, Function, Program, functions_in
+from fedra.planner.stages import ClientStage
+
+
+class Release(enum.Flag):
+    """The kinds of result that can carry something out of a worker."""
+
+    SECURE_SUMS = enum.auto()
+    SUMS = enum.auto()
+    EXTREMES = enum.auto()
+    CUSTOM = enum.auto()
+    PER_CLIENT = enum.auto()
+
+    @property
+    def labels(self) -> list[str]:
+        """How `--release` spells them."""
+        return [str(kind.name).lower().replace("_", "-") for kind in self]
+
+    @classmethod
+    def of_labels(cls, labels: Iterable[str]) -> "Release":
+        kinds = {kind.labels[0]: kind for kind in cls} | {"all": ~cls(0)}
+        try:
+            return functools.reduce(operator.or_, (kinds[label] for label in labels), cls(0))
+        except KeyError as error:
+            raise ValueError(
+                f"{error} is not a kind of result. Use any of {', '.join(kinds)}."
+            ) from None
+
+
+DEFAULT_RELEASE = Release.SUMS | Release.EXTREMES
+
+RELEASE_OF_FOLD = {
+    "federated_sum": Release.SUMS,
+    FLOAT32_SUM: Release.SUMS,
+    "federated_mean": Release.SUMS,
+    "federated_secure_sum": Release.SECURE_SUMS,
+    "federated_secure_sum_bitwidth": Release.SECURE_SUMS,
+    "federated_min": Release.EXTREMES,
+    "federated_max": Release.EXTREMES,
+    "federated_aggregate": Release.CUSTOM,
+}
+
+_DESCRIPTIONS = {
+    Release.SECURE_SUMS: "secure sums",
+    Release.SUMS: "plain sums and means",
+    Release.EXTREMES: "minima and maxima",
+    Release.CUSTOM: "the state of a federated_aggregate",
+    Release.PER_CLIENT: "per-client values or federated_select keys",
+}
+
+
+def aggregates_of(stage: ClientStage) -> Release:
+    return functools.reduce(
+        operator.or_, (RELEASE_OF_FOLD[f.operator] for f in stage.folds), Release(0)
+    )
+
+
+def external_ops(function: Function) -> list[str]:
+    """The ops, anywhere in a function, that may reach outside the computation."""
+    leaves = (inner for inner in functions_in(function) if isinstance(inner, Leaf))
+    found = (
+        op
+        for leaf in leaves
+        for op, effect in effectful_ops(leaf).items()
+        if Effect.EXTERNAL in effect
+    )
+    return sorted(set(found))
+
+
+@attrs.frozen(kw_only=True)
+class Policy:
+    """Each check raises a `RefusedError` that says how the site could allow what it refuses.
+
+    Attributes:
+        approved: The digests of the only programs that may run, or None to allow any.
+        filterable: The only columns that a driver may filter by, or None to allow any.
+        allowed_ops: Ops to allow although they may reach outside the computation.
+    """
+
+    release: Release = DEFAULT_RELEASE
+    min_rows: int = 0
+    min_secure_workers: int = FEWEST_WORKERS
+    approved: frozenset[str] | None = None
+    filterable: frozenset[str] | None = None
+    allowed_ops: frozenset[str] = frozenset()
+    max_nesting: int = MAX_NESTING
+    max_value_bytes: int = 2**32
+
+    def check_program(self, function: Function) -> None:
+        if self.approved is not None and function.digest not in self.approved:
+            raise RefusedError(
+                f"The program {function.digest[:16]} is not approved here. Save it, "
+                "and ask the site to pass that file to --approve."
+            )
+        if isinstance(function, Program) and function.nesting > self.max_nesting:
+            raise RefusedError(
+                f"The program nests functions {function.nesting} deep, and the limit here is "
+                f"{self.max_nesting}. Flatten it, or raise the worker's --max-nesting."
+            )
+        if refused := [op for op in external_ops(function) if op not in self.allowed_ops]:
+            raise RefusedError(
+                f"The program uses {', '.join(refused)!s:.400}, which may reach outside the "
+                "computation. Do without, or ask the site to pass --allow-op."
+            )
+
+    def check_filters(self, preparation: Preparation) -> None:
+        if self.filterable is None:
+            return
+        allowed = set(map(fold, self.filterable))
+        if refused := [t.column for t in preparation.filters if fold(t.column) not in allowed]:
+            raise RefusedError(
+                f"This site allows no filter on the column {refused[0]!r:.80}. "
+                "Do without, or ask the site to add it to --filterable."
+            )
+
+    def check_size(self, size: int) -> None:
+        if size > self.max_value_bytes:
+            raise RefusedError(
+                f"A value of {size:,} bytes is over the limit of {self.max_value_bytes:,}. "
+                "Use a smaller one, or raise the worker's --max-value-size."
+            )
+
+    def check_release(self, kinds: Release, rows: int | None) -> None:
+        """`rows` is how many stand behind the result, or None if it has no clients."""
+        if Release.SUMS in self.release:
+            kinds &= ~Release.SECURE_SUMS  # They show less.
+        if withheld := kinds & ~self.release:
+            what = " or ".join(_DESCRIPTIONS[kind] for kind in withheld)
+            raise RefusedError(
+                f"This site does not release {what} from its data. "
+                f"It would need --release {','.join((self.release | kinds).labels)}."
+            )
+        if rows is not None and rows < self.min_rows:
+            raise RefusedError(
+                f"A result would rest on fewer than {self.min_rows} of this site's rows "
+                "(--min-rows). Choose more clients or rows."
+            )

@@ -1,0 +1,135 @@
+"""A worker: the sessions that it holds with drivers, over one device and one site's data."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TextIO
+
+import attrs
+
+from fedra.backends import registry
+from fedra.data.tables.table import Table
+from fedra.errors import RefusedError, WorkerError
+from fedra.executors.caching import DEFAULT_CACHE_BYTES, CachingExecutor
+from fedra.executors.device.executor import DeviceExecutor
+from fedra.executors.remote import greeting
+from fedra.executors.remote.link import Link
+from fedra.serialization import worker_pb2 as pb
+from fedra.version import __version__
+from fedra.worker.audit import Audit
+from fedra.worker.guard import GuardedExecutor
+from fedra.worker.policy import Policy
+from fedra.worker.service import Budget, Service
+
+DEFAULT_MAX_SESSIONS = 64
+# A call that has several stages leaves a worker idle while the server takes its turn.
+_QUIET_SECONDS = 1.0
+
+_log = logging.getLogger("fedra.worker")
+
+
+@attrs.define(kw_only=True, eq=False)
+class Worker:
+    """Each session has a cache of its own, so that no driver can tell what another has run."""
+
+    name: str | None
+    device: DeviceExecutor
+    datasets: Mapping[str, Table]
+    policy: Policy
+    budget: Budget
+    audit_file: TextIO | None = None
+    cache_bytes: int = DEFAULT_CACHE_BYTES
+    max_sessions: int = DEFAULT_MAX_SESSIONS
+    is_draining: bool = attrs.field(default=False, init=False)
+    before_draining: list[Callable[[], Awaitable[None]]] = attrs.field(factory=list, init=False)
+    _instance: str = attrs.field(factory=lambda: secrets.token_hex(16), init=False)
+    _sessions: dict[Service, CachingExecutor] = attrs.field(factory=dict, init=False)
+
+    def __attrs_post_init__(self) -> None:
+        self.device._limit_memory(self.budget.max_bytes)
+
+    def hello(self) -> pb.Hello:
+        return greeting.hello(
+            name=self.name,
+            instance=self._instance,
+            max_message_bytes=self.budget.max_message_bytes,
+            cache_bytes=self._cache_bytes,
+            backends=map(registry.announcement, registry.available(self.device.backends)),
+        )
+
+    def check_vacancy(self) -> None:
+        if self.is_draining:
+            raise WorkerError("It is shutting down.")
+        if len(self._sessions) >= self.max_sessions:
+            raise RefusedError(
+                f"It has {self.max_sessions} sessions, which is its limit. "
+                "Close other runtimes, or raise its --max-sessions."
+            )
+
+    async def serve(self, link: Link, driver: str | None, peer: str) -> None:
+        """Holds a session until it is over."""
+        audit = Audit(self.audit_file, driver, peer)
+        cache = CachingExecutor(self.device, max_bytes=self._cache_bytes // 8)
+        service = Service(
+            link, GuardedExecutor(cache, self.policy, self.datasets, audit), self.budget
+        )
+        audit.record("opened")
+        _log.info("A session with %s has opened.", driver or peer)
+        self._sessions[service] = cache
+        try:
+            await service.run()
+        finally:
+            del self._sessions[service]
+            cache.clear()
+            _log.info("The session with %s is over.", driver or peer)
+            audit.record("closed")
+
+    async def drain(self, patience: float) -> None:
+        """Asks drivers for no new calls, and waits up to `patience` seconds for those under way."""
+        self.is_draining = True
+        for callback in self.before_draining:
+            await callback()
+        for service in self._sessions:
+            service.announce_draining()
+        deadline = time.monotonic() + patience
+        while time.monotonic() < deadline and any(map(_is_busy, self._sessions)):  # noqa: ASYNC110 - going quiet is no event
+            await asyncio.sleep(0.05)
+        for service in list(self._sessions):
+            await service.flush(deadline - time.monotonic())
+
+    def status(self) -> pb.WorkerStatus:
+        approved = self.policy.approved
+        return pb.WorkerStatus(
+            name=self.name,
+            version=__version__,
+            protocol=greeting.PROTOCOL,
+            backends=[backend.name for backend in registry.available(self.device.backends)],
+            datasets=[_describe(name, table) for name, table in self.datasets.items()],
+            releases=self.policy.release.labels,
+            min_rows=self.policy.min_rows,
+            approved_programs=None if approved is None else len(approved),
+            sessions=len(self._sessions),
+            handles=sum(service.handle_count for service in self._sessions),
+            running=sum(service.running_count for service in self._sessions),
+            value_bytes=self.budget.used_bytes,
+            cache_bytes=sum(cache.size for cache in self._sessions.values()),
+            cache_entries=sum(map(len, self._sessions.values())),
+        )
+
+    @property
+    def _cache_bytes(self) -> int:
+        return min(self.cache_bytes, self.budget.max_bytes // 4)
+
+
+def _is_busy(service: Service) -> bool:
+    return bool(service.running_count) or time.monotonic() < service.last_active + _QUIET_SECONDS
+
+
+def _describe(name: str, table: Table) -> pb.WorkerStatus.Dataset:
+    columns = [
+        pb.WorkerStatus.Column(name=key, type=str(type_))
+        for key, type_ in table.column_types.items()
+    ]
+    return pb.WorkerStatus.Dataset(name=name, clients=len(table.ids), columns=columns)
