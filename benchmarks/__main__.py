@@ -135,4 +135,5 @@ def main(parts, peers, repeats, chart, set_up_only):
                 )
 
 
-main()
+if __name__ == "__main__":
+    main()

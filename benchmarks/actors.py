@@ -31,10 +31,10 @@ def measured(runtime, next_round):
     """The figures of a warm round."""
     workers, run = [], runtime._stack.run
 
-    async def run_and_note(*call):  # A learning process keeps its reports to itself.
-        value, report = await run(*call)
-        workers.extend(report.workers.values())
-        return value, report
+    async def run_and_note(call, options, recorder):  # A process keeps its reports to itself.
+        value = await run(call, options, recorder)
+        workers.extend(recorder.report(seconds=0).workers.values())
+        return value
 
     for round_ in range(_WARM_UP_ROUNDS):
         next_round(round_)

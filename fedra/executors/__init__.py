@@ -1,4 +1,8 @@
-"""Executors: the layers that a runtime is stacked from, and the protocol for writing another."""
+"""Executors: the layers that make up a runtime, and the protocol for writing your own.
+
+Each layer has one job, such as caching, talking to a worker or computing. The driver and each
+worker have their own stack of them.
+"""
 
 from fedra.executors.caching import CachingExecutor
 from fedra.executors.device.executor import DeviceExecutor

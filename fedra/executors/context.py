@@ -1,8 +1,10 @@
-"""What one call carries down through the executors: its options, and the makings of its report."""
+"""What one call carries down through the executors, at the driver and at workers alike.
 
-import contextlib
+That is its options, and a recorder that collects what goes into its report.
+"""
+
 import contextvars
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import attrs
@@ -67,6 +69,8 @@ class Report:
 
 @attrs.define
 class Recorder:
+    """The figures of a call that is under way, from which its `Report` is made."""
+
     attempts: int = 1
     clients: dict[str, int] = attrs.field(factory=dict)
     left_out: dict[str, str] = attrs.field(factory=dict)
@@ -83,6 +87,8 @@ class Recorder:
 
 @attrs.frozen(kw_only=True, slots=False)
 class CallContext:
+    """The options of a call, its recorder, and the worker that the current task deals with."""
+
     backends: tuple[Backend, ...] | None = None
     num_clients: int | None = None
     timeout: float = DEFAULT_TIMEOUT
@@ -115,11 +121,16 @@ def current_call() -> CallContext:
     return _context.get(None) or CallContext()
 
 
-@contextlib.contextmanager
-def call_context(base: CallContext | None = None, /, **changes: Any) -> Iterator[CallContext]:
-    context = (base or current_call()).changed(**changes)
-    token = _context.set(context)
-    try:
-        yield context
-    finally:
-        _context.reset(token)
+class call_context:  # noqa: N801 - it is used like a function
+    """A `with` block in which the current call is `base`, or else the same one, with changes."""
+
+    def __init__(self, base: CallContext | None = None, /, **changes: Any) -> None:
+        base = base or current_call()
+        self._context = base.changed(**changes) if changes else base
+
+    def __enter__(self) -> CallContext:
+        self._token = _context.set(self._context)
+        return self._context
+
+    def __exit__(self, *exception: object) -> None:
+        _context.reset(self._token)

@@ -1,7 +1,6 @@
-"""Decides what a cache keeps."""
+"""Decides which entries a cache keeps, and which it drops to stay within its size."""
 
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -11,71 +10,70 @@ _LEAST_COST = 2**16
 
 
 class Retention(Generic[T]):
-    """Keeps the most recently used entries within a number of bytes.
+    """A mapping that keeps its most recently used entries within a number of bytes.
 
-    Entries that have not been used a second time share an eighth of that, unless they are too
-    large for it. So a fresh value each round neither fills memory nor pushes out the data.
+    An entry is on trial until it is used a second time. Those on trial share an eighth of the
+    bytes, so a new model each round neither fills memory nor pushes out the clients' data. An
+    entry that is too large for that eighth skips the trial.
     """
 
-    def __init__(self, max_bytes: int, on_drop: Callable[[T], None]) -> None:
-        self._max_bytes = max_bytes
-        self._on_drop = on_drop
-        self._new = _Segment[T]()
+    def __init__(self, max_bytes: int) -> None:
+        self.max_bytes = max_bytes
+        self._on_trial = _Segment[T]()
         self._proven = _Segment[T]()
 
     @property
     def size(self) -> int:
-        return self._new.size + self._proven.size
+        return self._on_trial.size + self._proven.size
 
     def __len__(self) -> int:
-        return len(self._new.entries) + len(self._proven.entries)
+        return len(self._on_trial.entries) + len(self._proven.entries)
 
-    def get(self, key: str) -> T | None:
-        entry = self._new.pop(key) or self._proven.pop(key)
-        if entry is None:
+    def get(self, digest: str) -> T | None:
+        if digest in self._on_trial.entries:
+            self._proven.add(digest, self._on_trial.pop(digest))
+        elif digest in self._proven.entries:
+            self._proven.entries.move_to_end(digest)
+        else:
             return None
-        self._proven.add(key, entry)
-        return entry[0]
+        return self._proven.entries[digest][0]
 
-    def put(self, key: str, item: T, size: int, *, will_be_reused: bool = False) -> None:
-        self.discard(key)
+    def put(self, digest: str, item: T, size: int, *, will_be_reused: bool = False) -> None:
+        self.discard(digest)
         cost = max(size, _LEAST_COST)
-        if cost > self._max_bytes:
-            self._on_drop(item)
+        if cost > self.max_bytes:
             return
-        budget = self._max_bytes // 8
-        is_on_trial = cost <= budget and not will_be_reused
-        (self._new if is_on_trial else self._proven).add(key, (item, cost))
-        while self._new.size > budget:
-            self.discard(next(iter(self._new.entries)))
-        while self.size > self._max_bytes:
-            oldest = next(
-                other for other in (*self._proven.oldest(), *self._new.oldest()) if other != key
-            )
-            self.discard(oldest)
+        trial_bytes = self.max_bytes // 8
+        segment = self._on_trial if cost <= trial_bytes and not will_be_reused else self._proven
+        segment.add(digest, (item, cost))
+        while self._on_trial.size > trial_bytes:
+            self._on_trial.pop(self._on_trial.oldest())
+        while self.size > self.max_bytes:
+            has_other_proven = self._proven.entries and self._proven.oldest() != digest
+            victims = self._proven if has_other_proven else self._on_trial
+            victims.pop(victims.oldest())
 
-    def discard(self, key: str) -> None:
-        if entry := self._new.pop(key) or self._proven.pop(key):
-            self._on_drop(entry[0])
-
-    def clear(self) -> None:
-        for key in [*self._new.entries, *self._proven.entries]:
-            self.discard(key)
+    def discard(self, digest: str) -> None:
+        for segment in (self._on_trial, self._proven):
+            if digest in segment.entries:
+                segment.pop(digest)
 
 
 class _Segment(Generic[T]):
+    """Entries with their costs, the least recently used first."""
+
     def __init__(self) -> None:
         self.entries: OrderedDict[str, tuple[T, int]] = OrderedDict()
         self.size = 0
 
-    def add(self, key: str, entry: tuple[T, int]) -> None:
-        self.entries[key] = entry
+    def add(self, digest: str, entry: tuple[T, int]) -> None:
+        self.entries[digest] = entry
         self.size += entry[1]
 
-    def pop(self, key: str) -> tuple[T, int] | None:
-        entry = self.entries.pop(key, None)
-        self.size -= entry[1] if entry else 0
+    def pop(self, digest: str) -> tuple[T, int]:
+        entry = self.entries.pop(digest)
+        self.size -= entry[1]
         return entry
 
-    def oldest(self) -> list[str]:
-        return [next(iter(self.entries))] if self.entries else []
+    def oldest(self) -> str:
+        return next(iter(self.entries))

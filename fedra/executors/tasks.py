@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 class Shared(Generic[T]):
-    """Work that starts with its first waiter, runs once, and stops if all its waiters leave."""
+    """Work that starts with its first waiter, and stops if all its waiters leave.
+
+    Once it has succeeded it never runs again. If it fails, the next to ask tries again.
+    """
 
     def __init__(self, work: Callable[[], Coroutine[Any, Any, T]]) -> None:
         self._work: Callable[[], Coroutine[Any, Any, T]] | None = work
@@ -19,10 +22,10 @@ class Shared(Generic[T]):
         self._waiters = 0
 
     async def result(self) -> T:
-        if self._task is None or self._task.cancelled():
-            assert self._work is not None
+        if self._work is not None and (self._task is None or self._task.done()):
             self._task = asyncio.create_task(self._run(self._work))
         task = self._task
+        assert task is not None
         if task.done():
             return task.result()
         self._waiters += 1

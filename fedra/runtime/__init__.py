@@ -1,1 +1,5 @@
-"""Runtimes, which stack executors and run calls on them, and the worker at the other end."""
+"""Runtimes, with which the driver runs calls: in its own process, on workers or on Ray.
+
+`runtime` has the `Runtime` class, and `stacks` and `cluster` build the stack of executors for each
+kind of runtime. `background` is the event loop on which they all work.
+"""

@@ -1,4 +1,7 @@
-"""Makes a certificate authority, and the credentials that it issues to drivers and workers."""
+"""Makes a certificate authority, and the credentials that it issues to drivers and workers.
+
+`fedra certs` runs this, on the machine that keeps the authority's key.
+"""
 
 import datetime
 import tempfile
@@ -24,6 +27,7 @@ _AUTHORITY_DAYS = 3650
 
 
 def create_authority(folder: Path) -> None:
+    """Writes a new authority's certificate and private key into a new folder."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = _named(f"Fedra authority {x509.random_serial_number() % 2**32:08x}")
     certificate = (
@@ -37,6 +41,7 @@ def create_authority(folder: Path) -> None:
 
 
 def issue(authority: Path, folder: Path, name: str, role: Role, days: int) -> None:
+    """Writes the credentials of one driver or worker into a new folder, valid for `days`."""
     try:
         issuer = x509.load_pem_x509_certificate((authority / AUTHORITY_FILE).read_bytes())
         signer = serialization.load_pem_private_key(
@@ -48,7 +53,7 @@ def issue(authority: Path, folder: Path, name: str, role: Role, days: int) -> No
         ) from None
     assert isinstance(signer, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())
-    # Either role may dial, so the name tells them apart, not the key usage.
+    # Either role may open the connection, so both get both usages. The DNS name gives the role.
     usages = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
     certificate = (
         _certificate(_named(name), key, days, is_authority=False)
@@ -117,7 +122,7 @@ def _private_pem(key: ec.EllipticCurvePrivateKey) -> bytes:
 
 
 def _write_folder(folder: Path, files: Mapping[str, bytes]) -> None:
-    """The folder appears whole or not at all, and only its owner can read it."""
+    """Creates a folder of files atomically. Only its owner can read it."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as draft:
         for name, content in files.items():

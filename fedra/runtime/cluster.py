@@ -15,6 +15,7 @@ from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
 from fedra.executors.device.executor import DeviceExecutor
 from fedra.executors.device.tuning import TuningLevel
 from fedra.executors.federating.executor import FederatingExecutor
+from fedra.executors.ray.start_up import Settings
 from fedra.paths import FilePath
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology
@@ -22,7 +23,7 @@ from fedra.runtime.options import CallOptions, whole_number, with_options
 from fedra.runtime.runtime import Runtime
 
 if TYPE_CHECKING:
-    from fedra.executors.ray.ray_session import Session
+    from fedra.executors.ray.ray_session import RaySession
 
 
 def on_ray(
@@ -75,12 +76,12 @@ def on_ray(
 
     extras.require("ray", extra="ray", purpose="on_ray()")
     from fedra.executors.ray.fleet import ActorFleet
-    from fedra.worker.actor import Settings
+    from fedra.worker.actor import Actor
 
     # More actors than cores is a fair thing to ask of a cluster that is started for a trial.
     cpus = math.ceil((workers or min_workers or 1) * needs.get("CPU", 0))
     session = _session(address, cpus if cpus > core_count() else None, timeout)
-    fleet = ActorFleet(session)
+    fleet = ActorFleet(session, Actor)
     runtime = Runtime(FederatingExecutor(device, fleet), **options)
     runtime._topology, runtime._server = Topology(device, fleet), device
     try:
@@ -107,14 +108,14 @@ def on_ray(
     return runtime
 
 
-def _session(address: str | None, cpus: int | None, timeout: float) -> "Session":
-    from fedra.executors.ray.ray_session import Session
+def _session(address: str | None, cpus: int | None, timeout: float) -> "RaySession":
+    from fedra.executors.ray.ray_session import RaySession
 
-    async def enter() -> Session:
-        return Session.enter(address, cpus, timeout)
+    async def enter() -> RaySession:
+        return RaySession.enter(address, cpus, timeout)
 
     if threading.current_thread() is threading.main_thread():
-        return Session.enter(address, cpus, timeout)
+        return RaySession.enter(address, cpus, timeout)
     # Ray's processes die with the thread that starts them, and the loop's thread lasts.
     return background.wait(enter())
 

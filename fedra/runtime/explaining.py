@@ -1,14 +1,15 @@
-"""Says beforehand what will run where, by which path, and why."""
+"""Implements `Runtime.explain`: the driver works out where and how each stage would run."""
 
 import asyncio
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 import attrs
 
 from fedra.backends import registry
+from fedra.backends.offloading import SubgraphReport
 from fedra.backends.protocol import Backend, label_of
-from fedra.backends.splitting import Split, SubgraphReport
+from fedra.backends.splitting import Split
 from fedra.executors.context import SERVER_NAME, CallContext, call_context
 from fedra.executors.device.compilation import Compiler
 from fedra.executors.device.executor import DeviceExecutor
@@ -23,7 +24,7 @@ from fedra.planner.stages import ClientStage, SelectStage
 
 @attrs.frozen
 class LeafExplanation:
-    """The backend that a leaf goes to, if any takes it, and why those before it do not.
+    """The choice of a backend for one leaf, if any takes it, and why earlier ones refused it.
 
     Attributes:
         subgraphs: If the leaf is split between backends, how much the first of them takes.
@@ -37,7 +38,7 @@ class LeafExplanation:
 
 @attrs.frozen
 class StageExplanation:
-    """How one executor will run a stage. `why` is about the path."""
+    """A description of how one executor will run a stage. `why` is the reason for its path."""
 
     stage: int
     worker: str
@@ -49,7 +50,7 @@ class StageExplanation:
 
 @attrs.frozen(repr=False)
 class Explanation:
-    """What `Runtime.explain` gives. Printing it shows a line for each stage and each leaf."""
+    """The result of `Runtime.explain`. Printing it shows a line for each stage and each leaf."""
 
     stages: tuple[StageExplanation, ...]
 
@@ -64,13 +65,14 @@ class Explanation:
 
 @attrs.frozen
 class Topology:
-    """Where a runtime's stages go: to its own device, and to workers if it has a fleet."""
+    """The places where a runtime runs stages: its own device, and its fleet of workers, if any."""
 
     device: DeviceExecutor
     fleet: Fleet | None = None
 
     async def explain(self, function: Function, context: CallContext) -> Explanation:
-        plan, own = await planned(function), context.backends or self.device.backends
+        plan = await planned(function)
+        own = context.backends or self.device.backends
         workers = {"local": own}
         if self.fleet is not None and plan.client_stages:
             with call_context(context):
@@ -86,11 +88,14 @@ class Topology:
     def _explanation(
         self, plan: Plan, own: tuple[Backend, ...], workers: Mapping[str, tuple[Backend, ...]]
     ) -> Explanation:
-        tuner, stages = self.device._tuner, []
+        tuner = self.device._tuner
+        # The driver's tuner does not apply to stages that run at workers.
+        client_tuner = None if self.fleet else tuner
+        stages = []
         for phase in plan.phases:
             if isinstance(phase, ClientStage):
                 for name, backends in workers.items():
-                    stages.append(_explained(phase, name, backends, None if self.fleet else tuner))
+                    stages.append(_explained(phase, name, backends, client_tuner))
             else:
                 stage = phase.lookup if isinstance(phase, SelectStage) else phase
                 stages.append(_explained(stage, SERVER_NAME, own, tuner))
@@ -102,18 +107,21 @@ def _explained(
 ) -> StageExplanation:
     compiler = Compiler()
     start = Candidate(backends) if tuner is None else tuner.best(stage, backends, compiler, None)
-    route = compiler.route(stage, start.backends, start.setbacks)
-    reasons: Sequence[str] = route.why_not_fused or ["one backend takes all of it"]
+    route = compiler.route(stage, start.backends, start.avoided)
     if route.error():
-        reasons = ["it cannot run"]
+        why = "it cannot run"
     elif start != Candidate(backends):
-        reasons = ["the tuning file says so"]
+        why = "the tuning file says so"
+    elif route.why_not_fused:
+        why = "; ".join(route.why_not_fused)
+    else:
+        why = "one backend takes all of it"
     return StageExplanation(
         stage=stage.index,
         worker=worker,
         path="fused" if route.fused_by else "general",
         backends=tuple(dict.fromkeys(backend.name for backend in route.backends)),
-        why="; ".join(reasons),
+        why=why,
         leaves=tuple(map(_explained_leaf, route.choices)),
     )
 

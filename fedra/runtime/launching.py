@@ -1,4 +1,4 @@
-"""Starts workers as child processes, for trials and tests on one machine."""
+"""Starts workers as child processes of the driver, for trials and tests on one machine."""
 
 import collections
 import contextlib
@@ -18,6 +18,7 @@ from fedra.runtime.options import whole_number
 
 Data = Mapping[str, FilePath | Sequence[FilePath]] | Sequence[Mapping[str, FilePath]]
 
+# How the line starts that a worker prints when it is ready. Its address follows.
 READY = "listening on "
 _START_SECONDS = 300
 _STOP_SECONDS = 10
@@ -49,7 +50,8 @@ def launch_workers(
             They are then named worker-0, worker-1 and so on.
         arguments: More arguments for `fedra worker`, such as `["--release", "all"]`.
     """
-    shared = ["--threads", str(max(1, core_count() // whole_number("n", n, 1)))]
+    threads = max(1, core_count() // whole_number("n", n, least=1))
+    shared = ["--threads", str(threads)]
     if client_column is not None:
         shared += ["--client-column", client_column]
     if backends is not None:
@@ -78,6 +80,7 @@ def _names(backends: str | Sequence[str]) -> str:
 
 
 def _files_of_each(data: Data, count: int) -> Sequence[Mapping[str, FilePath]]:
+    """For each worker, a mapping from the names of its datasets to their files."""
     if isinstance(data, Mapping):
         lists = {
             name: [given] * count if isinstance(given, str | os.PathLike) else given
@@ -96,16 +99,9 @@ class _Child(subprocess.Popen[str]):
     """A worker that stops when its standard input closes, as it does when this process dies."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
-        fixed = [
-            "worker",
-            "--listen",
-            "127.0.0.1:0",
-            "--until-stdin-closes",
-            "--log-level",
-            "warning",
-        ]
+        fixed = ["--listen", "127.0.0.1:0", "--until-stdin-closes", "--log-level", "warning"]
         super().__init__(
-            [sys.executable, "-P", "-m", "fedra", *fixed, *arguments],
+            [sys.executable, "-P", "-m", "fedra", "worker", *fixed, *arguments],
             # The child must find this very package, wherever the parent found it.
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.PIPE,
@@ -121,6 +117,7 @@ class _Child(subprocess.Popen[str]):
         self._forwarder.start()
 
     def address(self) -> str:
+        """Waits until the worker is listening, and gives its address."""
         for line in self.stdout or ():
             if line.startswith(READY):
                 self._is_serving = True

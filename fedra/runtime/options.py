@@ -1,4 +1,4 @@
-"""The options that a runtime applies to each call."""
+"""Checks the options that a runtime, on the driver, applies to each call."""
 
 import math
 import numbers
@@ -22,6 +22,7 @@ class CallOptions(TypedDict, total=False):
 
 
 def with_options(context: CallContext, options: CallOptions) -> CallContext:
+    """A copy of the context with these options set."""
     if unknown := options.keys() - CallOptions.__optional_keys__:
         known = ", ".join(CallOptions.__annotations__)
         raise TypeError(
@@ -39,8 +40,10 @@ def _checked(name: str, value: Any) -> Any:
         return None
     if name == "backends":
         return to_backends(value)
-    if name in ("num_clients", "min_workers"):
-        return whole_number(name, value, least=int(name == "min_workers"))
+    if name == "num_clients":
+        return whole_number(name, value, least=0)
+    if name == "min_workers":
+        return whole_number(name, value, least=1)
     if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
         raise ValueError(f"{name} must be a positive number of seconds, not {value!r}.")
     return float(value)

@@ -1,4 +1,4 @@
-"""The `Runtime`: a stack of executors, and the ways to call computations on it."""
+"""The `Runtime` at the driver: a stack of executors, and the ways to call computations on it."""
 
 import asyncio
 import atexit
@@ -9,19 +9,20 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import attrs
 
 from fedra.errors import ExecutionError, FedraError, TypeCheckError
 from fedra.executors import tasks
+from fedra.executors.adapters import as_layer
 from fedra.executors.context import CallContext, Recorder, Report, call_context
 from fedra.executors.device.executor import DeviceExecutor
-from fedra.executors.federating.worker_proxy import WorkerProxy
 from fedra.executors.protocol import Executor
+from fedra.executors.request import Call
 from fedra.ir.program import Function
-from fedra.language.calling import Call, Runner, current_runner
+from fedra.language.calling import Invocation, Runner, current_runner
 from fedra.language.computation import Computation
 from fedra.planner.plans import known_plan
 from fedra.runtime import background
@@ -34,7 +35,7 @@ _outer_runners = contextvars.ContextVar[tuple[Runner | None, ...]]("outer runner
 
 @attrs.frozen
 class Result:
-    """What `Runtime.run` gives."""
+    """The value of a call and the report on it, as `Runtime.run` gives them."""
 
     value: Any
     report: Report
@@ -62,21 +63,15 @@ class Runtime:
 
     async def call(self, computation: Computation, /, *args: Any, **kwargs: Any) -> Any:
         """The value of a call. Cancelling it stops the work."""
-        return (await self.run(computation, *args, **kwargs)).value
+        call = self._prepare(computation, args, kwargs)
+        return call.read(await background.awaited(self._stack.run(call, self._context, Recorder())))
 
     async def run(self, computation: Computation, /, *args: Any, **kwargs: Any) -> Result:
         """The value of a call, and a report of how it went."""
-        if not isinstance(computation, Computation):
-            raise TypeCheckError(
-                f"{computation!r:.80} is not a computation. "
-                "Decorate it with tf_computation or federated_computation."
-            )
-        token = current_runner.set(self)  # The type of held data comes from this runtime's workers.
-        try:
-            call = computation._prepare(args, kwargs)
-        finally:
-            current_runner.reset(token)
-        value, report = await background.awaited(self._stack.run(call, self._context))
+        call, recorder = self._prepare(computation, args, kwargs), Recorder()
+        started = time.perf_counter()
+        value = await background.awaited(self._stack.run(call, self._context, recorder))
+        report = recorder.report(time.perf_counter() - started)
         return Result(call.read(value), report)
 
     def explain(self, computation: Computation) -> Explanation:
@@ -116,6 +111,20 @@ class Runtime:
         if self._leave():
             await asyncio.shield(background.awaited(self._stack.close()))
 
+    def _prepare(
+        self, computation: Computation, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Invocation:
+        if not isinstance(computation, Computation):
+            raise TypeCheckError(
+                f"{computation!r:.80} is not a computation. "
+                "Decorate it with tf_computation or federated_computation."
+            )
+        token = current_runner.set(self)  # The type of held data comes from this runtime's workers.
+        try:
+            return computation._prepare(args, kwargs)
+        finally:
+            current_runner.reset(token)
+
     def _leave(self) -> bool:
         """Whether that was the last block that keeps the runtime open."""
         *outer, previous = _outer_runners.get() or (None,)
@@ -123,10 +132,10 @@ class Runtime:
         current_runner.set(previous)
         return self._is_owner and not self._stack.count_users(-1)
 
-    def _call_and_wait(self, call: Call) -> Any:
+    def _call_and_wait(self, call: Invocation) -> Any:
         plan = known_plan(call.function) if isinstance(call.function, Function) else None
         if self._server is None or plan is None or plan.client_stages:
-            return call.read(background.wait(self._stack.run(call, self._context))[0])
+            return call.read(background.wait(self._stack.run(call, self._context, Recorder())))
         context = self._context.changed(recorder=Recorder())
         with self._stack.naming_failures(call):
             parts = self._server._call_and_wait(
@@ -136,10 +145,13 @@ class Runtime:
 
 
 class _Stack:
-    """What a runtime shares with its copies. The coroutines run on the background loop."""
+    """The executors and open calls that a runtime shares with its copies.
+
+    The coroutines run on the background loop.
+    """
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self._executor = as_layer(executor)
         self._calls: set[asyncio.Task[Any]] = set()
         self._closing: asyncio.Task[None] | None = None
         self._users = 0
@@ -152,30 +164,22 @@ class _Stack:
             self._users += change
             return self._users
 
-    async def run(self, call: Call, options: CallContext) -> tuple[Value, Report]:
-        task, site, started = (
-            asyncio.current_task(),
-            WorkerProxy("", self._executor),
-            time.perf_counter(),
-        )
+    async def run(self, call: Invocation, options: CallContext, recorder: Recorder) -> Value:
+        task = asyncio.current_task()
         assert task is not None
         self._calls.add(task)
         try:
             with (
                 self.naming_failures(call),
-                call_context(
-                    options, recorder=Recorder(), participation=call.participation
-                ) as context,
+                call_context(options, recorder=recorder, participation=call.participation),
             ):
-                result = await site.result_of(call.function, call.argument)
+                result = await self._executor.answer(Call(call.function, call.argument))
         finally:
             self._calls.discard(task)
-            site.release()
-        report = context.recorder.report(time.perf_counter() - started)
-        return Value(call.result_type, result.parts), report
+        return Value(call.result_type, result.parts)
 
     @contextlib.contextmanager
-    def naming_failures(self, call: Call) -> Iterator[None]:
+    def naming_failures(self, call: Invocation) -> Iterator[None]:
         if self._closing is not None:
             raise ExecutionError(
                 "The runtime is closed. Call inside its `with` block, or make a new one."

@@ -10,12 +10,12 @@ from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
 from fedra.executors.device.executor import DeviceExecutor
 from fedra.executors.device.tuning import TuningLevel
 from fedra.executors.federating.executor import FederatingExecutor
-from fedra.executors.federating.fleet import Fleet, Member
+from fedra.executors.federating.fleet import Fleet
 from fedra.executors.remote.addresses import Address
-from fedra.executors.remote.connections import DialledConnection, WorkerConnection
+from fedra.executors.remote.connections import DialledConnection
 from fedra.executors.remote.credentials import Credentials, checked_name
-from fedra.executors.remote.executor import RemoteExecutor
 from fedra.executors.remote.listener import ListeningFleet
+from fedra.executors.remote.members import member_over
 from fedra.paths import FilePath
 from fedra.runtime import background
 from fedra.runtime.explaining import Topology
@@ -105,7 +105,7 @@ def connect(
         if credentials is None
         else Credentials.read(credentials, "driver", must_identify=False)
     )
-    fleet = Fleet([_member(DialledConnection(address, own, timeout)) for address in parsed])
+    fleet = Fleet([member_over(DialledConnection(address, own, timeout)) for address in parsed])
     device = DeviceExecutor(backends, tuning_file=tuning_file, tuning_level=tuning_level)
     runtime = Runtime(FederatingExecutor(device, fleet, masked=True), **options)
     runtime._topology, runtime._server = Topology(device, fleet), device
@@ -146,7 +146,7 @@ def listen(
             "Pass credentials (see `fedra certs`), or insecure=True."
         )
     names = [workers] if isinstance(workers, str) else workers
-    fleet = ListeningFleet(None if names is None else list(map(checked_name, names)), _member)
+    fleet = ListeningFleet(None if names is None else list(map(checked_name, names)))
     device = DeviceExecutor(backends, tuning_file=tuning_file, tuning_level=tuning_level)
     executor = FederatingExecutor(device, fleet, masked=True)
     own = None if credentials is None else Credentials.read(credentials, "driver")
@@ -160,9 +160,3 @@ def listen(
 def _checked(**options: Unpack[CallOptions]) -> CallOptions:
     with_options(CallContext(), options)
     return options
-
-
-def _member(connection: WorkerConnection) -> Member:
-    cache = CachingExecutor(RemoteExecutor(connection))
-    connection.observers.append(lambda: cache.clear(max_bytes=connection.room))
-    return Member(cache, connection)

@@ -1,4 +1,7 @@
-"""The bulk bytes that go with a message."""
+"""The bulk bytes that go with a protobuf message, in a file or between a driver and a worker.
+
+They lie outside the message, which keeps them clear of protobuf's copies and its limit of 2 GB.
+"""
 
 from collections.abc import Iterable
 
@@ -8,7 +11,7 @@ Buffer = bytes | memoryview
 
 
 class Buffers:
-    """Numbered runs of bytes. A message refers to each by its number, once."""
+    """A numbered list of byte strings. A message refers to each by its number, at most once."""
 
     def __init__(self, items: Iterable[Buffer] = ()) -> None:
         self.items = list(items)

@@ -7,7 +7,8 @@
     uint64     the size of each buffer
     bytes      each buffer
 
-Numbers are little-endian.
+Numbers are little-endian. The driver saves files in this format, and both it and a worker use it
+for the values in a database of client state.
 """
 
 import itertools
@@ -24,7 +25,7 @@ from fedra.serialization.buffers import Buffer, Buffers
 
 FORMAT_VERSION = 1
 
-# The high bit and the line ending show up a file that was treated as text.
+# The high bit and the line ending get changed if a file is copied as text, which is then noticed.
 MAGIC = b"\x89FEDRA\r\n"
 _HEADER = struct.Struct("<8sII32s")
 _SIZE = np.dtype("<u8")
@@ -37,7 +38,7 @@ def wrap(document: pb.Document, buffers: Buffers) -> list[Buffer]:
 
 
 def wrap_pieces(document: pb.Document, buffers: Sequence[Sequence[Buffer]]) -> list[Buffer]:
-    """As `wrap`, for buffers that are each in pieces themselves."""
+    """Like `wrap`, for buffers that are each given as a list of pieces."""
     items = [*buffers, [document.SerializeToString(deterministic=True)]]
     sizes = np.array([sum(map(len, item)) for item in items], _SIZE)
     body = [sizes.tobytes(), *itertools.chain.from_iterable(items)]
@@ -48,7 +49,7 @@ def wrap_pieces(document: pb.Document, buffers: Sequence[Sequence[Buffer]]) -> l
 
 
 def check_header(start: Buffer) -> None:
-    """Refuses, from the first bytes alone, what this version cannot read."""
+    """Raises an error if the first bytes of a file show that this version cannot read it."""
     if not len(start):
         raise FormatError("It is empty. Save it again.")
     if not MAGIC.startswith(bytes(start[: len(MAGIC)])):
@@ -68,6 +69,7 @@ def check_header(start: Buffer) -> None:
 
 
 def unwrap(data: Buffer) -> tuple[pb.Document, Buffers]:
+    """Checks a container, and gives its message and its buffers, which are views of `data`."""
     data = memoryview(data).cast("B")
     check_header(data)
     _, _, count, checksum = _HEADER.unpack_from(data)
@@ -78,11 +80,8 @@ def unwrap(data: Buffer) -> tuple[pb.Document, Buffers]:
     bounds = list(itertools.accumulate(sizes, initial=first))
     if len(data) < bounds[-1]:
         raise _truncated()
-    if (
-        not count
-        or len(data) > bounds[-1]
-        or blake3.blake3(data[HEADER_SIZE:]).digest() != checksum
-    ):
+    is_whole = count > 0 and len(data) == bounds[-1]
+    if not is_whole or blake3.blake3(data[HEADER_SIZE:]).digest() != checksum:
         raise _damaged()
     *items, message = (data[start:stop] for start, stop in itertools.pairwise(bounds))
     try:

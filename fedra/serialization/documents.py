@@ -1,4 +1,8 @@
-"""YAML files that people read and edit. Each names its format and version in a `format` line."""
+"""Reads and writes the YAML files that people may edit, such as filters and compiler configs.
+
+Each file names its format and version in a `format` line. Most drivers and workers never read one,
+so `yaml` is imported on first use.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -19,14 +23,18 @@ def write(path: FilePath, format_: str, content: dict[str, Any]) -> None:
 
 
 def read(path: FilePath, format_: str, what: str, build: Callable[[dict[str, Any]], T]) -> T:
-    """What `build` makes of the rest of the file. It raises `ValueError` or `TypeError` if bad."""
+    """Checks the `format` line of a file, and gives what `build` makes of the rest.
+
+    `build` raises `ValueError` or `TypeError` for bad content. `what` is what an error calls the
+    file.
+    """
     import yaml
 
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(Path(path).expanduser().read_bytes())
     try:
         root = loader.get_single_node()
-        _check_keys(root)
-        document: Any = root and loader.construct_document(root)
+        _refuse_duplicate_keys(root)
+        document: Any = None if root is None else loader.construct_document(root)
         _check_format(document.pop("format", None) if isinstance(document, dict) else None, format_)
         return build(document)
     except (yaml.YAMLError, RecursionError, TypeError, ValueError) as error:
@@ -35,16 +43,19 @@ def read(path: FilePath, format_: str, what: str, build: Callable[[dict[str, Any
 
 
 def _check_format(found: Any, expected: str) -> None:
-    (kind, _, version), (own_kind, _, own) = str(found).partition("/"), expected.partition("/")
-    is_newer = kind == own_kind and version.isdecimal() and int(version) > int(own)
-    if found != expected:
-        advice = f" Upgrade Fedra to read {found}." if is_newer else ""
-        raise ValueError(f"it should have the line 'format: {expected}'.{advice}")
+    if found == expected:
+        return
+    kind, _, version = str(found).partition("/")
+    own_kind, _, own_version = expected.partition("/")
+    is_newer = kind == own_kind and version.isdecimal() and int(version) > int(own_version)
+    advice = f" Upgrade Fedra to read {found}." if is_newer else ""
+    raise ValueError(f"it should have the line 'format: {expected}'.{advice}")
 
 
-def _check_keys(root: Any) -> None:
-    """Of two equal keys, PyYAML would keep only the last."""
-    pending, visited = [root] if root else [], set()
+def _refuse_duplicate_keys(root: Any) -> None:
+    """PyYAML would silently keep only the last of two equal keys."""
+    pending = [] if root is None else [root]
+    visited = set()
     while pending:
         node = pending.pop()
         if node.id == "scalar" or id(node) in visited:

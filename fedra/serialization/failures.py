@@ -1,16 +1,15 @@
-"""Errors to and from protobuf."""
+"""Encodes an error on a worker as protobuf, and decodes it on the driver."""
 
 from fedra import errors
 from fedra.errors import FedraError
 from fedra.serialization import worker_pb2 as pb
 
-_LONGEST = 10_000
+_MAX_CHARACTERS = 10_000
 
 
 def encode_error(error: FedraError) -> pb.Error:
-    kind = next(
-        class_.__name__ for class_ in type(error).__mro__ if class_.__name__ in errors.__all__
-    )
+    # A private subclass is sent as its nearest public base.
+    kind = next(base.__name__ for base in type(error).__mro__ if base.__name__ in errors.__all__)
     message = pb.Error(kind=kind, message=printable(error.message), detail=printable(error.detail))
     if isinstance(error.client, str):
         message.client_name = error.client
@@ -27,6 +26,6 @@ def decode_error(message: pb.Error) -> FedraError:
 
 
 def printable(text: str) -> str:
-    """The text comes from data or from a peer, and may go to a terminal."""
-    shown = text[:_LONGEST]
+    """Shortens text from data or from a peer, and escapes what could control a terminal."""
+    shown = text[:_MAX_CHARACTERS]
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in shown)

@@ -1,4 +1,7 @@
-"""Leaves and programs to and from protobuf. Reading a program type-checks it."""
+"""Converts leaves and programs to and from protobuf, for files and for sending to workers.
+
+Decoding a program type-checks it, so a worker need not trust the driver's checks.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +19,7 @@ from fedra.values.value import Value
 
 
 def encode_definition(root: Function, buffers: Buffers) -> pb.Definition:
+    """Encodes a function with all those that it uses, each of them once."""
     functions = functions_in(root)
     numbers = {function.digest: number for number, function in enumerate(functions)}
     return pb.Definition(functions=[_encode_function(f, numbers, buffers) for f in functions])
@@ -55,6 +59,7 @@ def _encode_function(
 def _encode_attribute(
     attribute: Any, numbers: Mapping[str, int], buffers: Buffers
 ) -> dict[str, Any]:
+    """The field of `pb.Equation` that holds the attribute. `numbers` maps digests to positions."""
     match attribute:
         case Type():
             return {"type": types.encode_type(attribute)}

@@ -1,4 +1,7 @@
-"""Site functions to and from protobuf."""
+"""Encodes a site function on the driver, and decodes it on the worker that is to run it.
+
+A site function is a built-in request about a site's data or state. It travels as a kind and JSON.
+"""
 
 import functools
 
@@ -9,6 +12,7 @@ from fedra.data.site_functions.base import SiteFunction
 from fedra.data.site_functions.client_keyed import DrawSeeds
 from fedra.data.site_functions.dataset_views import Arrange, Census, DescribeRows, HeldView
 from fedra.data.site_functions.participation import Quorum
+from fedra.data.site_functions.peers import Offer, PairWithOffer
 from fedra.data.site_functions.secure_steps import Advertise, Mask, Share, Unmask
 from fedra.data.state.contents import Recall, Remember
 from fedra.data.state.versions import Pin
@@ -30,6 +34,8 @@ _KINDS: dict[str, type[SiteFunction]] = {
     "share": Share,
     "mask": Mask,
     "unmask": Unmask,
+    "offer": Offer,
+    "pair": PairWithOffer,
 }
 
 

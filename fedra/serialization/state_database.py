@@ -1,7 +1,10 @@
-"""Versions of a map from clients to values, in SQLite. Workers and checkpoints both keep one.
+"""A SQLite database of client state, which holds many versions of a map from clients to values.
 
-Versions form trees. Each has a layer of entries for the clients that it changed, and takes the rest
-from its parent. So a version costs what it changes, to write and later to drop.
+A worker keeps its clients' state in one, and the driver keeps one beside its checkpoints.
+
+A version is known by a token, and versions form trees. Each has a layer of entries for the clients
+that it changed, and takes the rest from its parent. So the cost of writing a version, and later of
+dropping it, follows the number of its changes and not the number of clients.
 """
 
 import contextlib
@@ -22,7 +25,7 @@ from fedra.serialization.values import decode_value, encode_value
 from fedra.values.value import Value
 
 FORMAT = 2
-# Clients' keys are integers or text, which leaves bytes for any other value.
+# A client's key is an integer or text. A key of bytes is for a value that belongs to no client.
 EntryKey = int | str | bytes
 
 # SQLite takes no blob over 1 GB, and copies each one that it is given.
@@ -48,6 +51,7 @@ _SCHEMA = (
        END""",
     f"PRAGMA user_version = {FORMAT}",
 )
+# The layers of a version and of its ancestors, newest first. The limit guards against a cycle.
 _LAYERS = """
     WITH RECURSIVE line (parent, layer, age) AS (
         SELECT parent, layer, 0 FROM versions WHERE token = ?
@@ -65,12 +69,16 @@ _LAYER_SIZE = """
 
 
 class StateDatabase:
-    """Use it inside `transaction`, from any thread or process. Without a path, it is in memory."""
+    """One connection to such a database, which is in memory if there is no path.
+
+    Call its methods inside `transaction`. Any thread may do so, and other processes may open the
+    same file.
+    """
 
     def __init__(self, path: Path | None) -> None:
         self._name = path or "the client state in memory"
         self._lock = threading.Lock()
-        with self._explaining():
+        with self._translating_errors():
             self._db = sqlite3.connect(
                 path or ":memory:", _LOCK_SECONDS, isolation_level=None, check_same_thread=False
             )
@@ -82,12 +90,12 @@ class StateDatabase:
 
     @property
     def format(self) -> int:
-        """It is 0 until the tables are created."""
+        """The version of the schema, which is 0 until the tables are created."""
         return self.setting("user_version")
 
     @contextlib.contextmanager
     def transaction(self, *, writes: bool = True) -> Iterator[None]:
-        with self._lock, self._explaining(), self._db:
+        with self._lock, self._translating_errors(), self._db:
             self.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield
 
@@ -108,14 +116,14 @@ class StateDatabase:
     def add(
         self, token: str, parent: str | None, changes: Iterable[tuple[EntryKey, Value]]
     ) -> None:
-        """Makes a version that is its parent, but for some changes."""
+        """Makes a version that has the values of its parent, except for `changes`."""
         (layer,) = self.execute("SELECT coalesce(max(layer), 0) + 1 FROM versions").fetchone()
         self.execute("INSERT INTO versions VALUES (?, ?, ?)", token, parent, layer)
         for key, value in changes:
             self.execute("INSERT INTO entries VALUES (?, ?, ?)", layer, key, self._write(value))
 
     def find(self, token: str | None, keys: Iterable[EntryKey]) -> list[int | None]:
-        """For each key that a version has, the number by which to `read` its value."""
+        """For each key, the number by which to `read` its value, or None if it is absent."""
         ages = dict(self.execute(_LAYERS, token))
 
         def newest(key: EntryKey) -> int | None:
@@ -126,6 +134,7 @@ class StateDatabase:
         return list(map(newest, keys))
 
     def find_all(self, token: str) -> dict[EntryKey, int]:
+        """Like `find`, for all the keys that a version has."""
         found: dict[EntryKey, int] = {}
         for layer, _ in reversed(self.execute(_LAYERS, token).fetchall()):
             found.update(self.execute("SELECT client, content FROM entries WHERE layer = ?", layer))
@@ -160,37 +169,38 @@ class StateDatabase:
         return [child for (child,) in rows]
 
     def drop(self, token: str) -> None:
-        """Deletes a version, and the values that no other has.
+        """Deletes a version, and the values that no other version has.
 
-        That costs what its child changed. Any further child needs a copy of its layer's entries.
+        The first child takes over the version's layer, at a cost that follows that child's changes.
+        Any further child gets a copy of the layer's entries.
         """
-        parent, layer = self._place(token)
+        parent, layer = self._parent_and_layer(token)
         children = self.children(token)
         self.execute("DELETE FROM versions WHERE token = ?", token)
         self.execute("UPDATE versions SET parent = ? WHERE parent = ?", parent, token)
         if not children:
             self.execute("DELETE FROM entries WHERE layer = ?", layer)
             return
-        heir, *others = children
+        first_child, *others = children
         for other in others:
             copy = "INSERT OR IGNORE INTO entries SELECT ?, client, content FROM entries"
-            self.execute(f"{copy} WHERE layer = ?", self._place(other)[1], layer)
-        _, newer = self._place(heir)
+            self.execute(f"{copy} WHERE layer = ?", self._parent_and_layer(other)[1], layer)
+        _, child_layer = self._parent_and_layer(first_child)
         replaced = "client IN (SELECT client FROM entries WHERE layer = ?)"
-        self.execute(f"DELETE FROM entries WHERE layer = ? AND {replaced}", layer, newer)
-        self.execute("UPDATE entries SET layer = ? WHERE layer = ?", layer, newer)
-        self.execute("UPDATE versions SET layer = ? WHERE token = ?", layer, heir)
+        self.execute(f"DELETE FROM entries WHERE layer = ? AND {replaced}", layer, child_layer)
+        self.execute("UPDATE entries SET layer = ? WHERE layer = ?", layer, child_layer)
+        self.execute("UPDATE versions SET layer = ? WHERE token = ?", layer, first_child)
 
     def shrink(self) -> None:
         """Gives free space back to the file system. Call it outside a transaction."""
-        with self._lock, self._explaining():
+        with self._lock, self._translating_errors():
             self._db.executescript("PRAGMA incremental_vacuum")
 
     def close(self) -> None:
         with self._lock:
             self._db.close()
 
-    def _place(self, token: str) -> tuple[str | None, int]:
+    def _parent_and_layer(self, token: str) -> tuple[str | None, int]:
         return self.execute("SELECT parent, layer FROM versions WHERE token = ?", token).fetchone()
 
     def _write(self, value: Value) -> int | None:
@@ -202,7 +212,7 @@ class StateDatabase:
         return content
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         """Raises `FormatError` for a damaged file, and `OSError` for one that cannot be used."""
         try:
             yield
@@ -216,7 +226,7 @@ class StateDatabase:
 
 
 def _chunks(pieces: Sequence[Buffer]) -> Iterator[bytearray]:
-    """The same bytes, cut anew so that all chunks but the last are full."""
+    """The same bytes, cut into chunks that all have `_CHUNK_BYTES` except the last."""
     chunk = bytearray()
     for piece in pieces:
         rest = memoryview(piece)

@@ -1,4 +1,7 @@
-"""Types to and from protobuf."""
+"""Converts types to and from protobuf, on both driver and worker.
+
+A type is stored as a flat list of nodes in postfix order, so that decoding it needs no recursion.
+"""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -18,19 +21,19 @@ from fedra.types import (
     dtypes,
 )
 
-_LARGEST_KEPT = 2**14
+_MAX_CACHED_BYTES = 2**14
 _PLACEMENTS = {pb.CLIENTS: Placement.CLIENTS, pb.SERVER: Placement.SERVER}
 
 
 @functools.lru_cache(maxsize=1024)
 def encode_type(type_: Type) -> pb.Type:
-    """The message is shared, so it must not be changed."""
+    """The result is cached and shared, so the caller must not change it."""
     return pb.Type(nodes=_postfix(type_))
 
 
 def decode_type(message: pb.Type) -> Type:
     encoded = message.SerializeToString()
-    return (_decode if len(encoded) > _LARGEST_KEPT else _decode_again)(encoded)
+    return _decode(encoded) if len(encoded) > _MAX_CACHED_BYTES else _decode_cached(encoded)
 
 
 def _decode(encoded: bytes) -> Type:
@@ -42,7 +45,7 @@ def _decode(encoded: bytes) -> Type:
     return stack[0]
 
 
-_decode_again = functools.lru_cache(maxsize=1024)(_decode)
+_decode_cached = functools.lru_cache(maxsize=1024)(_decode)
 
 
 def encode_names(names: Iterable[str | None]) -> pb.Names:
@@ -75,9 +78,8 @@ def _postfix(type_: Type) -> Iterator[pb.TypeNode]:
         case FunctionType():
             yield node(function=node.Function(has_parameter=type_.parameter is not None))
         case FederatedType():
-            yield node(
-                federated=node.Federated(placement=type_.placement.name, all_equal=type_.all_equal)
-            )
+            federated = node.Federated(placement=type_.placement.name, all_equal=type_.all_equal)
+            yield node(federated=federated)
         case AbstractType():
             yield node(abstract=type_.label)
         case PlacementType():
@@ -100,11 +102,9 @@ def _decode_node(node: pb.TypeNode, stack: list[Type]) -> Type:
         case "sequence":
             return SequenceType(*pop(1))
         case "function":
-            return (
-                FunctionType(*pop(2))
-                if node.function.has_parameter
-                else FunctionType(None, *pop(1))
-            )
+            if node.function.has_parameter:
+                return FunctionType(*pop(2))
+            return FunctionType(None, *pop(1))
         case "federated":
             placement = decode_placement(node.federated.placement)
             return FederatedType(pop(1)[0], placement, node.federated.all_equal)

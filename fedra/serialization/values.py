@@ -1,8 +1,12 @@
-"""Values to and from protobuf."""
+"""Converts values to and from protobuf, on both driver and worker.
+
+The message has the type and a dtype for each array of the packed form. The bytes go in buffers.
+"""
 
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,12 +20,23 @@ from fedra.values.columns import Atom
 from fedra.values.value import Value
 
 _LENGTH = np.dtype(np.int64)
-_dtype_named = functools.cache(dtypes.to_dtype)
+_MAX_CACHED_BYTES = 2**14
+
+
+class _Place(NamedTuple):
+    """Which buffers hold an array. Strings have a second one, for their lengths."""
+
+    dtype: np.dtype
+    buffer: int
+    lengths_buffer: int
 
 
 def encode_value(value: Value, buffers: Buffers) -> pb.Value:
-    packed = [_encode_array(array, buffers) for array in value.pack()]
-    return pb.Value(type=encode_type(value.type_signature), arrays=packed)
+    """The message is cached and shared, so the caller must not change it."""
+    packed, first_buffer = value.pack(), len(buffers.items)
+    for array in packed:
+        buffers.items += _buffers_of(array)
+    return _message(value.type_signature, tuple([array.dtype for array in packed]), first_buffer)
 
 
 def encode_clients(
@@ -31,40 +46,57 @@ def encode_clients(
 
     It appends each of its buffers to `buffers`, in pieces.
     """
-    layout = Buffers([b""] * len(buffers))
-    nobody = [np.empty(0, dtype) for dtype in packing.packed_dtypes(member.atoms)]
-    packed = [_encode_array(array, layout) for array in (ids, *nobody)]
-    buffers += ([item] for item in layout.items[len(buffers) :])
+    own_dtypes, first_buffer = packing.packed_dtypes(member.atoms), len(buffers)
+    buffers += ([piece] for piece in _buffers_of(ids))
+    joined = [[piece] for dtype in own_dtypes for piece in _buffers_of(np.empty(0, dtype))]
     for row in rows:
-        own = Buffers()
-        for array in Value(member, row).pack():
-            _encode_array(array, own)
-        for pieces, piece in zip(reversed(buffers), reversed(own.items), strict=False):
+        own = [piece for array in Value(member, row).pack() for piece in _buffers_of(array)]
+        for pieces, piece in zip(joined, own, strict=True):
             pieces.append(piece)
-    return pb.Value(type=encode_type(FederatedType(member, CLIENTS)), arrays=packed)
+    buffers += joined
+    return _message(FederatedType(member, CLIENTS), (ids.dtype, *own_dtypes), first_buffer)
 
 
 def decode_value(message: pb.Value, buffers: Buffers) -> Value:
-    packed = [_decode_array(array, buffers) for array in message.arrays]
-    return Value.unpack(packed, decode_type(message.type))
+    encoded = message.SerializeToString()
+    type_, places = (_layout if len(encoded) > _MAX_CACHED_BYTES else _cached_layout)(encoded)
+    return Value.unpack([_array_at(place, buffers) for place in places], type_)
 
 
-def _encode_array(array: np.ndarray, buffers: Buffers) -> pb.Array:
+@functools.lru_cache(maxsize=1024)
+def _message(type_: Type, array_dtypes: tuple[np.dtype, ...], first_buffer: int) -> pb.Value:
+    message, numbers = pb.Value(type=encode_type(type_)), itertools.count(first_buffer)
+    for dtype in array_dtypes:
+        if dtype.hasobject:
+            message.arrays.add(dtype="str", buffer=next(numbers), lengths_buffer=next(numbers))
+        else:
+            message.arrays.add(dtype=dtypes.name_of(dtype), buffer=next(numbers))
+    return message
+
+
+def _layout(encoded: bytes) -> tuple[Type, list[_Place]]:
+    message = pb.Value.FromString(encoded)
+    places = [
+        _Place(dtypes.storage_of(dtypes.to_dtype(array.dtype)), array.buffer, array.lengths_buffer)
+        for array in message.arrays
+    ]
+    return decode_type(message.type), places
+
+
+_cached_layout = functools.lru_cache(maxsize=1024)(_layout)
+
+
+def _buffers_of(array: np.ndarray) -> list[Buffer]:
     if not array.dtype.hasobject:
-        return pb.Array(
-            dtype=dtypes.name_of(array.dtype), buffer=buffers.add(arrays.bytes_of(array))
-        )
-    lengths = arrays.bytes_of(np.fromiter(map(len, array), _LENGTH, len(array)))
-    return pb.Array(
-        dtype="str", buffer=buffers.add(b"".join(array)), lengths_buffer=buffers.add(lengths)
-    )
+        return [arrays.bytes_of(array)]
+    return [b"".join(array), arrays.bytes_of(np.fromiter(map(len, array), _LENGTH, len(array)))]
 
 
-def _decode_array(message: pb.Array, buffers: Buffers) -> np.ndarray:
-    content = buffers.take(message.buffer)
-    if message.dtype != "str":
-        return _numbers(content, _dtype_named(message.dtype))
-    lengths = _numbers(buffers.take(message.lengths_buffer), _LENGTH).tolist()
+def _array_at(place: _Place, buffers: Buffers) -> np.ndarray:
+    content = buffers.take(place.buffer)
+    if not place.dtype.hasobject:
+        return _numbers(content, place.dtype)
+    lengths = _numbers(buffers.take(place.lengths_buffer), _LENGTH).tolist()
     if min(lengths, default=0) < 0 or sum(lengths) != len(content):
         raise FormatError("An array of strings is damaged.")
     bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))

@@ -54,7 +54,7 @@ class Request(_message.Message):
     def __init__(self, operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., releases: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Operation(_message.Message):
-    __slots__ = ("id", "value", "definition", "stage", "view", "call", "struct", "selection", "compute", "cancel", "compute_call", "buffers")
+    __slots__ = ("id", "value", "definition", "stage", "view", "call", "struct", "selection", "compute", "cancel", "compute_call", "buffers", "is_transient")
     class Stage(_message.Message):
         __slots__ = ("definition", "index")
         DEFINITION_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class Operation(_message.Message):
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_CALL_FIELD_NUMBER: _ClassVar[int]
     BUFFERS_FIELD_NUMBER: _ClassVar[int]
+    IS_TRANSIENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     value: _stored_pb2.Value
     definition: _stored_pb2.Definition
@@ -124,7 +125,8 @@ class Operation(_message.Message):
     cancel: Operation.Plain
     compute_call: Operation.ComputeCall
     buffers: int
-    def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[_stored_pb2.Value, _Mapping]] = ..., definition: _Optional[_Union[_stored_pb2.Definition, _Mapping]] = ..., stage: _Optional[_Union[Operation.Stage, _Mapping]] = ..., view: _Optional[_Union[Operation.View, _Mapping]] = ..., call: _Optional[_Union[Operation.Call, _Mapping]] = ..., struct: _Optional[_Union[Operation.Struct, _Mapping]] = ..., selection: _Optional[_Union[Operation.Selection, _Mapping]] = ..., compute: _Optional[int] = ..., cancel: _Optional[_Union[Operation.Plain, _Mapping]] = ..., compute_call: _Optional[_Union[Operation.ComputeCall, _Mapping]] = ..., buffers: _Optional[int] = ...) -> None: ...
+    is_transient: bool
+    def __init__(self, id: _Optional[int] = ..., value: _Optional[_Union[_stored_pb2.Value, _Mapping]] = ..., definition: _Optional[_Union[_stored_pb2.Definition, _Mapping]] = ..., stage: _Optional[_Union[Operation.Stage, _Mapping]] = ..., view: _Optional[_Union[Operation.View, _Mapping]] = ..., call: _Optional[_Union[Operation.Call, _Mapping]] = ..., struct: _Optional[_Union[Operation.Struct, _Mapping]] = ..., selection: _Optional[_Union[Operation.Selection, _Mapping]] = ..., compute: _Optional[int] = ..., cancel: _Optional[_Union[Operation.Plain, _Mapping]] = ..., compute_call: _Optional[_Union[Operation.ComputeCall, _Mapping]] = ..., buffers: _Optional[int] = ..., is_transient: bool = ...) -> None: ...
 
 class Reply(_message.Message):
     __slots__ = ("id", "value", "error", "draining", "farewell", "stages", "cache_hits")

@@ -1,4 +1,4 @@
-"""Writes a file whole or not at all."""
+"""Writes a file atomically, so that a crash of a driver or a worker leaves no partial file."""
 
 import os
 import secrets

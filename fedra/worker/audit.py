@@ -1,4 +1,4 @@
-"""The audit log: a line of JSON for all that a driver got, or was refused."""
+"""A worker's audit log: a line of JSON for each thing that a driver got or was refused."""
 
 import datetime
 import json
@@ -18,11 +18,13 @@ _log = logging.getLogger("fedra.audit")
 
 @attrs.frozen
 class Audit:
-    """Records one driver's session. If a line cannot be written, the result does not leave.
+    """The writer of the audit log for one driver's session.
+
+    If a line cannot be written, the error stops the result from leaving the worker.
 
     Attributes:
         driver: The name in the driver's certificate, if it showed one.
-        peer: Its address.
+        peer: The driver's address.
     """
 
     file: TextIO | None
@@ -36,19 +38,21 @@ class Audit:
             facts["dataset"] = dataset_of(facts["dataset"])
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         entry = {"time": now, "event": event, "driver": self.driver, "peer": self.peer}
-        line = json.dumps(_strict(entry | (_describe(output) if output else {}) | facts))
+        if output is not None:
+            entry |= _describe(output)
+        line = json.dumps(_to_valid_json(entry | facts))
         _log.debug("%s", line)
         if self.file is not None:
             self.file.write(f"{line}\n")
             self.file.flush()
 
 
-def _strict(value: Any) -> Any:
-    """JSON has no numbers for infinity and NaN, so they become the text "inf", "-inf" and "nan"."""
+def _to_valid_json(value: Any) -> Any:
+    """Replaces infinity and NaN, which JSON lacks, by the text "inf", "-inf" and "nan"."""
     if isinstance(value, dict):
-        return {key: _strict(member) for key, member in value.items()}
+        return {key: _to_valid_json(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_strict, value))
+        return list(map(_to_valid_json, value))
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
@@ -68,9 +72,10 @@ def _describe_source(source: Source) -> dict[str, Any]:
 
 def describe_view(held: HeldView) -> dict[str, Any]:
     preparation = held.view.preparation
+    layout = preparation.layout
     return {
         "dataset": dataset_of(held.name),
         "type": str(held.member),
-        "columns": preparation.layout and views.columns_in(preparation.layout),
+        "columns": None if layout is None else views.columns_in(layout),
         "filters": [attrs.astuple(test) for test in preparation.filters],
     }

@@ -1,168 +1,76 @@
-"""The executor that holds a driver's session to the site's policy."""
+"""The executor at a worker that holds a driver's session to the site's policy."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Mapping
+from typing import Any
 
-import attrs
-
-from fedra.data.site_functions.client_keyed import DrawSeeds
+from fedra.data.site_functions.base import Reveals, SiteFunction
 from fedra.data.site_functions.dataset_views import Census, DescribeRows, HeldView
 from fedra.data.site_functions.participation import Quorum
 from fedra.data.site_functions.secure_steps import Advertise, SecureStep
-from fedra.data.state.contents import Recall, Remember
 from fedra.data.tables.table import Table
-from fedra.errors import FedraError, RefusedError, TypeCheckError
-from fedra.executors.protocol import Callee, Executor, Handle, compute_by_handles, compute_call
+from fedra.errors import FedraError, RefusedError
+from fedra.executors.layers import Layer
+from fedra.executors.protocol import Callee
+from fedra.executors.request import Call, Key, Request, Selection, Struct, callee_of, note_keys
 from fedra.ir.program import Function
 from fedra.planner.stages import ClientStage, Stage
-from fedra.types import Type
 from fedra.types.relations import least_bytes
 from fedra.values.value import Value
 from fedra.worker import provenance
 from fedra.worker.audit import Audit, describe_view
-from fedra.worker.policy import Policy, Release
-from fedra.worker.provenance import Description, Mark, Output, Rows, Source, Write
+from fedra.worker.policy import Policy
+from fedra.worker.provenance import Description, Output, Provenance, Rows, Source, Write
 
 _log = logging.getLogger("fedra.worker")
 
 
-@attrs.frozen(eq=False)
-class _Marked:
-    guard: "GuardedExecutor"
-    inner: Handle
-    mark: Mark = None
-    callee: Callee | None = None
+class Guard(Layer):
+    """A layer that works out where each value comes from, and lets out only what the site allows.
 
-    @property
-    def type_signature(self) -> Type:
-        return self.inner.type_signature
-
-    async def compute(self) -> Value:
-        return await self.guard._let_out(self.mark, self.inner.compute)
-
-    def release(self) -> None:
-        self.inner.release()
-
-
-class GuardedExecutor:
-    """Refuses before any work is done, and keeps the text of errors about held data at the site."""
+    It refuses before any work is done, and keeps the text of errors about held data at the site.
+    Everything in a request must have passed `admit`.
+    """
 
     def __init__(
-        self, inner: Executor, policy: Policy, datasets: Mapping[str, Table], audit: Audit
+        self, inner: Layer, policy: Policy, datasets: Mapping[str, Table], audit: Audit
     ) -> None:
         self._inner = inner
         self._policy = policy
         self._datasets = datasets
         self._audit = audit
-        self._last_admitted: str | None = None
+        self._last_approved: str | None = None
 
-    async def create_value(self, value: Value | Callee) -> Handle:
-        if isinstance(value, Value):
-            with self._recording():
-                self._policy.check_size(value.size)
-            return _Marked(self, await self._inner.create_value(value))
-        if isinstance(value, Function | Stage):
-            await self._admit(value)
-        if isinstance(value, Advertise):
-            value = Advertise(self._policy.min_secure_workers)
-        if isinstance(value, Quorum):
-            rules = self._policy.min_rows, self._policy.min_secure_workers
-            value = Quorum(value.cohort, value.is_private, *rules)
-        return _Marked(self, await self._inner.create_value(value), callee=value)
+    async def admit(self, content: Value | Callee) -> Value | Callee:
+        """Checks what the driver has sent, and fills in the site's own rules where it has any."""
+        policy = self._policy
+        match content:
+            case Value():
+                with _Audited(self._audit):
+                    policy.check_size(content.size)
+            case Advertise():
+                return Advertise(policy.min_secure_workers)
+            case Quorum(cohort=cohort, is_private=is_private):
+                return Quorum(cohort, is_private, policy.min_rows, policy.min_secure_workers)
+            case _ if isinstance(content, Function | Stage):
+                await self._check_program(content)
+        return content
 
-    async def create_call(self, function: Handle, argument: Handle | None = None) -> Handle:
-        callee = _marked(function).callee
-        if callee is None:
-            raise TypeCheckError(f"{function.type_signature} cannot be called.")
-        inner, mark = (
-            (_marked(argument).inner, _marked(argument).mark) if argument else (None, None)
-        )
-        call = await self._inner.create_call(_marked(function).inner, inner)
-        try:
-            facts = describe_view(callee) if isinstance(callee, HeldView) else {}
-            with self._recording(is_held=isinstance(callee, HeldView), **facts):
-                return _Marked(self, call, await self._mark_of_result(callee, mark))
-        except BaseException:
-            call.release()
-            raise
-
-    async def create_struct(
-        self, elements: Sequence[Handle], names: Sequence[str | None] | None = None
-    ) -> Handle:
-        marked = list(map(_marked, elements))
-        struct = await self._inner.create_struct([element.inner for element in marked], names)
-        return _Marked(self, struct, tuple(element.mark for element in marked))
-
-    async def create_selection(self, source: Handle, index: int) -> Handle:
-        selection = await self._inner.create_selection(_marked(source).inner, index)
-        return _Marked(self, selection, provenance.element(_marked(source).mark, index))
-
-    async def close(self) -> None:
-        await self._inner.close()
-
-    async def _compute_call(self, function: Handle, argument: Value) -> Value:
-        callee = _marked(function).callee
-        if not isinstance(callee, Function | Stage):
-            return await compute_by_handles(self, function, argument)
-        with self._recording():
-            self._policy.check_size(argument.size)
-            mark = await self._mark_of_result(callee, None)
-        inner = _marked(function).inner
-        return await self._let_out(mark, lambda: compute_call(self._inner, inner, argument))
-
-    async def _admit(self, callee: Function | Stage) -> None:
-        function = callee.function if isinstance(callee, Stage) else callee
-        with self._recording(program=function.name, digest=function.digest):
-            if function.digest != self._last_admitted:
-                await asyncio.to_thread(self._policy.check_program, function)
-                self._last_admitted = function.digest
-            self._policy.check_size(least_bytes(callee.type_signature.result))
-
-    async def _mark_of_result(self, callee: Callee, argument: Mark) -> Mark:
-        if isinstance(callee, HeldView):
-            self._policy.check_filters(callee.view.preparation)
-            return Rows(frozenset([await asyncio.to_thread(self._source, callee)]))
-        if isinstance(callee, ClientStage):
-            return provenance.of_stage_result(callee, argument)
-        if isinstance(callee, SecureStep):
-            return provenance.of_secure_step(callee, argument)
-        if isinstance(callee, Recall | DrawSeeds):
-            return provenance.of_follower(argument)
-        if isinstance(callee, Remember):
-            if not (isinstance(argument, Output) and Release.PER_CLIENT in argument.kinds):
-                raise provenance.misuse()
-            return Write(argument)
-        if provenance.is_held(argument):
-            raise provenance.misuse()
-        if isinstance(callee, Quorum):
-            self._policy.check_filters(callee.cohort.view.preparation)
-            self._audit.record("counted", **describe_view(callee.cohort))
-            return Description()
-        if isinstance(callee, Census | DescribeRows):
-            self._audit.record(
-                "counted" if isinstance(callee, Census) else "described", dataset=callee.name
-            )
-            return Description()
-        return None
-
-    def _source(self, view: HeldView) -> Source:
-        counts = view.locate(self._datasets).row_counts
-        return Source(view, len(counts), int(counts.sum()), int(counts.min()) if len(counts) else 0)
-
-    async def _let_out(self, mark: Mark, compute: Callable[[], Awaitable[Value]]) -> Value:
-        parts, is_held = list(provenance.flatten(mark)), provenance.is_held(mark)
+    async def answer(self, request: Request) -> Value:
+        await note_keys(request, self, self._provenance_of, takes_over=False)
+        origin = await self._provenance_of(request)
+        parts = provenance.flatten(origin)
+        is_held = any(map(provenance.is_held, parts))
         outputs = [part for part in parts if isinstance(part, Output)]
         writes = [part.output for part in parts if isinstance(part, Write)]
         for output in outputs:
             if output.sources:
-                with self._recording(output=output):
+                with _Audited(self._audit, output=output):
                     self._policy.check_release(output.kinds, output.rows)
-        with self._recording(is_held=is_held, output=next(iter(outputs + writes), None)):
-            provenance.require_may_leave(mark)
-            value = await compute()
+        with _Audited(self._audit, is_held=is_held, output=next(iter(outputs + writes), None)):
+            provenance.require_may_leave(parts)
+            value = await self._inner.answer(request)
             if is_held:
                 # A graph can lie about its shapes, and so pass a column off as a sum.
                 Value.unpack(value.pack(), value.type_signature)
@@ -172,25 +80,98 @@ class GuardedExecutor:
                 self._audit.record(event, output)
         return value
 
-    @contextlib.contextmanager
-    def _recording(
-        self, is_held: bool = False, output: Output | None = None, **facts: Any
-    ) -> Iterator[None]:
-        try:
-            yield
-        except FedraError as error:
-            self._audit.record(
-                "refused" if isinstance(error, RefusedError) else "failed",
-                output,
-                reason=error.message,
-                **facts,
-            )
-            if not (is_held and error.detail):
-                raise
+    async def close(self) -> None:
+        await self._inner.close()
+
+    async def _check_program(self, callee: Function | Stage) -> None:
+        function = callee.function if isinstance(callee, Stage) else callee
+        with _Audited(self._audit, program=function.name, digest=function.digest):
+            if function.digest != self._last_approved:
+                await asyncio.to_thread(self._policy.check_program, function)
+                self._last_approved = function.digest
+            self._policy.check_size(least_bytes(callee.type_signature.result))
+
+    async def _provenance_of(self, request: Request) -> Provenance:
+        match request:
+            case Key():
+                return request.note_of(self)
+            case Struct(operands=operands):
+                return tuple([await self._provenance_of(operand) for operand in operands])
+            case Selection(operands=(source,)):
+                return provenance.of_selection(await self._provenance_of(source), request.index)
+            case Call(function=function, argument=argument):
+                callee = callee_of(function)
+                given = None if argument is None else await self._provenance_of(argument)
+                facts = describe_view(callee) if isinstance(callee, HeldView) else {}
+                with _Audited(self._audit, is_held=isinstance(callee, HeldView), **facts):
+                    return await self._provenance_of_result(callee, given)
+        return None
+
+    async def _provenance_of_result(self, callee: Callee, argument: Provenance) -> Provenance:
+        if isinstance(callee, ClientStage):
+            return provenance.of_stage_result(callee, argument)
+        if isinstance(callee, Function | Stage):
+            provenance.require_not_held(argument)
+            return None
+        match _declared(callee), callee:
+            case Reveals.NOTHING, _:
+                provenance.require_not_held(argument)
+                return None
+            case Reveals.ROWS, HeldView() as view:
+                self._policy.check_filters(view.view.preparation)
+                return Rows(frozenset([await asyncio.to_thread(self._source, view)]))
+            case Reveals.VALUES_OF_COHORT, _:
+                return provenance.of_values_for_cohort(argument)
+            case Reveals.RECEIPT, _:
+                return provenance.of_receipt(argument)
+            case Reveals.MASKED_VALUES, SecureStep() as step:
+                return provenance.of_secure_step(step, argument)
+            case Reveals.COUNTS, Quorum(cohort=cohort):
+                self._policy.check_filters(cohort.view.preparation)
+                self._audit.record("counted", **describe_view(cohort))
+            case Reveals.COUNTS, Census(name=name):
+                self._audit.record("counted", dataset=name)
+            case Reveals.COLUMN_TYPES, DescribeRows(name=name):
+                self._audit.record("described", dataset=name)
+            case _:
+                raise RefusedError(
+                    f"A worker does not run {type(callee).__name__}, since it cannot tell what "
+                    "that would reveal about the site's data."
+                )
+        return Description()
+
+    def _source(self, view: HeldView) -> Source:
+        counts = view.locate(self._datasets).row_counts
+        return Source(view, len(counts), int(counts.sum()), int(counts.min()) if len(counts) else 0)
+
+
+class _Audited:
+    """A `with` block whose errors go into the audit log.
+
+    Args:
+        is_held: Whether an error's details may quote held data, and so must stay at the site.
+        facts: What else the log should say.
+    """
+
+    def __init__(
+        self, audit: Audit, is_held: bool = False, output: Output | None = None, **facts: Any
+    ) -> None:
+        self._audit, self._is_held, self._output, self._facts = audit, is_held, output, facts
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, FedraError):
+            return
+        event = "refused" if isinstance(error, RefusedError) else "failed"
+        self._audit.record(event, self._output, reason=error.message, **self._facts)
+        if self._is_held and error.detail:
             _log.warning("%s", error)
             redacted = type(error)(error.message, detail="The details are in the worker's log.")
             raise redacted.at(client=error.client) from None
 
 
-def _marked(handle: Handle) -> _Marked:
-    return cast("_Marked", handle)
+def _declared(callee: Callee) -> Reveals | None:
+    """What its own class says that it reveals. A subclass may do more, so it inherits nothing."""
+    return vars(type(callee)).get("reveals") if isinstance(callee, SiteFunction) else None

@@ -1,8 +1,6 @@
-"""What a site allows: which programs may run, and what may leave its data."""
+"""A site's policy, which its worker enforces: which programs may run, and what may leave."""
 
 import enum
-import functools
-import operator
 from collections.abc import Iterable
 
 import attrs
@@ -29,18 +27,20 @@ class Release(enum.Flag):
 
     @property
     def labels(self) -> list[str]:
-        """How `--release` spells them."""
+        """The names of these kinds, as `--release` spells them."""
         return [str(kind.name).lower().replace("_", "-") for kind in self]
 
     @classmethod
     def of_labels(cls, labels: Iterable[str]) -> "Release":
         kinds = {kind.labels[0]: kind for kind in cls} | {"all": ~cls(0)}
-        try:
-            return functools.reduce(operator.or_, (kinds[label] for label in labels), cls(0))
-        except KeyError as error:
-            raise ValueError(
-                f"{error} is not a kind of result. Use any of {', '.join(kinds)}."
-            ) from None
+        release = cls(0)
+        for label in labels:
+            if label not in kinds:
+                raise ValueError(
+                    f"{label!r} is not a kind of result. Use any of {', '.join(kinds)}."
+                )
+            release |= kinds[label]
+        return release
 
 
 DEFAULT_RELEASE = Release.SUMS | Release.EXTREMES
@@ -66,9 +66,16 @@ _DESCRIPTIONS = {
 
 
 def aggregates_of(stage: ClientStage) -> Release:
-    return functools.reduce(
-        operator.or_, (RELEASE_OF_FOLD[f.operator] for f in stage.folds), Release(0)
-    )
+    """The kinds of result that a stage's aggregations would release."""
+    kinds = Release(0)
+    for aggregation in stage.folds:
+        if aggregation.operator not in RELEASE_OF_FOLD:
+            raise RefusedError(
+                f"A worker does not run {aggregation.operator}, since the policy's table "
+                "RELEASE_OF_FOLD does not say what kind of result that releases."
+            )
+        kinds |= RELEASE_OF_FOLD[aggregation.operator]
+    return kinds
 
 
 def external_ops(function: Function) -> list[str]:
@@ -85,7 +92,7 @@ def external_ops(function: Function) -> list[str]:
 
 @attrs.frozen(kw_only=True)
 class Policy:
-    """Each check raises a `RefusedError` that says how the site could allow what it refuses.
+    """A site's rules. A failed check raises a `RefusedError` that says how the site could allow it.
 
     Attributes:
         approved: The digests of the only programs that may run, or None to allow any.
@@ -137,9 +144,9 @@ class Policy:
             )
 
     def check_release(self, kinds: Release, rows: int | None) -> None:
-        """`rows` is how many stand behind the result, or None if it has no clients."""
+        """Checks a result's kinds, and the number of rows behind it: None if it has no clients."""
         if Release.SUMS in self.release:
-            kinds &= ~Release.SECURE_SUMS  # They show less.
+            kinds &= ~Release.SECURE_SUMS  # A secure sum reveals less than a plain one.
         if withheld := kinds & ~self.release:
             what = " or ".join(_DESCRIPTIONS[kind] for kind in withheld)
             raise RefusedError(

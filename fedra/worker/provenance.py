@@ -1,12 +1,12 @@
-"""Marks say how a value in a worker derives from held data, and so whether it may leave.
+"""The provenance of a value at a worker: how it derives from the held data.
 
-Held rows can go to one place only: into a client stage, as what its clients have. So the marks need
-to follow nothing finer than the stage's results.
+Held rows can go to one place only: into a client stage, as what its clients have. So provenance
+needs to follow nothing finer than the stage's results.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import attrs
 
@@ -79,28 +79,49 @@ class Secrets:
     """A worker's secrets for a secure sum. They can go only into its steps."""
 
 
-# None marks what the driver knows already, and a tuple marks the elements of a struct.
-Mark = Rows | Output | Write | Description | Unmasked | Secrets | tuple["Mark", ...] | None
+# It is None for what the driver knows already, and a tuple for the elements of a struct.
+Provenance = (
+    Rows | Output | Write | Description | Unmasked | Secrets | tuple["Provenance", ...] | None
+)
 
 
-def element(mark: Mark, index: int) -> Mark:
-    return mark[index] if isinstance(mark, tuple) else mark
+def element(origin: Provenance, index: int) -> Provenance:
+    return origin[index] if isinstance(origin, tuple) else origin
 
 
-def flatten(mark: Mark) -> Iterator[Mark]:
-    if isinstance(mark, tuple):
-        for inner in mark:
-            yield from flatten(inner)
-    elif mark is not None:
-        yield mark
+def flatten(origin: Provenance) -> list[Provenance]:
+    """The provenance of each part of a value, except those that the driver knows already."""
+    parts: list[Provenance] = []
+    pending = [origin]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, tuple):
+            pending += reversed(part)
+        elif part is not None:
+            parts.append(part)
+    return parts
 
 
-def is_held(mark: Mark) -> bool:
-    return any(not isinstance(part, Output) or part.sources for part in flatten(mark))
+def is_held(origin: Provenance) -> bool:
+    """Whether any part of a value comes from the site's own data."""
+    if isinstance(origin, tuple):
+        return any(map(is_held, origin))
+    return bool(origin.sources) if isinstance(origin, Output) else origin is not None
 
 
-def of_stage_result(stage: ClientStage, argument: Mark) -> Mark:
-    """The marks of a stage's partial aggregates, kept values and each fetch."""
+def of_selection(source: Provenance, index: int) -> Provenance:
+    """The provenance of an element, which must not hide that its struct is made from held data.
+
+    Otherwise a stage could run unnoticed beside it, and quote rows in an error.
+    """
+    chosen = element(source, index)
+    if _reads_site(source) and not _reads_site(chosen):
+        raise misuse()
+    return chosen
+
+
+def of_stage_result(stage: ClientStage, argument: Provenance) -> Provenance:
+    """The provenance of a stage's partial aggregates, kept values and each fetch."""
     first = len(stage.shared)
     if any(is_held(element(argument, index)) for index in range(first)):
         raise misuse()
@@ -110,11 +131,11 @@ def of_stage_result(stage: ClientStage, argument: Mark) -> Mark:
     kept = Rows(sources, stage.function.digest, stage.index) if sources else None
     fetched = [Output(stage, Release.PER_CLIENT, sources)] * len(stage.fetches)
     partial = Output(stage, aggregates_of(stage), sources)
-    first_mark = Unmasked(partial) if stage.secure_lanes else partial
-    return first_mark, *[kept] * bool(stage.kept.slots), *fetched
+    first_origin = Unmasked(partial) if stage.secure_lanes else partial
+    return first_origin, *[kept] * bool(stage.kept.slots), *fetched
 
 
-def of_secure_step(step: SecureStep, argument: Mark) -> Mark:
+def of_secure_step(step: SecureStep, argument: Provenance) -> Provenance:
     if isinstance(step, Advertise):
         return Secrets(), None
     if not isinstance(argument, tuple) or argument[0] != Secrets():
@@ -132,21 +153,33 @@ def of_secure_step(step: SecureStep, argument: Mark) -> Mark:
     return partial.output
 
 
-def require_may_leave(mark: Mark) -> None:
-    for part in flatten(mark):
+def require_may_leave(parts: Sequence[Provenance]) -> None:
+    for part in parts:
         if isinstance(part, Rows):
             raise misuse()
         if isinstance(part, Unmasked | Secrets):
             raise unmasked()
 
 
-def of_follower(argument: Mark) -> Rows:
+def of_values_for_cohort(argument: Provenance) -> Rows:
     """Seeds and state are as guarded as the held clients that they are for."""
     if not isinstance(argument, tuple) or not isinstance(cohort := argument[0], Rows):
         raise misuse()
     if cohort.kept_by is not None or is_held(argument[1:]):
         raise misuse()
     return cohort
+
+
+def of_receipt(argument: Provenance) -> Write:
+    """Only a stage's result for each client can be stored as client state."""
+    if not (isinstance(argument, Output) and Release.PER_CLIENT in argument.kinds):
+        raise misuse()
+    return Write(argument)
+
+
+def require_not_held(argument: Provenance) -> None:
+    if is_held(argument):
+        raise misuse()
 
 
 def misuse() -> RefusedError:
@@ -163,18 +196,26 @@ def unmasked() -> RefusedError:
     )
 
 
-def _sources(stage: ClientStage, marks: Sequence[Mark]) -> frozenset[Source]:
-    if not any(map(is_held, marks)):
+def _reads_site(origin: Provenance) -> bool:
+    """Whether making a value reads the site's data. Making a secure sum's secrets does not."""
+    parts = [part.output if isinstance(part, Unmasked) else part for part in flatten(origin)]
+    return any(is_held(part) and not isinstance(part, Secrets) for part in parts)
+
+
+def _sources(stage: ClientStage, origins: Sequence[Provenance]) -> frozenset[Source]:
+    if not any(map(is_held, origins)):
         return frozenset()
     # Otherwise a driver could skip the stage that clips, or swap in values from another program.
     if not all(
-        _fits(stage, bundle, mark) for bundle, mark in zip(stage.bundles, marks, strict=True)
+        _fits(stage, bundle, origin) for bundle, origin in zip(stage.bundles, origins, strict=True)
     ):
         raise misuse()
-    return frozenset(source for mark in marks if isinstance(mark, Rows) for source in mark.sources)
+    return frozenset(
+        source for origin in origins if isinstance(origin, Rows) for source in origin.sources
+    )
 
 
-def _fits(stage: ClientStage, bundle: Bundle, mark: Mark) -> bool:
-    if not isinstance(mark, Rows):
-        return not is_held(mark)
-    return mark.kept_by == bundle.kept_by and mark.digest in (None, stage.function.digest)
+def _fits(stage: ClientStage, bundle: Bundle, origin: Provenance) -> bool:
+    if not isinstance(origin, Rows):
+        return not is_held(origin)
+    return origin.kept_by == bundle.kept_by and origin.digest in (None, stage.function.digest)

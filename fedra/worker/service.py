@@ -1,7 +1,9 @@
-"""The worker's end of one session, which applies a driver's operations to an executor."""
+"""The worker's end of one session, over gRPC or Ray alike.
+
+It reads the operations of protocol 1 back into requests, and sends the executor's answers.
+"""
 
 import asyncio
-import functools
 import itertools
 import logging
 import time
@@ -12,9 +14,10 @@ import attrs
 from fedra.errors import ExecutionError, FedraError, FormatError, RefusedError, WorkerLostError
 from fedra.executors import tasks
 from fedra.executors.context import CallContext, Recorder, call_context
-from fedra.executors.device.program_memory import DEFAULT_MAX_BYTES, ProgramMemory
-from fedra.executors.protocol import Executor, Handle, compute_call
-from fedra.executors.remote.link import DEFAULT_MAX_MESSAGE_BYTES, Link, too_large
+from fedra.executors.layers import Layer
+from fedra.executors.protocol import Callee
+from fedra.executors.remote.link import Link, too_large
+from fedra.executors.request import Call, Compound, Key, Request, Selection, Struct
 from fedra.ir.program import Function
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.buffers import Buffers
@@ -22,63 +25,58 @@ from fedra.serialization.failures import encode_error
 from fedra.serialization.programs import decode_definition
 from fedra.serialization.site_functions import decode_site_function
 from fedra.serialization.types import decode_names
-from fedra.serialization.values import decode_value, encode_value
+from fedra.serialization.values import decode_value
 from fedra.values.value import Value
+from fedra.worker.budget import Budget
 
-_Work = Callable[[Handle], Awaitable[Value]]
+Admission = Callable[[Value | Callee], Awaitable[Value | Callee]]
 
+# Requests are walked by recursion, which keys keep shallow.
+_MOST_UNKEYED_LEVELS = 8
 _STAGE_FIELDS = tuple(pb.StageRun.DESCRIPTOR.fields_by_name)
 
 _log = logging.getLogger("fedra.worker")
 
 
-@attrs.define
-class Budget:
-    """What all the sessions of a worker may use, and how much of it they do.
-
-    Attributes:
-        used_bytes: What drivers have sent and still hold.
-        programs: What is planned and compiled. It has the room that those bytes leave.
-    """
-
-    max_message_bytes: int = DEFAULT_MAX_MESSAGE_BYTES
-    max_handles: int = 100_000
-    max_bytes: int = DEFAULT_MAX_BYTES
-    used_bytes: int = 0
-    programs: ProgramMemory = attrs.field(init=False)
-
-    def __attrs_post_init__(self) -> None:
-        self.programs = ProgramMemory(lambda: self.max_bytes - self.used_bytes)
-
-    def take(self, size: int) -> None:
-        if self.used_bytes + size > self.max_bytes:
-            raise RefusedError(
-                f"A value of {size:,} bytes would take what drivers keep here over the limit of "
-                f"{self.max_bytes:,}. Send less, or raise the worker's --max-memory."
-            )
-        self.used_bytes += size
-        self.programs.trim()
-
-
 @attrs.define(eq=False)
 class _Entry:
-    """Its bytes count for as long as the driver has it, or anything that was made from it."""
+    """Something that the driver has made here.
 
-    handle: Handle
+    Its bytes count against the budget for as long as the driver has it, or anything made from it.
+    """
+
+    request: Request
     size: int
     parents: list["_Entry"]
-    function: Function | None = None
+    is_transient: bool
+    # How many levels of its request have no key.
+    depth: int
     references: int = 1
 
 
 class Service:
-    """Owns the session's handles, so that no other can name them, and frees them when it ends."""
+    """One driver's entries at a worker. No other session can name them, and they go when it ends.
 
-    def __init__(self, link: Link, executor: Executor, budget: Budget) -> None:
+    Args:
+        admit: Checks each value and function as it arrives, and gives what to use for it.
+        new_context: Gives the options for the request that has just arrived.
+    """
+
+    def __init__(
+        self,
+        link: Link,
+        executor: Layer,
+        budget: Budget,
+        admit: Admission,
+        new_context: Callable[[], CallContext] = CallContext,
+    ) -> None:
         self.last_active = time.monotonic()
         self._link = link
         self._executor = executor
-        self._allowance = budget
+        self._budget = budget
+        self._admit = admit
+        self._new_context = new_context
+        # An operation that failed leaves its error, for the compute that needs it to report.
         self._entries: dict[int, _Entry | FedraError] = {}
         self._live_count = 0
         self._computing: dict[int, asyncio.Task[None]] = {}
@@ -92,10 +90,10 @@ class Service:
         return len(self._computing)
 
     async def run(self) -> None:
-        """Returns when the driver goes, or breaks the protocol or a limit."""
+        """Serves until the driver goes, or breaks the protocol or a limit."""
         try:
             while True:
-                await self._serve_request()
+                await self._serve_message()
         except WorkerLostError:
             pass
         except FedraError as error:
@@ -113,151 +111,152 @@ class Service:
     async def flush(self, patience: float) -> None:
         await self._link.flush(patience)
 
-    async def _serve_request(self) -> None:
-        request, buffers = await self._link.receive(pb.Request, self._allowance.max_message_bytes)
+    async def _serve_message(self) -> None:
+        message, buffers = await self._link.receive(pb.Request, self._budget.max_message_bytes)
         self.last_active = time.monotonic()
-        for number in request.releases:
+        for number in message.releases:
             self._release(number)
         remaining = iter(buffers)
-        for operation in request.operations:
-            self.last_active = time.monotonic()
+        for operation in message.operations:
             await self._apply(operation, Buffers(itertools.islice(remaining, operation.buffers)))
+            self.last_active = time.monotonic()
 
     async def _apply(self, operation: pb.Operation, buffers: Buffers) -> None:
         kind, number = operation.WhichOneof("kind"), operation.id
-        is_question = kind in ("compute", "compute_call")
         if kind == "cancel":
             await tasks.cancel(filter(None, [self._computing.get(number)]))
-        elif number in (self._computing if is_question else self._entries):
+            return
+        needs_reply = kind in ("compute", "compute_call")
+        if number in (self._computing if needs_reply else self._entries):
             raise FormatError("The driver used an id twice.")
-        elif (
-            max(self._live_count, len(self._entries)) + len(self._computing)
-            >= self._allowance.max_handles
-        ):
+        self._require_room_for_entry()
+        try:
+            if kind == "compute":
+                (entry,) = self._claim([operation.compute])
+            else:
+                entry = await self._create(kind, operation, buffers)
+        except Exception as error:
+            if needs_reply:
+                self._link.send(pb.Reply(id=number, error=encode_error(_reportable(error))))
+            else:  # Without its traceback, which would keep the refused value alive.
+                self._entries[number] = _reportable(error).with_traceback(None)
+            return
+        if needs_reply:
+            self._start_computing(number, entry)
+        else:
+            self._entries[number] = entry
+
+    def _require_room_for_entry(self) -> None:
+        limit = self._budget.max_handles
+        if max(self._live_count, len(self._entries)) + len(self._computing) >= limit:
             raise RefusedError(
-                f"A session may have {self._allowance.max_handles:,} handles at a time. "
+                f"A session may have {limit:,} handles at a time. "
                 "Make fewer calls at once, or raise the worker's --max-handles."
             )
-        elif kind == "compute":
-            self._start(number, operation.compute, lambda handle: handle.compute())
-        elif kind == "compute_call":
-            work = functools.partial(self._compute_call, operation, buffers)
-            self._start(number, operation.compute_call.function, work)
-        else:
-            try:
-                self._entries[number] = await self._create(operation, buffers)
-            except Exception as error:
-                # Without its traceback, which would keep the refused value alive.
-                self._entries[number] = _reportable(error).with_traceback(None)
 
-    async def _create(self, operation: pb.Operation, buffers: Buffers) -> _Entry:
-        parents = [self._entry(number) for number in _operands(operation)]
-        size = buffers.size + operation.ByteSize()
-        self._allowance.take(size)
+    async def _create(self, kind: str | None, operation: pb.Operation, buffers: Buffers) -> _Entry:
+        parents, size = self._claim(_operands(kind, operation)), 0
         try:
-            handle, function = await self._handle(operation, buffers, parents)
+            size = self._budget.take(buffers.size + operation.ByteSize())
+            request = await self._decode(kind, operation, buffers, [p.request for p in parents])
         except BaseException:
-            self._allowance.used_bytes -= size
+            self._budget.used_bytes -= size
+            self._unreference(*parents)
             raise
-        for parent in parents:
-            parent.references += 1
+        depth = 0
+        if isinstance(request, Compound):
+            depth = 1 + max([parent.depth for parent in parents], default=0)
+            # What may be used again gets a key, so that it is evaluated only once.
+            if not operation.is_transient or depth > _MOST_UNKEYED_LEVELS:
+                request, depth = Key(request), 0
         self._live_count += 1
-        return _Entry(handle, size, parents, function)
+        return _Entry(request, size, parents, operation.is_transient, depth)
 
-    async def _handle(
-        self, operation: pb.Operation, buffers: Buffers, parents: list[_Entry]
-    ) -> tuple[Handle, Function | None]:
-        executor, handles = self._executor, [parent.handle for parent in parents]
-        match operation.WhichOneof("kind"):
+    async def _decode(
+        self, kind: str | None, operation: pb.Operation, buffers: Buffers, operands: list[Request]
+    ) -> Request:
+        match kind:
             case "value":
-                return await executor.create_value(decode_value(operation.value, buffers)), None
+                return await self._admit(decode_value(operation.value, buffers))
+            case "call":
+                return Call(*operands)
+            case "struct":
+                return Struct(operands, decode_names(operation.struct.names))
+            case "selection":
+                return Selection(operands[0], operation.selection.index)
+            case "view":
+                return await self._admit(decode_site_function(operation.view))
             case "definition":
                 function = await asyncio.to_thread(decode_definition, operation.definition, buffers)
-                self._allowance.programs.use_plan(function)
-                return await executor.create_value(function), function
-            case "stage" if parents[0].function is not None:
-                stages = (await tasks.planned(parents[0].function)).stages
-                self._allowance.programs.use_plan(parents[0].function)
+                self._budget.programs.use_plan(function)
+                return await self._admit(function)
+            case "stage" if isinstance(program := operands[0], Function):
+                stages = (await tasks.planned(program)).stages
+                self._budget.programs.use_plan(program)
                 if operation.stage.index < len(stages):
-                    return await executor.create_value(stages[operation.stage.index]), None
-            case "view":
-                return await executor.create_value(decode_site_function(operation.view)), None
-            case "call":
-                return await executor.create_call(*handles), None
-            case "struct":
-                return await executor.create_struct(
-                    handles, decode_names(operation.struct.names)
-                ), None
-            case "selection":
-                return await executor.create_selection(handles[0], operation.selection.index), None
+                    return await self._admit(stages[operation.stage.index])
+            case "compute_call":  # Only drivers of the first release send this.
+                argument = decode_value(operation.compute_call.argument, buffers)
+                return Call(operands[0], await self._admit(argument))
         raise FormatError("The worker does not understand an operation. Are the versions the same?")
 
-    def _entry(self, number: int) -> _Entry:
-        entry = self._entries.get(number) or RefusedError(f"This session has no handle {number}.")
-        if isinstance(entry, FedraError):
-            raise entry
-        return entry
+    def _claim(self, numbers: list[int]) -> list[_Entry]:
+        """Takes a reference to each of some entries. The driver loses those that are transient."""
+        claimed: list[_Entry] = []
+        for number in numbers:
+            entry = self._entries.get(number)
+            if not isinstance(entry, _Entry):
+                self._unreference(*claimed)
+                raise entry or RefusedError(f"This session has no handle {number}.")
+            if entry.is_transient:
+                del self._entries[number]
+            else:
+                entry.references += 1
+            claimed.append(entry)
+        return claimed
 
     def _release(self, number: int) -> None:
         if isinstance(entry := self._entries.pop(number, None), _Entry):
             self._unreference(entry)
 
-    def _unreference(self, entry: _Entry) -> None:
-        pending = [entry]
+    def _unreference(self, *entries: _Entry) -> None:
+        pending = list(entries)
         while pending:
             entry = pending.pop()
             entry.references -= 1
             if not entry.references:
-                entry.handle.release()
-                self._allowance.used_bytes -= entry.size
+                if isinstance(entry.request, Key):
+                    entry.request.release()
+                self._budget.used_bytes -= entry.size
                 self._live_count -= 1
                 pending += entry.parents
 
-    def _start(self, number: int, handle: int, work: _Work) -> None:
-        try:
-            entry = self._entry(handle)
-        except FedraError as error:
-            self._link.send(pb.Reply(id=number, error=encode_error(error)))
-            return
-
+    def _start_computing(self, number: int, entry: _Entry) -> None:
         def finished(_: asyncio.Task[None]) -> None:
             del self._computing[number]
             self._unreference(entry)
             self.last_active = time.monotonic()
 
-        entry.references += 1
-        self._computing[number] = asyncio.create_task(self._answer(number, entry.handle, work))
-        self._computing[number].add_done_callback(finished)
+        task = asyncio.create_task(self._reply(number, entry.request, self._new_context()))
+        task.add_done_callback(finished)
+        self._computing[number] = task
 
-    async def _compute_call(
-        self, operation: pb.Operation, buffers: Buffers, function: Handle
-    ) -> Value:
-        size = buffers.size + operation.ByteSize()
-        self._allowance.take(size)
-        try:
-            argument = decode_value(operation.compute_call.argument, buffers)
-            return await compute_call(self._executor, function, argument)
-        finally:
-            self._allowance.used_bytes -= size
-
-    async def _answer(self, number: int, handle: Handle, work: _Work) -> None:
-        buffers, limit = Buffers(), self._allowance.max_message_bytes
-        with call_context(CallContext()) as call:
+    async def _reply(self, number: int, request: Request, context: CallContext) -> None:
+        limit = self._budget.max_message_bytes
+        with call_context(context):
             try:
-                reply = pb.Reply(id=number, value=encode_value(await work(handle), buffers))
-                _add_report(reply, call.recorder)
-                if (size := buffers.size + reply.ByteSize()) > limit:
+                value, buffers = await self._link.encode(await self._executor.answer(request))
+                reply = pb.Reply(id=number, value=value)
+                _add_report(reply, context.recorder)
+                if (size := sum(map(len, buffers)) + reply.ByteSize()) > limit:
                     raise too_large(size, limit)
             except Exception as error:
-                reply, buffers = (
-                    pb.Reply(id=number, error=encode_error(_reportable(error))),
-                    Buffers(),
-                )
-        self._link.send(reply, buffers.items)
+                reply, buffers = pb.Reply(id=number, error=encode_error(_reportable(error))), ()
+        self._link.send(reply, buffers)
 
 
-def _operands(operation: pb.Operation) -> list[int]:
-    match operation.WhichOneof("kind"):
+def _operands(kind: str | None, operation: pb.Operation) -> list[int]:
+    match kind:
         case "stage":
             return [operation.stage.definition]
         case "call":
@@ -267,6 +266,8 @@ def _operands(operation: pb.Operation) -> list[int]:
             return list(operation.struct.elements)
         case "selection":
             return [operation.selection.source]
+        case "compute_call":
+            return [operation.compute_call.function]
     return []
 
 

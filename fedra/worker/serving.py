@@ -10,14 +10,13 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from fedra.data.tables.duplicate_ids import ServedTables
 from fedra.errors import FedraError, RefusedError, WorkerError
 from fedra.executors import tasks
 from fedra.executors.federating.fleet import backoff
 from fedra.executors.remote import greeting, transport
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials
-from fedra.executors.remote.link import Link
+from fedra.executors.remote.grpc_link import GrpcLink
 from fedra.executors.remote.listener import LONGEST_REDIAL_PAUSE
 from fedra.serialization import worker_pb2 as pb
 from fedra.worker.audit import Audit
@@ -41,7 +40,7 @@ async def listening(
     is_mutual = credentials is not None and not any_driver
 
     async def session(context: transport.Context) -> None:
-        async with Link.over(context) as link:
+        async with GrpcLink.over(context) as link:
             driver = transport.certified_name(context, "driver")
             try:
                 await greeting.listen_for_hello(
@@ -57,7 +56,7 @@ async def listening(
                 )
                 await greeting.refuse(link, error.message)
                 return
-            link.send(_hello_of(worker))
+            link.send(worker.hello())
             await worker.serve(link, driver, context.peer())
 
     async def status(_: Any, context: transport.Context) -> bytes:
@@ -65,9 +64,7 @@ async def listening(
             await context.abort(
                 grpc.StatusCode.PERMISSION_DENIED, "The certificate is not a driver's."
             )
-        answer = worker.status()
-        answer.program_bytes = worker.budget.programs.size
-        return answer.SerializeToString()
+        return worker.status().SerializeToString()
 
     server, bound = transport.server_at(address, credentials, timeout, is_mutual=is_mutual)
     transport.add_service(
@@ -117,22 +114,13 @@ async def status_of(
         raise greeting.unreachable(address, "worker", credentials, str(error.details())) from None
 
 
-def _hello_of(worker: Worker) -> pb.Hello:
-    hello = worker.hello()
-    if isinstance(worker.datasets, ServedTables):
-        hello.lone_clients.update(worker.datasets.lone_clients)
-    return hello
-
-
 async def _keep_dialling(
     worker: Worker, address: Address, credentials: Credentials | None, timeout: float
 ) -> None:
     pauses, reported = backoff(LONGEST_REDIAL_PAUSE), None
     while not worker.is_draining:
         try:
-            async with greeting.dial(
-                address, "driver", _hello_of(worker), credentials, timeout
-            ) as (
+            async with greeting.dial(address, "driver", worker.hello(), credentials, timeout) as (
                 link,
                 driver,
             ):

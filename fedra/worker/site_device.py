@@ -20,6 +20,8 @@ from fedra.worker.state_store import StateStore
 
 
 class SiteDevice(DeviceExecutor):
+    """A device that can also read a site's datasets, and keep its clients' state."""
+
     def __init__(
         self,
         backends: BackendSpec,
@@ -30,8 +32,8 @@ class SiteDevice(DeviceExecutor):
         **options: Any,
     ) -> None:
         super().__init__(backends, **options)
-        self._tables = datasets if isinstance(datasets, ServedTables) else ServedTables(datasets)
-        self._datasets = self._tables
+        self.tables = datasets if isinstance(datasets, ServedTables) else ServedTables(datasets)
+        self._datasets = self.tables
         self._states = states
         self._compiler = Compiler(memory=programs or ProgramMemory(lambda: DEFAULT_MAX_BYTES))
 
@@ -45,4 +47,4 @@ class SiteDevice(DeviceExecutor):
         return await super()._call(function, argument)
 
     def _key_of(self, id_: bytes | np.integer) -> Key:
-        return key_of(self._tables.without_number(id_))
+        return key_of(self.tables.without_number(id_))

@@ -1,4 +1,8 @@
-"""The tables of a worker's state file, and the upgrade of a file from an earlier Fedra."""
+"""Creates the tables of a worker's state file, and upgrades a file from an earlier Fedra.
+
+Beside the tables of a `StateDatabase`, the file has `leases`, which says when each version expires,
+and `pins`, which marks the versions that saved files refer to.
+"""
 
 import contextlib
 import sqlite3
@@ -23,7 +27,8 @@ def prepare(db: StateDatabase) -> None:
         elif found == 1:
             _upgrade_format_1(db)
     if found == 1:
-        # Format 1 left dropped values in free pages. The file is sound even if this finds no room.
+        # Format 1 left dropped values in free pages. If the disk has no room to compact the file,
+        # the file is still valid.
         with contextlib.suppress(sqlite3.OperationalError):
             db.execute("PRAGMA auto_vacuum = INCREMENTAL")
             db.execute("VACUUM")
@@ -36,13 +41,13 @@ def _create(db: StateDatabase) -> None:
 
 
 def _upgrade_format_1(db: StateDatabase) -> None:
-    """There, each version had an entry for every client, under its id as it was spelled."""
+    """In format 1, each version had an entry for every client, under its id as it was spelled."""
     db.execute("ALTER TABLE versions RENAME TO old_versions")
     db.execute("ALTER TABLE entries RENAME TO old_entries")
     _create(db)
     for layer, (token, used) in enumerate(db.execute("SELECT * FROM old_versions").fetchall(), 1):
         db.execute("INSERT INTO versions VALUES (?, NULL, ?)", token, layer)
-        # It marked a forgotten version as last used in 1970, and let any other last for a week.
+        # Format 1 marked a forgotten version as last used in 1970, and kept others for a week.
         db.execute(
             "INSERT INTO leases VALUES (?, ?, ?, ?)", token, used, used + 7 * 24 * 3600, not used
         )

@@ -1,4 +1,9 @@
-"""The versions of client state that a worker keeps, and for how long it keeps each."""
+"""The versions of client state that a worker keeps, and for how long it keeps each.
+
+A version is named by a token, and stores only what differs from its parent. It is dropped once the
+driver has said to forget it, or after a week without use. A version that a saved file has pinned is
+kept in both cases.
+"""
 
 import contextlib
 import errno
@@ -21,15 +26,15 @@ from fedra.values.value import Value
 from fedra.worker import state_schema
 
 FILE_NAME = "client-state.sqlite"
-# A driver that was killed cannot say what it no longer needs.
+# Unused versions expire, since a driver that was killed cannot say what it no longer needs.
 _UNUSED_SECONDS = 7 * 24 * 3600
-# To note every use of a version would have each read wait for the disk.
+# A lease is renewed at most this often. Otherwise every read would wait for a write to disk.
 _RENEWAL_SECONDS = 60
 
 
 @attrs.frozen
 class KeptVersion:
-    """What an operator sees of a version.
+    """A description of one version, for the worker's operator.
 
     Attributes:
         clients: How many clients' values it does not share with its parent.
@@ -47,10 +52,11 @@ class KeptVersion:
 
 
 class StateStore:
-    """Without a folder, all is in memory. An operator may open the folder of a running worker.
+    """A worker's database of client state, in a folder or, without one, in memory.
 
     Args:
-        is_operator: Whether the folder is another process's, so that it must be left as it is.
+        is_operator: Whether an operator is opening the folder, and not the worker. A worker may be
+            running on it, so opening it must change nothing.
     """
 
     def __init__(
@@ -69,7 +75,7 @@ class StateStore:
             return
         state_schema.prepare(self._db)
         with self._db.transaction():
-            self._discount_absence()
+            self._extend_leases_by_downtime()
         pages = max(1, max_bytes // self._db.setting("page_size"))
         self._db.execute(f"PRAGMA max_page_count = {pages}")
 
@@ -79,7 +85,7 @@ class StateStore:
         argument: Value | None,
         key: Callable[[bytes | np.integer], Key] = key_of,
     ) -> Value:
-        """Calls a site function. `key` gives what the client of an id is filed under."""
+        """Runs a site function. `key` maps a client's id to its key in the database."""
         parts = argument.parts if argument else ()
         match function:
             case Recall():
@@ -92,7 +98,7 @@ class StateStore:
         return Value(ANSWER, [np.array(b"", object)])
 
     def versions(self) -> list[KeptVersion]:
-        """All that is kept, with the least recently used first."""
+        """All the versions that are kept, with the least recently used first."""
         query = """
             SELECT token, (SELECT count(*) FROM pins WHERE pins.token = leases.token), used
             FROM leases ORDER BY used"""
@@ -121,7 +127,7 @@ class StateStore:
             return value.parts
 
         with self._transaction():
-            self._touch(recall.token)
+            self._renew_lease(recall.token)
             contents = self._db.find(recall.token, map(key, ids))
             is_stored = [content is not None for content in contents]
             return Clients(ids, recalled(is_stored, read, default, recall.member))
@@ -129,25 +135,26 @@ class StateStore:
     def _remember(self, remember: Remember, clients: Clients, key: Callable[..., Key]) -> None:
         values = (Value(remember.member, atoms) for atoms in clients.records)
         with self._transaction():
-            self._touch(remember.parent)
+            self._renew_lease(remember.parent)
             for token in set(remember.forget) - {remember.parent}:
                 self._db.execute("UPDATE leases SET is_forgotten = 1 WHERE token = ?", token)
             self._sweep()
             changes = zip(map(key, clients.ids), values, strict=True)
             self._db.add(remember.token, remember.parent, changes)
             self._db.execute("INSERT INTO leases (token, used) VALUES (?, 0)", remember.token)
-            self._touch(remember.token)
+            self._renew_lease(remember.token)
 
     def _pin(self, pin: Pin) -> None:
         with self._transaction():
             if pin.is_kept:
-                self._touch(pin.token)
+                self._renew_lease(pin.token)
                 self._db.execute("REPLACE INTO pins VALUES (?, ?)", pin.token, pin.pin)
             else:
                 self._db.execute("DELETE FROM pins WHERE token = ? AND pin = ?", pin.token, pin.pin)
                 self._sweep()
 
-    def _touch(self, token: str | None) -> None:
+    def _renew_lease(self, token: str | None) -> None:
+        """Renews a version's lease. Raises an error if the version is gone."""
         if token is None:
             return
         query = "SELECT used, is_forgotten FROM leases WHERE token = ?"
@@ -157,19 +164,22 @@ class StateStore:
                 "--state-dir (on Ray, state_dir), and to outlast a week unused it must be saved. "
                 "Saved state is gone once it is released, or the worker's operator drops it."
             )
-        (used, is_forgotten), now = lease, time.time()
+        used, is_forgotten = lease
+        now = time.time()
         if is_forgotten or now > used + _RENEWAL_SECONDS:
             renew = "UPDATE leases SET used = ?, expires = ?, is_forgotten = 0 WHERE token = ?"
             self._db.execute(renew, now, now + _UNUSED_SECONDS, token)
 
-    def _discount_absence(self) -> None:
-        """No driver could use or pin a version while the worker was down."""
+    def _extend_leases_by_downtime(self) -> None:
+        """Adds the worker's downtime to all leases, since no driver could use or pin them then."""
         (last_awake,) = self._db.execute("SELECT max(expires) FROM leases").fetchone()
         if last_awake is not None:
-            absence = max(0, time.time() + _UNUSED_SECONDS - last_awake)
-            self._db.execute("UPDATE leases SET expires = expires + ?", absence)
+            downtime = max(0, time.time() + _UNUSED_SECONDS - last_awake)
+            self._db.execute("UPDATE leases SET expires = expires + ?", downtime)
 
     def _sweep(self) -> None:
+        """Drops the versions that have expired or are forgotten, unless they are pinned."""
+
         def unpinned(condition: str, *parameters: float) -> list[str]:
             query = f"SELECT token FROM leases WHERE {condition} EXCEPT SELECT token FROM pins"
             return [token for (token,) in self._db.execute(query, *parameters)]
@@ -178,13 +188,18 @@ class StateStore:
         self._drop(unpinned("is_forgotten"), even_forks=False)
 
     def _drop(self, tokens: Iterable[str], *, even_forks: bool) -> None:
-        """A fork is a version with several children. It is cheaper to drop once it has one."""
+        """Drops versions. A fork, a version with several children, is kept unless `even_forks`.
+
+        Forks go last, since a version is cheaper to drop once it has only one child.
+        """
         pending = set(tokens)
         while pending:
             ready = [token for token in pending if len(self._db.children(token)) < 2]
-            if not (ready or even_forks):
-                return
-            for token in ready or [min(pending)]:
+            if not ready:
+                if not even_forks:
+                    return
+                ready = [min(pending)]
+            for token in ready:
                 pending.remove(token)
                 self._db.drop(token)
                 self._db.execute("DELETE FROM leases WHERE token = ?", token)

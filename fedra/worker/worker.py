@@ -12,16 +12,18 @@ import attrs
 from fedra.backends import registry
 from fedra.data.tables.table import Table
 from fedra.errors import RefusedError, WorkerError
-from fedra.executors.caching import DEFAULT_CACHE_BYTES, CachingExecutor
-from fedra.executors.device.executor import DeviceExecutor
+from fedra.executors.caching import DEFAULT_CACHE_BYTES
 from fedra.executors.remote import greeting
 from fedra.executors.remote.link import Link
 from fedra.serialization import worker_pb2 as pb
 from fedra.version import __version__
 from fedra.worker.audit import Audit
-from fedra.worker.guard import GuardedExecutor
+from fedra.worker.budget import Budget
+from fedra.worker.guard import Guard
 from fedra.worker.policy import Policy
-from fedra.worker.service import Budget, Service
+from fedra.worker.service import Service
+from fedra.worker.site_cache import SiteCache
+from fedra.worker.site_device import SiteDevice
 
 DEFAULT_MAX_SESSIONS = 64
 # A call that has several stages leaves a worker idle while the server takes its turn.
@@ -32,11 +34,13 @@ _log = logging.getLogger("fedra.worker")
 
 @attrs.define(kw_only=True, eq=False)
 class Worker:
-    """Each session has a cache of its own, so that no driver can tell what another has run."""
+    """The process at a site that runs drivers' stages on its data.
+
+    Each session has a cache of its own, so that no driver can tell what another has run.
+    """
 
     name: str | None
-    device: DeviceExecutor
-    datasets: Mapping[str, Table]
+    device: SiteDevice
     policy: Policy
     budget: Budget
     audit_file: TextIO | None = None
@@ -45,10 +49,14 @@ class Worker:
     is_draining: bool = attrs.field(default=False, init=False)
     before_draining: list[Callable[[], Awaitable[None]]] = attrs.field(factory=list, init=False)
     _instance: str = attrs.field(factory=lambda: secrets.token_hex(16), init=False)
-    _sessions: dict[Service, CachingExecutor] = attrs.field(factory=dict, init=False)
+    _sessions: dict[Service, SiteCache] = attrs.field(factory=dict, init=False)
 
     def __attrs_post_init__(self) -> None:
         self.device._limit_memory(self.budget.max_bytes)
+
+    @property
+    def datasets(self) -> Mapping[str, Table]:
+        return self.device.tables
 
     def hello(self) -> pb.Hello:
         return greeting.hello(
@@ -56,6 +64,7 @@ class Worker:
             instance=self._instance,
             max_message_bytes=self.budget.max_message_bytes,
             cache_bytes=self._cache_bytes,
+            lone_clients=self.device.tables.lone_clients,
             backends=map(registry.announcement, registry.available(self.device.backends)),
         )
 
@@ -69,12 +78,16 @@ class Worker:
             )
 
     async def serve(self, link: Link, driver: str | None, peer: str) -> None:
-        """Holds a session until it is over."""
+        """Holds a session until it is over.
+
+        Args:
+            driver: For the audit log, the name that the driver's certificate proves, if any.
+            peer: For the audit log, where the link comes from, such as an address.
+        """
         audit = Audit(self.audit_file, driver, peer)
-        cache = CachingExecutor(self.device, max_bytes=self._cache_bytes // 8)
-        service = Service(
-            link, GuardedExecutor(cache, self.policy, self.datasets, audit), self.budget
-        )
+        cache = SiteCache(self.device, max_bytes=self._cache_bytes // 8)
+        guard = Guard(cache, self.policy, self.datasets, audit)
+        service = Service(link, guard, self.budget, guard.admit)
         audit.record("opened")
         _log.info("A session with %s has opened.", driver or peer)
         self._sessions[service] = cache
@@ -113,6 +126,7 @@ class Worker:
             sessions=len(self._sessions),
             handles=sum(service.handle_count for service in self._sessions),
             running=sum(service.running_count for service in self._sessions),
+            program_bytes=self.budget.programs.size,
             value_bytes=self.budget.used_bytes,
             cache_bytes=sum(cache.size for cache in self._sessions.values()),
             cache_entries=sum(map(len, self._sessions.values())),

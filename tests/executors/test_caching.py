@@ -139,3 +139,34 @@ async def test_a_call_on_a_tiny_value_is_cached_like_any_other(device):
         assert [add_up([1, 2]), add_up([1, 2]), add_up([1, 3])] == [3, 3, 4]
         assert (device.values, device.calls) == (3, 2)
         assert noisy([0]) != noisy([0])
+
+
+async def test_computing_a_value_does_not_have_it_sent_again(device):
+    cache, array = CachingExecutor(device), np.ones(10_000, np.float32)
+    handle = await cache.create_value(to_value(array, "float32[?]"))
+    for _ in range(3):
+        await handle.compute()
+        assert await call(cache, array) == 10_000
+    assert device.values == 2
+
+
+async def test_the_calls_in_a_struct_run_at_the_same_time(device):
+    device.gate.clear()
+    function = await device.create_value(add_up.definition)
+    arguments = [await device.create_value(to_value([n], "float32[?]")) for n in (1, 2, 3)]
+    calls = [await device.create_call(function, argument) for argument in arguments]
+    result = asyncio.create_task((await device.create_struct(calls)).compute())
+    await until(lambda: device.calls == 3)
+    device.gate.set()
+    assert list(to_python(await result)) == [1, 2, 3]
+
+
+async def test_calls_that_share_a_failure_each_report_it(addresses):
+    look_up = fd.federated_computation(
+        lambda keys: fd.federated_map(lambda key: tf.gather([1, 2], key), keys), "{int32}@CLIENTS"
+    )
+    async with fd.connect(addresses) as runtime:
+        for _ in range(20):
+            calls = [runtime.call(look_up, [7, 8]) for _ in range(6)]
+            errors = await asyncio.gather(*calls, return_exceptions=True)
+            assert {type(error) for error in errors} == {fd.errors.ExecutionError}

@@ -14,7 +14,7 @@ from fedra.errors import FedraError, RefusedError
 from fedra.executors import to_value
 from fedra.executors.remote import greeting
 from fedra.executors.remote.addresses import Address
-from fedra.executors.remote.link import Link
+from fedra.executors.remote.grpc_link import GrpcLink
 from fedra.runtime import background
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.buffers import Buffers
@@ -65,9 +65,9 @@ def test_another_protocol_version_is_refused_with_both_versions(sites):
 @pytest.fixture
 def real_request(sites, monkeypatch):
     """The operations of a real call, and their buffers."""
-    sent, send = [], Link.send
+    sent, send = [], GrpcLink.send
     with monkeypatch.context() as patch, fd.connect(sites[0].address):
-        patch.setattr(Link, "send", lambda self, *args: sent.append(args) or send(self, *args))
+        patch.setattr(GrpcLink, "send", lambda self, *args: sent.append(args) or send(self, *args))
         both = fd.federated_computation(
             lambda a, b: (total_of_rows(a), total(b)), "{int64[?]}@CLIENTS", "{int32}@CLIENTS"
         )

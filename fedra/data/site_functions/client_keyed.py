@@ -8,7 +8,7 @@ import attrs
 import numpy as np
 
 from fedra.data import seeds
-from fedra.data.site_functions.base import Reach, SiteFunction
+from fedra.data.site_functions.base import Reach, Reveals, SiteFunction
 from fedra.errors import DataError, TypeCheckError
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, TensorType, Type
 from fedra.values.client_sources import ClientSource
@@ -72,6 +72,7 @@ def client_seeds(seed: seeds.Seed = None) -> ClientSeeds:
 @attrs.frozen(slots=False)
 class DrawSeeds(SiteFunction):
     reach = Reach.NOTHING
+    reveals = Reveals.VALUES_OF_COHORT
 
     cohort: Type
     seed: int

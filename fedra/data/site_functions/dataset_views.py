@@ -10,7 +10,7 @@ import numpy as np
 from fedra.attributes import cached_property
 from fedra.data import views
 from fedra.data.arrangement import arrange, row_type
-from fedra.data.site_functions.base import ANSWER, Reach, SiteFunction
+from fedra.data.site_functions.base import ANSWER, Reach, Reveals, SiteFunction
 from fedra.data.tables.table import Projection, Table
 from fedra.data.views import Arrangement, Choice, View
 from fedra.errors import DataError
@@ -59,6 +59,7 @@ class Arrange(SiteFunction):
     """The function from a share of a projection, and positions in it, to a cohort's values."""
 
     reach = Reach.NOTHING
+    reveals = Reveals.NOTHING
 
     base: Type
     arrangement: Arrangement
@@ -78,6 +79,8 @@ class Arrange(SiteFunction):
 @attrs.frozen(slots=False)
 class HeldView(SiteFunction):
     """A view of data that workers hold. It stands in for `Clients`, and a worker can call it."""
+
+    reveals = Reveals.ROWS
 
     name: str
     view: View
@@ -112,6 +115,8 @@ class Census(SiteFunction):
     numbers that they draw, or for a pending subset which of its ids are among them.
     """
 
+    reveals = Reveals.COUNTS
+
     name: str
     choices: tuple[Choice, ...]
     pending: views.Sample | views.Subset | None
@@ -134,6 +139,8 @@ class Census(SiteFunction):
 @attrs.frozen(slots=False)
 class DescribeRows(SiteFunction):
     """Gives the notation for the type that a prepared row has, with no conversion."""
+
+    reveals = Reveals.COLUMN_TYPES
 
     name: str
     preparation: views.Preparation

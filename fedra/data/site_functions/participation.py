@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from fedra.data import views
-from fedra.data.site_functions.base import SiteFunction
+from fedra.data.site_functions.base import Reveals, SiteFunction
 from fedra.data.site_functions.dataset_views import HeldView
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
 from fedra.data.tables.table import Table
@@ -45,6 +45,8 @@ class Quorum(SiteFunction):
     Attributes:
         is_private: Whether the driver needs `eligible` and `sufficient`, to account for privacy.
     """
+
+    reveals = Reveals.COUNTS
 
     cohort: HeldView
     is_private: bool

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import attrs
 
-from fedra.data.site_functions.base import Reach, SiteFunction
+from fedra.data.site_functions.base import Reach, Reveals, SiteFunction
 from fedra.types import FunctionType, StructType, TensorType, Type
 
 # Fewer would hide nothing. With more, the sharing of secrets would take minutes.
@@ -30,6 +30,8 @@ class SecureStep(SiteFunction):
 class Advertise(SecureStep):
     """Gives fresh secrets, then their two public keys and the fewest workers to hide among."""
 
+    reveals = Reveals.MASKED_VALUES
+
     fewest: int = FEWEST_WORKERS
 
     @property
@@ -42,6 +44,8 @@ class Advertise(SecureStep):
 class Share(SecureStep):
     """Takes all workers' keys and a threshold. Gives shares of the secrets, sealed for each."""
 
+    reveals = Reveals.MASKED_VALUES
+
     @property
     def type_signature(self) -> FunctionType:
         return FunctionType(StructType([SECRETS, ROSTER, COUNT]), ENVELOPES)
@@ -50,6 +54,8 @@ class Share(SecureStep):
 @attrs.frozen(slots=False)
 class Mask(SecureStep):
     """Takes an envelope from each worker, and a stage's partial aggregates. Masks their `lanes`."""
+
+    reveals = Reveals.MASKED_VALUES
 
     partial: Type
     lanes: tuple[int, ...]
@@ -62,6 +68,8 @@ class Mask(SecureStep):
 @attrs.frozen(slots=False)
 class Unmask(SecureStep):
     """Gives one share for each worker: of its own mask if it survived, else of its pairwise key."""
+
+    reveals = Reveals.MASKED_VALUES
 
     @property
     def type_signature(self) -> FunctionType:

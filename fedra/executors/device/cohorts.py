@@ -1,4 +1,7 @@
-"""The clients of a stage as a device takes them: in waves, and each wave in shards."""
+"""Cuts the clients of a stage into waves, and each wave into shards, on a driver or a worker.
+
+Waves run one after another, and the shards of a wave run in parallel.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -16,13 +19,18 @@ from fedra.values import arrays
 from fedra.values.clients import Clients
 from fedra.values.columns import Records
 
-# Indices into the rows are made for this many clients at a time, so memory does not grow with them.
+# Row indices are made for one wave at a time, so their memory does not grow with the cohort.
 WAVE_CLIENTS = 2**14
 
 
 @attrs.frozen
 class Cohort:
-    """The values of a stage's bundles, which must all be of the same clients."""
+    """The per-client arguments of a stage, which must all have the same clients.
+
+    Attributes:
+        bundles: One for each argument: the clients' values, or a view of held data to read them
+            from.
+    """
 
     bundles: Sequence[Clients | ResidentView] = attrs.field()
 
@@ -45,7 +53,10 @@ class Cohort:
         return [Cohort([bundle.take(cut) for bundle in self.bundles]) for cut in cuts]
 
     def shards(self, stage: ClientStage, most: int, memory: int) -> list[Clients]:
-        """Runs of clients that take about equally long, with the columns of all the bundles."""
+        """Cuts the clients into up to `most` shards that should take about equally long.
+
+        Each shard has the columns of all the bundles.
+        """
         clients = self._zipped()
         if most == 1 or len(clients) < 2:
             return [clients]
@@ -57,14 +68,14 @@ class Cohort:
         bundles = [b.resolve() if isinstance(b, ResidentView) else b for b in self.bundles]
         if len(bundles) == 1:
             return bundles[0]
-        ids = max(bundles, key=lambda bundle: bundle.has_ids).ids
+        ids = next((bundle.ids for bundle in bundles if bundle.has_ids), bundles[0].ids)
         if any(bundle.has_ids and not np.array_equal(bundle.ids, ids) for bundle in bundles):
             raise different_clients()
         return Clients(ids, Records(len(ids), [c for b in bundles for c in b.records.columns]))
 
 
 def result_bundles(stage: ClientStage, shards: Sequence[Clients]) -> list[Clients]:
-    """Joins the shards' outputs, and parts them again into the bundles that the stage gives."""
+    """Joins the shards' outputs, and divides their columns among the stage's per-client results."""
     whole = shards[0]
     if len(shards) > 1:
         whole = Clients.concatenate(shards, StructType(types_of(stage.outputs)))

@@ -1,4 +1,7 @@
-"""Keeps the routes of stages and what is compiled for them, and drops what fails."""
+"""Caches the routes of stages and what is compiled for them, on a driver or a worker.
+
+An executable whose backend fails is dropped from the cache.
+"""
 
 import functools
 import threading
@@ -17,6 +20,7 @@ from fedra.backends.protocol import (
     SpreadingBackend,
     summary_of,
 )
+from fedra.backends.reuse import SHAPES_KEPT
 from fedra.errors import BackendError, ExecutionError, FormatError
 from fedra.executors.device.program_memory import ProgramMemory, compiled_size_of
 from fedra.executors.device.routing import BackendFailure, Route, Runnable, route_of
@@ -26,54 +30,51 @@ from fedra.values.columns import Atom, Column, Nested, Records, Reshaped, Sliced
 
 T = TypeVar("T")
 
-# An engine that compiles anew for each shape of its arguments keeps up to this many executables.
-_SHAPES_KEPT = 64
-# Any other exception is the backend's own failure.
-_NOT_THE_BACKENDS = (CancelledError, ExecutionError, FormatError)
+# These are not the backend's fault. Any other exception means that the backend has failed.
+_NOT_BACKEND_FAILURES = (CancelledError, ExecutionError, FormatError)
 
 
 class BackendFailedError(Exception):
-    """A backend has failed, so the next should be tried."""
+    """A signal that a backend has failed, and that the next one should be tried."""
 
     def __init__(self, digest: str, backend: Backend, cause: Exception) -> None:
         if isinstance(cause, BackendError):
-            self.setback = BackendFailure(digest, backend, cause.message, cause.detail)
+            self.failure = BackendFailure(digest, backend, cause.message, cause.detail)
         else:
-            self.setback = BackendFailure(digest, backend, "it failed", summary_of(cause))
+            self.failure = BackendFailure(digest, backend, "it failed", summary_of(cause))
 
 
 class Compiler:
-    """Safe to use from several threads. Each thing is compiled once, even then.
+    """A cache of routes and executables. Each is made only once, even if several threads ask.
 
-    `shard` picks among the devices of a backend that has several.
+    Where a method takes the index of a `shard`, that picks one of the backend's devices.
 
     Args:
         capacity: How many routes to keep, and how many executables.
-        memory: If given, it bounds their bytes too.
+        memory: If given, it limits the bytes that they take too.
     """
 
     def __init__(self, capacity: int = 256, memory: ProgramMemory | None = None) -> None:
         self._memory = memory
-        self._routes: Any = _memoized(route_of, capacity, _route_key)
+        self._routes: Any = _memoized(self._new_route, capacity, _route_key)
         self._devices: Any = functools.lru_cache(capacity)(_devices_of)
         self._compiled: Any = _memoized(self._guarded, capacity, lambda key, *_: key)
 
     def route(
-        self, stage: Runnable, backends: tuple[Backend, ...], setbacks: tuple[BackendFailure, ...]
+        self, stage: Runnable, backends: tuple[Backend, ...], failures: tuple[BackendFailure, ...]
     ) -> Route:
-        route = self._routes(stage, backends, setbacks)
+        route = self._routes(stage, backends, failures)
         if self._memory is not None:
-            key = _route_key(stage, backends, setbacks)
             self._memory.use_plan(stage.function)
-            self._memory.use(stage.function, key, int, functools.partial(_drop, self._routes, key))
         return route
 
     def device(self, backend: Backend, shard: int) -> tuple[str | None, Any]:
-        """The name of a shard's device, if the backend tells it, and the backend on that device."""
+        """The name of a shard's device, if it is known, and the backend on that device."""
         devices = self._devices(backend)
         return devices[shard % len(devices)]
 
     def leaves(self, route: Route, shard: int = 0) -> dict[str, Executable]:
+        """The executable of each leaf of a route, by the leaf's digest."""
         executables = {}
         for leaf, backend in route.leaves:
             placed = self.device(backend, shard)[1]
@@ -93,6 +94,16 @@ class Compiler:
         key = (stage.digest, backend, placed, layout_of(records))
         return self._executable(stage, stage, key, lambda: placed.fuse_client_stage(stage, records))
 
+    def _new_route(
+        self, stage: Runnable, backends: tuple[Backend, ...], failures: tuple[BackendFailure, ...]
+    ) -> Route:
+        route = route_of(stage, backends, failures)
+        if self._memory is not None:  # A route keeps its program alive, so they go together.
+            key = _route_key(stage, backends, failures)
+            drop = functools.partial(_drop, self._routes, key)
+            self._memory.use(stage.function, key, lambda: 0, drop)
+        return route
+
     def _executable(
         self,
         stage: Runnable,
@@ -100,29 +111,36 @@ class Compiler:
         key: tuple[Any, ...],
         build: Callable[[], Executable],
     ) -> Executable:
-        """The executable of a stage, or of one of its leaves, counted towards the memory."""
+        """The executable of a stage or of one of its leaves, counted towards the memory limit.
+
+        `key` starts with the digest of `source`, and then the backend.
+        """
         executable = self._compiled(key, build)
         if (memory := self._memory) is None:
             return executable
         size = functools.partial(compiled_size_of, source)
         drop = functools.partial(_drop, self._compiled, key)
         memory.use(stage.function, key, size, drop)
-        if key[1].name == "tensorflow":  # Its graphs serve all shapes.
+        backend = key[1]
+        if backend.name == "tensorflow":  # One graph serves all shapes, so it is counted once.
             return executable
 
         def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
-            variant = hash(tuple(map(_shape_of, arguments))) % _SHAPES_KEPT
+            variant = hash(tuple(map(_shape_of, arguments))) % SHAPES_KEPT
             memory.use(stage.function, (key, variant), size, drop)
             return executable(arguments, cancellation)
 
         return run
 
     def _guarded(self, key: tuple[Any, ...], build: Callable[[], Executable]) -> Executable:
-        """An executable that raises `BackendFailedError` if its backend fails, even to build it."""
+        """Builds an executable that raises `BackendFailedError` if its backend fails.
+
+        If the backend fails to build it, that error is raised at each call.
+        """
         digest, backend, *_ = key
         try:
             executable = build()
-        except _NOT_THE_BACKENDS:
+        except _NOT_BACKEND_FAILURES:
             raise
         except Exception as error:
             return functools.partial(_fail, digest, backend, error.with_traceback(None))
@@ -130,10 +148,10 @@ class Compiler:
         def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
             try:
                 return executable(arguments, cancellation)
-            except _NOT_THE_BACKENDS:
+            except _NOT_BACKEND_FAILURES:
                 raise
             except Exception as error:
-                # What would not compile for these shapes may still serve others.
+                # An executable that cannot be compiled for these shapes may still serve others.
                 if not isinstance(error, CompileError):
                     _drop(self._compiled, key)
                 raise BackendFailedError(digest, backend, error) from error
@@ -146,7 +164,10 @@ def _route_key(stage: Runnable, *rest: Any) -> Hashable:
 
 
 def _shape_of(argument: Atom | Column) -> Hashable:
-    """What an engine may compile anew for. It pads the number of records, but not their tensors."""
+    """A summary of an argument's shape, such that a new summary may need a new compile.
+
+    An engine pads the number of records to a power of two, but does not pad their tensors.
+    """
     match argument:
         case Records():
             return argument.count.bit_length(), *map(_shape_of, argument.columns)
@@ -177,6 +198,5 @@ def _devices_of(backend: Backend) -> list[tuple[str | None, Backend]]:
 def _memoized(
     function: Callable[..., T], capacity: int, key: Callable[..., Hashable]
 ) -> Callable[..., T]:
-    return cachetools.cached(cachetools.LRUCache(capacity), key, condition=threading.Condition())(
-        function
-    )
+    cache = cachetools.LRUCache[Hashable, T](capacity)
+    return cachetools.cached(cache, key, condition=threading.Condition())(function)

@@ -1,4 +1,4 @@
-"""The executor that does the work, on this machine's backends."""
+"""The executor that runs stages on this machine's backends, at the driver or at a worker."""
 
 import asyncio
 import contextvars
@@ -21,12 +21,13 @@ from fedra.data.site_functions.secure_steps import SecureStep
 from fedra.data.tables.table import Table
 from fedra.errors import TypeCheckError
 from fedra.executors.context import CallContext, StageReport, current_call
-from fedra.executors.deferring import DeferringExecutor
 from fedra.executors.device.cohorts import WAVE_CLIENTS, Cohort, result_bundles
 from fedra.executors.device.compilation import Compiler
 from fedra.executors.device.memory_limit import memory_limit
-from fedra.executors.device.stage_runs import Outcome, StageRunner
+from fedra.executors.device.outcomes import Outcome
+from fedra.executors.device.stage_runs import StageRunner
 from fedra.executors.device.tuning import Tuner, TuningLevel
+from fedra.executors.layers import Evaluator
 from fedra.executors.protocol import Callee
 from fedra.executors.tasks import concurrently, planned
 from fedra.ir.program import Function
@@ -38,18 +39,18 @@ from fedra.values.clients import Clients
 from fedra.values.value import Value
 
 T = TypeVar("T")
-# A stage's digest, the backends and, for clients, the number of shards.
-_Way = tuple[Any, ...]
+# What identifies a compiled stage: its digest, the backends and, for clients, the number of shards.
+_Variant = tuple[Any, ...]
 
-# Up to this many clients, a brief stage is over before another thread would have woken.
+# Up to this many clients, a quick stage is over before another thread would have woken.
 _FEW_CLIENTS = 8
-_BRIEF_STAGES_KEPT = 256
+_QUICK_STAGES_KEPT = 256
 
 
-class DeviceExecutor(DeferringExecutor):
-    """Runs leaves, stages, and programs that involve no clients.
+class DeviceExecutor(Evaluator):
+    """An executor that runs leaves, stages, and programs that involve no clients.
 
-    All that may take more than a moment runs off the event loop.
+    Work runs on a thread pool, unless it is known to take less time than waking a thread does.
 
     Args:
         backends: A preference list. Each leaf runs on the first backend that can run it.
@@ -74,8 +75,8 @@ class DeviceExecutor(DeferringExecutor):
         self._datasets: Mapping[str, Table] = {}
         self._compiler = Compiler()
         self._running: set[Cancellation] = set()
-        # The ways to run a stage that are compiled, and sure to be brief.
-        self._brief: set[_Way] = set()
+        # The stages that are compiled, and quick enough to run on the event loop.
+        self._quick: set[_Variant] = set()
         # More threads than cores, so that a long call does not hold up the others.
         self._pool = ThreadPoolExecutor(
             max(32, 4 * self._shards), thread_name_prefix="fedra-device"
@@ -85,7 +86,7 @@ class DeviceExecutor(DeferringExecutor):
         self._pool.shutdown(wait=False, cancel_futures=True)
         for cancellation in list(self._running):
             cancellation.cancel()
-        self._compiler, self._brief = Compiler(), set()
+        self._compiler, self._quick = Compiler(), set()
 
     def _limit_memory(self, max_bytes: int) -> None:
         """Has the shards of a stage fit in less than the machine would allow them."""
@@ -95,7 +96,7 @@ class DeviceExecutor(DeferringExecutor):
         """Runs a plan that involves no clients, at a fraction of what the event loop would add."""
         runner = self._start(call)
         try:
-            if all((stage.digest, runner.backends) in self._brief for stage in plan.stages):
+            if all((stage.digest, runner.backends) in self._quick for stage in plan.stages):
                 return self._run_whole(runner, plan, parts, call)
             # On another thread, so that Ctrl-C can reach this one.
             return self._pool.submit(self._run_whole, runner, plan, parts, call).result()
@@ -111,7 +112,7 @@ class DeviceExecutor(DeferringExecutor):
             if isinstance(function, ClientStage):
                 results = await self._run_client_stage(runner, function, parts, call)
             elif isinstance(function, ServerStage):
-                run = self._way_to_run((function.digest, runner.backends))
+                run = self._where_to_run((function.digest, runner.backends))
                 results = await run(self._run_server_stage, runner, function, parts, call)
             elif (
                 isinstance(function, Function)
@@ -135,7 +136,7 @@ class DeviceExecutor(DeferringExecutor):
             case DrawSeeds():
                 return await self._in_thread(function.apply, argument)
             case SecureStep():
-                from fedra.executors.secure.participant import take_step
+                from fedra.executors.secure.participant import take_step  # Its ciphers load slowly.
 
                 return await self._in_thread(
                     take_step, function, argument.parts if argument else ()
@@ -170,7 +171,7 @@ class DeviceExecutor(DeferringExecutor):
     ) -> list[Any]:
         started = time.perf_counter()
         outcome = runner.run_server_stage(stage, parts)
-        self._note((stage.digest, runner.backends), outcome)
+        self._note_if_quick((stage.digest, runner.backends), outcome)
         _record(call, stage, outcome, 0, started)
         return list(outcome.atoms)
 
@@ -179,18 +180,19 @@ class DeviceExecutor(DeferringExecutor):
     ) -> list[Any]:
         started = time.perf_counter()
         shared, cohort = parts[: len(stage.shared)], Cohort(parts[len(stage.shared) :])
-        is_few = 0 < len(cohort) <= _FEW_CLIENTS and not cohort.has_views
-        key = (stage.digest, runner.backends, min(len(cohort), self._shards)) if is_few else None
-        run = self._way_to_run(key)
+        count, has_views = len(cohort), cohort.has_views
+        is_few = 0 < count <= _FEW_CLIENTS and not has_views
+        key = (stage.digest, runner.backends, min(count, self._shards)) if is_few else None
+        run = self._where_to_run(key)
         outcomes: list[Outcome] = []
         outputs: list[Clients] = []
         wave_size = RUN_LENGTH * self._shards if stage.sums_in_float32 else WAVE_CLIENTS
         for wave in cohort.waves(wave_size):
-            cut = self._in_thread if wave.has_views or stage.is_large else _here
+            cut = self._in_thread if has_views or stage.is_large else _on_loop
             shards = await cut(wave.shards, stage, self._shards, self._memory)
             step = functools.partial(runner.run_shard, stage, shared, len(shards), self._cores)
             outcomes += await concurrently(
-                run(contextvars.Context().run, step, *each) for each in enumerate(shards)
+                [run(contextvars.Context().run, step, *each) for each in enumerate(shards)]
             )
             if stage.results:
                 records = [outcome.records for outcome in outcomes[-len(shards) :]]
@@ -198,26 +200,27 @@ class DeviceExecutor(DeferringExecutor):
             if len(outcomes) > 1:
                 outcomes = [await run(runner.merge, stage, shared, outcomes)]
         (outcome,) = outcomes
-        join = run if len(outputs) > 1 else _here
+        join = run if len(outputs) > 1 else _on_loop
         bundles = await join(result_bundles, stage, outputs) if outputs else []
-        self._note(key, outcome)
-        _record(call, stage, outcome, len(cohort), started)
-        return [np.array(len(cohort), np.int64), *outcome.atoms, *bundles]
+        if run is not _on_loop:
+            self._note_if_quick(key, outcome)
+        _record(call, stage, outcome, count, started)
+        return [np.array(count, np.int64), *outcome.atoms, *bundles]
 
-    def _note(self, key: _Way | None, outcome: Outcome) -> None:
+    def _note_if_quick(self, key: _Variant | None, outcome: Outcome) -> None:
         if key is not None and outcome.is_quick:
-            if len(self._brief) > _BRIEF_STAGES_KEPT:
-                self._brief = set()
-            self._brief.add(key)
+            if len(self._quick) > _QUICK_STAGES_KEPT:
+                self._quick = set()
+            self._quick.add(key)
 
-    def _way_to_run(self, key: _Way | None) -> Callable[..., Awaitable[Any]]:
-        return _here if key in self._brief else self._in_thread
+    def _where_to_run(self, key: _Variant | None) -> Callable[..., Awaitable[Any]]:
+        return _on_loop if key in self._quick else self._in_thread
 
     def _in_thread(self, function: Callable[..., T], *args: Any) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._pool, function, *args)
 
 
-async def _here(function: Callable[..., T], *args: Any) -> T:
+async def _on_loop(function: Callable[..., T], *args: Any) -> T:
     return function(*args)
 
 

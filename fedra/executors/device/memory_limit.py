@@ -1,4 +1,4 @@
-"""How much memory this process may use."""
+"""Finds how much memory this process may use, on a driver or a worker."""
 
 import functools
 import resource
@@ -22,7 +22,9 @@ def memory_limit() -> int:
 def _cgroup_limits() -> Iterator[int]:
     """The limits of this process's control group and of those above it, in version 1 or 2."""
     memberships = Path("/proc/self/cgroup")
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+    if not memberships.exists():
+        return
+    for line in memberships.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
         if controllers not in ("", "memory"):
             continue

@@ -1,4 +1,4 @@
-"""Bounds the memory that a worker's plans and compiled programs take between calls."""
+"""Limits the memory that a worker's plans and compiled programs take between calls."""
 
 import collections
 import gc
@@ -17,15 +17,15 @@ from fedra.values.value import Value
 
 DEFAULT_MAX_BYTES = 2**34
 
-# No engine tells what it has allocated. These are rounded up from what TensorFlow and XLA take.
+# No engine reports what it has allocated, so these estimate what TensorFlow and XLA take, or more.
 _BYTES_PER_EXECUTABLE = 2**20
 _BYTES_PER_OP = 20_000
 _COPIES_OF_PAYLOAD = 12
 _BYTES_PER_EQUATION = 1000
-# Of a payload whose ops cannot be counted, this much is taken for ops, and the rest for weights.
+# If a payload's ops cannot be counted, this much of it is assumed to be ops, and the rest weights.
 _CODE_BYTES = 2**16
 _CODE_BYTES_PER_OP = 32
-# Evicting more than is needed spares a garbage collection for each new program.
+# Evicting more than is needed saves a garbage collection for each new program.
 _FILL_AFTER_EVICTION = 0.75
 
 
@@ -36,12 +36,12 @@ class _Item:
 
 
 class ProgramMemory:
-    """Counts what is kept for each program, and evicts the programs that were used least recently.
+    """An account of the memory kept for each program, which evicts the least recently used ones.
 
-    It never evicts the latest, which would have that compiled again for each call.
+    It never evicts the latest program, which would then be compiled again for each call.
 
     Args:
-        room: Tells how many bytes the programs may take at the moment.
+        room: Returns how many bytes the programs may take at the moment.
     """
 
     def __init__(self, room: Callable[[], int]) -> None:
@@ -66,7 +66,7 @@ class ProgramMemory:
         self.trim()
 
     def use_plan(self, program: Function) -> None:
-        """A plan keeps the program itself alive."""
+        """Notes that a program's plan is in use. The plan keeps the program in memory too."""
         digest = program.digest
         self.use(program, "plan", lambda: size_of(program), lambda: forget_plan(digest))
 
@@ -84,12 +84,12 @@ class ProgramMemory:
         for item in evicted:
             item.drop()
         if evicted:
-            gc.collect()  # A TensorFlow graph is full of cycles.
+            gc.collect()  # A TensorFlow graph has reference cycles, so only this frees it.
 
 
 @cachetools.cached(cachetools.LRUCache(1024), lambda program: program.digest, threading.Lock())
 def size_of(program: Function) -> int:
-    """About the bytes that a program takes before it is compiled."""
+    """An estimate of the bytes that a program takes before it is compiled."""
     size = 0
     for function in functions_in(program):
         if isinstance(function, Leaf):
@@ -102,7 +102,7 @@ def size_of(program: Function) -> int:
 
 @cachetools.cached(cachetools.LRUCache(1024), lambda source: source.digest, threading.Lock())
 def compiled_size_of(source: Leaf | Stage) -> int:
-    """About the most bytes that one executable of a leaf, or of a whole stage, takes."""
+    """A high estimate of the bytes that one executable of a leaf, or of a whole stage, takes."""
     size = _BYTES_PER_EXECUTABLE
     if isinstance(source, Stage):
         size += _BYTES_PER_OP * sum(len(block.steps) for block in source.blocks)
@@ -113,7 +113,7 @@ def compiled_size_of(source: Leaf | Stage) -> int:
 
 def _op_count(leaf: Leaf) -> int:
     if leaf.format == TENSORFLOW_FORMAT:
-        from fedra.formats.tensorflow import graph_defs
+        from fedra.formats.tensorflow import graph_defs, protos
 
-        return sum(1 for _ in graph_defs.nodes_in(graph_defs.parse(leaf.payload)))
+        return sum(1 for _ in protos.nodes_in(graph_defs.parse(leaf.payload)))
     return min(len(leaf.payload), _CODE_BYTES) // _CODE_BYTES_PER_OP

@@ -1,4 +1,7 @@
-"""Chooses a backend for each leaf of a stage, and a path for the stage. It compiles nothing."""
+"""Chooses a backend for each leaf of a stage, and the fused or the general path for the stage.
+
+It runs on a driver or a worker, and compiles nothing.
+"""
 
 from collections.abc import Sequence
 
@@ -21,10 +24,11 @@ _FEW_STEPS = 32
 
 @attrs.frozen
 class BackendFailure:
-    """A backend is not to be given the leaf, or to fuse the stage, that has a digest.
+    """A record that a backend must not be given one leaf, or must not fuse one stage.
 
     Attributes:
-        detail: Text that may quote data.
+        digest: The digest of that leaf or stage.
+        detail: More about the reason. It may quote data.
     """
 
     digest: str
@@ -35,7 +39,7 @@ class BackendFailure:
 
 @attrs.frozen
 class Choice:
-    """The first backend that takes a leaf, if any does, and why those before it do not."""
+    """The choice for one leaf: the first backend that takes it, and why earlier ones do not."""
 
     leaf: Leaf
     backend: Backend | None
@@ -44,7 +48,7 @@ class Choice:
 
 @attrs.frozen(slots=False, eq=False)
 class Route:
-    """How a stage runs: the backend of each of its leaves, and that which fuses it, if any."""
+    """A way to run a stage: a backend for each leaf, and the backend that fuses it, if any."""
 
     stage: Runnable
     choices: tuple[Choice, ...]
@@ -57,9 +61,19 @@ class Route:
 
     @cached_property
     def backends(self) -> tuple[Backend, ...]:
+        if self.fused_by:
+            return (self.fused_by,)
         engines = [each for _, backend in self.leaves for each in splitting.engines_of(backend)]
-        chosen = [self.fused_by] if self.fused_by else engines
-        return tuple(dict.fromkeys(chosen))
+        return tuple(dict.fromkeys(engines))
+
+    @cached_property
+    def backend_names(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(backend.name for backend in self.backends))
+
+    @cached_property
+    def refused(self) -> Choice | None:
+        """The choice for the first leaf that no backend takes, if there is such a leaf."""
+        return next((choice for choice in self.choices if choice.backend is None), None)
 
     @cached_property
     def is_quick(self) -> bool:
@@ -75,36 +89,36 @@ class Route:
             and all(isinstance(b, QuickBackend) and b.is_quick(leaf) for leaf, b in self.leaves)
         )
 
-    def error(self, setbacks: Sequence[BackendFailure] = ()) -> BackendError | None:
-        """Says which leaf no backend takes, if there is one."""
-        stuck = next((choice for choice in self.choices if choice.backend is None), None)
-        if stuck is None:
+    def error(self, failures: Sequence[BackendFailure] = ()) -> BackendError | None:
+        """An error that names a leaf which no backend takes, or None if there is no such leaf."""
+        if (refused := self.refused) is None:
             return None
         details = [
-            f"{setback.backend.name}: {setback.detail}"
-            for setback in setbacks
-            if setback.detail and setback.digest == stuck.leaf.digest
+            f"{failure.backend.name}: {failure.detail}"
+            for failure in failures
+            if failure.detail and failure.digest == refused.leaf.digest
         ]
         return BackendError(
-            "\n  ".join([f"No backend can run {stuck.leaf.name}.", *stuck.refusals]),
+            "\n  ".join([f"No backend can run {refused.leaf.name}.", *refused.refusals]),
             detail="\n  ".join(details),
         )
 
 
 def route_of(
-    stage: Runnable, backends: Sequence[Backend], setbacks: Sequence[BackendFailure]
+    stage: Runnable, backends: Sequence[Backend], failures: Sequence[BackendFailure]
 ) -> Route:
-    barred = {(setback.digest, setback.backend): setback.reason for setback in setbacks}
+    """The route that uses the earliest backends in the list, apart from those that have failed."""
+    excluded = {(failure.digest, failure.backend): failure.reason for failure in failures}
 
     def choose(leaf: Leaf) -> Choice:
         refusals: list[str] = []
         for index, backend in enumerate(backends):
-            reason = barred.get((leaf.digest, backend)) or backend.why_not(leaf)
+            reason = excluded.get((leaf.digest, backend)) or backend.why_not(leaf)
             if reason is None:
                 return Choice(leaf, backend, tuple(refusals))
             refusals.append(f"{backend.name}: {reason}")
             if (split := splitting.split_of(leaf, backends[index:])) is not None:
-                if (reason := barred.get((leaf.digest, split))) is None:
+                if (reason := excluded.get((leaf.digest, split))) is None:
                     return Choice(leaf, split, tuple(refusals))
                 refusals.append(f"{split.name}: {reason}")
         return Choice(leaf, None, tuple(refusals))
@@ -121,20 +135,22 @@ def route_of(
     if len(chosen) > 1:
         return Route(stage, choices, None, ("its leaves are on different backends",))
     reasons = []
-    for backend in (backend for backend in backends if chosen <= {backend}):
+    for backend in backends:
+        if chosen and backend not in chosen:  # Any backend may fuse a stage that has no leaves.
+            continue
         if not isinstance(backend, FusingBackend):
             reasons.append(f"{backend.name}: it runs one leaf at a time")
-        elif reason := barred.get((stage.digest, backend)) or backend.why_not_fuse(stage):
+        elif reason := excluded.get((stage.digest, backend)) or backend.why_not_fuse(stage):
             reasons.append(f"{backend.name}: {reason}")
             if not getattr(backend, "fuse", True):
-                break
+                break  # The user turned fusing off, so no later backend should fuse in its place.
         else:
             return Route(stage, choices, backend)
     return Route(stage, choices, None, tuple(reasons))
 
 
 def _gains_by_fusing(stage: ServerStage) -> bool:
-    """One graph saves a call for each turn of a loop, and can step a large model in place."""
+    """Whether one graph would save a call for each iteration, or update a large model in place."""
     block = stage.block
     is_large = least_bytes(struct_of(block.results)) >= LARGE_MODEL_BYTES
     has_loop = any(isinstance(step, Loop) for step in block.steps)

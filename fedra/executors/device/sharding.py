@@ -1,7 +1,6 @@
-"""Decides into how many shards a device cuts a cohort, so that they fit in memory together."""
+"""Decides how many shards fit in the memory of a driver or a worker at the same time."""
 
 import threading
-from collections.abc import Sequence
 
 import cachetools
 import numpy as np
@@ -14,7 +13,10 @@ from fedra.values.columns import Nested, Records, Stacked
 
 
 def shards_that_fit(stage: ClientStage, clients: Records, most: int, memory: int) -> int:
-    """At least one. It follows from shapes alone, so that a seeded run repeats bit for bit."""
+    """How many shards to run at once, from 1 to `most`.
+
+    The number depends only on shapes, so that a seeded run repeats bit for bit.
+    """
     if not stage.is_large:  # The estimate would take longer than the stage.
         return most
     rows = _longest_batch(clients)
@@ -25,14 +27,13 @@ def shards_that_fit(stage: ClientStage, clients: Records, most: int, memory: int
 
 
 def _longest_batch(records: Records) -> int:
-    lengths: Sequence[int] = [
-        _longest_batch(column.elements)
-        if isinstance(column, Nested)
-        else int(np.max(column.lengths, initial=0))
-        for column in records.columns
-        if not isinstance(column, Stacked)
-    ]
-    return max(lengths, default=0)
+    longest = 0
+    for column in records.columns:
+        if isinstance(column, Nested):
+            longest = max(longest, _longest_batch(column.elements))
+        elif not isinstance(column, Stacked):
+            longest = max(longest, int(np.max(column.lengths, initial=0)))
+    return longest
 
 
 @cachetools.cached(cachetools.LRUCache(1024), lambda leaf: leaf.digest, threading.Lock())

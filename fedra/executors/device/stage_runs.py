@@ -1,8 +1,11 @@
-"""Runs a stage on the calling thread, by the fused path or the general one, with fallback."""
+"""Runs a stage on the calling thread of a driver or a worker, by the fused or the general path.
+
+If a backend fails, the stage is run again without it.
+"""
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import attrs
@@ -13,8 +16,9 @@ from fedra.cores import threads_per_op
 from fedra.errors import ExecutionError
 from fedra.executors.device import totals
 from fedra.executors.device.compilation import BackendFailedError, Compiler
+from fedra.executors.device.outcomes import Outcome
 from fedra.executors.device.routing import BackendFailure, Route, Runnable
-from fedra.executors.device.tuning import Candidate, Tuner
+from fedra.executors.device.tuning import Candidate, Trial, Tuner
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import types_of
 from fedra.types import dtypes
@@ -22,32 +26,13 @@ from fedra.values import packing
 from fedra.values.clients import Clients
 from fedra.values.columns import Atom, Records
 
-_NO_RECORDS = Records(0, ())
-
 _log = logging.getLogger("fedra.backends")
 
 
 @attrs.frozen
-class Outcome:
-    """What a run gave: atoms and, for a client stage, the clients' kept and fetched slots.
-
-    Attributes:
-        fallbacks: What each backend that was chosen, and then failed, had to say.
-        is_quick: Whether the next run is sure to take only a moment for each client.
-    """
-
-    atoms: Sequence[Atom]
-    graph_calls: int
-    records: Records = _NO_RECORDS
-    is_fused: bool = False
-    backends: tuple[str, ...] = ()
-    devices: tuple[str, ...] = ()
-    fallbacks: tuple[str, ...] = ()
-    is_quick: bool = False
-
-
-@attrs.frozen
 class StageRunner:
+    """A runner of the stages of one call, with that call's backends and cancellation."""
+
     compiler: Compiler
     backends: tuple[Backend, ...]
     tuner: Tuner | None = None
@@ -66,14 +51,14 @@ class StageRunner:
         index: int,
         shard: Clients,
     ) -> Outcome:
-        """Runs one of several shards that share the cores."""
+        """Runs one shard, which is number `index` of `shards` that share `cores` cores."""
 
         def run(route: Route, clients: Clients = shard, index: int = index) -> Outcome:
             threads_per_op.set(max(1, cores // shards))
             return self._shard(stage, shared, clients, index, route)
 
         def trial(route: Route, clients: int | None) -> Outcome:
-            # A shard that had the machine to itself would flatter a backend that spreads out.
+            # One copy runs for each shard. A lone copy would favour a backend that uses all cores.
             run_sample = functools.partial(run, route, shard.take(slice(clients)))
             with ThreadPoolExecutor(shards) as pool:
                 first, *_ = pool.map(run_sample, range(shards))
@@ -97,62 +82,66 @@ class StageRunner:
                 continue
             merged = self.run_server_stage(stage.merge, [*state, *shard.atoms, *captured])
             state, calls = merged.atoms, calls + merged.graph_calls
-        names = {
-            field: tuple(dict.fromkeys(name for s in shards for name in getattr(s, field)))
-            for field in ("backends", "devices", "fallbacks")
-        }
-        is_fused, is_quick = all(s.is_fused for s in shards), all(s.is_quick for s in shards)
-        return Outcome(state, calls, _NO_RECORDS, is_fused, is_quick=is_quick, **names)
+        return Outcome(
+            state,
+            calls,
+            is_fused=all(shard.is_fused for shard in shards),
+            backends=_distinct(name for shard in shards for name in shard.backends),
+            devices=_distinct(name for shard in shards for name in shard.devices),
+            fallbacks=_distinct(line for shard in shards for line in shard.fallbacks),
+            is_quick=all(shard.is_quick for shard in shards),
+        )
 
     def _by_first_that_works(
         self,
         stage: Runnable,
         run: Callable[[Route], Outcome],
         shard: int,
-        trial: Callable[[Route, int | None], Outcome] | None,
+        trial: Trial | None,
     ) -> Outcome:
-        """Starts again each time that a backend fails, without that backend for that part."""
+        """Runs a stage. Each time that a backend fails, it tries a route that avoids that."""
         start = Candidate(self.backends)
         if self.tuner is not None:
             start = self.tuner.best(stage, self.backends, self.compiler, trial)
         failures: tuple[BackendFailure, ...] = ()
         while True:
-            route = self.compiler.route(stage, start.backends, start.setbacks + failures)
+            route = self.compiler.route(stage, start.backends, start.avoided + failures)
             if error := route.error(failures):
                 raise error
             try:
                 outcome = run(route)
                 break
-            except BackendFailedError as failure:
-                failures += (failure.setback,)
-        devices = (self.compiler.device(backend, shard)[0] for backend in route.backends)
+            except BackendFailedError as failed:
+                failures += (failed.failure,)
+        devices = [self.compiler.device(backend, shard)[0] for backend in route.backends]
         return Outcome(
             outcome.atoms,
             outcome.graph_calls,
             outcome.records,
             is_fused=route.fused_by is not None,
-            backends=tuple(dict.fromkeys(backend.name for backend in route.backends)),
-            devices=tuple(dict.fromkeys(filter(None, devices))),
-            fallbacks=tuple(_reported(stage, setback) for setback in failures),
+            backends=route.backend_names,
+            devices=_distinct(filter(None, devices)),
+            fallbacks=tuple(_reported(stage, failure) for failure in failures),
             is_quick=route.is_quick and not failures,
         )
 
     def _server_stage(self, stage: ServerStage, arguments: Sequence[Atom], route: Route) -> Outcome:
         if route.fused_by is None:
-            return self._server_stage_in_steps(stage, route, arguments)
+            return self._general_server_stage(stage, route, arguments)
         executable = self.compiler.server_stage(stage, route.fused_by)
         try:
             return Outcome(executable(arguments, self.cancellation), graph_calls=1)
         except ExecutionError:
-            self._server_stage_in_steps(stage, route, arguments)  # It can say what failed.
+            # The general path raises a better error, which names the leaf that failed.
+            self._general_server_stage(stage, route, arguments)
             raise
 
     def _shard(
         self, stage: ClientStage, shared: Sequence[Atom], shard: Clients, index: int, route: Route
     ) -> Outcome:
-        in_steps = functools.partial(self._shard_in_steps, stage, route, shared, index)
+        run_general = functools.partial(self._general_shard, stage, route, shared, index)
         if route.fused_by is None:
-            return in_steps(shard)
+            return run_general(shard)
         records = _without_unused_strings(stage, shard.records)
         executable = self.compiler.client_stage(stage, route.fused_by, records, index)
 
@@ -166,24 +155,26 @@ class StageRunner:
         try:
             *state, outputs = executable([*shared, records], self.cancellation)
         except ExecutionError:
-            # A graph cannot say which client it was at. Halving finds it for the cost of one run.
+            # A graph cannot say which client failed. Bisection finds it for the cost of one run,
+            # and the general path then raises an error that names it.
             start, stop = 0, len(shard)
             while stop - start > 1:
                 middle = (start + stop) // 2
                 start, stop = (start, middle) if fails(slice(start, middle)) else (middle, stop)
-            in_steps(shard.take(slice(start, stop)))
-            # The failure comes from chance, or from the state that several clients build up.
-            in_steps(shard)
+            run_general(shard.take(slice(start, stop)))
+            # That client did not fail alone, so the failure comes from chance, or from the state
+            # that several clients build up.
+            run_general(shard)
             raise
         return Outcome(state, 1, outputs)
 
-    def _server_stage_in_steps(
+    def _general_server_stage(
         self, stage: ServerStage, route: Route, arguments: Sequence[Atom]
     ) -> Outcome:
         machine = NumPyMachine(self.compiler.leaves(route), self.cancellation)
         return Outcome(machine.run(stage.block, {}, arguments), machine.graph_calls)
 
-    def _shard_in_steps(
+    def _general_shard(
         self, stage: ClientStage, route: Route, shared: Sequence[Atom], index: int, shard: Clients
     ) -> Outcome:
         machine = NumPyMachine(self.compiler.leaves(route, index), self.cancellation)
@@ -200,17 +191,21 @@ class StageRunner:
         return Outcome(state, machine.graph_calls, packing.stack(outputs, types_of(stage.outputs)))
 
 
-def _reported(stage: Runnable, setback: BackendFailure) -> str:
-    """The line of a report. What may quote data goes only to this process's log."""
+def _distinct(texts: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(texts))
+
+
+def _reported(stage: Runnable, failure: BackendFailure) -> str:
+    """The report's line about a failure. Its detail may quote data, so that is only logged here."""
     names = {leaf.digest: leaf.name for leaf in stage.leaves}
-    what = f"run {names[setback.digest]}" if setback.digest in names else "fuse the stage"
-    line = f"{setback.backend.name} could not {what}: {setback.reason}"
-    _log.info("%s. %s", line, setback.detail)
+    what = f"run {names[failure.digest]}" if failure.digest in names else "fuse the stage"
+    line = f"{failure.backend.name} could not {what}: {failure.reason}"
+    _log.info("%s. %s", line, failure.detail)
     return line
 
 
 def _without_unused_strings(stage: ClientStage, records: Records) -> Records:
-    """A backend must convert strings, so it gets only those of the shard's own clients."""
+    """Drops the strings of clients outside the shard, which a backend would have to convert."""
     types = types_of(stage.inputs)
     has_strings = dtypes.storage_of(dtypes.STRING) in packing.packed_dtypes(types)
     return packing.compact(records, types) if has_strings else records

@@ -1,4 +1,7 @@
-"""Merges large partial aggregates in place, where the merge stage would need a third copy."""
+"""Merges large partial aggregates in place, on a driver or a worker.
+
+Running the stage's `merge` on them would need memory for a third copy.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,14 +20,14 @@ def is_merged_in_place(stage: ClientStage) -> bool:
 
 
 def own_copy(partial: Sequence[Any]) -> list[np.ndarray]:
-    """A total to start from, for a caller that may share the partial aggregates with others."""
+    """A writeable copy to start a total from, when others may hold the same partial aggregates."""
     return list(map(arrays.writeable_copy, partial))
 
 
 def merged_in_place(
     total: Sequence[Any], partial: Sequence[Any], stage: ClientStage
 ) -> list[np.ndarray]:
-    """The very numbers that the stage's `merge` gives, written over `total` where that can be."""
+    """Exactly what the stage's `merge` gives, written over `total` if that is writeable."""
     combiners = (str(fold.combiner) for fold in stage.folds for _ in fold.outputs)
     merged = [lane if lane.flags.writeable else arrays.writeable_copy(lane) for lane in total]
     with np.errstate(all="ignore"):

@@ -1,4 +1,7 @@
-"""Choice by measurement: times the ways to run a stage, and remembers the fastest that agrees."""
+"""Chooses how to run a stage by measuring, on a driver or a worker.
+
+It times each route, and remembers the fastest one whose results agree with the usual route's.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import attrs
 import numpy as np
@@ -17,6 +20,7 @@ from fedra.backends.disk_cache import processor
 from fedra.backends.protocol import Backend, FusingBackend, label_of
 from fedra.errors import ExecutionError
 from fedra.executors.device.compilation import BackendFailedError, Compiler
+from fedra.executors.device.outcomes import Outcome
 from fedra.executors.device.routing import BackendFailure, Route, Runnable
 from fedra.executors.device.tuning_files import TuningFile
 from fedra.ir.leaf import Effect
@@ -26,11 +30,8 @@ from fedra.planner.steps import types_of
 from fedra.values import packing
 from fedra.values.digests import digest_of
 
-if TYPE_CHECKING:
-    from fedra.executors.device.stage_runs import Outcome
-
-    # Runs the stage by a route, on at most so many clients.
-    Trial = Callable[[Route, int | None], Outcome]
+# Runs the stage by a route, on at most the given number of clients, or on all of them for None.
+Trial = Callable[[Route, int | None], Outcome]
 
 TuningLevel = Literal["none", "rapid", "normal", "exhaustive"]
 
@@ -50,20 +51,29 @@ _EFFORTS = {
 }
 # To take the place of the usual route, another must be faster by more than noise.
 _WORTH_SWITCHING = 0.95
+# A route that is this many times as slow as the best so far is not timed again.
 _HOPELESS = 3.0
 _TOLERANCE = 1e-3
 
 
 @attrs.frozen
 class Candidate:
-    """What to route a stage by: a preference list, and what it should leave out."""
+    """The inputs of routing that lead to one route.
+
+    Attributes:
+        backends: A preference list.
+        avoided: What to route around, as if it had failed. This is how the general path is forced.
+    """
 
     backends: tuple[Backend, ...]
-    setbacks: tuple[BackendFailure, ...] = ()
+    avoided: tuple[BackendFailure, ...] = ()
 
 
 class Tuner:
-    """Safe to use from several threads. While one measures, those that run stages wait."""
+    """A chooser of the fastest route for each stage, which records its choices in a file.
+
+    Several threads may use it. While one of them measures, the others wait to run their stages.
+    """
 
     def __init__(self, path: FilePath, level: TuningLevel = "normal") -> None:
         if level not in _EFFORTS:
@@ -86,7 +96,7 @@ class Tuner:
         compiler: Compiler,
         trial: Trial | None,
     ) -> Candidate:
-        """The recorded winner, or else one that is measured now if there is a trial to time."""
+        """The recorded winner for a stage. If there is none, `trial` is used to measure one now."""
         if settled := self._settled.get((stage.digest, backends)):
             return settled
         with self._lock:
@@ -98,8 +108,8 @@ class Tuner:
                     return Candidate(backends)
                 routes = {label: route for label, (_, route) in candidates.items()}
                 if not self._effort.tries_both_paths:
-                    routes = {k: r for k, r in routes.items() if not candidates[k][0].setbacks}
-                winner, findings = _race(stage, routes, trial, self._effort)
+                    routes = {k: r for k, r in routes.items() if not candidates[k][0].avoided}
+                winner, findings = _measure(stage, routes, trial, self._effort)
                 name = f"stage {stage.index} of {stage.function.name}"
                 self._file.record(key, {"stage": name, "winner": winner, **findings})
             best = candidates[winner][0] if winner in candidates else Candidate(backends)
@@ -109,12 +119,12 @@ class Tuner:
 def _candidates(
     stage: Runnable, backends: tuple[Backend, ...], compiler: Compiler
 ) -> dict[str, tuple[Candidate, Route]]:
-    """The distinct routes that put one backend first, by label. The usual route comes first."""
+    """The distinct routes with each backend put first, by label. The usual route comes first."""
     found: dict[str, tuple[Candidate, Route]] = {}
     if stage.effects & (Effect.RANDOM | Effect.EXTERNAL):
-        return found  # Two runs would not agree, or each would leave its mark.
+        return found  # Two runs would not agree, or each would have its side effects.
     for candidate in _orders(stage, backends):
-        route = compiler.route(stage, candidate.backends, candidate.setbacks)
+        route = compiler.route(stage, candidate.backends, candidate.avoided)
         if route.error() is None:
             path = "fused" if route.fused_by else "general"
             label = f"{' + '.join(map(label_of, route.backends)) or 'numpy'}, {path}"
@@ -130,15 +140,16 @@ def _orders(stage: Runnable, backends: tuple[Backend, ...]) -> Iterator[Candidat
     yield from (Candidate(order, unfused) for order in orders)
 
 
-def _race(
+def _measure(
     stage: Runnable, routes: dict[str, Route], trial: Trial, effort: _Effort
 ) -> tuple[str, dict[str, Any]]:
+    """Times the routes. Returns the winner's label, and the findings for the tuning file."""
     seconds: dict[str, float] = {}
     rejected: dict[str, str] = {}
     reference: list[np.ndarray] | None = None
     for label, route in routes.items():
         try:
-            results = _packed(stage, trial(route, effort.clients))  # This one compiles.
+            results = _packed(stage, trial(route, effort.clients))  # It compiles, so is not timed.
             reference = results if reference is None else reference
             if not all(agree(*pair, _TOLERANCE) for pair in zip(results, reference, strict=True)):
                 rejected[label] = "its results differ"
@@ -151,8 +162,8 @@ def _race(
                 if min(times) > _HOPELESS * min(seconds.values(), default=math.inf):
                     break
             seconds[label] = min(times)
-        except BackendFailedError as failure:
-            rejected[label] = failure.setback.reason
+        except BackendFailedError as failed:
+            rejected[label] = failed.failure.reason
         except ExecutionError:
             if reference is None:
                 raise

@@ -1,4 +1,4 @@
-"""The JSON file in which the winners of tuning are kept, which several processes may share."""
+"""Keeps the winners of tuning in a JSON file, on a driver or a worker. Processes may share it."""
 
 import json
 from pathlib import Path
@@ -12,21 +12,23 @@ FORMAT = "fedra.tuning/1"
 
 
 class TuningFile:
-    """A file that is not a tuning file is an error, and is never written over."""
+    """A file of winners. Any other kind of file at its path is an error, and is not overwritten."""
 
     def __init__(self, path: FilePath, is_writable: bool) -> None:
         self._path = Path(path).expanduser().absolute()
-        if not (self._path.parent.is_dir() if is_writable else self._path.exists()):
-            missing = f"folder {self._path.parent}" if is_writable else "such file"
-            raise FileNotFoundError(f"Cannot use the tuning file {path}: there is no {missing}.")
+        problem = f"Cannot use the tuning file {path}"
+        if is_writable and not self._path.parent.is_dir():
+            raise FileNotFoundError(f"{problem}: there is no folder {self._path.parent}.")
+        if not is_writable and not self._path.exists():
+            raise FileNotFoundError(f"{problem}: there is no such file.")
         self._entries = self._read()
 
     def winner(self, key: str) -> str:
-        """The label of a route, or nothing. It is only ever compared with labels."""
+        """The label of the winning route, or an empty string. It is compared, and never parsed."""
         return self._entries[key]["winner"] if key in self._entries else ""
 
     def record(self, key: str, entry: dict[str, Any]) -> None:
-        from filelock import FileLock
+        from filelock import FileLock  # It is slow to import, and only tuning needs it.
 
         with FileLock(self._path.with_name(f".{self._path.name}.lock")):
             self._entries = {**self._read(), key: entry}

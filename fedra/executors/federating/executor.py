@@ -1,4 +1,4 @@
-"""The executor that runs a program's plan across a server and the clients' executors."""
+"""The executor at the driver that runs a program across the server and the workers."""
 
 import collections
 import functools
@@ -10,13 +10,14 @@ import numpy as np
 from fedra.data.site_functions.dataset_views import HeldView
 from fedra.data.state.contents import StateArgument
 from fedra.errors import FedraError, TypeCheckError, WorkerError, WorkerLostError
+from fedra.executors.adapters import as_layer
 from fedra.executors.context import call_context, current_call
-from fedra.executors.deferring import DeferringExecutor
-from fedra.executors.federating.fleet import AlwaysThere, Fleet, Member
+from fedra.executors.federating.fleet import Connection, Fleet, Member
 from fedra.executors.federating.plan_run import PlanRun
 from fedra.executors.federating.state_updates import StateUpdates, require_keepers
 from fedra.executors.federating.suspects import Suspects
 from fedra.executors.federating.worker_proxy import WorkerProxy, WorkersLostError, on_each
+from fedra.executors.layers import Evaluator
 from fedra.executors.protocol import Callee, Executor
 from fedra.executors.tasks import concurrently, planned
 from fedra.ir.program import Function
@@ -32,8 +33,10 @@ _DIED_TWICE = (
 )
 
 
-class FederatingExecutor(DeferringExecutor):
-    """Runs federated programs. If a worker drops out, the call starts again with those that remain.
+class FederatingExecutor(Evaluator):
+    """An executor that runs federated programs, by sending their stages to other executors.
+
+    If a worker is lost, the call starts again with those that remain.
 
     Args:
         server: The executor for server stages.
@@ -45,10 +48,10 @@ class FederatingExecutor(DeferringExecutor):
         self, server: Executor, clients: Mapping[str, Executor] | Fleet, *, masked: bool = False
     ) -> None:
         self._masked = masked
-        self._server = server
+        self._server = as_layer(server)
         if not isinstance(clients, Fleet):
             clients = Fleet(
-                [Member(executor, AlwaysThere(name)) for name, executor in clients.items()]
+                [Member(as_layer(each), Connection(name)) for name, each in clients.items()]
             )
         self._fleet = clients
 
@@ -58,70 +61,72 @@ class FederatingExecutor(DeferringExecutor):
     async def _call(self, function: Callee, argument: Value | None) -> Value:
         result, parts = function.type_signature.result, argument.parts if argument else ()
         if isinstance(function, WorkerQuery):
-            is_hurried = isinstance(function, OptionalWorkerQuery) and not function.waits
-            with call_context(min_workers=0 if is_hurried else current_call().min_workers):
-                survey = functools.partial(_survey, function)
-                return Value(result, await self._persist(survey, needs_all=True))
+            skips_absent = isinstance(function, OptionalWorkerQuery) and not function.waits
+            with call_context(min_workers=0 if skips_absent else current_call().min_workers):
+                ask_each = functools.partial(_ask_each, function)
+                return Value(result, await self._with_retries(ask_each, needs_all=True))
         if not isinstance(function, Function):
             raise TypeCheckError("A FederatingExecutor runs whole computations only.")
         plan = await planned(function)
         states = [part for part in parts if isinstance(part, StateArgument)]
         keeps_shared_ids = not all(state.memory.numbers_namesakes for state in states)
 
-        async def attempt(sites: Sequence[WorkerProxy]) -> list[Any]:
+        async def run_plan(workers: Sequence[WorkerProxy]) -> list[Any]:
             if keeps_shared_ids:
-                for site in sites:
-                    site.aliases = {}
+                for worker in workers:
+                    worker.aliases = {}
             updates = StateUpdates(parts, result, plan.results)
-            return await PlanRun(plan, self._server, updates, self._masked).run(parts, sites)
+            return await PlanRun(plan, self._server, updates, self._masked).run(parts, workers)
 
         if not plan.client_stages:
-            return Value(result, await attempt([]))
+            return Value(result, await run_plan([]))
         is_held = any(isinstance(part, HeldView) for part in parts)
-        return Value(result, await self._persist(attempt, needs_all=is_held))
+        return Value(result, await self._with_retries(run_plan, needs_all=is_held))
 
-    async def _persist(
-        self, attempt: Callable[[Sequence[WorkerProxy]], Awaitable[list[Any]]], needs_all: bool
+    async def _with_retries(
+        self, run_on: Callable[[Sequence[WorkerProxy]], Awaitable[list[Any]]], needs_all: bool
     ) -> list[Any]:
-        """Makes attempts with the workers that are there, until one has no dropouts."""
-        losses: collections.Counter[Member] = collections.Counter()
+        """Runs something on the workers that are there, and again each time that one is lost."""
+        losses: dict[Member, int] = collections.defaultdict(int)
         excluded: dict[Member, FedraError] = {}
         suspects = Suspects()
         while True:
             members = await self._fleet.wait_for_members(needs_all=needs_all, excluded=excluded)
-            sites, has_begun = self._fleet.sites(members), False
+            workers, has_begun = self._fleet.proxies(members), False
             try:
-                await suspects.begin_attempt(sites)
+                await suspects.begin_attempt(workers)
                 has_begun = True
-                return await attempt(list(sites))
-            except WorkersLostError as dropout:
+                return await run_on(list(workers))
+            except WorkersLostError as loss:
                 if has_begun:
                     current_call().recorder.attempts += 1
-                    suspects.end_failed_attempt(sites)
-                for site, problem in dropout.problems.items():
-                    member = sites[site]
+                    suspects.end_failed_attempt(workers)
+                for worker, problem in loss.problems.items():
+                    member = workers[worker]
                     losses[member] += 1
                     if not isinstance(problem, WorkerLostError):
                         excluded[member] = problem
                         continue
-                    suspects.require_innocent(site)
+                    suspects.require_innocent(worker)
                     if has_begun and needs_all and suspects.has_died_before(member):
                         excluded[member] = WorkerError(_DIED_TWICE)
                     elif losses[member] == _LOSSES_ALLOWED:
                         excluded[member] = problem
             finally:
-                for site in sites:
-                    site.release()
+                for worker in workers:
+                    worker.release()
 
 
-async def _survey(survey: WorkerQuery, sites: Sequence[WorkerProxy]) -> list[np.ndarray]:
-    async def ask(site: WorkerProxy) -> list[bytes]:
-        question = survey.question(site.name)
+async def _ask_each(query: WorkerQuery, workers: Sequence[WorkerProxy]) -> list[np.ndarray]:
+    """A table with a row for each worker that the query is for: its name, and its answer."""
+
+    async def ask(worker: WorkerProxy) -> list[bytes]:
+        question = query.question(worker.name)
         if question is None:
             return []
-        answer = (await site.result_of(question, None)).parts[0].item()
-        return [site.name.encode(), answer if isinstance(answer, bytes) else str(answer).encode()]
+        answer = (await worker.result_of(question)).parts[0].item()
+        return [worker.name.encode(), answer if isinstance(answer, bytes) else str(answer).encode()]
 
-    require_keepers(survey.required, sites)
-    rows = [row for row in await on_each(sites, ask) if row]
+    require_keepers(query.required, workers)
+    rows = [row for row in await on_each(workers, ask) if row]
     return [np.array(rows, object).reshape(-1, 2)]

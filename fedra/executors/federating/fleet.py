@@ -1,9 +1,8 @@
-"""The executors that clients' work can go to, and which of them are there for a call."""
+"""The driver's list of its workers, and its wait for enough of them before each call."""
 
 import asyncio
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Protocol
 
 import attrs
 
@@ -11,79 +10,72 @@ from fedra.data.tables import duplicate_ids
 from fedra.errors import FedraError, RefusedError, WorkerError
 from fedra.executors.context import current_call
 from fedra.executors.federating.worker_proxy import REVISION, WorkerProxy
-from fedra.executors.protocol import Executor
+from fedra.executors.layers import Layer
 from fedra.executors.tasks import concurrently
 
 # How long a call that could go ahead waits for a worker that may be coming back.
 _REJOIN_SECONDS = 1.0
 
 
-class Connection(Protocol):
-    """The state of the way to a worker."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def instance(self) -> str | None:
-        """What identifies the worker's process, if it has ever been reached."""
-
-    @property
-    def problem(self) -> FedraError | None:
-        """Why the worker is not there, or None if it is."""
-
-    @property
-    def room(self) -> int | None:
-        """How many bytes may be left there between calls, if that is limited."""
-
-    @property
-    def revision(self) -> int:
-        """Which additions to the protocol the worker knows."""
-
-    @property
-    def backends(self) -> Sequence[str]:
-        """The worker's preference list, as it announced it."""
-
-    @property
-    def lone_clients(self) -> Mapping[str, str]:
-        """For each of its datasets that is one client, the digest of that client's id."""
-
-    def reconnect(self) -> "Dialling | None":
-        """Starts to dial, unless that is under way already or it is for the worker to do."""
-
-
 @attrs.frozen
 class Dialling:
+    """One try at reaching a worker. `over` is done when the try has succeeded or failed."""
+
     over: asyncio.Future[None]
     started: float
     is_first: bool
 
 
-@attrs.frozen
-class AlwaysThere:
-    name: str
-    problem: None = None
-    room: None = None
-    revision: int = REVISION
-    backends: tuple[str, ...] = ()
-    lone_clients: Mapping[str, str] = attrs.field(factory=dict, eq=False)
+class Connection:
+    """What the driver knows of one worker. This base class stands for one that is always there.
+
+    Attributes:
+        instance: What identifies the worker's process, if it has ever been reached.
+        room: How many bytes may be left there between calls, if that is limited.
+        revision: Which additions to the protocol the worker knows.
+        lone_clients: For each of its datasets that is one client, the digest of that client's id.
+        peer_address: Where other workers can fetch values from it, if they can.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.instance: str | None = name
+        self.room: int | None = None
+        self.revision = REVISION
+        self.lone_clients: Mapping[str, str] = {}
+        self.peer_address: str | None = None
 
     @property
-    def instance(self) -> str:
-        return self.name
+    def problem(self) -> FedraError | None:
+        """Why the worker is not there, or None if it is."""
+        return None
 
-    def reconnect(self) -> None:
+    @property
+    def backends(self) -> Sequence[str]:
+        """The worker's preference list, as it announced it."""
+        return ()
+
+    def reconnect(self) -> Dialling | None:
+        """Starts to dial, unless that is under way already or it is for the worker to do."""
         return None
 
 
 @attrs.frozen(eq=False)
 class Member:
-    executor: Executor
+    """One worker of a fleet."""
+
+    executor: Layer
     connection: Connection
+
+    def proxy(self, aliases: Mapping[str, str]) -> WorkerProxy:
+        known = self.connection
+        return WorkerProxy(
+            known.name, self.executor, known.room, known.revision, known.peer_address, aliases
+        )
 
 
 class Fleet:
-    """Members in a fixed order."""
+    """The workers of one runtime, in a fixed order."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = list(members)
@@ -93,6 +85,10 @@ class Fleet:
     ) -> list[Member]:
         """Waits, for as long as the call's timeout allows, until enough members are there."""
         call = current_call()
+        is_complete = not excluded and not any(m.connection.problem for m in self.members)
+        if is_complete and len(self.members) >= (call.min_workers or 1) and self._is_settled():
+            call.recorder.left_out = {}
+            return _distinct(self.members)
         deadline = time.monotonic() + call.timeout
         for pause in backoff(limit=1.0):
             await self._reconnect([m for m in self.members if m not in excluded], deadline)
@@ -114,18 +110,12 @@ class Fleet:
         call.recorder.left_out = {m.connection.name: p.message for m, p in problems.items()}
         return _distinct(present)
 
-    def sites(self, present: Sequence[Member]) -> dict[WorkerProxy, Member]:
-        """Some of the members, for one attempt at a call."""
+    def proxies(self, present: Sequence[Member]) -> dict[WorkerProxy, Member]:
+        """A new proxy for each of some members, for one attempt at a call."""
         # Those that are away count too, so that a client's id does not change while they are.
         known = [(m.connection.name, m.connection.lone_clients) for m in self.members]
         aliases = dict(zip(self.members, duplicate_ids.aliases(known), strict=True))
-        sites = {}
-        for member in present:
-            way = member.connection
-            sites[
-                WorkerProxy(way.name, member.executor, way.room, way.revision, aliases[member])
-            ] = member
-        return sites
+        return {member.proxy(aliases[member]): member for member in present}
 
     async def close(self) -> None:
         await concurrently(member.executor.close() for member in self.members)
@@ -180,6 +170,7 @@ def backoff(limit: float) -> Iterator[float]:
 
 
 def _distinct(members: list[Member]) -> list[Member]:
+    """A copy of the list, once it is sure that no worker is in it twice."""
     seen: dict[str | None, str] = {}
     for member in members:
         name = member.connection.name
@@ -190,4 +181,4 @@ def _distinct(members: list[Member]) -> list[Member]:
                     "List each worker once, and give each a name of its own."
                 )
             seen[identity] = name
-    return members
+    return list(members)

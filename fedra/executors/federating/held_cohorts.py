@@ -1,4 +1,4 @@
-"""Works out, at the driver, which of each site's held clients are in a call's cohort."""
+"""Works out, at the driver, which of each worker's held clients are in a call's cohort."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,18 +10,17 @@ from fedra.data.site_functions.dataset_views import Census, HeldView
 from fedra.data.site_functions.participation import Participation, Quorum, Turnout
 from fedra.errors import DataError, TooFewWorkersError
 from fedra.executors.context import current_call
-from fedra.executors.federating.revisions import require_revision
-from fedra.executors.federating.worker_proxy import WorkerProxy, on_each
+from fedra.executors.federating.worker_proxy import WorkerProxy, on_each, require_revision
 from fedra.values.digests import digest_of
 
 _NOBODY = views.Sample(0, 0)
 _TOO_FEW_ROWS = "the clients drawn there have fewer rows than its --min-rows"
-_TOO_FEW_SITES = "the clients drawn are at too few workers for a secure sum"
+_TOO_FEW_WORKERS = "the clients drawn are at too few workers for a secure sum"
 
 
 @attrs.frozen
 class Share:
-    """One site's part of a cohort: a view of its own clients, and their number if that is known."""
+    """One worker's part of a cohort: a view of its own clients, and their number if known."""
 
     view: HeldView
     count: int | None
@@ -32,12 +31,12 @@ class Share:
 
 
 async def shares_of(
-    held: HeldView, sites: Sequence[WorkerProxy], is_masked: bool
+    held: HeldView, workers: Sequence[WorkerProxy], is_masked: bool
 ) -> dict[WorkerProxy, Share]:
     """Turns choices among all the workers' clients into choices for each worker among its own."""
     participation = current_call().participation
     everyone = attrs.evolve(held, view=attrs.evolve(held.view, choices=()))
-    shares = dict.fromkeys(sites, Share(everyone, None))
+    shares = dict.fromkeys(workers, Share(everyone, None))
     for choice in held.view.choices:
         shares = await _chosen(shares, choice)
     if participation is not None and any(map(_is_by_chance, held.view.choices)):
@@ -46,12 +45,14 @@ async def shares_of(
         _require_population(participation, await counts_of(shares))
     if held.view.choices:
         counts = await counts_of(shares)
-        shares = {site: Share(shares[site].view, n) for site, n in zip(sites, counts, strict=True)}
+        shares = {
+            worker: Share(shares[worker].view, n) for worker, n in zip(workers, counts, strict=True)
+        }
     return shares
 
 
 async def counts_of(shares: Mapping[WorkerProxy, Share]) -> list[int]:
-    """How many clients each site has in the cohort. It asks only if that is not known."""
+    """How many clients each worker has in the cohort. It asks only if that is not known."""
     known = [share.count for share in shares.values() if share.count is not None]
     if len(known) == len(shares):
         return known
@@ -67,27 +68,27 @@ async def _chosen(
 ) -> dict[WorkerProxy, Share]:
     if isinstance(choice, views.PoissonSample):
         return {s: share.narrowed(_kept_apart(choice, s), None) for s, share in shares.items()}
-    marks = [found for _, found in await _census(shares, choice)]
+    findings = [found for _, found in await _census(shares, choice)]
     own: Sequence[views.Choice] = [choice] * len(shares)
     if isinstance(choice, views.Sample):
-        counts = _split_sample(choice.count, marks)
+        counts = _split_sample(choice.count, findings)
         own = [views.Sample(count, choice.seed) for count in counts]
     else:
-        _require_all_found(choice, marks)
-        counts = list(map(len, marks))
+        _require_all_found(choice, findings)
+        counts = list(map(len, findings))
     return {
-        site: share.narrowed(made, count)
-        for (site, share), made, count in zip(shares.items(), own, counts, strict=True)
+        worker: share.narrowed(made, count)
+        for (worker, share), made, count in zip(shares.items(), own, counts, strict=True)
     }
 
 
-def _kept_apart(sample: views.PoissonSample, site: WorkerProxy) -> views.PoissonSample:
-    """Privacy by sampling needs a site not to know which of the others' clients are drawn."""
+def _kept_apart(sample: views.PoissonSample, worker: WorkerProxy) -> views.PoissonSample:
+    """Privacy by sampling needs a worker not to know which of the others' clients are drawn."""
     if not sample.is_secret:
         return sample
-    digest = digest_of(str(sample.seed), site.name)
+    digest = digest_of(str(sample.seed), worker.name)
     # The first release takes a seed of 64 bits.
-    return attrs.evolve(sample, seed=int(digest if site.revision else digest[:16], 16))
+    return attrs.evolve(sample, seed=int(digest if worker.revision else digest[:16], 16))
 
 
 def _split_sample(count: int, draws: Sequence[np.ndarray]) -> list[int]:
@@ -107,11 +108,11 @@ def _require_all_found(subset: views.Subset, found: Sequence[np.ndarray]) -> Non
 async def _census(
     shares: Mapping[WorkerProxy, Share], pending: views.Sample | views.Subset | None
 ) -> list[tuple[int, np.ndarray]]:
-    async def ask(site: WorkerProxy) -> tuple[int, np.ndarray]:
-        held = shares[site].view
+    async def ask(worker: WorkerProxy) -> tuple[int, np.ndarray]:
+        held = shares[worker].view
         census = Census(held.name, held.view.choices, pending)
-        count, marks = (await site.result_of(census, None)).parts
-        return int(count), marks
+        count, findings = (await worker.result_of(census)).parts
+        return int(count), findings
 
     return await on_each(list(shares), ask)
 
@@ -119,26 +120,32 @@ async def _census(
 async def _with_quorum(
     shares: Mapping[WorkerProxy, Share], participation: Participation, is_masked: bool
 ) -> dict[WorkerProxy, Share]:
-    """Takes out of a round's cohort the clients of each site that could not release their sum."""
+    """Takes out of a round's cohort the clients of each worker that could not release their sum."""
     if participation.is_private:
         require_revision(shares, 1, "To draw the cohort of a private round")
 
-    async def ask(site: WorkerProxy) -> Turnout:
-        question = Quorum(shares[site].view, participation.is_private)
-        return Turnout(*map(int, (await site.result_of(question, None)).parts))
+    async def ask(worker: WorkerProxy) -> Turnout:
+        question = Quorum(shares[worker].view, participation.is_private)
+        return Turnout(*map(int, (await worker.result_of(question)).parts))
 
-    asked = [site for site, share in shares.items() if site.revision and share.count != 0]
+    asked = [worker for worker, share in shares.items() if worker.revision and share.count != 0]
     turnouts = dict(zip(asked, await on_each(asked, ask), strict=True))
-    drawn = {site: turnout for site, turnout in turnouts.items() if turnout.drawn}
-    reasons = {site: _TOO_FEW_ROWS for site, turnout in drawn.items() if not turnout.is_enough}
+    drawn = {worker: turnout for worker, turnout in turnouts.items() if turnout.drawn}
+    reasons = {worker: _TOO_FEW_ROWS for worker, turnout in drawn.items() if not turnout.is_enough}
     if participation.is_private:
         _note_terms(participation, list(turnouts.values()), is_masked)
         # Drawing again would favour large cohorts, and each client's chance would not be the rate.
         if len(drawn) - len(reasons) < participation.fewest_sites:
-            reasons = dict.fromkeys(drawn, _TOO_FEW_SITES) | reasons
-    participation.sat_out = {site.name: reason for site, reason in reasons.items()}
-    counted = {site: Share(shares[site].view, turnout.drawn) for site, turnout in turnouts.items()}
-    return {**shares, **counted, **{site: shares[site].narrowed(_NOBODY, 0) for site in reasons}}
+            reasons = dict.fromkeys(drawn, _TOO_FEW_WORKERS) | reasons
+    participation.sat_out = {worker.name: reason for worker, reason in reasons.items()}
+    counted = {
+        worker: Share(shares[worker].view, turnout.drawn) for worker, turnout in turnouts.items()
+    }
+    return {
+        **shares,
+        **counted,
+        **{worker: shares[worker].narrowed(_NOBODY, 0) for worker in reasons},
+    }
 
 
 def _note_terms(participation: Participation, turnouts: list[Turnout], is_masked: bool) -> None:

@@ -1,82 +1,77 @@
-"""Merges partial aggregates in a tree of sites, so that the driver receives only one."""
+"""Has workers merge their partial aggregates in a tree, so that the driver receives only one.
 
+This runs at the driver. Only Ray's actors can reach one another, so only they take part.
+"""
+
+import secrets
 from collections.abc import Sequence
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any
 
+from fedra.data.site_functions.peers import Offer, PairWithOffer
 from fedra.executors.federating.worker_proxy import WorkerProxy, on_each
-from fedra.executors.protocol import Handle
+from fedra.executors.request import Key, Request, Selection, Struct
 from fedra.planner.stages import ClientStage
-from fedra.types import StructType, Type
 from fedra.values.value import Value
 
-# The most partial aggregates that one site, or the driver, merges at a time.
+# The most partial aggregates that one worker, or the driver, merges at a time.
 FAN_IN = 4
-# A partial aggregate is a struct of a client count and a state. This is one without its state.
-COUNT = StructType(["int64"])
-
-
-@runtime_checkable
-class Peer(Protocol):
-    """An executor that can pass values to others of its kind, without the driver."""
-
-    async def create_deposit(self, partial: Handle) -> Handle:
-        """A handle to the `COUNT`. Computing it leaves all of `partial` where peers can get it."""
-
-    async def create_merge(
-        self, merge: Handle, deposits: Sequence[Handle], captured: Sequence[Handle], result: Type
-    ) -> Handle:
-        """The partial aggregate that any peers' computed deposits make together, in their order."""
 
 
 class MergeTree:
-    """Neighbours merge, so the order of the sites is kept and a run repeats bit for bit."""
+    """The merging of one stage's partial aggregates, level by level.
+
+    Neighbours merge, so the order of the workers is kept and a run repeats bit for bit.
+    """
 
     def __init__(self, stage: ClientStage, shared: Sequence[Value]) -> None:
         values = dict(zip(stage.shared, shared, strict=True))
         self._stage = stage
         self._captured = [values[slot] for slot in stage.merge_shared]
-        self._deposits: dict[WorkerProxy, Handle] = {}
+        self._offers: dict[WorkerProxy, tuple[Key, str]] = {}
 
     @staticmethod
-    def suits(stage: ClientStage, sites: Sequence[WorkerProxy]) -> bool:
-        return (
-            len(sites) > FAN_IN
-            and bool(stage.state)
-            and all(issubclass(kind, Peer) for kind in {type(site.executor) for site in sites})
+    def suits(stage: ClientStage, workers: Sequence[WorkerProxy]) -> bool:
+        is_worthwhile = len(workers) > FAN_IN and bool(stage.state)
+        return is_worthwhile and all(worker.peer_address for worker in workers)
+
+    def hold_back(self, worker: WorkerProxy, partial: Request) -> Request:
+        """The request that leaves a partial aggregate at its worker, and gives its client count."""
+        kept = worker.keep(partial)
+        return Struct([Selection(kept, 0), self._offer(worker, kept)])
+
+    async def merged(self, workers: Sequence[WorkerProxy]) -> Sequence[Any]:
+        """The merged state of all the workers, once each has answered its `hold_back` request."""
+        while len(workers) > FAN_IN:
+            await self._merge_level(workers)
+            workers = workers[::FAN_IN]
+        (total,) = await on_each(
+            workers[:1], lambda root: root.executor.answer(self._merge_at(root, workers))
         )
+        return total.parts[-len(self._stage.state) :]
 
-    async def hold_back(self, site: WorkerProxy, partial: Handle) -> Handle:
-        """What the driver should compute in place of a site's partial aggregate."""
-        self._deposits[site] = await site.own(cast("Peer", site.executor).create_deposit(partial))
-        return self._deposits[site]
-
-    async def merged(self, sites: Sequence[WorkerProxy]) -> Sequence[Any]:
-        """The state of all the sites, once what `hold_back` gave for each is computed."""
-        while len(sites) > FAN_IN:
-            await self._merge_level(sites)
-            sites = sites[::FAN_IN]
-
-        async def finish(root: WorkerProxy) -> Value:
-            return await (await self._merge_at(root, sites)).compute()
-
-        (total,) = await on_each(sites[:1], finish)
-        return total.parts[1:]
-
-    async def _merge_level(self, sites: Sequence[WorkerProxy]) -> None:
-        groups = {sites[at]: sites[at : at + FAN_IN] for at in range(0, len(sites), FAN_IN)}
+    async def _merge_level(self, workers: Sequence[WorkerProxy]) -> None:
+        groups = {workers[at]: workers[at : at + FAN_IN] for at in range(0, len(workers), FAN_IN)}
 
         async def merge(leader: WorkerProxy) -> None:
-            partial = await self._merge_at(leader, groups[leader])
-            await (await self.hold_back(leader, partial)).compute()
+            merged = leader.keep(self._merge_at(leader, groups[leader]))
+            await leader.executor.answer(self._offer(leader, merged))
 
         await on_each([leader for leader, group in groups.items() if len(group) > 1], merge)
 
-    async def _merge_at(self, site: WorkerProxy, group: Sequence[WorkerProxy]) -> Handle:
-        return await site.own(
-            cast("Peer", site.executor).create_merge(
-                await site.own(site.executor.create_value(self._stage.merge)),
-                [self._deposits[member] for member in group],
-                [await site.embed(value) for value in self._captured],
-                self._stage.type_signature.result.children[0],
+    def _offer(self, worker: WorkerProxy, partial: Key) -> Request:
+        ticket = secrets.token_hex(16)
+        self._offers[worker] = partial, ticket
+        return worker.call(Offer(partial.type_signature, ticket), partial)
+
+    def _merge_at(self, leader: WorkerProxy, group: Sequence[WorkerProxy]) -> Request:
+        merge, size = self._stage.merge, len(self._stage.state)
+        assert merge.type_signature.parameter is not None
+        merged: Request = self._offers[leader][0]
+        for peer in group[1:]:
+            assert peer.peer_address is not None
+            own, ticket = Struct([merged, *self._captured]), self._offers[peer][1]
+            pair = PairWithOffer(
+                own.type_signature, merge.type_signature.parameter, size, peer.peer_address, ticket
             )
-        )
+            merged = leader.call(merge, leader.call(pair, own))
+        return merged

@@ -1,24 +1,28 @@
-"""One run of a plan with one cohort."""
+"""Runs a plan's stages in order, at the driver, and sends each client stage to the workers."""
 
 import asyncio
 import functools
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedra.errors import WorkerError
-from fedra.executors.context import SERVER_NAME, current_call
+from fedra.executors.context import current_call
 from fedra.executors.device import totals
 from fedra.executors.federating.merging import MergeTree
 from fedra.executors.federating.placement import Placement, place
-from fedra.executors.federating.revisions import require_revision
 from fedra.executors.federating.state_updates import StateUpdates
-from fedra.executors.federating.worker_proxy import WorkerProxy, WorkersLostError, on_each
-from fedra.executors.protocol import Executor, Handle
+from fedra.executors.federating.worker_proxy import (
+    WorkerProxy,
+    WorkersLostError,
+    on_each,
+    require_revision,
+)
+from fedra.executors.layers import Layer
+from fedra.executors.request import Call, Key, Request, Selection, Struct
 from fedra.planner.exchanges import Bundle
-from fedra.planner.plans import Phase, Plan
+from fedra.planner.plans import Plan
 from fedra.planner.stages import ClientStage, SelectStage, ServerStage
 from fedra.planner.steps import Slot
 from fedra.types import FederatedType
@@ -26,14 +30,19 @@ from fedra.values.clients import Clients
 from fedra.values.columns import Nested, Records, Stacked
 from fedra.values.value import Value
 
-# Each site's answer, and the state that all their partial aggregates make together.
+# Each worker's answer, and the state that all their partial aggregates make together.
 Collected = tuple[list[Value], Sequence[Any]]
+
+_NOWHERE = Placement({})
 
 
 class PlanRun:
-    """Nothing of it outlives it, so no client counts twice."""
+    """One try at running a plan on one cohort.
 
-    def __init__(self, plan: Plan, server: Executor, updates: StateUpdates, masked: bool) -> None:
+    A retry makes a new one, so no client is counted twice.
+    """
+
+    def __init__(self, plan: Plan, server: Layer, updates: StateUpdates, masked: bool) -> None:
         self._masked = masked
         self._has_unmasked = False
         self._updates = updates
@@ -41,57 +50,51 @@ class PlanRun:
         self._server = server
         self._values: dict[Slot, Any] = dict(plan.constants)
         self._fetched: dict[Slot, list[Clients]] = {}
-        self._placement = Placement({})
+        self._placement = _NOWHERE
+        self._workers: list[WorkerProxy] = []
 
-    async def run(self, argument: Sequence[Any], sites: Sequence[WorkerProxy]) -> list[Any]:
+    async def run(self, argument: Sequence[Any], workers: Sequence[WorkerProxy]) -> list[Any]:
         given = dict(zip(self._plan.parameters, argument, strict=True))
         self._values |= {slot: part for slot, part in given.items() if isinstance(slot, Slot)}
-        if sites:
-            _require_operators(self._plan, sites)
-            current_call().recorder.clients = {site.name: 0 for site in sites}
+        if workers:
+            _require_operators(self._plan, workers)
+            current_call().recorder.clients = {worker.name: 0 for worker in workers}
             bundles = {bundle: part for bundle, part in given.items() if isinstance(bundle, Bundle)}
             has_secure_sum = any(stage.secure_lanes for stage in self._plan.client_stages)
-            self._placement = await place(bundles, sites, self._masked and has_secure_sum)
+            self._placement = await place(bundles, workers, self._masked and has_secure_sum)
+            self._workers = list(self._placement.operands)
         try:
             for phase in self._plan.phases:
-                await self._run_phase(phase)
-        except WorkersLostError as dropout:
+                if isinstance(phase, ClientStage):
+                    await self._at_clients(phase)
+                elif isinstance(phase, SelectStage):
+                    await self._select(phase)
+                else:
+                    results = await self._at_server(phase)
+                    self._values.update(zip(phase.block.results, results, strict=True))
+        except WorkersLostError as loss:
             if not self._has_unmasked:
                 raise
             raise WorkerError(
                 "A worker was lost after a secure sum. The call does not start again, since a "
-                f"second total without that worker would reveal its part.{dropout.listing}"
+                f"second total without that worker would reveal its part.{loss.listing}"
             ) from None
         return list(map(self._result, self._plan.results))
-
-    async def _run_phase(self, phase: Phase) -> None:
-        match phase:
-            case ServerStage():
-                results = await self._at_server(phase)
-                self._values.update(zip(phase.block.results, results, strict=True))
-            case SelectStage():
-                await self._select(phase)
-            case ClientStage():
-                await self._at_clients(phase)
 
     async def _at_server(self, stage: ServerStage, *first: Any) -> Sequence[Any]:
         """Calls a stage on `first`, and then on the values of its other parameters."""
         parts = [*first, *(self._values[slot] for slot in stage.block.parameters[len(first) :])]
         assert stage.type_signature.parameter is not None
-        server = WorkerProxy(SERVER_NAME, self._server)
-        try:
-            argument = Value(stage.type_signature.parameter, parts)
-            return (await server.result_of(stage, argument)).parts
-        finally:
-            server.release()
+        argument = Value(stage.type_signature.parameter, parts)
+        return (await self._server.answer(Call(stage, argument))).parts
 
     async def _at_clients(self, stage: ClientStage) -> None:
         shared = [Value(slot.type, [self._values[slot]]) for slot in stage.shared]
         if self._masked and stage.secure_lanes:
             collect = self._under_masks
-        elif MergeTree.suits(stage, self._sites):
+        elif MergeTree.suits(stage, self._workers):
             collect = self._through_tree
-        elif len(self._sites) > 1 and totals.is_merged_in_place(stage):
+        elif len(self._workers) > 1 and totals.is_merged_in_place(stage):
             collect = self._in_turn
         else:
             collect = self._directly
@@ -101,50 +104,50 @@ class PlanRun:
             self._fetched[fetch.outputs[0]] = [answer.element(index).parts[0] for answer in answers]
 
     async def _directly(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
-        answers = await on_each(self._sites, functools.partial(self._exchange, stage, shared))
+        answers = await on_each(self._workers, functools.partial(self._exchange, stage, shared))
         return answers, await self._merged(stage, [answer.element(0).parts for answer in answers])
 
     async def _in_turn(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
-        """The sites work at once but send in turn, so the driver holds one part and the total."""
-        waiting: dict[WorkerProxy, Handle] = {}
+        """The workers work at once but send in turn, so the driver holds one part and the total."""
+        waiting: dict[WorkerProxy, Key] = {}
         total: list[np.ndarray] = []
 
-        async def count_only(site: WorkerProxy, partial: Handle) -> Handle:
-            waiting[site] = partial
-            return await site.select(partial, 0)
+        def count_only(worker: WorkerProxy, partial: Request) -> Request:
+            waiting[worker] = worker.keep(partial)
+            return Selection(waiting[worker], 0)
 
-        async def add_to_total(site: WorkerProxy) -> None:
-            _, *partial = (await _fetch(site, [waiting[site]])).parts
+        async def add_to_total(worker: WorkerProxy) -> None:
+            _, *partial = (await worker.executor.answer(waiting[worker])).parts
             if total:
                 await asyncio.to_thread(totals.merged_in_place, total, partial, stage)
             else:
                 total.extend(await asyncio.to_thread(totals.own_copy, partial))
 
         exchange = functools.partial(self._exchange, stage, shared, in_place_of=count_only)
-        answers = await on_each(self._sites, exchange)
+        answers = await on_each(self._workers, exchange)
         self._count_clients([answer.parts for answer in answers])
-        for site in self._sites:
-            await on_each([site], add_to_total)
+        for worker in self._workers:
+            await on_each([worker], add_to_total)
         return answers, total
 
     async def _through_tree(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
         tree = MergeTree(stage, shared)
         exchange = functools.partial(self._exchange, stage, shared, in_place_of=tree.hold_back)
-        answers = await on_each(self._sites, exchange)
+        answers = await on_each(self._workers, exchange)
         self._count_clients([answer.parts for answer in answers])
-        return answers, await tree.merged(self._sites)
+        return answers, await tree.merged(self._workers)
 
     async def _under_masks(self, stage: ClientStage, shared: Sequence[Value]) -> Collected:
-        from fedra.executors.federating.secure_sums import Coordinator
+        from fedra.executors.federating.secure_sums import Coordinator  # Its ciphers load slowly.
 
-        coordinator = Coordinator(self._sites, stage.secure_lanes)
+        coordinator = Coordinator(self._workers, stage.secure_lanes)
         await coordinator.agree()
         exchange = functools.partial(self._exchange, stage, shared, in_place_of=coordinator.mask)
         answers = await coordinator.collect(exchange)
         if coordinator.lost:
             self._go_on_without(coordinator.lost, stage)
         self._has_unmasked = True
-        masked = {site: answer.element(0).parts for site, answer in answers.items()}
+        masked = {worker: answer.element(0).parts for worker, answer in answers.items()}
         # The driver's own clients have nothing to hide from it, so a private round can go on.
         if self._placement.is_held or not current_call().is_private:
             coordinator.require_hidden(masked)
@@ -160,58 +163,58 @@ class PlanRun:
 
     def _count_clients(self, partials: Sequence[Sequence[Any]]) -> None:
         clients = current_call().recorder.clients
-        for site, partial in zip(self._sites, partials, strict=True):
-            clients[site.name] = int(partial[0])
-
-    @property
-    def _sites(self) -> list[WorkerProxy]:
-        return list(self._placement.operands)
+        for worker, partial in zip(self._workers, partials, strict=True):
+            clients[worker.name] = int(partial[0])
 
     def _go_on_without(self, lost: dict[WorkerProxy, WorkerError], stage: ClientStage) -> None:
-        """Leaves sites out, if that is allowed and nothing so far has counted their clients."""
+        """Leaves workers out, if that is allowed and nothing so far has counted their clients."""
         call, remaining = current_call(), len(self._placement.operands) - len(lost)
         is_allowed = call.min_workers is not None and remaining >= call.min_workers
         # The accounting of a private round needs to know who was there at the start.
         is_allowed &= not call.is_private
         if not (is_allowed and self._placement.is_held and stage is self._plan.client_stages[0]):
             raise WorkersLostError(lost)
-        for site, problem in lost.items():
-            del self._placement.operands[site], call.recorder.clients[site.name]
-            call.recorder.left_out[site.name] = problem.message
-            self._updates.forget(site)
+        for worker, problem in lost.items():
+            del self._placement.operands[worker], call.recorder.clients[worker.name]
+            self._workers.remove(worker)
+            call.recorder.left_out[worker.name] = problem.message
+            self._updates.forget(worker)
 
     async def _exchange(
         self,
         stage: ClientStage,
         shared: Sequence[Value],
-        site: WorkerProxy,
-        in_place_of: Callable[[WorkerProxy, Handle], Awaitable[Handle]] | None = None,
+        worker: WorkerProxy,
+        in_place_of: Callable[[WorkerProxy, Request], Request] | None = None,
     ) -> Value:
-        """One round trip. Gives a struct of the site's partial aggregates, and of each fetch.
+        """Runs a stage at a worker, in one round trip.
 
-        `in_place_of` gives what the site should send, if not its partial aggregates as they are.
+        It gives a struct: the worker's partial aggregates, and then each per-client result.
+
+        `in_place_of` gives what the worker should send, if not its partial aggregates as they are.
         """
-        bundles = self._placement.operands[site]
-        for bundle in stage.bundles:
-            bundles[bundle] = await site.keep(bundles[bundle])
-        argument = [*shared, *(bundles[bundle] for bundle in stage.bundles)]
+        bundles = self._placement.operands[worker]
+        if stage is not self._plan.client_stages[-1]:  # A later stage may need the same values.
+            for bundle in stage.bundles:
+                bundles[bundle] = worker.keep(bundles[bundle])
+        call = worker.call(stage, [*shared, *(bundles[bundle] for bundle in stage.bundles)])
         fetched = [fetch.outputs[0] for fetch in stage.fetches]
-        leaves_something = stage.kept.slots or any(map(self._stays_at_sites, fetched))
-        if not (in_place_of or leaves_something or stage.is_large):
-            return await site.result_of(stage, argument)
-        result = await site.call(stage, argument)
-        wanted = [await site.select(result, index) for index in range(1 + len(stage.results))]
+        leaves_something = stage.kept.slots or any(map(self._stays_at_workers, fetched))
+        if not (in_place_of or leaves_something):
+            return await worker.executor.answer(call)
+        result = worker.keep(call)
+        wanted: list[Request] = [Selection(result, at) for at in range(1 + len(stage.results))]
         if in_place_of:
-            wanted[0] = await in_place_of(site, wanted[0])
+            wanted[0] = in_place_of(worker, wanted[0])
         if stage.kept.slots:
-            bundles[stage.kept] = wanted.pop(1)
+            bundles[stage.kept] = worker.keep(wanted.pop(1))
         for index, slot in enumerate(fetched, 1):
-            if self._stays_at_sites(slot):
-                wanted[index] = await self._updates.write(slot, site, wanted[index])
-        return await _fetch(site, wanted)
+            if self._stays_at_workers(slot):
+                wanted[index] = await self._updates.write(slot, worker, wanted[index])
+        return await worker.executor.answer(Struct(wanted))
 
     async def _select(self, stage: SelectStage) -> None:
-        """Looks each distinct key up once, and gives each site just what its clients asked for."""
+        """Looks each distinct key up once, and gives each worker its own clients' values."""
         shares = self._fetched[stage.keys]
         columns = [
             column
@@ -234,13 +237,13 @@ class PlanRun:
                 stage.bundle.type, [Clients(share.ids, Records(len(share), [sequences]))]
             )
 
-    def _stays_at_sites(self, slot: Slot) -> bool:
+    def _stays_at_workers(self, slot: Slot) -> bool:
         return self._placement.is_held and slot in self._updates
 
     def _result(self, slot: Slot) -> Any:
         if slot in self._updates:
             return self._updates.successor(
-                slot, None if self._stays_at_sites(slot) else self._gathered(slot)
+                slot, None if self._stays_at_workers(slot) else self._gathered(slot)
             )
         return self._gathered(slot) if slot in self._fetched else self._values[slot]
 
@@ -251,15 +254,6 @@ class PlanRun:
         return clients if order is None else clients.take(np.argsort(order))
 
 
-async def _fetch(site: WorkerProxy, handles: Sequence[Handle]) -> Value:
-    """The struct of the handles' values. Only the caller keeps it, so it can be freed early."""
-    scope = attrs.evolve(site, handles=[])
-    try:
-        return await (await scope.embed(handles)).compute()
-    finally:
-        scope.release()
-
-
-def _require_operators(plan: Plan, sites: Sequence[WorkerProxy]) -> None:
+def _require_operators(plan: Plan, workers: Sequence[WorkerProxy]) -> None:
     if any(stage.sums_in_float32 for stage in plan.client_stages):
-        require_revision(sites, 1, "To add up a model of 16 MiB or more")
+        require_revision(workers, 1, "To add up a model of 16 MiB or more")

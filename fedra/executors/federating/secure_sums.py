@@ -10,7 +10,7 @@ from Cryptodome.Protocol.SecretSharing import Shamir
 from fedra.data.site_functions import secure_steps as steps
 from fedra.errors import CohortError, FormatError, TooFewWorkersError, WorkerError
 from fedra.executors.federating.worker_proxy import WorkerProxy, WorkersLostError, on_each
-from fedra.executors.protocol import Handle
+from fedra.executors.request import Key, Request, Selection
 from fedra.executors.secure import masks
 from fedra.executors.tasks import concurrently
 from fedra.values.value import Value
@@ -19,30 +19,31 @@ T = TypeVar("T")
 
 
 class Coordinator:
-    """Call `agree`, `collect` with an exchange that uses `mask`, `require_hidden` and `unmask`.
+    """The driver's part in one secure sum: it relays the workers' keys, and removes their masks.
 
+    The order is `agree`, `collect` with an exchange that uses `mask`, `require_hidden`, `unmask`.
     Until `unmask`, the sum can be abandoned, and nothing has been revealed.
 
     Attributes:
-        lost: The sites that dropped out after the keys were agreed.
+        lost: The workers that dropped out after the keys were agreed.
     """
 
-    def __init__(self, sites: Sequence[WorkerProxy], lanes: tuple[int, ...]) -> None:
+    def __init__(self, workers: Sequence[WorkerProxy], lanes: tuple[int, ...]) -> None:
         self.lost: dict[WorkerProxy, WorkerError] = {}
-        self._sites = list(sites)
+        self._workers = list(workers)
         self._lanes = lanes
-        self._secrets: dict[WorkerProxy, Handle] = {}
+        self._secrets: dict[WorkerProxy, Key] = {}
         self._fewest = steps.FEWEST_WORKERS
 
     async def agree(self) -> None:
-        """Two exchanges, in which the sites publish keys, and share their secrets."""
-        count = len(self._sites)
+        """Two exchanges, in which the workers publish keys, and share their secrets."""
+        count = len(self._workers)
         if count > steps.MOST_WORKERS:
             raise CohortError(
                 f"A secure sum can have up to {steps.MOST_WORKERS} workers, but has {count}. "
                 "Use them in groups."
             )
-        keys, wishes = zip(*await on_each(self._sites, self._advertise), strict=True)
+        keys, wishes = zip(*await on_each(self._workers, self._advertise), strict=True)
         self._fewest = max(self._fewest, *map(int, wishes))
         self._require_cover(count)
         self._threshold = max(self._fewest, count // 2 + 1)
@@ -51,41 +52,42 @@ class Coordinator:
             Value(steps.ROSTER, [self._roster.keys]),
             Value(steps.COUNT, [np.array(self._threshold, np.int32)]),
         )
-        sent = await on_each(self._sites, lambda site: self._ask(site, steps.Share(), *terms))
-        self._envelopes = dict(zip(self._sites, np.stack(sent, axis=1), strict=True))
+        sent = await on_each(self._workers, lambda worker: self._ask(worker, steps.Share(), *terms))
+        self._envelopes = dict(zip(self._workers, np.stack(sent, axis=1), strict=True))
 
-    async def mask(self, site: WorkerProxy, partial: Handle) -> Handle:
-        envelopes = Value(steps.ENVELOPES, [self._envelopes[site]])
-        return await site.call(
+    def mask(self, worker: WorkerProxy, partial: Request) -> Request:
+        """The request for a worker's partial aggregates with its masks added."""
+        envelopes = Value(steps.ENVELOPES, [self._envelopes[worker]])
+        return worker.call(
             steps.Mask(partial.type_signature, self._lanes),
-            [self._secrets[site], envelopes, partial],
+            [self._secrets[worker], envelopes, partial],
         )
 
     async def collect(self, work: Callable[[WorkerProxy], Awaitable[T]]) -> dict[WorkerProxy, T]:
-        """One exchange with the sites that are left, which goes on if some of them drop out."""
+        """One exchange with the workers that are left, which goes on if some of them drop out."""
         answers: dict[WorkerProxy, T] = {}
 
-        async def at(site: WorkerProxy) -> None:
+        async def at(worker: WorkerProxy) -> None:
             try:
-                (answers[site],) = await on_each([site], work)
-            except WorkersLostError as dropout:
-                self.lost |= dropout.problems
-                if len(self._sites) - len(self.lost) < self._threshold:
+                (answers[worker],) = await on_each([worker], work)
+            except WorkersLostError as loss:
+                self.lost |= loss.problems
+                if len(self._workers) - len(self.lost) < self._threshold:
                     raise self._below_threshold() from None
 
-        await concurrently(at(site) for site in self._sites if site not in self.lost)
-        return {site: answers[site] for site in self._sites if site in answers}
+        await concurrently(at(worker) for worker in self._workers if worker not in self.lost)
+        return {worker: answers[worker] for worker in self._workers if worker in answers}
 
     def require_hidden(self, partials: Mapping[WorkerProxy, Sequence[Any]]) -> None:
-        """Refuses a total that too few sites have clients in, since it would show their parts."""
+        """Refuses a total that too few workers have clients in, since it would show their parts."""
         if contributors := sum(bool(client_count) for client_count, *_ in partials.values()):
             self._require_cover(contributors)
 
     async def unmask(self, partials: Mapping[WorkerProxy, Sequence[Any]]) -> list[list[Any]]:
-        """The sites' partials, with the total in the first one's lanes and zeros in the others'."""
-        survivors = np.array([site in partials for site in self._sites])
+        """The workers' partials, with the total in the first one's lanes and zeros elsewhere."""
+        survivors = np.array([worker in partials for worker in self._workers])
         question = Value(steps.SURVIVORS, [survivors])
-        shares = await self.collect(lambda site: self._ask(site, steps.Unmask(), question))
+        shares = await self.collect(lambda worker: self._ask(worker, steps.Unmask(), question))
         vectors = [[partial[lane] for lane in self._lanes] for partial in partials.values()]
         total = await asyncio.to_thread(self._total, vectors, survivors, shares)
         first = dict(zip(self._lanes, masks.as_lanes(total, vectors[0]), strict=True))
@@ -95,17 +97,17 @@ class Coordinator:
             for index, partial in enumerate(partials.values())
         ]
 
-    async def _advertise(self, site: WorkerProxy) -> Sequence[np.ndarray]:
-        opened = await site.call(steps.Advertise(), None)
-        self._secrets[site] = await site.select(opened, 0)
-        return (await (await site.select(opened, 1)).compute()).parts
+    async def _advertise(self, worker: WorkerProxy) -> Sequence[np.ndarray]:
+        opened = worker.keep(worker.call(steps.Advertise()))
+        self._secrets[worker] = worker.keep(Selection(opened, 0))
+        return (await worker.executor.answer(Selection(opened, 1))).parts
 
     async def _ask(
-        self, site: WorkerProxy, step: steps.SecureStep, *arguments: Value
+        self, worker: WorkerProxy, step: steps.SecureStep, *arguments: Value
     ) -> np.ndarray:
-        """A step that gives a row for each site."""
-        (rows,) = (await site.result_of(step, [self._secrets[site], *arguments])).parts
-        if len(rows) != len(self._sites):
+        """A step that gives a row for each worker."""
+        (rows,) = (await worker.result_of(step, [self._secrets[worker], *arguments])).parts
+        if len(rows) != len(self._workers):
             raise FormatError("It does not follow the protocol of secure sums.")
         return rows
 
@@ -118,7 +120,7 @@ class Coordinator:
         total = masks.as_residues(vectors[0])
         for vector in vectors[1:]:
             total += masks.as_residues(vector)
-        holders = [(self._sites.index(site) + 1, rows) for site, rows in shares.items()]
+        holders = [(self._workers.index(worker) + 1, rows) for worker, rows in shares.items()]
         for index, has_survived in enumerate(survivors):
             secret = Shamir.combine(
                 [(number, rows[index].tobytes()) for number, rows in holders[: self._threshold]],
@@ -142,6 +144,7 @@ class Coordinator:
 
     def _below_threshold(self) -> WorkerError:
         return WorkerError(
-            f"A secure sum needs {self._threshold} of its {len(self._sites)} workers to stay. "
-            f"It was given up, and revealed nothing. Call again.{WorkersLostError(self.lost).listing}"
+            f"A secure sum needs {self._threshold} of its {len(self._workers)} workers to stay. "
+            "It was given up, and revealed nothing. Call again."
+            f"{WorkersLostError(self.lost).listing}"
         )

@@ -1,4 +1,4 @@
-"""The updates that one attempt at a call makes to `ClientState`s."""
+"""Tracks, at the driver, the updates that one attempt at a call makes to `ClientState`s."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from fedra.data.state.versions import Version, backlogs
 from fedra.errors import CohortError, TypeCheckError
 from fedra.executors.context import current_call
 from fedra.executors.federating.worker_proxy import WorkerProxy
-from fedra.executors.protocol import Handle
+from fedra.executors.request import Request
 from fedra.planner.steps import Slot, Slots
 from fedra.types import CLIENTS, FederatedType, StructType, Type
 from fedra.types.relations import require_assignable
@@ -19,7 +19,7 @@ from fedra.values.value import part_types
 
 
 class StateUpdates:
-    """Knows each updated state by the slot of the result that updates it."""
+    """The states that a call updates, each under the slot of the result that updates it."""
 
     def __init__(self, argument: Iterable[Any], result: Type, slots: Slots) -> None:
         self._states: dict[Slot, StateArgument] = {}
@@ -34,22 +34,22 @@ class StateUpdates:
     def __contains__(self, slot: Slot) -> bool:
         return slot in self._states
 
-    async def write(self, slot: Slot, site: WorkerProxy, values: Handle) -> Handle:
-        """Has a worker keep its clients' new values."""
-        version = self._versions.setdefault(slot, {})[site.name] = Version.at(site.name)
-        writer = self._states[slot].writer(site.name, values.type_signature, version)
-        backlog = backlogs[site.name]
+    async def write(self, slot: Slot, worker: WorkerProxy, values: Request) -> Request:
+        """The request that has a worker store its clients' new values."""
+        version = self._versions.setdefault(slot, {})[worker.name] = Version.at(worker.name)
+        writer = self._states[slot].writer(worker.name, values.type_signature, version)
+        backlog = backlogs[worker.name]
         for pin in backlog.pins_due(writer.parent):
-            await site.result_of(pin, None)
+            await worker.result_of(pin)
             backlog.remove_pins([pin])
-        self._forgotten[site.name] = writer.forget
-        return await site.call(writer, values)
+        self._forgotten[worker.name] = writer.forget
+        return worker.call(writer, values)
 
-    def forget(self, site: WorkerProxy) -> None:
-        """Leaves the state of a site's clients as it was before the call."""
+    def forget(self, worker: WorkerProxy) -> None:
+        """Leaves the state of a worker's clients as it was before the call."""
         for versions in self._versions.values():
-            versions.pop(site.name, None)
-        self._forgotten.pop(site.name, None)
+            versions.pop(worker.name, None)
+        self._forgotten.pop(worker.name, None)
 
     def successor(self, slot: Slot, clients: Clients | None) -> Any:
         """The new state, of the values that were fetched, or else of those that workers kept."""
@@ -63,7 +63,7 @@ class StateUpdates:
         return state.successor(attrs.evolve(state.memory, member=state.member, versions=versions))
 
 
-def require_keepers(keepers: Collection[str], sites: Sequence[WorkerProxy]) -> None:
+def require_keepers(keepers: Collection[str], workers: Sequence[WorkerProxy]) -> None:
     """Refuses a call whose runtime does not know of a worker that keeps part of a state.
 
     With `min_workers` the call goes on and reports that worker as left out, unless it may be there
@@ -71,11 +71,13 @@ def require_keepers(keepers: Collection[str], sites: Sequence[WorkerProxy]) -> N
 
     Args:
         keepers: The names of the workers that keep the state.
-        sites: All the sites that are there, whether or not they have clients in the call.
+        workers: All the workers that are there, whether or not they have clients in the call.
     """
     call = current_call()
-    unknown = sorted(set(keepers) - {site.name for site in sites} - call.recorder.left_out.keys())
-    may_be_renamed = any(site.name not in keepers for site in sites)
+    unknown = sorted(
+        set(keepers) - {worker.name for worker in workers} - call.recorder.left_out.keys()
+    )
+    may_be_renamed = any(worker.name not in keepers for worker in workers)
     if unknown and (may_be_renamed or call.min_workers is None):
         advice = (
             "Use the runtime whose workers keep it, and give each a --name that lasts."

@@ -1,4 +1,4 @@
-"""Stops a call whose clients kill the workers that they go to, before they have killed them all."""
+"""Stops a call, at the driver, whose clients crash each worker that they are sent to."""
 
 import secrets
 from collections.abc import Mapping
@@ -33,31 +33,31 @@ class _Share:
 
 
 class Suspects:
-    """Follows the attempts of one call, for clients that were at two workers when those died."""
+    """The record of which clients each worker had when it died, over the attempts of one call."""
 
     def __init__(self) -> None:
         self._shares: dict[tuple[Member, str | None], _Share] = {}
         self._instances: dict[Member, str | None] = {}
         self._deaths: list[_Share] = []
 
-    async def begin_attempt(self, sites: Mapping[WorkerProxy, Member]) -> None:
-        """Before a retry, it has each site answer, and raises `WorkersLostError` for one that does not.
+    async def begin_attempt(self, workers: Mapping[WorkerProxy, Member]) -> None:
+        """Before a retry, pings each worker, and raises `WorkersLostError` for one that is gone.
 
         Otherwise workers that went down together, and were found out one by one, would pass for
         the victims of the clients that moved between them.
         """
-        self._instances = {member: member.connection.instance for member in sites.values()}
-        self._deaths = [share for share in self._shares.values() if share.has_died]
+        self._instances = {member: member.connection.instance for member in workers.values()}
         if self._shares:
-            await on_each(list(sites), _roll_call)
+            self._deaths = [share for share in self._shares.values() if share.has_died]
+            await on_each(list(workers), _roll_call)
 
-    def end_failed_attempt(self, sites: Mapping[WorkerProxy, Member]) -> None:
-        for site, member in sites.items():
+    def end_failed_attempt(self, workers: Mapping[WorkerProxy, Member]) -> None:
+        for worker, member in workers.items():
             instance = self._instances[member]
-            self._shares[member, instance] = _Share(member, instance, site.client_ids)
+            self._shares[member, instance] = _Share(member, instance, worker.client_ids)
 
     def require_innocent(self, lost: WorkerProxy) -> None:
-        """Fails the call if a lost site had clients from the driver that were at a death before."""
+        """Fails the call if a lost worker was sent clients that were at an earlier death too."""
         for death in self._deaths:
             if death.ids is None or lost.client_ids is None:
                 continue
@@ -68,10 +68,10 @@ class Suspects:
         return any(death.member is member for death in self._deaths)
 
 
-async def _roll_call(site: WorkerProxy) -> None:
+async def _roll_call(worker: WorkerProxy) -> None:
     """The value is new each time, so that no cache can answer for the worker."""
     nonce = Value(_NONCE, [np.array(secrets.randbits(63), np.int64)])
-    await (await site.embed(nonce)).compute()
+    await worker.executor.answer(nonce)
 
 
 def _accusation(first: str, second: str, ids: np.ndarray) -> WorkerError:

@@ -1,17 +1,19 @@
-"""One executor as one attempt at a call uses it."""
+"""The driver's stand-in for one worker, during one attempt at a call."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, cast
 
 import attrs
 import numpy as np
 
-from fedra.data.site_functions.dataset_views import Arrange, Census, HeldView
+from fedra.data.site_functions.dataset_views import Census, HeldView, ResidentView
 from fedra.data.site_functions.participation import Quorum
-from fedra.errors import FedraError, WorkerError, WorkerLostError
+from fedra.errors import FedraError, RefusedError, WorkerError, WorkerLostError
 from fedra.executors.context import call_context, current_call
-from fedra.executors.protocol import Callee, Executor, Handle, compute_call, struct_type
+from fedra.executors.layers import Layer
+from fedra.executors.protocol import Callee
+from fedra.executors.request import Call, Key, Request, Struct
 from fedra.executors.tasks import concurrently
 from fedra.values.clients import Clients
 from fedra.values.columns import Positions
@@ -23,151 +25,107 @@ T = TypeVar("T")
 REVISION = 1
 
 
-@attrs.frozen
-class Deferred:
-    """A call that a site makes to get a value, such as a view of data that is there already."""
-
-    function: Callee
-    arguments: Sequence["Operand"] = ()
-
-
-Operand = Value | Deferred | Handle
-
-
 @attrs.define(eq=False)
 class WorkerProxy:
-    """Owns every handle that it makes, until `release`.
+    """A worker's executor, with the values that one attempt at a call keeps there.
 
     Attributes:
-        room: How many bytes may be left there between calls, if that is limited.
+        room: How many bytes may be left at the worker between calls, if that is limited.
         revision: Which additions to the protocol it knows. A worker ignores the fields of a site
             function that it does not know, so check this before relying on a new one.
+        peer_address: Where other workers can fetch values from it, if they can.
         aliases: The names to ask it for datasets by, where those differ from their own.
+        supplied: If the driver supplies its clients: the whole cohort, and its clients' positions.
     """
 
     name: str
-    executor: Executor
+    executor: Layer
     room: int | None = None
     revision: int = REVISION
+    peer_address: str | None = None
     aliases: Mapping[str, str] = attrs.field(factory=dict)
-    _supplied: tuple[np.ndarray, Positions] | None = None
-    _handles: list[Handle] = attrs.field(factory=list)
+    supplied: tuple[Clients | ResidentView, Positions] | None = None
+    _keys: list[Key] = attrs.field(factory=list)
 
     @property
     def client_ids(self) -> np.ndarray | None:
-        """The clients that the driver has supplied to it, if it has any."""
-        if self._supplied is None:
+        """The ids of the clients whose data the driver has sent to it, if there are any."""
+        if self.supplied is None:
             return None
-        ids, positions = self._supplied
-        return ids[positions]
+        cohort, positions = self.supplied
+        return cohort.ids[positions]
 
-    async def call(self, function: Callee, argument: Operand | Sequence[Operand] | None) -> Handle:
-        """A sequence of operands is passed as a struct."""
-        callee = await self.own(self.executor.create_value(self._aliased(function)))
-        return await self.own(
-            self.executor.create_call(
-                callee, None if argument is None else await self.embed(argument)
-            )
-        )
+    def call(self, function: Callee, argument: Request | list[Request] | None = None) -> Call:
+        """The request to call a function at this worker. A list is passed as a struct."""
+        given = Struct(argument) if isinstance(argument, list) else argument
+        return Call(self._aliased(function), given)
 
-    async def result_of(
-        self, function: Callee, argument: Operand | Sequence[Operand] | None
-    ) -> Value:
-        """The value of a call that nothing else is built on."""
-        if (tiny := _as_tiny(argument)) is None:
-            return await (await self.call(function, argument)).compute()
-        callee = await self.own(self.executor.create_value(self._aliased(function)))
-        return await compute_call(self.executor, callee, tiny)
+    async def result_of(self, function: Callee, argument: list[Request] | None = None) -> Value:
+        return await self.executor.answer(self.call(function, argument))
 
-    async def embed(self, operand: Operand | Sequence[Operand]) -> Handle:
-        if isinstance(operand, Value):
-            return await self.own(self.executor.create_value(operand))
-        if isinstance(operand, Deferred):
-            return await self.call(operand.function, operand.arguments or None)
-        if isinstance(operand, Sequence):
-            elements = [await self.embed(element) for element in operand]
-            return await self.own(self.executor.create_struct(elements))
-        return operand
-
-    async def keep(self, operand: Operand) -> Operand:
-        """The operand, in a form that several calls can use without it being sent again."""
-        self._supplied = _clients_in(operand) or self._supplied
-        return _as_tiny(operand) or await self.embed(operand)
-
-    async def select(self, source: Handle, index: int) -> Handle:
-        return await self.own(self.executor.create_selection(source, index))
+    def keep(self, request: Request) -> Key:
+        """A key by which later requests can use a value, until `release`."""
+        if isinstance(request, Key):
+            return request
+        self._keys.append(Key(request))
+        return self._keys[-1]
 
     def release(self) -> None:
-        while self._handles:
-            self._handles.pop().release()
-
-    async def own(self, creation: Awaitable[Handle]) -> Handle:
-        self._handles.append(await creation)
-        return self._handles[-1]
+        while self._keys:
+            self._keys.pop().release()
 
     def _aliased(self, function: Callee) -> Callee:
+        if not self.aliases:
+            return function
         if isinstance(function, Quorum):
             return attrs.evolve(function, cohort=cast("HeldView", self._aliased(function.cohort)))
-        if self.aliases and isinstance(function, HeldView | Census):
+        if isinstance(function, HeldView | Census):
             return attrs.evolve(function, name=self.aliases.get(function.name, function.name))
         return function
 
 
-def _clients_in(operand: Operand) -> tuple[np.ndarray, Positions] | None:
-    """Some ids, and the positions among them of the clients that an operand supplies."""
-    match operand:
-        case Value(parts=[Clients(ids=ids)]):
-            return ids, slice(None)
-        case Deferred(Arrange(), [Value(parts=[base]), Value(parts=[positions])]):
-            return base.ids, positions
-    return None
-
-
-def _as_tiny(operand: Operand | Sequence[Operand] | None) -> Value | None:
-    if isinstance(operand, Value):
-        return operand if operand.is_tiny else None
-    if not isinstance(operand, list):
-        return None
-    values = [element for element in operand if isinstance(element, Value) and element.is_tiny]
-    if len(values) < len(operand):
-        return None
-    return Value.of_elements(values, struct_type(values, None))
+def require_revision(workers: Iterable[WorkerProxy], revision: int, purpose: str) -> None:
+    """Asks the user to upgrade older workers. `purpose` starts a sentence: "To train privately"."""
+    if outdated := [worker.name for worker in workers if worker.revision < revision]:
+        raise RefusedError(
+            f"{purpose}, a worker needs a newer Fedra. Upgrade Fedra at {', '.join(outdated)}."
+        )
 
 
 class WorkersLostError(Exception):
-    """Sites failed, through no fault of the computation."""
+    """Workers were lost or late, through no fault of the computation. The call may be retried."""
 
     def __init__(self, problems: dict[WorkerProxy, WorkerError]) -> None:
         self.problems = problems
 
     @property
     def listing(self) -> str:
-        return "".join(f"\n  {site.name}: {why.message}" for site, why in self.problems.items())
+        return "".join(f"\n  {lost.name}: {why.message}" for lost, why in self.problems.items())
 
 
 async def on_each(
-    sites: Sequence[WorkerProxy], work: Callable[[WorkerProxy], Awaitable[T]]
+    workers: Sequence[WorkerProxy], work: Callable[[WorkerProxy], Awaitable[T]]
 ) -> list[T]:
-    """One exchange with several sites at once."""
+    """Does some work with each of the workers at once, and gives the results in their order."""
     late_after = current_call().late_after
-    pending = set(sites)
+    pending = set(workers)
 
-    async def at(site: WorkerProxy) -> T:
-        with call_context(worker=site.name):
+    async def at(worker: WorkerProxy) -> T:
+        with call_context(worker=worker.name):
             try:
-                result = await work(site)
+                result = await work(worker)
             except WorkerLostError as error:
-                raise WorkersLostError({site: error}) from None
+                raise WorkersLostError({worker: error}) from None
             except FedraError as error:
-                raise error.at(worker=site.name) from None
-        pending.discard(site)
+                raise error.at(worker=worker.name) from None
+        pending.discard(worker)
         return result
 
     if not late_after:
-        return await concurrently(map(at, sites))
+        return await concurrently(map(at, workers))
     try:
         async with asyncio.timeout(late_after) as deadline:
-            return await concurrently(map(at, sites))
+            return await concurrently(map(at, workers))
     except TimeoutError:
         if not deadline.expired():  # It is an executor's own error.
             raise

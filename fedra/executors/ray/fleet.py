@@ -1,34 +1,41 @@
-"""The actors of one runtime."""
+"""Starts the actors of one runtime, from the driver, and ends them."""
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import ray
 
 from fedra.data.tables import file_shares
 from fedra.errors import RefusedError, WorkerError
+from fedra.executors.caching import CachingExecutor
 from fedra.executors.context import current_call
-from fedra.executors.federating.fleet import Fleet, Member
+from fedra.executors.federating.fleet import Fleet
+from fedra.executors.protocol import Callee
 from fedra.executors.ray.connection import ActorConnection
-from fedra.executors.ray.entries import SharedEntries
-from fedra.executors.ray.executor import ActorExecutor
-from fedra.executors.ray.ray_session import Session
+from fedra.executors.ray.object_store import ObjectStore
+from fedra.executors.ray.ray_session import RaySession
+from fedra.executors.ray.start_up import Settings
+from fedra.executors.remote.members import member_over
 from fedra.executors.tasks import concurrently
-from fedra.worker.actor import Settings
 
 # How long a process may take to start, on a cluster that seems to have room for it.
 _START_SECONDS = 60.0
+# Requests wait for the device inside the actor, so that none keeps a heartbeat out.
+_MAX_REQUESTS = 100_000
 
 
 class ActorFleet(Fleet):
-    """Closing it ends its actors, and leaves the session."""
+    """A fleet whose workers are Ray actors. Closing it ends them, and leaves Ray's session."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: RaySession, actor_class: type) -> None:
         super().__init__([])
         self._session = session
-        self._shared = SharedEntries(session)
+        self._actor_class: Any = ray.remote(max_restarts=-1)(actor_class)
+        self._store = ObjectStore(session)
         self._connections: list[ActorConnection] = []
 
     async def start(
@@ -42,12 +49,27 @@ class ActorFleet(Fleet):
         least, room = min_workers or len(settings), self._session.capacity(resources)
         if room < least and not self._session.can_grow:
             raise _no_room(f"This machine has room for {room}", least, resources)
+
+        # Together, the actors of a node may keep half of its object store mapped.
+        actors_at_each = math.ceil(len(settings) / self._session.node_count())
+        cache_bytes = self._store.size // (2 * actors_at_each)
+
+        def create_actor(name: str) -> Any:
+            options = {"name": name, "max_concurrency": _MAX_REQUESTS, **_options(resources)}
+            return self._actor_class.options(**options).remote()
+
         for index, own in enumerate(settings):
             connection = ActorConnection(
-                f"actor-{index}", self._session, own, _options(resources), timeout
+                f"actor-{index}",
+                self._session,
+                self._store,
+                own,
+                create_actor=create_actor,
+                room=cache_bytes,
+                timeout=timeout,
             )
             self._connections.append(connection)
-            self.members.append(Member(ActorExecutor(connection, self._shared), connection))
+            self.members.append(member_over(connection, _ValueCache))
         placed = await self._placed(room, timeout)
         await concurrently(map(_until_ready, placed))
         if len(placed) < least:
@@ -59,7 +81,7 @@ class ActorFleet(Fleet):
     async def close(self) -> None:
         try:
             await super().close()
-            self._shared.clear()
+            self._store.clear()
         finally:
             self._session.leave()
 
@@ -86,6 +108,13 @@ class ActorFleet(Fleet):
             if len(now) > len(placed):
                 placed, latest = now, time.monotonic()
         return placed
+
+
+class _ValueCache(CachingExecutor):
+    """A cache that leaves values at an actor, and reuses no result."""
+
+    async def _is_pure(self, function: Callee) -> bool:
+        return False
 
 
 async def _until_ready(connection: ActorConnection) -> None:

@@ -1,4 +1,4 @@
-"""Starts a Ray cluster that keeps to this machine, or starts none."""
+"""Starts a Ray cluster on the driver's machine, but only if it can be confined to that machine."""
 
 import contextlib
 import logging
@@ -35,11 +35,14 @@ def start(cpus: int | None) -> None:
 
 @contextlib.contextmanager
 def confined_to_this_machine() -> Iterator[None]:
-    """Ray nodes that start in this block listen on loopback alone, and contact no other host.
+    """Makes Ray nodes that start in this block listen on loopback only, and contact no other host.
 
-    Ray has no options for either. It replaces a loopback address that it is given by the machine's
-    own, except in the single-machine mode that it has for macOS and Windows. And its dashboard
-    process, which also reports usage, asks cloud metadata services even when reporting is off.
+    Ray has no option for either, so two of its private names are patched:
+
+    - Ray replaces a loopback address by the machine's own, except in the single-machine mode that
+      it has for macOS and Windows. That mode is switched on.
+    - Ray's dashboard process, which also reports usage, contacts cloud metadata services even when
+      reporting is off. That process is not started.
     """
     with contextlib.ExitStack() as stack:
         try:

@@ -1,4 +1,4 @@
-"""This process's Ray session: the user's, or one that Fedra opens and closes."""
+"""The driver's session with Ray, which either the user or Fedra has opened."""
 
 import logging
 import os
@@ -18,6 +18,7 @@ _lock = threading.Lock()
 
 
 def _current() -> tuple[str, str] | None:
+    """The node id and job id that identify the open session, or None if there is none."""
     if not ray.is_initialized():
         return None
     context = ray.get_runtime_context()
@@ -25,20 +26,20 @@ def _current() -> tuple[str, str] | None:
 
 
 @attrs.define(eq=False)
-class Session:
-    """A process has one at a time, which all its runtimes share.
+class RaySession:
+    """The connection of this process to a Ray cluster. All the runtimes in the process share it.
 
     Attributes:
-        address: What Fedra opened it with, or None if the user opened it.
+        address: The address with which Fedra opened it, or None if the user opened it.
     """
 
     address: str | None
     _identity: tuple[str, str] | None = attrs.field(factory=_current, init=False)
     _users: int = attrs.field(default=0, init=False)
-    _latest: ClassVar["Session | None"] = None
+    _latest: ClassVar["RaySession | None"] = None
 
     @classmethod
-    def enter(cls, address: str | None, cpus: int | None, timeout: float) -> "Session":
+    def enter(cls, address: str | None, cpus: int | None, timeout: float) -> "RaySession":
         """Joins the session that is open, or opens one. A new cluster gets `cpus`, if given."""
         with _lock:
             if not ray.is_initialized():
@@ -55,7 +56,7 @@ class Session:
             return session
 
     def leave(self) -> None:
-        """The last user closes the session, if Fedra opened it."""
+        """Ends one use of the session. The last one closes it, if Fedra opened it."""
         with _lock:
             self._users -= 1
             if not self._users and self.address is not None and self.is_open:
@@ -78,13 +79,16 @@ class Session:
         return RefusedError("Ray has been shut down. Make a new runtime with on_ray().")
 
     def require_open(self) -> None:
-        """Without a session, most of Ray's functions would start a cluster of their own."""
+        """Raises an error if the session is over. Most Ray functions would start a new cluster."""
         if (ending := self.ending) is not None:
             raise ending
 
     def smallest_store(self) -> int:
         """The bytes of the smallest object store among the nodes."""
         return int(min(node.get("object_store_memory", 0) for node in _resources_of_nodes()))
+
+    def node_count(self) -> int:
+        return len(_resources_of_nodes())
 
     def capacity(self, resources: Mapping[str, float]) -> int:
         """How many actors with these needs the nodes have room for, when they are idle."""

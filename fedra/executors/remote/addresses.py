@@ -1,4 +1,4 @@
-"""Network addresses."""
+"""Parses and classifies `HOST:PORT` addresses, on a driver or a worker."""
 
 import ipaddress
 import re
@@ -8,6 +8,8 @@ import attrs
 
 @attrs.frozen
 class Address:
+    """A host and a port. As text, an IPv6 host is in brackets, as in `[::1]:7001`."""
+
     host: str
     port: int
 
@@ -27,7 +29,7 @@ class Address:
 
     @property
     def wildcard_version(self) -> int | None:
-        """The version of IP, if the host stands for every interface: 4 for 0.0.0.0, 6 for ::."""
+        """The IP version, if the host stands for every interface: 4 for 0.0.0.0, and 6 for ::."""
         try:
             host = ipaddress.ip_address(self.host)
         except ValueError:

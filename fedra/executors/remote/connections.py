@@ -1,13 +1,13 @@
-"""The way to one worker, through the sessions that come and go."""
+"""The driver's connection to one worker, which outlasts the sessions that come and go."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from fedra.errors import FedraError, WorkerError
 from fedra.executors import tasks
-from fedra.executors.federating.fleet import Dialling
+from fedra.executors.federating.fleet import Connection, Dialling
 from fedra.executors.remote import greeting
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials
@@ -18,64 +18,48 @@ from fedra.serialization import worker_pb2 as pb
 _log = logging.getLogger("fedra.driver")
 
 
-class WorkerConnection:
-    """A connection that waits for the worker to dial.
+class WorkerConnection(Connection):
+    """A connection that has one session at a time. This base class waits for the worker to dial.
 
     Attributes:
-        conversation: The latest session, which may be over.
-        observers: Called when a session opens or ends. Either way, no earlier handle is valid.
+        session: The latest session, which may be over.
+        observers: Called when a session opens or ends. Either way, the worker's values are gone.
     """
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self.conversation: Session | None = None
+        super().__init__(name)
+        self.instance, self.revision = None, 0
+        self.session: Session | None = None
         self.observers: list[Callable[[], None]] = []
         self._failure: FedraError = WorkerError("It has not connected.")
 
     @property
-    def instance(self) -> str | None:
-        return self.conversation.worker.instance if self.conversation else None
-
-    @property
-    def room(self) -> int | None:
-        return self.conversation.worker.cache_bytes if self.conversation else None
-
-    @property
-    def revision(self) -> int:
-        return self.conversation.worker.revision if self.conversation else 0
-
-    @property
     def backends(self) -> Sequence[str]:
-        return self.conversation.worker.backends if self.conversation else ()
-
-    @property
-    def lone_clients(self) -> Mapping[str, str]:
-        return self.conversation.worker.lone_clients if self.conversation else {}
+        return self.session.worker.backends if self.session else ()
 
     @property
     def is_open(self) -> bool:
-        return self.conversation is not None and self.conversation.loss is None
+        return self.session is not None and self.session.loss is None
 
     @property
     def problem(self) -> FedraError | None:
-        if self.conversation is None or not self.is_open:
+        if self.session is None or not self.is_open:
             return self._failure
-        return WorkerError("It is shutting down.") if self.conversation.is_draining else None
+        return WorkerError("It is shutting down.") if self.session.is_draining else None
 
-    def reconnect(self) -> Dialling | None:
-        return None
-
-    async def converse(self, link: Link, worker: pb.Hello) -> None:
-        """Returns when the session is over."""
-        self.name = worker.name or self.name
-        self.conversation = conversation = Session(link, worker)
+    async def hold_session(self, link: Link, worker: pb.Hello) -> None:
+        """Opens a session with a worker that has said hello, and returns when it is over."""
+        self.name, self.instance = worker.name or self.name, worker.instance
+        self.room, self.revision = worker.cache_bytes, worker.revision
+        self.lone_clients = worker.lone_clients
+        self.session = session = Session(link, worker)
         _log.info("Worker %s has joined.", self.name)
         self._notify()
         try:
-            await conversation.run()
+            await session.run()
         finally:
-            _log.info("Worker %s has left. %s", self.name, conversation.loss)
-            self._failure = WorkerError(f"It was lost. {conversation.loss}")
+            _log.info("Worker %s has left. %s", self.name, session.loss)
+            self._failure = WorkerError(f"It was lost. {session.loss}")
             self._notify()
 
     async def close(self) -> None:
@@ -95,15 +79,15 @@ class DialledConnection(WorkerConnection):
         self._credentials = credentials
         self._timeout = timeout
         self._failure = WorkerError(f"{address} has not answered.")
-        self._attempt: Dialling | None = None
+        self._dialling: Dialling | None = None
         self._task: asyncio.Task[None] | None = None
 
     def reconnect(self) -> Dialling | None:
         if self._task is None or self._task.done():
             over = asyncio.get_running_loop().create_future()
-            self._attempt = Dialling(over, time.monotonic(), is_first=self._attempt is None)
+            self._dialling = Dialling(over, time.monotonic(), is_first=self._dialling is None)
             self._task = asyncio.create_task(self._dial(over))
-        return self._attempt
+        return self._dialling
 
     async def close(self) -> None:
         await tasks.cancel(filter(None, [self._task]))
@@ -114,7 +98,7 @@ class DialledConnection(WorkerConnection):
                 self._address, "worker", greeting.hello(), self._credentials, self._timeout
             ) as (link, worker):
                 over.set_result(None)
-                await self.converse(link, worker)
+                await self.hold_session(link, worker)
         except FedraError as error:
             self._failure = error
         finally:

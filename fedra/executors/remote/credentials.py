@@ -1,7 +1,7 @@
-"""TLS credentials, and the role and name that a certificate gives its holder.
+"""The TLS credentials of a driver or a worker, and the role and name in a certificate.
 
-A certificate has the DNS name `NAME.ROLE.fedra.invalid`. It names no host, so that a party can
-move, or sit behind a tunnel, and so that the same certificate serves whichever end dials.
+A certificate has the DNS name `NAME.ROLE.fedra.invalid`. It names no real host, so that its holder
+can move or sit behind a tunnel, and so that it works whichever end opens the connection.
 """
 
 import asyncio
@@ -39,8 +39,12 @@ def dns_name(name: str, role: Role) -> str:
 
 
 def name_among(dns_names: Iterable[str], role: Role) -> str | None:
+    """The holder's name, from the first of a certificate's DNS names that has this role."""
     pattern = f"({NAME_PATTERN}){re.escape(dns_name('', role))}"
-    return next((match[1] for text in dns_names if (match := re.fullmatch(pattern, text))), None)
+    for text in dns_names:
+        if match := re.fullmatch(pattern, text):
+            return match[1]
+    return None
 
 
 @attrs.frozen
@@ -52,11 +56,14 @@ class Credentials:
 
     @classmethod
     def read(cls, folder: FilePath, role: Role, *, must_identify: bool = True) -> "Credentials":
+        """Checks a folder. Unless `must_identify`, it may have only the authority's certificate."""
         folder = Path(folder).expanduser()
-        is_identified = must_identify or any(
-            (folder / f).exists() for f in (CERTIFICATE_FILE, KEY_FILE)
-        )
-        for file in [AUTHORITY_FILE, *[CERTIFICATE_FILE, KEY_FILE] * is_identified]:
+        own_files = [CERTIFICATE_FILE, KEY_FILE]
+        is_identified = must_identify or any((folder / file).exists() for file in own_files)
+        required = [AUTHORITY_FILE]
+        if is_identified:
+            required += own_files
+        for file in required:
             if not (folder / file).is_file():
                 raise ValueError(
                     f"There is no {folder / file}. "
@@ -64,7 +71,7 @@ class Credentials:
                 )
         try:
             credentials = cls(folder, _own_name(folder, role) if is_identified else None)
-            credentials._context()
+            credentials._ssl_context()
         except (ssl.SSLError, PermissionError) as error:
             raise ValueError(
                 f"The credentials in {folder} are damaged, unreadable "
@@ -73,22 +80,24 @@ class Credentials:
         return credentials
 
     def for_channel(self) -> grpc.ChannelCredentials:
-        own = self._own() if self.name else ()
+        own = self._key_and_certificate() if self.name else ()
         return grpc.ssl_channel_credentials((self.folder / AUTHORITY_FILE).read_bytes(), *own)
 
     def for_server(self, *, is_mutual: bool) -> grpc.ServerCredentials:
         authority = (self.folder / AUTHORITY_FILE).read_bytes() if is_mutual else None
-        return grpc.ssl_server_credentials([self._own()], authority, require_client_auth=is_mutual)
+        return grpc.ssl_server_credentials(
+            [self._key_and_certificate()], authority, require_client_auth=is_mutual
+        )
 
     async def name_at(self, address: Address, role: Role) -> str:
         """The name in the certificate of whoever listens at an address.
 
-        gRPC can insist on a name, but does not show the dialling end a certificate. Nor does it
-        say why a handshake failed.
+        This makes a TLS connection of its own. gRPC can insist on a name, but it does not show the
+        connecting end the certificate, or say why a handshake failed.
         """
         try:
             reader, writer = await asyncio.open_connection(
-                address.host, address.port, ssl=self._context()
+                address.host, address.port, ssl=self._ssl_context()
             )
         except ssl.SSLCertVerificationError as error:
             raise RefusedError(
@@ -116,10 +125,10 @@ class Credentials:
         finally:
             writer.transport.abort()
 
-    def _own(self) -> tuple[bytes, bytes]:
+    def _key_and_certificate(self) -> tuple[bytes, bytes]:
         return (self.folder / KEY_FILE).read_bytes(), (self.folder / CERTIFICATE_FILE).read_bytes()
 
-    def _context(self) -> ssl.SSLContext:
+    def _ssl_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(cafile=self.folder / AUTHORITY_FILE)
         context.check_hostname = False
         context.set_alpn_protocols(["h2"])
@@ -138,7 +147,7 @@ async def _has_data(reader: asyncio.StreamReader) -> bool:
 
 
 def _own_name(folder: Path, role: Role) -> str:
-    from cryptography import x509
+    from cryptography import x509  # It is slow to import, and only TLS needs it.
 
     path = folder / CERTIFICATE_FILE
     try:

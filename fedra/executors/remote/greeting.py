@@ -11,6 +11,7 @@ from fedra.executors.federating.worker_proxy import REVISION
 from fedra.executors.remote import transport
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import NAME_PATTERN, Credentials, Role
+from fedra.executors.remote.grpc_link import GrpcLink
 from fedra.executors.remote.link import Link
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.failures import printable
@@ -36,7 +37,7 @@ async def dial(
                     transport.channel_to(address, role, credentials, timeout)
                 )
                 call: Any = channel.stream_stream(f"/{transport.service_of(role)}/Session")()
-                link = await stack.enter_async_context(Link.over(call))
+                link = await stack.enter_async_context(GrpcLink.over(call))
                 link.send(own)
                 answer, _ = await link.receive(pb.Hello, _MAX_HELLO_BYTES)
         except TimeoutError:

@@ -1,111 +1,56 @@
-"""Sends messages with buffers of any size over a stream of small frames."""
+"""What a transport must do to carry a session between a driver and a worker.
 
-import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+A link only moves messages. `session` writes them at the driver, and `worker.service` reads them.
+"""
 
-import grpc
-import numpy as np
-from google.protobuf.message import DecodeError, Message
+import abc
+from collections.abc import Sequence
+from typing import TypeVar
 
-from fedra.errors import FormatError, RefusedError, WorkerLostError
-from fedra.executors import tasks
-from fedra.serialization import worker_pb2 as pb
+from google.protobuf.message import Message
+
+from fedra.errors import RefusedError
+from fedra.executors.remote import encoding
+from fedra.ir.program import Function
 from fedra.serialization.buffers import Buffer
-from fedra.values import arrays
-
-CHUNK_BYTES = 2**20
-DEFAULT_MAX_MESSAGE_BYTES = 2**32
-# The sizes of a message's buffers must fit in its first frame, beside a chunk.
-MAX_FRAME_BYTES = 4 * CHUNK_BYTES
-# All frames that hold a whole chunk start alike. Protobuf would copy each chunk twice at each end.
-_FULL_FRAME_START = pb.Frame(data=bytes(CHUNK_BYTES)).SerializeToString()[:-CHUNK_BYTES]
+from fedra.values.value import Value
 
 MessageT = TypeVar("MessageT", bound=Message)
 
-# What gRPC raises on a stream that is over.
-_BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+DEFAULT_MAX_MESSAGE_BYTES = 2**32
 
 
-class Stream(Protocol):
-    """Either end of a gRPC call that streams serialized frames both ways."""
+class Link(abc.ABC):
+    """One end of a two-way stream of protobuf messages, each with any number of buffers.
 
-    async def read(self) -> Any: ...
-    async def write(self, frame: bytes, /) -> None: ...
+    Messages arrive whole and in order, even if whoever sent them is cancelled.
 
+    Attributes:
+        batch_bytes: Up to this size, a session packs several operations into one message.
+        release_delay: How many seconds the release of a value waits for a request to travel with.
+    """
 
-class Link:
-    """Messages leave whole and in order, even if whoever sent them is cancelled."""
+    batch_bytes = 2**20
+    release_delay = 0.05
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._outbox: asyncio.Queue[Sequence[Buffer]] = asyncio.Queue()
-
-    @classmethod
-    @contextlib.asynccontextmanager
-    async def over(cls, stream: Stream) -> AsyncIterator["Link"]:
-        link = cls(stream)
-        writer = asyncio.create_task(link._write_forever())
-        try:
-            yield link
-        finally:
-            await tasks.cancel([writer])
-
+    @abc.abstractmethod
     def send(self, message: Message, buffers: Sequence[Buffer] = ()) -> int:
-        """Queues a message, and gives its size."""
-        pieces = [*buffers, message.SerializeToString()]
-        self._outbox.put_nowait(pieces)
-        return sum(map(len, pieces))
+        """Queues a message without waiting, and gives the number of bytes that will travel."""
 
-    async def flush(self, patience: float) -> None:
-        """Waits until all that is queued has left, or for `patience` seconds."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                await self._outbox.join()
-
+    @abc.abstractmethod
     async def receive(self, kind: type[MessageT], max_bytes: int) -> tuple[MessageT, list[Buffer]]:
-        first = _parse(pb.Frame, await self._read())
-        sizes, chunk = list(first.sizes), memoryview(first.data)
-        if not sizes:
-            raise _out_of_step()
-        if sum(sizes) > max_bytes:
-            raise too_large(sum(sizes), max_bytes)
-        buffers: list[Buffer] = []
-        for size in sizes:
-            if size < arrays.WORTH_ALIGNING and size <= len(chunk):
-                buffers.append(chunk[:size].tobytes())
-                chunk = chunk[size:]
-                continue
-            buffer, filled = arrays.allocate([size], np.dtype(np.uint8)).data, 0
-            while filled < size:
-                chunk = chunk or _chunk_in(await self._read())
-                count = min(len(chunk), size - filled)
-                buffer[filled : filled + count] = chunk[:count]
-                chunk, filled = chunk[count:], filled + count
-            buffers.append(buffer)
-        if chunk:
-            raise _out_of_step()
-        return _parse(kind, bytes(buffers.pop())), buffers
+        """The next message and its buffers.
 
-    async def _read(self) -> bytes:
-        try:
-            frame = await self._stream.read()
-        except _BROKEN as error:
-            details = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
-            raise WorkerLostError(f"The connection failed: {details}") from None
-        if frame is grpc.aio.EOF:
-            raise WorkerLostError("The other end closed the connection.")
-        return frame
+        It raises `WorkerLostError` if the other end is gone. Unless the other end is trusted, it
+        raises `too_large` for a message of over `max_bytes`, before it takes any memory for it.
+        """
 
-    async def _write_forever(self) -> None:
-        while True:
-            pieces = await self._outbox.get()
-            with contextlib.suppress(*_BROKEN):  # The reader finds out too, and reports it.
-                for frame in _frames(pieces):
-                    await self._stream.write(frame)
-            del pieces
-            self._outbox.task_done()
+    async def flush(self, patience: float) -> None:  # noqa: B027 - not every link has a queue
+        """Waits until all that is queued has left, or for `patience` seconds."""
+
+    async def encode(self, content: Value | Function) -> encoding.Encoded:
+        """A value or a program, ready to be sent."""
+        return await encoding.encode(content)
 
 
 def too_large(size: int, limit: int) -> RefusedError:
@@ -113,38 +58,3 @@ def too_large(size: int, limit: int) -> RefusedError:
         f"A message of {size:,} bytes is over the limit of {limit:,}. "
         "Send less, or raise the worker's --max-message-size."
     )
-
-
-def _frames(pieces: Sequence[Buffer]) -> Iterator[bytes]:
-    sizes = list(map(len, pieces))
-    if sum(sizes) <= CHUNK_BYTES:
-        yield pb.Frame(sizes=sizes, data=b"".join(pieces)).SerializeToString()
-        return
-    yield pb.Frame(sizes=sizes).SerializeToString()
-    parts: list[memoryview] = []
-    room = CHUNK_BYTES
-    for piece in pieces:
-        rest = memoryview(piece)
-        while len(rest) > room:
-            yield b"".join([_FULL_FRAME_START, *parts, rest[:room]])
-            rest, parts, room = rest[room:], [], CHUNK_BYTES
-        parts.append(rest)
-        room -= len(rest)
-    yield pb.Frame(data=b"".join(parts)).SerializeToString()
-
-
-def _chunk_in(frame: bytes) -> memoryview:
-    if len(frame) == len(_FULL_FRAME_START) + CHUNK_BYTES and frame.startswith(_FULL_FRAME_START):
-        return memoryview(frame)[len(_FULL_FRAME_START) :]
-    return memoryview(_parse(pb.Frame, frame).data)
-
-
-def _parse(kind: type[MessageT], data: bytes) -> MessageT:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise _out_of_step() from None
-
-
-def _out_of_step() -> FormatError:
-    return FormatError("The other end does not follow Fedra's protocol.")

@@ -3,7 +3,7 @@
 import bisect
 import logging
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 from fedra.errors import FedraError, RefusedError, WorkerError
 from fedra.executors.context import current_call
@@ -12,7 +12,8 @@ from fedra.executors.remote import greeting, transport
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.connections import WorkerConnection
 from fedra.executors.remote.credentials import Credentials
-from fedra.executors.remote.link import Link
+from fedra.executors.remote.grpc_link import GrpcLink
+from fedra.executors.remote.members import member_over
 from fedra.serialization import worker_pb2 as pb
 
 LONGEST_REDIAL_PAUSE = 2.0
@@ -23,21 +24,17 @@ _log = logging.getLogger("fedra.driver")
 
 
 class ListeningFleet(Fleet):
-    """Members are in the order of their names, and stay members when they are lost.
+    """A fleet that workers join by dialling. They are ordered by name, and stay members if lost.
 
     Args:
         roster: The names of the workers to admit and wait for, or None to admit any.
-        enlist: Builds the executors over a new connection.
     """
 
     address: Address
 
-    def __init__(
-        self, roster: Collection[str] | None, enlist: Callable[[WorkerConnection], Member]
-    ) -> None:
+    def __init__(self, roster: Collection[str] | None) -> None:
         super().__init__([])
         self._is_open_to_any = roster is None
-        self._enlist = enlist
         self._connections: dict[str, WorkerConnection] = {}
         for name in roster or ():
             self._connection(name)
@@ -56,7 +53,7 @@ class ListeningFleet(Fleet):
         await super().close()
 
     async def _accept(self, context: transport.Context) -> None:
-        async with Link.over(context) as link:
+        async with GrpcLink.over(context) as link:
             try:
                 worker = await greeting.listen_for_hello(
                     link,
@@ -71,7 +68,7 @@ class ListeningFleet(Fleet):
                 await greeting.refuse(link, error.message)
                 return
             link.send(greeting.hello())
-            await connection.converse(link, worker)
+            await connection.hold_session(link, worker)
 
     def _admit(self, worker: pb.Hello) -> WorkerConnection:
         if not worker.name:
@@ -87,7 +84,7 @@ class ListeningFleet(Fleet):
         if name not in self._connections:
             self._connections[name] = WorkerConnection(name)
             bisect.insort(
-                self.members, self._enlist(self._connections[name]), key=lambda m: m.connection.name
+                self.members, member_over(self._connections[name]), key=lambda m: m.connection.name
             )
         return self._connections[name]
 

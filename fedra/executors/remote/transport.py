@@ -12,7 +12,7 @@ import grpc
 from fedra.errors import WorkerError
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials, Role, dns_name, name_among
-from fedra.executors.remote.link import MAX_FRAME_BYTES
+from fedra.executors.remote.grpc_link import MAX_FRAME_BYTES
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

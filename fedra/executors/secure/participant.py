@@ -24,10 +24,11 @@ from fedra.errors import RefusedError
 from fedra.executors.secure import masks
 from fedra.values.value import Value
 
-_NONCE = bytes(12)  # No key seals twice.
+_NONCE = bytes(12)  # A fixed nonce is safe, since each key encrypts only one message.
 
 
 def take_step(step: SecureStep, parts: Sequence[Any]) -> Value:
+    """Runs one step. `Advertise` makes a `Participant`, which later steps get as `parts[0]`."""
     if isinstance(step, Advertise):
         participant = Participant(step.fewest)
         results = [participant, participant.public_keys, np.array(step.fewest, np.int32)]
@@ -37,9 +38,10 @@ def take_step(step: SecureStep, parts: Sequence[Any]) -> Value:
 
 
 class Participant:
-    """Takes each step once, in order. After a refusal it takes no more.
+    """A worker's secrets for one secure sum, and its progress through the steps.
 
-    So it masks one vector, and never gives up both kinds of share for any worker.
+    It takes each step once, in order, and takes no more after a refusal. So it masks only one
+    vector, and never reveals its shares of both secrets of any worker.
     """
 
     def __init__(self, fewest: int) -> None:
@@ -55,28 +57,35 @@ class Participant:
 
     def take(self, step: SecureStep, parts: Sequence[Any]) -> list[Any]:
         with self._lock:
-            expected, self._steps_left = self._steps_left, []
+            expected = self._steps_left
+            self._steps_left = []  # It stays empty if this step fails.
             _require(expected[:1] == [type(step)], "each step is taken once, in order")
             if isinstance(step, Mask):
                 results = self._mask(parts[0], list(parts[1:]), step.lanes)
+            elif isinstance(step, Share):
+                results = [self._share(*parts)]
             else:
-                results = [(self._share if isinstance(step, Share) else self._unmask)(*parts)]
+                results = [self._unmask(*parts)]
             self._steps_left = expected[1:]
             return results
 
     def _share(self, keys: np.ndarray, threshold: np.ndarray) -> np.ndarray:
-        count, self._threshold = len(keys), int(threshold)
+        """Splits both seeds into shares, and gives an envelope with each worker's pair of them."""
+        count = len(keys)
+        self._threshold = int(threshold)
         _require(count <= MOST_WORKERS, f"it can have up to {MOST_WORKERS} workers")
         _require(
             max(self._fewest, count // 2 + 1) <= self._threshold <= count,
             f"its threshold must be a majority of its workers, and at least {self._fewest}",
         )
-        places = np.flatnonzero((keys == self.public_keys).all(axis=(1, 2)))
+        own_indices = np.flatnonzero((keys == self.public_keys).all(axis=(1, 2)))
+        distinct_keys = {key.tobytes() for pair in keys for key in pair}
         _require(
-            len(places) == 1 and len({key.tobytes() for pair in keys for key in pair}) == 2 * count,
+            len(own_indices) == 1 and len(distinct_keys) == 2 * count,
             "its keys must all differ, and include this worker's",
         )
-        self._roster, self._index = masks.Roster(keys), int(places[0])
+        self._roster = masks.Roster(keys)
+        self._index = int(own_indices[0])
         own, pair = (
             Shamir.split(self._threshold, count, seed, ssss=False)
             for seed in (self._own_seed, self._pair_seed)
@@ -89,6 +98,7 @@ class Participant:
         )
 
     def _mask(self, envelopes: np.ndarray, partial: list[Any], lanes: Sequence[int]) -> list[Any]:
+        """Opens this worker's envelopes, and masks the `lanes` of its partial aggregate."""
         _require(len(envelopes) == len(self._roster), "it needs an envelope from each worker")
         try:
             self._shares = [
@@ -106,6 +116,7 @@ class Participant:
         return [masked.get(lane, part) for lane, part in enumerate(partial)]
 
     def _unmask(self, survivors: np.ndarray) -> np.ndarray:
+        """Reveals a share of each worker's own seed if it survived, and else of its pair seed."""
         _require(
             len(survivors) == len(self._roster)
             and survivors[self._index]

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 import fedra as fd
 from fedra.errors import ExecutionError, WorkerError
-from fedra.executors.remote.link import CHUNK_BYTES
+from fedra.executors.remote.grpc_link import CHUNK_BYTES
 from tests.support.computations import busy_for, count_slowly, through_clients, total, total_of_rows
 from tests.support.workers import Relay, free_address, python_process, status, wait_until
 

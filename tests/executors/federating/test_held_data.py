@@ -4,7 +4,7 @@ import tensorflow as tf
 
 import fedra as fd
 from fedra.errors import DataError
-from fedra.executors.remote import executor
+from fedra.executors.remote import session
 from tests.support.comparing import assert_same
 from tests.support.computations import total_of_rows
 
@@ -122,12 +122,14 @@ def test_held_data_needs_workers():
 
 
 def test_no_site_gets_the_seed_of_anothers_secret_sample(at_sites, monkeypatch):
-    seeds, encode = [], executor.encode_site_function
-    monkeypatch.setattr(
-        executor,
-        "encode_site_function",
-        lambda v: seeds.append(v.view.choices[0].seed) or encode(v),
-    )
+    seeds, encode = [], session.encode_site_function
+
+    def note_seed(function):
+        view = getattr(function, "view", function)  # A census has its choices itself.
+        seeds.append(view.choices[0].seed)
+        return encode(function)
+
+    monkeypatch.setattr(session, "encode_site_function", note_seed)
     sample = AGES.sample(rate=0.5)
     assert total_of_rows(sample) == total_of_rows(sample)
     assert len({*seeds, sample._view.choices[0].seed}) == 3

@@ -181,7 +181,7 @@ def test_actors_keep_nothing_of_past_calls(runtime):
     def entries_after(rounds):
         for round_ in range(rounds):
             run(runtime, total, [round_, 1, 2, 3])
-        return np.array(inside(runtime, lambda actor: len(actor._entries)))
+        return np.array(inside(runtime, lambda actor: actor._service.handle_count))
 
     assert (entries_after(3) >= entries_after(20)).all()
 

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from fedra.executors.remote.link import CHUNK_BYTES, Link
+from fedra.executors.remote.grpc_link import CHUNK_BYTES, GrpcLink
 from fedra.serialization import worker_pb2 as pb
 
 REQUEST = pb.Request(releases=[7])
@@ -25,7 +25,7 @@ def buffers(request):
 
 async def test_protobuf_reads_what_is_sent(buffers):
     pipe, pieces = Pipe(), [*buffers, REQUEST.SerializeToString()]
-    async with Link.over(pipe) as link:
+    async with GrpcLink.over(pipe) as link:
         link.send(REQUEST, buffers)
         await link.flush(60)
     frames = [pb.Frame.FromString(pipe.frames.get_nowait()) for _ in range(pipe.frames.qsize())]
@@ -40,6 +40,6 @@ async def test_what_protobuf_sends_is_read_however_it_is_cut(buffers, chunk):
     for start in range(0, len(whole), chunk):
         sizes = [] if start else list(map(len, pieces))
         await pipe.write(pb.Frame(sizes=sizes, data=whole[start:][:chunk]).SerializeToString())
-    async with Link.over(pipe) as link:
+    async with GrpcLink.over(pipe) as link:
         request, received = await link.receive(pb.Request, 2**30)
     assert (request, list(map(bytes, received))) == (REQUEST, buffers)

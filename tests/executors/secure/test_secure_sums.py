@@ -91,10 +91,10 @@ def asked(monkeypatch):
     log, call = Log(), WorkerProxy.call
     log.before = {}
 
-    async def logging_call(site, function, argument):
+    def logging_call(site, function, argument=None):
         log.append((site.name, type(function)))
         log.before.pop(log[-1], lambda: None)()
-        return await call(site, function, argument)
+        return call(site, function, argument)
 
     monkeypatch.setattr(WorkerProxy, "call", logging_call)
     return log
@@ -229,7 +229,7 @@ def test_nothing_leaves_unmasked(runtime, workers):
         plain(LABELS)
     remote = {"a": fd.executors.RemoteExecutor(workers["a"].address)}
     with fd.Runtime(fd.executors.FederatingExecutor(fd.executors.DeviceExecutor(), remote)):
-        for labels in (LABELS, [[1], [2]]):  # A call on so little takes a shorter way.
+        for labels in (LABELS, [[1], [2]]):
             with pytest.raises(RefusedError, match="only under masks"):
                 count_labels(labels)
 
@@ -238,14 +238,14 @@ def test_nothing_leaves_unmasked(runtime, workers):
 def test_a_driver_cannot_bend_the_steps(trick, runtime, monkeypatch):
     call = WorkerProxy.call
 
-    async def bent_call(site, function, argument):
+    def bent_call(site, function, argument=None):
         if isinstance(function, Mask) and trick == "no lanes":
             function = Mask(function.partial, ())
         if isinstance(function, Share) and trick == "secrets":
-            await argument[0].compute()
+            return argument[0]
         if isinstance(function, Share) and trick == "forged secrets":
             argument = [fd.executors.to_value("mine", fd.to_type("str")), *argument[1:]]
-        return await call(site, function, argument)
+        return call(site, function, argument)
 
     monkeypatch.setattr(WorkerProxy, "call", bent_call)
     with pytest.raises(RefusedError, match="only under masks"):
