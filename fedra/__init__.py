@@ -81,8 +81,8 @@ __all__ = [
 ]
 __all__ += operators.__all__
 
-# These take a while to import, so that happens on first use. The other public
-# names that are missing above are subpackages.
+# These names are slow to import, so `__getattr__` imports each on first use. A public name that is
+# neither imported above nor listed here is a subpackage, which is imported on first use too.
 _MODULE_OF = {
     **dict.fromkeys(["dumps", "load", "loads", "save"], "language.storage"),
     **dict.fromkeys(["connect", "listen", "local"], "runtime.stacks"),
@@ -100,14 +100,19 @@ _MODULE_OF = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fedra' has no attribute {name!r}")
-    module = importlib.import_module(f"fedra.{_MODULE_OF.get(name, name)}")
-    return globals().setdefault(name, getattr(module, name) if name in _MODULE_OF else module)
+    if name in _MODULE_OF:
+        found = getattr(importlib.import_module(f"fedra.{_MODULE_OF[name]}"), name)
+    else:
+        found = importlib.import_module(f"fedra.{name}")
+    return globals().setdefault(name, found)
 
 
 def __dir__() -> list[str]:
     return __all__
 
 
+# A computation that is called outside any runtime runs on a default one. The language is a layer
+# below the runtimes and cannot import them, so the two are connected here.
 calling.install_default_runner(
     lambda: importlib.import_module("fedra.runtime.stacks").default(os.getpid())
 )

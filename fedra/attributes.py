@@ -1,4 +1,4 @@
-"""Building blocks for the attributes of frozen classes."""
+"""Helpers for the attributes of frozen classes, used throughout Fedra."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 __all__ = ["as_tuple", "cached_property"]
 
 
-def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
-    """The converter `tuple`, with a signature that mypy can use."""
-    return tuple(items)
-
-
 if TYPE_CHECKING:
     from functools import cached_property
+
+    def as_tuple(items: Iterable[Any]) -> tuple[Any, ...]:
+        """The converter `tuple`, with a signature that mypy can use."""
+
 else:
+    as_tuple = tuple
 
     class cached_property:  # noqa: N801
-        """One that takes no lock.
+        """A version of `functools.cached_property` that takes no lock.
 
         Before Python 3.12, the standard one locks the whole class while it computes, so two
         threads that walk nested types from different ends can deadlock.

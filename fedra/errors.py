@@ -28,7 +28,8 @@ class FedraError(Exception):
 
     Attributes:
         message: The cause and the fix. It never quotes data.
-        detail: Text that may quote data, which a worker keeps to itself when the data is its own.
+        detail: Further text, which may quote data. A worker does not send it to the driver if the
+            data is the worker's own.
         computation: The name of the computation that was running, if any.
         client: The id of the client at fault, if any.
         worker: The name of the worker concerned, if any.
@@ -52,20 +53,21 @@ class FedraError(Exception):
         client: int | str | None = None,
         worker: str | None = None,
     ) -> Self:
-        """Records where the error happened, keeping what is known already."""
+        """Records where the error happened, without overwriting what was recorded before."""
         self.computation = self.computation or computation
         self.client = client if self.client is None else self.client
         self.worker = self.worker or worker
         return self
 
     def __str__(self) -> str:
-        places = [
-            self.computation and f"in {self.computation}",
-            self.client is not None and f"client {self.client!r}",
-            self.worker and f"worker {self.worker}",
-        ]
-        where = ", ".join(place for place in places if place)
-        text = f"{where}: {self.message}" if where else self.message
+        places = []
+        if self.computation:
+            places.append(f"in {self.computation}")
+        if self.client is not None:
+            places.append(f"client {self.client!r}")
+        if self.worker:
+            places.append(f"worker {self.worker}")
+        text = f"{', '.join(places)}: {self.message}" if places else self.message
         return f"{text}\n  {self.detail}" if self.detail else text
 
 
@@ -85,7 +87,7 @@ class CohortError(FedraError, ValueError):
 
 
 class TooFewWorkersError(CohortError):
-    """The clients of a secure sum are at too few workers for it to hide each."""
+    """The clients of a secure sum are on too few workers for the sum to hide each worker's part."""
 
 
 class DataError(FedraError, ValueError):
@@ -97,7 +99,7 @@ class MetricError(FedraError, ValueError):
 
 
 class FormatError(FedraError, ValueError):
-    """Bytes are not something that this version of Fedra can load."""
+    """A file or message is damaged, or is not in a format that this version of Fedra reads."""
 
 
 class ExecutionError(FedraError, RuntimeError):
@@ -117,7 +119,7 @@ class BackendError(FedraError, RuntimeError):
 
 
 class RefusedError(FedraError, RuntimeError):
-    """A worker will not do what was asked."""
+    """A worker or a driver refused a request or a connection, for example because of a policy."""
 
 
 class WorkerError(FedraError, ConnectionError):
@@ -125,7 +127,7 @@ class WorkerError(FedraError, ConnectionError):
 
 
 class WorkerLostError(WorkerError):
-    """A worker went away, and with it all the values that it held for this driver."""
+    """The connection to a worker ended, so the values that it held for this driver are lost."""
 
 
 def _users_line() -> str:

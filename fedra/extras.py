@@ -1,4 +1,7 @@
-"""Imports the libraries that come with Fedra's extras."""
+"""Imports optional libraries, and tells the user which of Fedra's extras installs a missing one.
+
+It is used on drivers and workers alike.
+"""
 
 import importlib
 import re
@@ -7,30 +10,33 @@ from types import ModuleType
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
-    """Imports a module, or says how to install the extra that has it."""
+    """Imports a module. If it is missing, the error says that `purpose` needs it, and the fix."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
-            raise
+            raise  # The library is there, and something that it imports is missing.
         raise ModuleNotFoundError(
             f"{purpose} needs {error.name}. {how_to_install(extra)}", name=error.name
         ) from None
 
 
 def how_to_install(extra: str) -> str:
-    """The command names the extra's own packages, because no index has Fedra."""
+    """A sentence with the pip command for an extra.
+
+    The command names the extra's own packages, because Fedra itself is on no package index.
+    """
     if requirements := _requirements_of(extra):
         return f"Install the extra fedra[{extra}] with: pip install {shlex.join(requirements)}"
     return f"Install the extra fedra[{extra}] from a clone, with: pip install '.[{extra}]'"
 
 
 def _requirements_of(extra: str) -> list[str]:
-    from importlib import metadata
+    from importlib import metadata  # It would add about a tenth to the time of `import fedra`.
 
     try:
         declared = [line.partition(";") for line in metadata.requires("fedra") or ()]
-    except metadata.PackageNotFoundError:  # It runs from its source, as it does under Bazel.
+    except metadata.PackageNotFoundError:  # Fedra runs from its source, as under Bazel.
         return []
     marker = re.compile(rf"""extra == ['"]{re.escape(extra)}['"]""")
     return [requirement.strip() for requirement, _, markers in declared if marker.search(markers)]

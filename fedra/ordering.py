@@ -1,4 +1,8 @@
-"""Orders of any directed graph, given what each vertex needs. None of them recurses."""
+"""Traversals of directed graphs, for the op graphs of leaves on a driver or a worker.
+
+A graph is given as `needs`, which maps each vertex to those that it depends on. Nothing here
+recurses, because an op graph can be far deeper than Python's recursion limit.
+"""
 
 import collections
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -8,7 +12,7 @@ V = TypeVar("V", bound=Hashable)
 
 
 def breadth_first(starts: Iterable[V], neighbours: Callable[[V], Iterable[V]]) -> list[V]:
-    """Each vertex that can be reached, once, the nearest first."""
+    """Each vertex that can be reached from `starts`, once, with the nearest first."""
     found = list(dict.fromkeys(starts))
     seen = set(found)
     for vertex in found:
@@ -19,13 +23,19 @@ def breadth_first(starts: Iterable[V], neighbours: Callable[[V], Iterable[V]]) -
     return found
 
 
-def needs_first(needs: Mapping[V, Sequence[V]]) -> list[V]:
-    """Depth first. Without cycles, each vertex follows all it needs, and a good order is kept."""
+def topological_order(needs: Mapping[V, Sequence[V]]) -> list[V]:
+    """The vertices in depth-first postorder, so that each comes after all that it needs.
+
+    If `needs` is in such an order already, that order is kept. Unlike `graphlib`, this accepts
+    cycles, though their vertices cannot all come after what they need.
+    """
     order: list[V] = []
     seen: set[V] = set()
-    for root, own in needs.items():
-        stack = [] if root in seen else [(root, iter(own))]
+    for root in needs:
+        if root in seen:
+            continue
         seen.add(root)
+        stack = [(root, iter(needs[root]))]
         while stack:
             vertex, remaining = stack[-1]
             for needed in remaining:
@@ -40,49 +50,55 @@ def needs_first(needs: Mapping[V, Sequence[V]]) -> list[V]:
 
 
 def reversed_edges(needs: Mapping[V, Sequence[V]]) -> dict[V, list[V]]:
-    needed_by: dict[V, list[V]] = {vertex: [] for vertex in needs}
-    for vertex, own in needs.items():
-        for needed in own:
-            needed_by[needed].append(vertex)
-    return needed_by
+    """For each vertex, those that need it."""
+    dependents: dict[V, list[V]] = {vertex: [] for vertex in needs}
+    for vertex, dependencies in needs.items():
+        for needed in dependencies:
+            dependents[needed].append(vertex)
+    return dependents
 
 
-def cycles_merged(needs: Mapping[V, Sequence[V]]) -> dict[V, V]:
-    """For each vertex, the one that stands for its strongly connected component (Kosaraju)."""
-    needed_by = reversed_edges(needs)
-    leaders: dict[V, V] = {}
-    for root in reversed(needs_first(needs)):
-        if root not in leaders:
+def strongly_connected_components(needs: Mapping[V, Sequence[V]]) -> dict[V, V]:
+    """Maps each vertex to one representative of its component, by Kosaraju's algorithm."""
+    dependents = reversed_edges(needs)
+    representatives: dict[V, V] = {}
+    for root in reversed(topological_order(needs)):
+        if root not in representatives:
             component = breadth_first(
-                [root], lambda v: (n for n in needed_by[v] if n not in leaders)
+                [root], lambda v: (n for n in dependents[v] if n not in representatives)
             )
-            leaders.update(dict.fromkeys(component, root))
-    return leaders
+            representatives.update(dict.fromkeys(component, root))
+    return representatives
 
 
-def in_phases(
+def phases_by_label(
     needs: Mapping[V, Sequence[V]], labels: Mapping[V, int], first: int
 ) -> list[tuple[int, list[V]]]:
-    """Takes all that one label can reach, and then moves on to the highest label that is ready.
+    """Orders a graph without cycles in phases, each a label and some vertices that have it.
 
-    A vertex with no label holds up those that need it, but is in no phase. There must be no cycle.
+    The first phase is for the label `first`. A phase goes on while any vertex with its label is
+    ready, and the next is for the highest label that is ready then. A vertex without a label is in
+    no phase, but those that need it still wait for all that it needs.
     """
-    needed_by = reversed_edges(needs)
-    waiting = {vertex: len(own) for vertex, own in needs.items()}
+    dependents = reversed_edges(needs)
+    waiting = {vertex: len(dependencies) for vertex, dependencies in needs.items()}
     ready: dict[int | None, list[V]] = collections.defaultdict(list)
-    for vertex in (vertex for vertex, count in waiting.items() if not count):
-        ready[labels.get(vertex)].append(vertex)
+    for vertex in needs:
+        if not waiting[vertex]:
+            ready[labels.get(vertex)].append(vertex)
     phases: list[tuple[int, list[V]]] = []
     label: int | None = first
     while label is not None:
         members = []
         while queue := ready[None] or ready[label]:
-            if (vertex := queue.pop()) in labels:
+            vertex = queue.pop()
+            if vertex in labels:
                 members.append(vertex)
-            for follower in needed_by[vertex]:
-                waiting[follower] -= 1
-                if not waiting[follower]:
-                    ready[labels.get(follower)].append(follower)
-        phases += [(label, members)] if members else []
-        label = max((key for key, own in ready.items() if own and key is not None), default=None)
+            for dependent in dependents[vertex]:
+                waiting[dependent] -= 1
+                if not waiting[dependent]:
+                    ready[labels.get(dependent)].append(dependent)
+        if members:
+            phases.append((label, members))
+        label = max((key for key in ready if key is not None and ready[key]), default=None)
     return phases

@@ -1,4 +1,4 @@
-"""What users may pass for a file or a folder."""
+"""The type of a parameter that names a file or a folder."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Checks of numeric settings, which say what is allowed."""
+"""Checks that a numeric setting of a driver or a worker is in range, and says what is allowed."""
 
 import math
 import numbers
@@ -9,7 +9,10 @@ import attrs
 
 @attrs.frozen
 class Range:
-    """An interval of numbers. It is also an attrs validator."""
+    """An interval of numbers, which can also serve as an attrs validator.
+
+    `has_least` and `has_most` say whether each end belongs to the interval.
+    """
 
     least: float
     most: float = math.inf

@@ -1,5 +1,7 @@
 import gc
+import importlib
 import os
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -10,6 +12,12 @@ pytest.register_assert_rewrite("tests.support")
 
 import fedra as fd  # noqa: E402 - the libraries read their log levels on import
 from tests.support.workers import forked_workers  # noqa: E402
+
+# Importing this module adds TensorFlow Federated's methods to the core's types, and the core must
+# not come to depend on them. Python imports it only once, so doing that here, without the methods,
+# keeps them out of the whole run. The tests in `compat/test_tff.py` add them for their own length.
+with mock.patch("fedra.compat.type_methods.install"):
+    importlib.import_module("fedra.compat.tff")
 
 pytest_plugins = ["tests.support.isolation", "tests.support.sites", "tests.support.skips"]
 

@@ -1,4 +1,10 @@
-"""Ways to combine the clients' values at the server. Those that take an `inner` one nest."""
+"""Ways to combine the clients' values at the server. One that takes an `inner` one wraps it.
+
+An aggregator's Python code runs only on the driver, while a computation is traced. What it does for
+each client becomes part of the program, and runs wherever the clients are. Programs are approved by
+their digests, which cover the names of each `@leaf` function and its parameters, so renaming one
+here makes sites approve their programs again.
+"""
 
 from fedra.aggregators.basic import drop_non_finite, mean, sum
 from fedra.aggregators.clipping import adaptive_clipping, clipping

@@ -1,4 +1,7 @@
-"""The sum, the mean, and leaving out clients whose values are not finite."""
+"""The sum, the mean, and a wrapper that leaves out clients whose values are not finite.
+
+The driver traces them. Each client weights its own value, and the server divides the sum.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +25,7 @@ from fedra.language.operators import federated_map
 from fedra.types import Type
 from fedra.types.relations import member_of, tensors_of
 
+# Adds up a value over the clients, as `Aggregator.total` does.
 Total = Callable[[Any], Any]
 
 
@@ -31,7 +35,7 @@ def sum() -> Aggregator:  # noqa: A001 - it is used as aggregators.sum
 
 
 def mean(*, weighted: bool = True) -> Aggregator:
-    """The mean, or zeros if no client has weight. If not `weighted`, clients count alike.
+    """The mean, or zeros if every weight is 0. If not `weighted`, all clients count equally.
 
     Unlike `federated_mean`, it needs the weighted sum of float32 values to fit float32.
     """
@@ -74,18 +78,18 @@ class DropNonFinite(Wrapper):
 
 
 def weighted_sum(value: Any, weight: Any, total: Total = plain_sum) -> Any:
-    """At least as wide as float32, for floats."""
+    """The sum of each value times its weight. 16-bit floats are added up, and given, as float32."""
     return total(federated_map(_weigh, (value, weight)))
 
 
 def weighted_mean(value: Any, weight: Any, total: Total = plain_sum) -> Any:
-    """Not `federated_mean`, for which a round without weight is an error."""
+    """The weighted mean, or zeros if every weight is 0, where `federated_mean` would fail."""
     sums = weighted_sum(value, weight, total), total(weight)
     return narrowed(federated_map(_divide, sums), member_of(value.type_signature))
 
 
 def narrowed(value: Any, member: Type) -> Any:
-    """Gives a result the dtypes that the clients' values have."""
+    """Casts a result back to the dtypes of `member`, which is the type of one client's value."""
 
     @leaf
     def narrow(value: Any) -> Any:
@@ -98,6 +102,7 @@ def narrowed(value: Any, member: Type) -> Any:
 
 @leaf
 def presence(weight: tf.Tensor) -> tf.Tensor:
+    """Gives 1 for a client that takes part, and 0 for one whose weight is 0."""
     return tf.sign(weight)
 
 
@@ -116,5 +121,6 @@ def _divide(total: Any, weight: tf.Tensor) -> Any:
 
 @leaf
 def _screen(value: Any, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The client's weight, or 0 if its value is not finite, and 1 if that leaves it out."""
     is_finite = tensors.is_finite(value)
     return weight * tf.cast(is_finite, tf.float64), tensors.count_if(~is_finite & (weight > 0))

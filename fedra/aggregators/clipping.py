@@ -1,4 +1,7 @@
-"""Bounds the norm of each client's value."""
+"""Aggregators that bound the norm of each client's value, to a fixed or an adaptive limit.
+
+The driver traces them. Each client clips its own value, and the server adapts the limit.
+"""
 
 from typing import Any
 
@@ -50,7 +53,8 @@ def adaptive_clipping(
     inner = inner_or_mean(inner)
     if inner.sampling is not None:
         raise ValueError(
-            "adaptive_clipping would adapt to counts that are not private. "
+            "adaptive_clipping cannot wrap a private aggregator, because its norm would follow "
+            "counts that are not private. "
             "Use differentially_private(..., quantile=...) instead."
         )
     return AdaptiveClipping(inner, initial_norm, quantile, learning_rate)
@@ -88,8 +92,8 @@ class AdaptiveClipping(Wrapper):
         @leaf
         def adapt(norm: tf.Tensor, clipped: tf.Tensor, clients: tf.Tensor) -> tf.Tensor:
             share = 1 - tf.cast(clipped, tf.float64) / clients
-            following = adapted(norm, share, self.quantile, self.learning_rate, self.initial_norm)
-            return tf.where(clients > 0, following, norm)
+            moved = next_norm(norm, share, self.quantile, self.learning_rate, self.initial_norm)
+            return tf.where(clients > 0, moved, norm)
 
         value, was_clipped = federated_map(
             _clip, (inputs.value, inputs.weight, federated_broadcast(state["norm"]))
@@ -97,28 +101,30 @@ class AdaptiveClipping(Wrapper):
         clipped = self.total(was_clipped)
         clients = self.total(federated_map(presence, inputs.weight))
         inner = apply(self.inner, state["inner"], attrs.evolve(inputs, value=value))
-        following = {
+        next_state = {
             "norm": federated_map(adapt, (state["norm"], clipped, clients)),
             "inner": inner.state,
         }
         return with_measurements(
-            inner._replace(state=following), clip_norm=state["norm"], clipped=clipped
+            inner._replace(state=next_state), clip_norm=state["norm"], clipped=clipped
         )
 
 
-def adapted(
+def next_norm(
     norm: tf.Tensor,
     unclipped_share: tf.Tensor,
     quantile: float,
     learning_rate: float,
     initial_norm: float = 1.0,
 ) -> tf.Tensor:
-    """The next norm. It uses nothing of the clients but the share, so a private share suffices.
+    """The clipping norm for the next call, given the share of clients that were not clipped.
 
-    Without bounds, a long run of zeros or infinities would take it too far to ever come back.
+    It uses nothing else of the clients, so it is private if the share is. It is bounded, because a
+    long run of zeros or infinities would otherwise take it too far to ever come back.
     """
     moved = norm * tf.exp(learning_rate * (quantile - unclipped_share))
-    return tf.clip_by_value(moved, *(np.float64(initial_norm * bound) for bound in _NORM_BOUNDS))
+    least, most = (np.float64(initial_norm * bound) for bound in _NORM_BOUNDS)
+    return tf.clip_by_value(moved, least, most)
 
 
 @leaf

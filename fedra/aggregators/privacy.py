@@ -1,4 +1,8 @@
-"""Client-level differential privacy: clipping, Gaussian noise at the server, and its accounting."""
+"""The aggregator for client-level differential privacy.
+
+Each client clips its own value. The server adds Gaussian noise to the sum, from secret bits that
+the driver draws for each call. Sampling the cohorts is left to `fedra.learning.privacy`.
+"""
 
 import math
 import secrets
@@ -11,7 +15,7 @@ import tensorflow as tf
 from fedra import ranges
 from fedra.aggregators import accounting, tensors
 from fedra.aggregators.basic import Mean, inner_or_mean, narrowed
-from fedra.aggregators.clipping import adapted
+from fedra.aggregators.clipping import next_norm
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling, Wrapper
 from fedra.aggregators.secure import SecureMean
 from fedra.aggregators.tensors import leaf
@@ -52,8 +56,9 @@ def differentially_private(
         inner: A `secure_mean`, so that the server sees only the total to which it adds noise.
         insecure_seed: Makes the noise and the samples repeat, for a test. That voids the privacy.
     """
-    accounting.library()
-    if not isinstance(inner := inner_or_mean(inner), Mean | SecureMean):
+    accounting.require_dp_accounting()
+    inner = inner_or_mean(inner)
+    if not isinstance(inner, Mean | SecureMean):
         raise ValueError(
             "The noise is scaled for a mean, so inner must be mean() or secure_mean(...). "
             "Put other aggregators around differentially_private(...)."
@@ -72,6 +77,12 @@ def differentially_private(
 
 @attrs.frozen
 class Private(Wrapper):
+    """The aggregator that `differentially_private` makes.
+
+    Its state records the settings that it started with, since its epsilon assumes that every round
+    so far had the same ones.
+    """
+
     inner: Aggregator
     noise_multiplier: float = attrs.field(validator=ranges.POSITIVE)
     clip_norm: float = attrs.field(validator=ranges.POSITIVE)
@@ -115,8 +126,8 @@ class Private(Wrapper):
         }
 
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
-        self._require_own(state)
-        # One for each entry, and one for the count of clipped clients.
+        self._require_same_settings(state)
+        # The noise takes one number for each entry, and one for the count of clipped clients.
         count = 1 + sum(math.prod(t.static_shape or ()) for t in tensors_of(to_type(value_type)))
         if self.insecure_seed is None:
             return np.frombuffer(secrets.token_bytes(8 * count), np.uint64)
@@ -124,7 +135,7 @@ class Private(Wrapper):
         return generator.integers(2**64, size=count, dtype=np.uint64)
 
     def epsilon(self, state: Any) -> float:
-        self._require_own(state)
+        self._require_same_settings(state)
         charge = accounting.Charge(self.noise_multiplier, self.sampling_rate)
         return accounting.epsilon_of({charge: int(state["rounds"])}, self.delta)
 
@@ -145,20 +156,21 @@ class Private(Wrapper):
                 (x + scale * noise) / self._expected_clients
                 for x, noise in zip(tensors.flatten(total), noises, strict=True)
             ]
-            following = {**state, "rounds": state["rounds"] + 1}
+            next_state = {**state, "rounds": state["rounds"] + 1}
             if self.quantile is not None:
                 share = 0.5 + (votes + self._count_noise * count_noise) / self._expected_clients
-                following["norm"] = adapted(
+                next_state["norm"] = next_norm(
                     state["norm"], share, self.quantile, _NORM_LEARNING_RATE
                 )
-            return following, tensors.pack_like(total, means)
+            return next_state, tensors.pack_like(total, means)
 
         norm = federated_broadcast(state["norm"])
         clipped, counts, vote = federated_map(_bound, (inputs.value, inputs.weight, norm))
-        # The inner one's measurements would not be private.
-        sums = self.inner.aggregate((), Inputs(clipped, counts)).result, self.total((counts, vote))
-        following, mean = federated_map(add_noise, (state, sums, inputs.entropy))
-        return Aggregate(following, narrowed(mean, inputs.member), {"clip_norm": state["norm"]})
+        # The inner aggregator's measurements are dropped, since they have no noise.
+        exact_mean = self.inner.aggregate((), Inputs(clipped, counts)).result
+        sums = exact_mean, self.total((counts, vote))
+        next_state, mean = federated_map(add_noise, (state, sums, inputs.entropy))
+        return Aggregate(next_state, narrowed(mean, inputs.member), {"clip_norm": state["norm"]})
 
     @property
     def _expected_clients(self) -> float:
@@ -166,16 +178,17 @@ class Private(Wrapper):
 
     @property
     def _count_noise(self) -> float:
+        """The standard deviation of the noise on the count of clipped clients."""
         return self._expected_clients / _CLIENTS_PER_UNIT_OF_COUNT_NOISE
 
     @property
     def _sum_noise_multiplier(self) -> float:
-        """The sum gets more noise when the count shares the budget."""
+        """The sum's noise multiplier, which is larger if the count takes a part of the budget."""
         if self.quantile is None:
             return self.noise_multiplier
         return 1 / math.sqrt(self.noise_multiplier**-2 - (2 * self._count_noise) ** -2)
 
-    def _require_own(self, state: Any) -> None:
+    def _require_same_settings(self, state: Any) -> None:
         made_with = {name: state[name] for name in ("noise_multiplier", "sampling_rate")}
         if self.quantile is None:
             made_with["clip_norm"] = state["norm"]
@@ -189,22 +202,27 @@ class Private(Wrapper):
 
 @leaf
 def _bound(value: Any, weight: tf.Tensor, norm: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
-    """A client's value, whether it counts, and its vote of +-1/2 on the norm being large enough."""
+    """A client's clipped value, whether it counts, and its vote on the norm.
+
+    The vote is 1/2 if the norm was large enough for the value, and -1/2 if it was not.
+    """
     tensors.floats_in(value, "differentially_private()")
     # In float64, so that rounding cannot take a value measurably past the norm.
     wide = tensors.map_tensors(lambda x: tf.cast(x, tf.float64), value)
     clipped, was_longer = tensors.clip(wide, norm)
-    # A NaN in the result would give the client away.
+    # A client that is not finite is left out, since a NaN in the result would give it away.
     counts = tf.cast(tensors.is_finite(wide) & (weight > 0), tf.float64)
     return clipped, counts, counts * (0.5 - tf.cast(was_longer, tf.float64))
 
 
-def _standard_normals(entropy: tf.Tensor, models: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Turns 52 bits into one draw, by the inverse of the normal distribution function."""
-    sizes = [model.shape.num_elements() for model in models]
-    bits = tf.bitwise.right_shift(
-        tf.ensure_shape(entropy, [sum(sizes)]), tf.constant(12, tf.uint64)
-    )
+def _standard_normals(entropy: tf.Tensor, templates: list[tf.Tensor]) -> list[tf.Tensor]:
+    """Standard normal noise in the shape of each template.
+
+    Each draw is made from 52 bits of entropy, by the inverse of the normal distribution function.
+    """
+    sizes = [template.shape.num_elements() for template in templates]
+    entropy = tf.ensure_shape(entropy, [sum(sizes)])
+    bits = tf.bitwise.right_shift(entropy, tf.constant(12, tf.uint64))
     draws = tf.math.ndtri((tf.cast(bits, tf.float64) + 0.5) * 2.0**-52)
-    pairs = zip(tf.split(draws, sizes), models, strict=True)
-    return [tf.reshape(part, model.shape) for part, model in pairs]
+    pairs = zip(tf.split(draws, sizes), templates, strict=True)
+    return [tf.reshape(part, template.shape) for part, template in pairs]

@@ -1,4 +1,8 @@
-"""What every aggregator offers, and what those that wrap another have in common."""
+"""The interface of an aggregator, and the base class of those that wrap another.
+
+These methods run on the driver: `aggregate` and `total` while it traces a computation, and the
+others between calls.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from fedra.types.relations import least_bytes, member_of
 
 @attrs.frozen
 class Inputs:
-    """What is to be aggregated, as traced values.
+    """The traced values that an aggregator is given.
 
     Attributes:
         value: Each client's value.
@@ -44,7 +48,7 @@ class Inputs:
 
 
 class Aggregate(NamedTuple):
-    """The next state, the result, and named measurements, all at the server."""
+    """What an aggregator gives: its next state, the result and measurements, all at the server."""
 
     state: Any
     result: Any
@@ -53,15 +57,16 @@ class Aggregate(NamedTuple):
 
 @attrs.frozen
 class Sampling:
-    """How clients must be drawn for an aggregator's epsilon to be true.
+    """The way in which cohorts must be sampled for a private aggregator's epsilon to be true.
 
     Attributes:
         population: How many clients there are to draw from.
         rate: Each client's chance of being drawn for a round.
         seed: None for secret draws, or a seed that makes them repeat.
-        noise_multiplier: That of the aggregator's Gaussian noise, and `delta` that of its epsilon.
-            With both, a learning process can also account for what the aggregator cannot see:
-            rounds that a crash undid, and sites that sit a round out.
+        noise_multiplier: The standard deviation of the Gaussian noise, in clipping norms.
+        delta: The delta at which epsilon is reported. Given this and `noise_multiplier`, a
+            learning process can also account for what the aggregator cannot see: rounds that a
+            crash undid, and sites that sit a round out.
     """
 
     population: int
@@ -72,14 +77,15 @@ class Sampling:
 
 
 class Aggregator(abc.ABC):
-    """Combines the clients' values at the server. Call it inside a federated computation.
+    """A way to combine the clients' values at the server. Call it inside a federated computation.
 
-    To write your own, define `aggregate`, and `initialize` if it has state. One that wraps another
-    passes `total`, `entropy`, `epsilon` and `sampling` on to it.
+    To write your own, define `aggregate`, and `initialize` if it has state. If it wraps another
+    aggregator, it must pass `total`, `entropy`, `epsilon` and `sampling` on to that one, as
+    `Wrapper` does.
     """
 
     def initialize(self) -> Any:
-        """The first state."""
+        """The aggregator's state before its first call."""
         return ()
 
     def __call__(
@@ -97,7 +103,7 @@ class Aggregator(abc.ABC):
         """Applies federated operators to the inputs, as the body of a federated computation."""
 
     def total(self, value: Any) -> Any:
-        """Adds up what clients send beside their values, such as counts, as securely as those."""
+        """Adds up something else that clients send, such as counts, as securely as their values."""
         return plain_sum(value)
 
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
@@ -140,7 +146,7 @@ class Wrapper(Aggregator):
 
 
 def apply(aggregator: Aggregator, state: Any, inputs: Inputs) -> Aggregate:
-    """Calls an `aggregate` that a user may have written."""
+    """Calls an aggregator's `aggregate` and checks the result, as a user may have written it."""
     returned = aggregator.aggregate(state, inputs)
     if not isinstance(returned, Aggregate):
         raise TypeCheckError(
@@ -151,7 +157,7 @@ def apply(aggregator: Aggregator, state: Any, inputs: Inputs) -> Aggregate:
 
 
 def plain_sum(value: Any) -> Any:
-    """`federated_sum`, but a large model is added up in its own float32, to halve the memory."""
+    """Like `federated_sum`, except that a large model is added up in float32, to halve memory."""
     value = zipped(value)
     if least_bytes(value.type_signature) < LARGE_MODEL_BYTES:
         return federated_sum(value)
@@ -159,7 +165,7 @@ def plain_sum(value: Any) -> Any:
 
 
 def zipped(value: Any) -> Any:
-    """A placed value as it is, and a struct of them as one."""
+    """Zips a struct of placed values into one placed value. A placed value is left as it is."""
     is_placed = isinstance(getattr(value, "type_signature", None), FederatedType)
     return value if is_placed else federated_zip(value)
 
@@ -167,10 +173,10 @@ def zipped(value: Any) -> Any:
 def with_measurements(aggregate: Aggregate, **measurements: Any) -> Aggregate:
     """Adds a wrapper's measurements. An inner one of the same name gets the prefix `inner_`."""
     for name, measurement in aggregate.measurements.items():
-        free = name
-        while free in measurements:
-            free = f"inner_{free}"
-        measurements[free] = measurement
+        free_name = name
+        while free_name in measurements:
+            free_name = f"inner_{free_name}"
+        measurements[free_name] = measurement
     return aggregate._replace(measurements=measurements)
 
 

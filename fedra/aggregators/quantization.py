@@ -1,4 +1,7 @@
-"""Rounds what each client sends to a few bits an entry."""
+"""An aggregator that has each client round its value to a few bits for each entry.
+
+The driver traces it, and the rounding runs wherever the clients are.
+"""
 
 import math
 from typing import Any
@@ -57,15 +60,16 @@ class Quantized(Wrapper):
         return with_measurements(aggregate, uplink_bytes=self.total(size))
 
     def _round(self, tensor: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-        x, top = tensors.widened(tensor), 2**self.bits - 1
+        x, top_code = tensors.widened(tensor), 2**self.bits - 1
         least = tf.reduce_min(x)
-        spacing = (tf.reduce_max(x) - least) / top
+        spacing = (tf.reduce_max(x) - least) / top_code
         dither = tf.random.stateless_uniform(tf.shape(x), seed, dtype=x.dtype)
-        code = tf.minimum(tf.floor(tf.math.divide_no_nan(x - least, spacing) + dither), top)
-        # Adding x - x keeps a NaN in sight of an inner drop_non_finite.
+        code = tf.minimum(tf.floor(tf.math.divide_no_nan(x - least, spacing) + dither), top_code)
+        # x - x is NaN wherever x is not finite, so an inner drop_non_finite still sees that.
         return tf.cast(least + code * spacing + (x - x), tensor.dtype)
 
     def _packed_size(self, tensor: tf.Tensor) -> int:
+        """The bytes of a tensor's codes, and of its least and greatest entry."""
         if not tensor.shape.is_fully_defined():
             raise TypeCheckError(f"quantized() needs fixed shapes, but got {tensor.shape}.")
         return int(math.ceil(tensor.shape.num_elements() * self.bits / 8) + 2 * tensor.dtype.size)

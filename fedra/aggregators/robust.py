@@ -1,7 +1,7 @@
-"""Order statistics, which a minority of wild clients cannot move far.
+"""The median and the trimmed mean, which a minority of outlying clients cannot move far.
 
-They do not decompose into partial sums: every client's value travels to the server and is held
-there at once. A site must allow that with `--release custom`.
+They cannot be computed from partial sums, so every client's value travels to the driver, which
+holds them all at once. A site must allow that with `--release custom`.
 """
 
 from typing import Any
@@ -53,6 +53,7 @@ class TrimmedMean(Aggregator):
         return Aggregate(state, result, {})
 
     def _middle(self, stack: tf.Tensor) -> tf.Tensor:
+        """The mean of the sorted rows without those at each end. At least one row is kept."""
         count = tf.shape(stack)[0]
         cut = tf.cast(self.fraction * tf.cast(count, tf.float64), tf.int32)
         cut = tf.maximum(0, tf.minimum(cut, (count - 1) // 2))
@@ -63,8 +64,13 @@ class TrimmedMean(Aggregator):
 
 @leaf
 def _append(gathered: Any, client: Any) -> Any:
-    """Rows wait in a short stack. Adding each to the long one would make the copying quadratic."""
+    """Adds a client's value, if it counts, to the rows that have been gathered.
+
+    The rows are kept in a long stack and a short one, which is moved to the long one now and then.
+    Adding each row to the long stack would make the copying quadratic.
+    """
     (long, short), (value, weight) = gathered, client
+    # This is 1 or 0, so that slicing by it keeps or drops the client's row.
     rows = tensors.count_if(tensors.is_finite(value) & (weight > 0))
     parts = tensors.floats_in(value, "An order statistic")
     short = _stacked(short, [x[None][:rows] for x in parts])
@@ -77,7 +83,8 @@ def _append(gathered: Any, client: Any) -> Any:
 
 @leaf
 def _join(left: Any, right: Any) -> Any:
-    return _stacked(left[0], *right), left[1]
+    long, short = left
+    return _stacked(long, *right), short
 
 
 def _stacked(*groups: Any) -> tuple[tf.Tensor, ...]:

@@ -1,4 +1,8 @@
-"""A mean of floats, out of secure sums of integers."""
+"""A mean of floats, built from secure sums, which take only non-negative integers.
+
+Each client encodes its numbers as integers, wherever it runs, and the server decodes the totals.
+The masking itself is the executors' work.
+"""
 
 from typing import Any
 
@@ -15,12 +19,15 @@ from fedra.language.operators import federated_map, federated_secure_sum_bitwidt
 from fedra.types import containers
 from fedra.types.relations import member_of, tensors_of
 
-# Steps to the clipping norm. That leaves an int64 room for a total weight of 2**32.
+# The clipping norm is divided into this many steps. An int64 then holds a total weight of 2**32.
 _STEPS = 2**30
 # Other numbers are sent as digits in this base, which leaves room for 2**22 clients.
 _BASE = 2**40
-# Counts and metrics get digits for any float32. A tensor as large as a model gets just two.
-_SMALL, _WIDE_PLACES, _NARROW_PLACES = 1024, (3, 2, 1, 0, -1), (0, -1)
+# Each digit stands for a power of the base. Small tensors, such as counts and metrics, get enough
+# digits for any float32. A tensor as large as a model gets just two.
+_SMALL_TENSOR_ENTRIES = 1024
+_SMALL_TENSOR_POWERS = (3, 2, 1, 0, -1)
+_LARGE_TENSOR_POWERS = (0, -1)
 
 
 def secure_mean(clip_norm: float, *, weighted: bool = True) -> Aggregator:
@@ -48,14 +55,12 @@ class SecureMean(Aggregator):
             length = tensors.checked(length, tf.math.is_finite(length), message)
             weight = tensors.checked(weight, weight < 2.0**32, "A weight is above 2**32.")
             scale = weight * _STEPS / tf.maximum(length, self.clip_norm)
+            # The offset keeps each code from being negative. The server subtracts the offsets' sum.
             offset = tf.cast(tf.math.ceil(weight), tf.int64) * _STEPS
             # Rounding toward zero never lengthens a value, and differential privacy rests on that.
             codes = [tf.cast(tf.math.multiply_no_nan(x, scale), tf.int64) + offset for x in parts]
-            return (
-                tensors.pack_like(value, codes),
-                offset,
-                tensors.count_if(length > self.clip_norm),
-            )
+            was_clipped = tensors.count_if(length > self.clip_norm)
+            return tensors.pack_like(value, codes), offset, was_clipped
 
         @leaf
         def decode(codes: Any, offset: tf.Tensor, weight: tf.Tensor) -> Any:
@@ -70,7 +75,7 @@ class SecureMean(Aggregator):
         return Aggregate(state, federated_map(decode, sums), {"clipped": self.total(clipped)})
 
     def total(self, value: Any) -> Any:
-        """Takes integers and floats, and keeps 40 bits after the point."""
+        """Adds up integers or floats by a secure sum, keeping 40 bits after the binary point."""
         value = zipped(value)
         member = member_of(value.type_signature)
         if not member.atoms:
@@ -79,7 +84,8 @@ class SecureMean(Aggregator):
         @leaf
         def join(digits: Any, offset: tf.Tensor) -> Any:
             pairs = zip(digits, tensors_of(member), strict=True)
-            return containers.nest(member, (_number(own, offset, t.dtype) for own, t in pairs))
+            totals = (_from_digits(own, offset, type_.dtype) for own, type_ in pairs)
+            return containers.nest(member, totals)
 
         return federated_map(join, _secure_sum(federated_map(_split, value)))
 
@@ -91,32 +97,33 @@ def _secure_sum(value: Any) -> Any:
 @leaf
 def _split(value: Any) -> tuple[Any, tf.Tensor]:
     """Each tensor's signed digits, plus an offset that keeps them positive, and that offset."""
-    return tuple(map(_digits, tensors.flatten(value))), tf.constant(_BASE, tf.int64)
+    return tuple(map(_to_digits, tensors.flatten(value))), tf.constant(_BASE, tf.int64)
 
 
-def _places(tensor: tf.Tensor) -> list[float]:
-    is_small = (tensor.shape.num_elements() or 0) <= _SMALL
-    return [float(_BASE) ** place for place in (_WIDE_PLACES if is_small else _NARROW_PLACES)]
+def _place_values(tensor: tf.Tensor) -> list[np.float64]:
+    """What a 1 is worth in each of a tensor's digits, from the most significant down."""
+    is_small = (tensor.shape.num_elements() or 0) <= _SMALL_TENSOR_ENTRIES
+    powers = _SMALL_TENSOR_POWERS if is_small else _LARGE_TENSOR_POWERS
+    return [np.float64(_BASE) ** power for power in powers]
 
 
-def _digits(tensor: tf.Tensor) -> tuple[tf.Tensor, ...]:
-    rest, places, digits = tf.cast(tensor, tf.float64), _places(tensor), []
-    limit = places[0] * _BASE
+def _to_digits(tensor: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    rest, place_values = tf.cast(tensor, tf.float64), _place_values(tensor)
+    limit = float(place_values[0]) * _BASE
     message = f"A number is NaN, or too large for a secure sum: the limit is {limit:.0e}."
     rest = tensors.checked(rest, tf.reduce_all(tf.abs(rest) < limit), message)
-    for place in map(np.float64, places):
-        digit = tf.cast(rest / place, tf.int64)
-        rest -= tf.cast(digit, tf.float64) * place
+    digits = []
+    for place_value in place_values:
+        digit = tf.cast(rest / place_value, tf.int64)
+        rest -= tf.cast(digit, tf.float64) * place_value
         digits.append(digit + _BASE)
     return tuple(digits)
 
 
-def _number(digits: Any, offset: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
-    pairs = zip(digits, map(np.float64, _places(digits[0])), strict=True)
-    return _narrowed(sum(tf.cast(d - offset, tf.float64) * place for d, place in pairs), dtype)
-
-
-def _narrowed(total: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
+def _from_digits(digits: Any, offset: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
+    """The sum of the clients' tensors, from the sums of their digits and of their offsets."""
+    pairs = zip(digits, _place_values(digits[0]), strict=True)
+    total = sum(tf.cast(digit - offset, tf.float64) * place_value for digit, place_value in pairs)
     if np.issubdtype(dtype, np.integer):
         limits = np.iinfo(dtype)
         fits = (total >= max(limits.min, -(2.0**53))) & (total <= min(limits.max, 2.0**53))

@@ -1,4 +1,7 @@
-"""TensorFlow arithmetic on nested tensors, taken together as one vector."""
+"""TensorFlow arithmetic on nested tensors, taken together as one vector.
+
+The driver calls these functions while it traces a leaf, so their ops run wherever that leaf does.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,15 +25,17 @@ def flatten(value: Any) -> list[Any]:
     return [value] if fields is None else [x for _, field in fields for x in flatten(field)]
 
 
-def pack_like(model: Any, tensors: Iterable[Any]) -> Any:
-    """Undoes `flatten`."""
+def pack_like(template: Any, tensors: Iterable[Any]) -> Any:
+    """Undoes `flatten`: puts the tensors into containers like those of `template`."""
     remaining = iter(tensors)
-    if (fields := containers.fields_of(model)) is None:
+    fields = containers.fields_of(template)
+    if fields is None:
         return next(remaining)
-    names = StructType(
-        [(name, "bool") for name, _ in fields], container=containers.container_of(model)
+    # Only the names and the container of this type are used, so its dtypes do not matter.
+    struct = StructType(
+        [(name, "bool") for name, _ in fields], container=containers.container_of(template)
     )
-    return containers.build(names, [pack_like(field, remaining) for _, field in fields])
+    return containers.build(struct, [pack_like(field, remaining) for _, field in fields])
 
 
 def map_tensors(function: Callable[[tf.Tensor], tf.Tensor], value: Any) -> Any:
@@ -38,6 +43,7 @@ def map_tensors(function: Callable[[tf.Tensor], tf.Tensor], value: Any) -> Any:
 
 
 def floats_in(value: Any, who: str) -> list[tf.Tensor]:
+    """Like `flatten`, but refuses tensors that are not floating, in an error that names `who`."""
     tensors = flatten(value)
     if wrong := [tensor.dtype.name for tensor in tensors if not tensor.dtype.is_floating]:
         raise TypeCheckError(f"{who} works on floating values, but got {wrong[0]}. Cast it first.")
@@ -45,7 +51,7 @@ def floats_in(value: Any, who: str) -> list[tf.Tensor]:
 
 
 def widened(x: tf.Tensor) -> tf.Tensor:
-    """Half-precision floats become float32, so that they can be scaled and added."""
+    """Casts 16-bit floats to float32, to be scaled and added. Other tensors are unchanged."""
     return tf.cast(x, tf.float32) if x.dtype.is_floating and x.dtype.size < 4 else x
 
 
@@ -56,8 +62,9 @@ def norm(value: Any) -> tf.Tensor:
 
 
 def is_finite(value: Any) -> tf.Tensor:
-    """Whether the sum of each tensor is finite. That reads it once and writes nothing."""
+    """Whether the sum of each tensor is finite. A sum takes one pass and no memory."""
     sums = [tf.reduce_sum(widened(x)) for x in flatten(value) if x.dtype.is_floating]
+    # s - s is 0 for a finite sum and NaN for any other, so adding these up cannot overflow.
     return tf.math.is_finite(tf.add_n([0.0, *(tf.cast(s - s, tf.float32) for s in sums)]))
 
 
@@ -65,10 +72,11 @@ def weighted(value: Any, weight: tf.Tensor) -> Any:
     """The value times the weight. Weight 0 gives zeros, even for NaN."""
 
     def scale(x: tf.Tensor) -> tf.Tensor:
+        x = widened(x)
         multiply = tf.math.multiply_no_nan if x.dtype.is_floating else tf.multiply
         return multiply(x, tf.cast(weight, x.dtype))
 
-    return map_tensors(lambda x: scale(widened(x)), value)
+    return map_tensors(scale, value)
 
 
 def clip(value: Any, bound: tf.Tensor) -> tuple[Any, tf.Tensor]:
@@ -85,6 +93,12 @@ def count_if(condition: tf.Tensor) -> tf.Tensor:
     return tf.cast(condition, tf.int32)
 
 
+def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
+    """Restores a static shape that TensorFlow has lost track of, and that a loop's state needs."""
+    return tensor if tensor.shape == shape else tf.ensure_shape(tensor, shape)
+
+
 def checked(x: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
+    """Gives `x`, but fails with `message` when the graph runs, unless `condition` holds."""
     with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[message])]):
         return tf.identity(x)

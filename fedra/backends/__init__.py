@@ -1,4 +1,8 @@
-"""Backends: the engines that run leaves. Their libraries are imported when they are first used."""
+"""Backends, which are the engines that run leaves, on a driver and on a worker.
+
+`protocol` says what a backend must offer, and `registry` finds one by name. `tensorflow`, `xla` and
+`edge` hold Fedra's own. A backend's library is imported when the backend is first used.
+"""
 
 from fedra.backends.edge.armnn import ArmNN
 from fedra.backends.edge.executorch import ExecuTorch

@@ -1,4 +1,4 @@
-"""Whether two engines gave the same result."""
+"""Compares the results of two engines, on a driver or a worker."""
 
 import numpy as np
 
@@ -6,7 +6,11 @@ from fedra.types import dtypes
 
 
 def agree(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-    """The tolerance is relative to the largest float, since small ones may be differences."""
+    """Whether two arrays are equal, or close if they hold floats.
+
+    The tolerance is relative to the largest expected number, because a small number may be the
+    difference of two large ones.
+    """
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return False
     if not dtypes.is_inexact(expected.dtype):

@@ -1,4 +1,8 @@
-"""Makes a value that TensorFlow would refuse an error on the other engines too."""
+"""Makes other engines refuse the values that TensorFlow would refuse, on a driver or a worker.
+
+An index out of range is an example. The *checked form* of a leaf returns one more result, a status,
+which is 0 if all is well.
+"""
 
 import weakref
 from collections.abc import Sequence
@@ -11,7 +15,7 @@ _checked_forms: weakref.WeakKeyDictionary[Leaf, Leaf | None] = weakref.WeakKeyDi
 
 
 def checked_form(leaf: Leaf) -> Leaf | None:
-    """The leaf with a status after its results, or None if no value can make it fail."""
+    """The checked form of a leaf, or None if no value can make the leaf fail."""
     if leaf.format != TENSORFLOW_FORMAT:
         return None
     if leaf not in _checked_forms:
@@ -22,7 +26,7 @@ def checked_form(leaf: Leaf) -> Leaf | None:
 
 
 def without_status(results: Sequence[Any]) -> Sequence[Any]:
-    """The results of a checked form. Raises an `ExecutionError` if its status is not 0."""
+    """Drops the status from a checked form's results. Raises `ExecutionError` if it is not 0."""
     *own, status = results
     if status:
         from fedra.formats.tensorflow import checks

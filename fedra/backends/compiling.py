@@ -1,4 +1,4 @@
-"""What the backends that compile ahead of running have in common."""
+"""The base class of the backends that compile a leaf before running it, on a driver or a worker."""
 
 import abc
 import functools
@@ -31,7 +31,7 @@ from fedra.version import __version__
 
 Inputs = tuple[TensorType, ...]
 
-# Goes up when artifacts change their form, so that older ones on disk are passed over.
+# Raise this when the form of artifacts changes, so that older ones on disk are ignored.
 _ARTIFACT_VERSION = "2"
 
 _logger = logging.getLogger("fedra.backends")
@@ -39,15 +39,19 @@ _logger = logging.getLogger("fedra.backends")
 
 @attrs.frozen(kw_only=True)
 class CompilingBackend(Configured, abc.ABC):
-    """Translates a leaf to an artifact, which can be kept on disk, and loads that for each shape.
+    """A backend that translates a leaf to an artifact, and loads it for each shape of arguments.
 
-    A subclass names the `formats` of leaf that it reads, and the `libraries` that it needs: each
-    module, with the package that has it. Its extra has its name.
+    An artifact is bytes, so it can be cached on disk. The pip extra that installs a backend has the
+    same name as the backend.
+
+    Attributes:
+        formats: The formats of leaf that the backend reads.
+        libraries: Each module that it needs, with the package that provides that module.
     """
 
     formats: ClassVar[tuple[str, ...]]
     libraries: ClassVar[Mapping[str, str]]
-    # The options that leave an artifact as it is.
+    # The options that do not affect the artifact, and so are not part of its cache key.
     _run_time_options: ClassVar[tuple[str, ...]] = ()
 
     cache_dir: Path | None = option(options.FOLDER, None, "Where to keep what is compiled.")
@@ -81,11 +85,14 @@ class CompilingBackend(Configured, abc.ABC):
         return f"it needs {missing[0]}. {extras.how_to_install(self.name)}"
 
     def versions(self) -> dict[str, str]:
-        """Of the libraries that an artifact, and a capability table, depend on."""
-        packages = {"tensorflow": "tensorflow"} if TENSORFLOW_FORMAT in self.formats else {}
-        return {p: _version(p, module) for module, p in {**self.libraries, **packages}.items()}
+        """The versions of the libraries that artifacts and capability tables depend on."""
+        libraries = dict(self.libraries)
+        if TENSORFLOW_FORMAT in self.formats:
+            libraries["tensorflow"] = "tensorflow"
+        return {package: _version(package, module) for module, package in libraries.items()}
 
     def table(self) -> tables.Table:
+        """The capability table: the user's if one was given, or else the one that Fedra ships."""
         if self.capabilities is None:
             return tables.shipped(self.name)
         return tables.read(self.capabilities, self.name)
@@ -93,7 +100,7 @@ class CompilingBackend(Configured, abc.ABC):
     def why_not(self, leaf: Leaf) -> str | None:
         if leaf.format not in self.formats:
             return f"it cannot read {leaf.format!r}"
-        effects_of(leaf)  # A damaged leaf is an error of its own, not this backend's failure.
+        effects_of(leaf)  # This raises for a damaged leaf, which is not the backend's failure.
         signature = leaf.type_signature
         for atom in (atom for part in signature.children for atom in part.atoms):
             if not isinstance(atom, TensorType) or atom.dtype == dtypes.STRING:
@@ -102,10 +109,13 @@ class CompilingBackend(Configured, abc.ABC):
             difference := semantics.why_it_would_differ(leaf, self._allowed)
         ):
             return difference
-        return next(filter(None, map(self._why_not_by_table, operations_in(leaf))), None)
+        for operation in operations_in(leaf):
+            if reason := self._why_not_by_table(operation):
+                return reason
+        return None
 
     def why_not_op(self, operation: Operation, effect: Effect) -> str | None:
-        """The reason not to give it one op of a TensorFlow leaf that is split."""
+        """The reason that this backend cannot run one op of a split TensorFlow leaf, or None."""
         reason = semantics.why_op_would_differ(operation.op, effect, self._allowed)
         return reason or self._why_not_by_table(operation)
 
@@ -116,7 +126,7 @@ class CompilingBackend(Configured, abc.ABC):
         return lambda *call: checking.without_status(executable(*call))
 
     def checked_form(self, leaf: Leaf) -> Leaf | None:
-        """What to compile in place of a leaf, so that it fails where TensorFlow would."""
+        """The leaf with checks that fail where TensorFlow would, or None if none are wanted."""
         return None if "unchecked" in self._allowed else checking.checked_form(leaf)
 
     def _compile_as_it_is(self, leaf: Leaf) -> Executable:
@@ -142,7 +152,7 @@ class CompilingBackend(Configured, abc.ABC):
         return run
 
     def artifact(self, name: str, digest: str, variant: Any, build: Callable[[], bytes]) -> bytes:
-        """What `build` gives for the content `digest`, from the disk if it is there."""
+        """The artifact for a digest and a variant: from the disk cache, or else from `build`."""
         cache = None if self.cache_dir is None else DiskCache(self.cache_dir)
         key = "" if cache is None else self._cache_key(digest, repr(variant))
         if cache and (artifact := cache.read(key)) is not None:
@@ -163,7 +173,7 @@ class CompilingBackend(Configured, abc.ABC):
             self.show(level, message % args)
 
     def show(self, level: int, message: str) -> None:
-        """Logs what an option asked for, whatever the level of Python's logger."""
+        """Logs a message that an option asked for, even if the level of the logger is higher."""
         text = f"{self.name} {message}"
         if _logger.hasHandlers():
             _logger.handle(_logger.makeRecord(_logger.name, level, __file__, 0, text, (), None))
@@ -172,13 +182,14 @@ class CompilingBackend(Configured, abc.ABC):
 
     @property
     def _allowed(self) -> tuple[str, ...]:
+        """The differences from TensorFlow that the user accepts. Not every backend has `allow`."""
         return getattr(self, "allow", ())
 
     def _why_not_by_table(self, operation: Operation) -> str | None:
         return self.table().why_not(operation)
 
     def _translated_for(self, leaf: Leaf, inputs: Inputs) -> Inputs:
-        """The types to translate for, which may be wider than those of the arguments."""
+        """The types to translate a leaf for, which may be more general than `inputs`."""
         return inputs
 
     def _cache_key(self, *content: str) -> str:
@@ -189,13 +200,17 @@ class CompilingBackend(Configured, abc.ABC):
 
 
 def inputs_of(leaf: Leaf) -> Inputs:
+    """The tensor types in a leaf's parameter."""
     parameter = leaf.type_signature.parameter
     atoms = () if parameter is None else parameter.atoms
     return tuple(atom for atom in atoms if isinstance(atom, TensorType))
 
 
 def checked(arrays: Sequence[np.ndarray], types: Sequence[Type]) -> Sequence[np.ndarray]:
-    """A model is not bound by the type that it comes with, and nothing later checks again."""
+    """Returns a backend's results after checking that they have the expected types.
+
+    A model may not keep to the type that it declares, and nothing later checks its results.
+    """
     if len(arrays) != len(types) or not all(
         isinstance(type_, TensorType)
         and array.dtype == type_.dtype
@@ -218,5 +233,5 @@ def _exists(module: str) -> bool:
 def _version(package: str, module: str) -> str:
     try:
         return metadata.version(package)
-    except metadata.PackageNotFoundError:  # It came under another name, such as tensorflow-cpu.
+    except metadata.PackageNotFoundError:  # Its package has another name, such as tensorflow-cpu.
         return str(getattr(importlib.import_module(module), "__version__", "unknown"))

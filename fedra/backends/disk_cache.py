@@ -1,4 +1,4 @@
-"""Compiled artifacts on disk, which any number of processes may share."""
+"""Keeps compiled artifacts on the disk of a driver or a worker. Processes may share the folder."""
 
 import functools
 import logging
@@ -17,12 +17,15 @@ _log = logging.getLogger("fedra.backends")
 
 @attrs.frozen
 class DiskCache:
-    """An entry is the format, a digest of its key and content, and the content."""
+    """A folder with a file for each key.
+
+    A file holds the name of the format, a digest of the key and the content, and then the content.
+    """
 
     folder: Path
 
     def read(self, key: str) -> bytes | None:
-        """The content, unless it is missing or damaged."""
+        """The content for a key, or None if it is missing or damaged."""
         try:
             entry = (self.folder / key).read_bytes()
         except OSError:
@@ -31,7 +34,7 @@ class DiskCache:
         return content if entry.startswith(_header(key, content)) else None
 
     def write(self, key: str, content: bytes) -> None:
-        """Readers see a whole entry or none. A folder that takes no more costs only a warning."""
+        """Writes an entry atomically. If that fails, it only logs a warning."""
         try:
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             write_atomically(self.folder / key, [_header(key, content), content])
@@ -45,7 +48,7 @@ def _header(key: str, content: bytes) -> bytes:
 
 @functools.cache
 def processor() -> str:
-    """What machine code, and its speed, depend on: the model of the CPU and its features."""
+    """A name for the CPU's model and features, on which machine code and its speed depend."""
     try:
         lines = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
     except OSError:

@@ -1,4 +1,7 @@
-"""The machine of the general path: NumPy for kernels, and a backend call for each leaf."""
+"""Evaluates a stage on the general path, on a driver or a worker.
+
+NumPy does the planner's own arithmetic, loops run in Python, and each leaf is a call to a backend.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +18,11 @@ from fedra.values.columns import Atom, Records
 
 
 class NumPyMachine:
-    """Evaluates blocks whose leaves are among `executables`, which goes by digest."""
+    """A machine that evaluates the steps of a block at once, on NumPy arrays.
+
+    Args:
+        executables: The executable of each leaf, by the leaf's digest.
+    """
 
     def __init__(self, executables: Mapping[str, Executable], cancellation: Cancellation) -> None:
         self.graph_calls = 0
@@ -79,5 +86,5 @@ class NumPyMachine:
 
 
 def _atoms(results: Sequence[Any]) -> list[Atom]:
-    """NumPy turns arrays of rank 0 into scalars."""
+    """Turns scalars back into arrays. NumPy's operations return a scalar for a result of rank 0."""
     return [np.asarray(result) if isinstance(result, np.generic) else result for result in results]

@@ -1,4 +1,4 @@
-"""Typed options of backends, from keywords or from the text of a command line."""
+"""Reads the options of backends from keywords or command-line text, on a driver or a worker."""
 
 import contextlib
 import numbers
@@ -15,18 +15,23 @@ _SEPARATOR = "+"
 
 @attrs.frozen
 class Values:
-    """The valid values of an option. `read` raises `ValueError` or `TypeError` for any other."""
+    """The set of valid values of an option.
+
+    Attributes:
+        read: Converts what the user gave, or raises `ValueError` or `TypeError` if it is not valid.
+    """
 
     description: str
     read: Callable[[Any], Any]
 
 
-def option(values: Values, default: Any, meaning: str) -> Any:
-    return attrs.field(default=default, metadata={"values": values, "meaning": meaning})
+def option(values: Values, default: Any, description: str) -> Any:
+    """An attrs field for one option of a backend. `fedra backends show` prints its description."""
+    return attrs.field(default=default, metadata={"values": values, "description": description})
 
 
 class Configured:
-    """The base of a backend that is an attrs class whose fields are made by `option`."""
+    """The base class of a backend that has options, which are attrs fields made by `option`."""
 
     name: ClassVar[str]
 
@@ -51,7 +56,7 @@ class Configured:
                 ) from None
 
     def __str__(self) -> str:
-        """How `--backends` spells this backend."""
+        """The backend as `--backends` takes it, without the options that have their defaults."""
         given = ((field, getattr(self, field.name)) for field in options_of(type(self)))
         changed = (f"{f.name}={as_text(value)}" for f, value in given if value != f.default)
         return ":".join([self.name, *changed])
@@ -94,7 +99,10 @@ def _listed(given: str | Iterable[Any]) -> list[Any]:
 
 
 def _flag(given: Any) -> bool:
-    return given if isinstance(given, bool) else bool(("false", "true").index(str(given).lower()))
+    text = str(given).lower()
+    if text not in ("true", "false"):
+        raise ValueError
+    return text == "true"
 
 
 def _count(given: Any) -> int:
@@ -139,14 +147,14 @@ def _devices(given: Any) -> tuple[str, ...]:
 
 
 def devices_named(names: Sequence[str], count_of: Callable[[str], int]) -> list[str]:
-    """Spells out each name that is only a kind, such as GPU, as all the devices of that kind."""
-    return [
-        device
-        for name in names
-        for device in (
-            [name] if ":" in name else [f"{name}:{n}" for n in range(max(1, count_of(name)))]
-        )
-    ]
+    """Expands each name that is only a kind, such as GPU, to all the devices of that kind."""
+    devices = []
+    for name in names:
+        if ":" in name:
+            devices.append(name)
+        else:
+            devices += [f"{name}:{n}" for n in range(max(1, count_of(name)))]
+    return devices
 
 
 def devices_present(count_of: Callable[[str], int]) -> list[str]:

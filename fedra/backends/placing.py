@@ -1,23 +1,25 @@
-"""Gives each op of a TensorFlow leaf to the first backend whose capability table has it."""
+"""Assigns the ops of a TensorFlow leaf to backends, on a driver or a worker.
+
+Each op goes to the first backend whose capability table has it.
+"""
 
 import collections
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedra.backends import splitting
 from fedra.backends.compiling import CompilingBackend
+from fedra.backends.offloading import SubgraphReport, why_not_split
 from fedra.backends.protocol import Backend
-from fedra.backends.splitting import SubgraphReport
 from fedra.formats.operations import operation_of
-from fedra.formats.tensorflow import graph_defs
+from fedra.formats.tensorflow import graph_defs, protos
 from fedra.formats.tensorflow.nodes import Node
 from fedra.graph import partitioning
 from fedra.graph.structure import OpGraph
 from fedra.types import dtypes
 
-# These compute nothing, and reports do not count them.
+# These ops compute nothing, so reports do not count them.
 PLUMBING = frozenset({"Const", "Identity", "IdentityN", "NoOp", "Placeholder"})
-# Tables do not list these, since what matters is the ops around them or within them.
+# Capability tables do not list these ops, since only the ops around or inside them matter.
 _STRUCTURAL = PLUMBING | {
     *("If", "StatelessIf", "StatelessWhile", "While", "PartitionedCall", "StatefulPartitionedCall"),
     *("Rank", "Shape", "Size", "StopGradient"),
@@ -26,25 +28,26 @@ _NUMBERS = set(dtypes.NAMES) - {"str"}
 
 
 class Placing:
-    """Where the ops of a graph go.
+    """An assignment of a graph's ops to a list of backends.
 
     Attributes:
-        groups: The nodes that must stay together.
-        labels: For each group, the position of the first backend that takes it, if any does.
-        reasons: For each node that the first backend does not get, why.
+        groups: The groups of nodes that must stay together.
+        labels: For each group, the position of the first backend that takes it, or None.
+        reasons: For each node that the first backend does not take, the reason.
     """
 
     def __init__(self, graph: OpGraph, backends: Sequence[Backend]) -> None:
         self._graph = graph
         self._backends = backends
         self._why_not_whole = [backend.why_not(graph.leaf) for backend in backends]
-        self._takes_ops = [not splitting.why_not_split(graph.leaf, each) for each in backends]
+        self._takes_ops = [not why_not_split(graph.leaf, each) for each in backends]
         self.groups = partitioning.inseparable(graph)
         self.reasons: dict[str, str] = {}
         self.labels = list(map(self._place, self.groups))
 
     @property
     def offloads_work(self) -> bool:
+        """Whether the first backend takes any op that computes something."""
         nodes = self._graph.nodes.values()
         return any(node.op not in PLUMBING and node.name not in self.reasons for node in nodes)
 
@@ -63,10 +66,12 @@ class Placing:
         return None
 
     def _why_not(self, node: Node, label: int) -> str | None:
+        """The reason that the backend at position `label` does not take a node, or None."""
         backend, graph = self._backends[label], self._graph
-        # A later backend that takes all of the leaf takes any part of it.
-        if not self._takes_ops[label] or (label and not self._why_not_whole[label]):
+        if not self._takes_ops[label]:
             return self._why_not_whole[label]
+        if label > 0 and not self._why_not_whole[label]:
+            return None  # A later backend that takes the whole leaf takes any part of it.
         assert isinstance(backend, CompilingBackend)
         definition = graph.definitions[node.name]
         inner = (n for function in graph.functions_of([definition]) for n in function.node_def)
@@ -77,16 +82,22 @@ class Placing:
         for dtype in (*map(graph.dtype_of, node.inputs), *node.dtypes):
             if dtype not in _NUMBERS:
                 return f"op {node.op} handles a {dtype}, and {backend.name} works on numbers"
-        # A whole leaf may try its luck. One part that failed to compile would waste the others.
+        # A whole leaf is tried even if the table lacks some of its ops. A part is not, because one
+        # part that failed to compile would waste the work on the others.
         listed = backend.table().ops
-        unknown = next((n.op for n in ops if n.op not in listed and n.op not in _STRUCTURAL), None)
-        return unknown and f"op {unknown} is not in the capability table of {backend.name}"
+        for each in ops:
+            if each.op not in listed and each.op not in _STRUCTURAL:
+                return f"op {each.op} is not in the capability table of {backend.name}"
+        return None
 
 
 def reports_on(
     graph: OpGraph, reasons: Mapping[str, str], partitions: int
 ) -> tuple[SubgraphReport, ...]:
-    """The main graph, and then each function. A function goes where the node that calls it does."""
+    """A report on the main graph, and then one on each function that it calls.
+
+    A function runs on the same backend as the node that calls it.
+    """
     ops = [node.name for node in graph.nodes.values() if node.op not in PLUMBING]
     stayed = collections.Counter(reasons[name] for name in ops if name in reasons)
     reports = [
@@ -103,12 +114,11 @@ def reports_on(
 
 
 def _functions(graph: OpGraph, node: Any) -> Iterator[tuple[str, int]]:
-    """The attributes by which a node calls functions, each with the ops that those hold."""
-    for role, value in sorted(node.attr.items()) if graph.functions else ():
-        caller = graph_defs.NodeDef(attr={role: value})
-        if total := _count(f.node_def for f in graph.functions_of([caller])):
+    """Each attribute by which a node calls functions, and the number of ops in those functions."""
+    if not graph.functions:
+        return
+    for role, value in sorted(node.attr.items()):
+        functions = graph.functions_of([protos.NodeDef(attr={role: value})])
+        total = sum(inner.op not in PLUMBING for each in functions for inner in each.node_def)
+        if total:
             yield role, total
-
-
-def _count(bodies: Iterable[Iterable[Any]]) -> int:
-    return sum(node.op not in PLUMBING for body in bodies for node in body)

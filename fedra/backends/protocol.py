@@ -1,4 +1,7 @@
-"""What a backend must offer."""
+"""The interfaces that a backend implements, on a driver or a worker.
+
+Every backend is a `Backend`. The other protocols are abilities that it may add.
+"""
 
 import contextlib
 import threading
@@ -14,7 +17,7 @@ from fedra.values.columns import Records
 
 
 class Cancellation:
-    """Tells work on other threads that nobody wants its result any more."""
+    """A signal that tells work on other threads that its result is no longer wanted."""
 
     def __init__(self) -> None:
         self._is_cancelled = False
@@ -35,7 +38,10 @@ class Cancellation:
 
     @contextlib.contextmanager
     def calling(self, callback: Callable[[], None]) -> Iterator[None]:
-        """Has `callback` called, from another thread, if the work is cancelled meanwhile."""
+        """Calls `callback` if the work is cancelled during the `with` block.
+
+        The callback runs on the thread that cancels.
+        """
         with self._lock:
             self.check()
             self._callbacks.append(callback)
@@ -47,23 +53,26 @@ class Cancellation:
 
 
 class CompileError(BackendError):
-    """A backend cannot compile something, and would fail again if it were asked again."""
+    """A failure to compile, which would happen again if the backend were asked again."""
 
 
 class Executable(Protocol):
-    """What a backend's `compile` gives. A plain function will do."""
+    """A compiled leaf or stage, as a backend's `compile` returns it. It may be a plain function."""
 
     def __call__(self, arguments: Sequence[Any], cancellation: Cancellation, /) -> Sequence[Any]:
-        """Maps the parameter's atoms, which it must not change, to the result's.
+        """Computes the atoms of the result from those of the parameter, which it must not change.
 
-        It is called from several threads at once. It raises `ExecutionError` if the code fails.
-        Any other exception means that the backend has failed, and that the next should be tried.
+        It is called from several threads at once. It raises `ExecutionError` if the leaf's own code
+        fails. Any other exception means that the backend has failed, and the next one is tried.
         """
 
 
 @runtime_checkable
 class Backend(Protocol):
-    """An engine. Backends that compare equal share what they compile, so they must be hashable."""
+    """An engine that runs leaves.
+
+    It must be hashable, because backends that compare equal share what they compile.
+    """
 
     @property
     def name(self) -> str: ...
@@ -72,7 +81,7 @@ class Backend(Protocol):
         """The reason that this backend cannot run a leaf, or None if it can."""
 
     def compile(self, leaf: Leaf) -> Executable:
-        """Makes a leaf ready to run, after `why_not` has given None for it."""
+        """Makes a leaf ready to run. It is called only if `why_not` returned None for the leaf."""
 
 
 @runtime_checkable
@@ -80,32 +89,37 @@ class FusingBackend(Backend, Protocol):
     """A backend that can also run a whole stage, with its loops, in one call."""
 
     def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
-        """The reason that it cannot fuse a stage whose leaves it can run, or None if it can."""
+        """The reason that this backend cannot fuse a stage, or None if it can.
 
-    def fuse_server_stage(self, stage: ServerStage) -> Executable: ...
+        It is asked only if it can run each leaf of the stage.
+        """
+
+    def fuse_server_stage(self, stage: ServerStage) -> Executable:
+        """An executable from the parameters of the stage's block to its results."""
 
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
-        """An executable for records that are laid out like `example`.
+        """An executable that runs the stage on a shard whose records are laid out like `example`.
 
-        It takes the shared atoms and then the records of a shard, with the columns of all bundles.
-        It gives the atoms of the state, and then records of the kept and fetched slots.
+        It takes the atoms that all clients share, and then the shard's records, which have the
+        columns of all the per-client arguments. It returns the atoms of the partial aggregates, and
+        then records of the clients' outputs.
         """
 
 
 @runtime_checkable
 class SpreadingBackend(Backend, Protocol):
-    """A backend that may have several devices. Shards take them in turn."""
+    """A backend that may have several devices, to which shards are assigned in turn."""
 
     def by_device(self) -> Mapping[str, Self]:
-        """For the name of each device, this backend on that device alone."""
+        """Maps the name of each device to a copy of this backend that uses only that device."""
 
 
 @runtime_checkable
 class QuickBackend(Backend, Protocol):
-    """A backend that may run on the event loop."""
+    """A backend that can tell when a leaf is quick enough to run on the event loop."""
 
     def is_quick(self, leaf: Leaf) -> bool:
-        """Whether a leaf, once it has run, is sure to take microseconds, whatever its input."""
+        """Whether every run of a leaf but the first takes only microseconds, whatever its input."""
 
 
 @runtime_checkable
@@ -117,12 +131,12 @@ class OptionalBackend(Backend, Protocol):
 
 
 def label_of(backend: Backend) -> str:
-    """The name of a backend, with the options that it was given if it can spell them."""
+    """The name of a backend, followed by the options that it was given if it is `Configured`."""
     return str(backend) if isinstance(backend, Configured) else backend.name
 
 
 def summary_of(error: BaseException) -> str:
-    """The start of a library's text, which may go on for pages."""
+    """The first few lines of a library's error, whose full text may go on for pages."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
-    telling = [line for line in lines if "error:" in line] or lines
-    return f"{type(error).__name__}: {' '.join(telling[:3])[:500]}"
+    error_lines = [line for line in lines if "error:" in line] or lines
+    return f"{type(error).__name__}: {' '.join(error_lines[:3])[:500]}"

@@ -1,4 +1,7 @@
-"""Backends by name: Fedra's own, and those that other packages declare as entry points."""
+"""Finds backends by name, on a driver or a worker.
+
+They are Fedra's own, and those that other packages declare as entry points.
+"""
 
 import contextlib
 import inspect
@@ -24,20 +27,21 @@ ENTRY_POINTS = "fedra.backends"
 BackendSpec = str | Backend | Iterable[str | Backend] | None
 Factory = Callable[..., Backend]
 
-# These are entry points too. Knowing them spares a search of every installed package.
+# These are entry points too, but listing them here saves a search of every installed package.
 _OWN: dict[str, Factory] = {c.name: c for c in (TensorFlow, XLA, LiteRT, IREE, ArmNN, ExecuTorch)}
-# Each format of leaf goes to the engine that it was made for.
+# By default, each format of leaf goes to the engine that it was made for.
 _DEFAULTS = (TensorFlow, XLA, LiteRT, ExecuTorch)
+# The options that affect which backend a leaf or a stage goes to.
 _ANNOUNCED = ("allow", "fuse", "partition", "precision")
 
 
 class BackendWarning(RuntimeWarning):
-    """A backend in a preference list is skipped."""
+    """A warning that a backend in a preference list is not available, and is skipped."""
 
 
 @attrs.frozen
 class Missing:
-    """Keeps the place of a backend that is not there, so that an error can say why."""
+    """A placeholder for a backend that is not available. It refuses each leaf, and says why."""
 
     name: str
     reason: str
@@ -56,7 +60,7 @@ def to_backends(spec: BackendSpec) -> tuple[Backend, ...]:
     """A preference list of backends, from backend objects and text such as `litert:threads=2`."""
     if spec is None:
         return tuple(_if_available(factory()) for factory in _DEFAULTS)
-    entries = [spec] if isinstance(spec, str) or not isinstance(spec, Iterable) else list(spec)
+    entries = list(spec) if isinstance(spec, Iterable) and not isinstance(spec, str) else [spec]
     if not entries:
         raise BackendError("The list of backends is empty. Name at least one.")
     backends = tuple(dict.fromkeys(map(to_backend, entries)))
@@ -68,6 +72,7 @@ def to_backends(spec: BackendSpec) -> tuple[Backend, ...]:
 
 
 def to_backend(entry: str | Backend) -> Backend:
+    """One backend, from an object or from text. It is a `Missing` if it is not available."""
     if isinstance(entry, str):
         name, given = options.parse(entry)
         factory = factory_named(name)
@@ -90,13 +95,13 @@ def to_backend(entry: str | Backend) -> Backend:
 
 
 def announcement(backend: Backend) -> str:
-    """What a worker tells drivers of a backend: enough for them to foresee its choices."""
+    """How a worker describes a backend to drivers, so that they can predict where leaves run."""
     name, given = options.parse(label_of(backend))
     return ":".join([name, *(f"{key}={given[key]}" for key in _ANNOUNCED if key in given)])
 
 
 def as_announced(text: str) -> Backend:
-    """Stands for a worker's backend, which need not be installed here, and is never run."""
+    """The driver's model of a worker's backend. It is never run, so it need not be installed."""
     with contextlib.suppress(KeyError, ValueError):
         name, given = options.parse(text)
         return _OWN[name](**{key: given[key] for key in _ANNOUNCED if key in given})
@@ -121,7 +126,7 @@ def factory_named(name: str) -> Factory:
     else:
         try:
             return point.load()
-        except Exception as error:  # One broken package must not take the others down.
+        except Exception as error:  # One broken package must not make the others unusable.
             reason = f"{point.value} cannot be loaded ({type(error).__name__}: {error})."
     return lambda **_: Missing(name, reason)
 

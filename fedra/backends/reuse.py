@@ -1,4 +1,4 @@
-"""Shares what has been compiled or loaded among calls and threads."""
+"""Shares what has been compiled or loaded among calls and threads, on a driver or a worker."""
 
 import queue
 import threading
@@ -13,21 +13,25 @@ from fedra.errors import BackendError
 Key = TypeVar("Key", bound=Hashable)
 T = TypeVar("T")
 
-_SHAPES_KEPT = 64
+# A backend that compiles for each shape of its arguments keeps up to this many executables.
+SHAPES_KEPT = 64
 
 
 def once_each(build: Callable[[Key], T]) -> Callable[[Key], T]:
-    """Remembers what `build` gives for recent keys, or that it fails, across threads."""
+    """Wraps `build` so that it runs once for each recent key, even if several threads ask.
+
+    A failure is remembered too, and is raised as a `CompileError` each time.
+    """
 
     @cachetools.cached(
-        cachetools.LRUCache(_SHAPES_KEPT), lambda key: key, condition=threading.Condition()
+        cachetools.LRUCache(SHAPES_KEPT), lambda key: key, condition=threading.Condition()
     )
     def outcome(key: Key) -> T | BackendError:
         try:
             return build(key)
         except BackendError as error:
             return error.with_traceback(None)
-        except Exception as error:  # Each library has its own kinds.
+        except Exception as error:  # Each library has its own exception classes.
             return BackendError("compiling failed", detail=summary_of(error))
 
     def built(key: Key) -> T:
@@ -39,8 +43,17 @@ def once_each(build: Callable[[Key], T]) -> Callable[[Key], T]:
     return built
 
 
+def fresh_each_call(make: Callable[[], Executable]) -> Executable:
+    """An executable that uses `make` for each call, so that no call's state reaches the next."""
+
+    def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
+        return make()(arguments, cancellation)
+
+    return run
+
+
 def pooled(make: Callable[[], Executable]) -> Executable:
-    """Gives each thread that calls at the same time an executable of its own."""
+    """A thread-safe executable, which uses `make` to give each concurrent call its own instance."""
     idle: queue.SimpleQueue[Executable] = queue.SimpleQueue()
     idle.put(make())
 

@@ -1,4 +1,7 @@
-"""What another engine would change about a TensorFlow leaf without saying so."""
+"""Finds where another engine would silently change what a TensorFlow leaf does.
+
+Backends use it to refuse such a leaf, on a driver or a worker.
+"""
 
 import re
 from collections.abc import Collection
@@ -13,18 +16,19 @@ _SEEDED = re.compile(
 _NEEDS_TENSORFLOW = {
     Effect.EXTERNAL: "may reach outside the computation",
     Effect.LOCAL_STATE: "needs variables or tables",
-    # Compiled code has the generator's first state built in, so every process would draw alike.
+    # Compiled code has the generator's first state built in, so all processes would draw the same.
     Effect.RANDOM: "has no seed, so its draws would repeat",
 }
 
 
 def why_it_would_differ(leaf: Leaf, allowed: Collection[str]) -> str | None:
-    """`allowed` names the differences that the user accepts."""
-    ops = [
-        *effectful_ops(leaf).items(),
-        *((found.op, Effect.NONE) for found in operations_in(leaf)),
-    ]
-    return next(filter(None, (why_op_would_differ(*op, allowed) for op in ops)), None)
+    """The first difference that is not among those that the user has `allowed`, or None."""
+    ops = list(effectful_ops(leaf).items())
+    ops += [(found.op, Effect.NONE) for found in operations_in(leaf)]
+    for op, effect in ops:
+        if reason := why_op_would_differ(op, effect, allowed):
+            return reason
+    return None
 
 
 def why_op_would_differ(op: str, effect: Effect, allowed: Collection[str]) -> str | None:
@@ -38,5 +42,6 @@ def why_op_would_differ(op: str, effect: Effect, allowed: Collection[str]) -> st
 
 
 def draws_numbers(leaf: Leaf) -> bool:
+    """Whether a leaf draws random numbers, with or without a seed."""
     is_seeded = any(_SEEDED.match(found.op) for found in operations_in(leaf))
     return is_seeded or Effect.RANDOM in effectful_ops(leaf).values()

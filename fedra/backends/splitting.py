@@ -1,49 +1,33 @@
-"""Runs a leaf on several backends, when the preferred one takes only some of its ops."""
+"""Splits a leaf whose ops the preferred backend takes only in part, on a driver or a worker."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
 import cachetools
 
-from fedra.backends import semantics
-from fedra.backends.compiling import CompilingBackend
+from fedra.backends.offloading import SubgraphReport, why_not_split
 from fedra.backends.protocol import Backend, Cancellation, Executable
-from fedra.formats.effects import TENSORFLOW_FORMAT, effects_of
-from fedra.ir.leaf import Effect, Leaf
+from fedra.ir.leaf import Leaf
 
 if TYPE_CHECKING:
     from fedra.graph.partitioning import Part
 
 
 @attrs.frozen
-class SubgraphReport:
-    """How much of a model's main graph, or of the body of a loop or branch, is offloaded.
+class Split:
+    """A backend for one leaf only, which runs each part of that leaf on one of `backends`.
 
     Attributes:
-        offloaded: How many of its `total` ops the preferred backend runs.
-        partitions: In how many pieces it runs them.
-        reasons: Why the other ops stayed, each with the number of ops that it holds for.
+        digest: The digest of the leaf.
+        parts: The parts, in the order in which they run. A part's label is the position of its
+            backend in `backends`.
+        inputs: The names of the tensors that are the leaf's arguments.
+        results: The names of the tensors that are its results.
     """
-
-    name: str
-    offloaded: int
-    total: int
-    partitions: int
-    reasons: Mapping[str, int] = attrs.field(factory=dict, hash=False)
-
-    def __str__(self) -> str:
-        pieces = f"{self.partitions} partition{'s' * (self.partitions != 1)}"
-        lines = [f"{self.name}: {self.offloaded} of {self.total} ops offloaded, in {pieces}"]
-        return "\n".join(lines + [f"  {n} stayed: {why}" for why, n in self.reasons.items()])
-
-
-@attrs.frozen
-class Split:
-    """Stands in for a backend, for one leaf. The label of a part is a position in `backends`."""
 
     backends: tuple[Backend, ...]
     digest: str
@@ -76,31 +60,17 @@ class Split:
 
 
 def engines_of(backend: Backend) -> list[Backend]:
-    """The backends that do a backend's work, in order of preference."""
+    """The backends that a `Split` uses, in order of preference, or else the backend itself."""
     if not isinstance(backend, Split):
         return [backend]
     return [backend.backends[label] for label in sorted({part.label for part in backend.parts})]
 
 
 def split_of(leaf: Leaf, backends: Sequence[Backend]) -> Split | None:
-    """A way for the first backend to run some of a leaf and the others the rest, if one exists."""
+    """A split that runs some of a leaf on the first backend and the rest on others, if any does."""
     if len(backends) < 2 or why_not_split(leaf, backends[0]):
         return None
     return _split(leaf, tuple(backends))
-
-
-def why_not_split(leaf: Leaf, backend: Backend) -> str | None:
-    if not (isinstance(backend, CompilingBackend) and backend.partition):
-        return "it takes only whole leaves"
-    if leaf.format != TENSORFLOW_FORMAT or leaf.format not in backend.formats:
-        return "only a TensorFlow graph that it can read can be split"
-    if Effect.EXTERNAL in effects_of(leaf):
-        # That includes TensorFlow 1's variables and control flow, which no cut may cross.
-        return "a leaf that may reach outside the computation stays whole"
-    if semantics.draws_numbers(leaf):
-        # Another engine may round the arithmetic that shapes a draw in its own way.
-        return "a leaf that draws random numbers stays whole"
-    return None
 
 
 @cachetools.cached(
@@ -116,10 +86,12 @@ def _split(leaf: Leaf, backends: tuple[Backend, ...]) -> Split | None:
     graph = OpGraph(leaf)
     placing = Placing(graph, backends)
     labels = [label for label in placing.labels if label is not None]
-    if len(labels) < len(placing.labels) or not any(labels) or not placing.offloads_work:
+    is_all_placed = len(labels) == len(placing.labels)
+    uses_later_backend = any(label > 0 for label in labels)
+    if not (is_all_placed and uses_later_backend and placing.offloads_work):
         return None
     parts, results = partitioning.split(graph, placing.groups, labels)
     if any(backends[part.label].why_not(part.leaf) for part in parts):
         return None
-    subgraphs = placing.reports(partitions=sum(not part.label for part in parts))
+    subgraphs = placing.reports(partitions=sum(part.label == 0 for part in parts))
     return Split(backends, leaf.digest, parts, graph.inputs, results, subgraphs)

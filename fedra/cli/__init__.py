@@ -1,4 +1,8 @@
-"""The `fedra` command."""
+"""The `fedra` command. Each subcommand is the `command` in the module of its name.
+
+A site's operator runs `worker`, `data`, `inspect` and `state` on the worker's machine. The other
+commands are mostly run beside the driver.
+"""
 
 import importlib
 import os
@@ -18,7 +22,7 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 
 class _Commands(click.Group):
-    """Imports a command's module only when it is needed, and shows errors without tracebacks."""
+    """The group of subcommands. It imports each on demand, and shows errors without tracebacks."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)

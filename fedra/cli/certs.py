@@ -1,32 +1,24 @@
-"""`fedra certs`."""
+"""`fedra certs`, which issues the TLS credentials of drivers and workers from one authority."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
+from fedra.cli.parameters import OUTPUT_FOLDER, Decorator
 from fedra.executors.remote.credentials import Role, checked_name
 from fedra.runtime import certificates
 
 
+def _party_option(flag: str, name: str, role: Role) -> Decorator:
+    text = f"Issue credentials for a {role}. Repeatable."
+    return click.option(flag, name, type=checked_name, metavar="NAME", multiple=True, help=text)
+
+
 @click.command("certs")
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
-@click.option(
-    "--driver",
-    "drivers",
-    type=checked_name,
-    metavar="NAME",
-    multiple=True,
-    help="Issue credentials for a driver. Repeatable.",
-)
-@click.option(
-    "--worker",
-    "workers",
-    type=checked_name,
-    metavar="NAME",
-    multiple=True,
-    help="Issue credentials for a worker. Repeatable.",
-)
+@click.argument("folder", type=OUTPUT_FOLDER)
+@_party_option("--driver", "drivers", "driver")
+@_party_option("--worker", "workers", "worker")
 @click.option(
     "--days", type=click.IntRange(1, 3650), default=365, help="For how long they are valid."
 )

@@ -1,4 +1,4 @@
-"""`fedra compile`."""
+"""`fedra compile`, which compiles a model for a device, acting as a driver if it calibrates."""
 
 import contextlib
 from pathlib import Path
@@ -8,7 +8,13 @@ import attrs
 import click
 
 from fedra.cli import terminal
-from fedra.cli.parameters import FILE, FOLDER, csv_options
+from fedra.cli.parameters import (
+    FILE,
+    OUTPUT_FOLDER,
+    csv_options,
+    driver_credentials_option,
+    output_option,
+)
 from fedra.data.client_data import ClientData
 from fedra.data.tables.files import CsvOptions
 from fedra.data.viewable import Viewable
@@ -17,13 +23,7 @@ from fedra.language.held import held
 
 @click.command("compile")
 @click.argument("file", type=click.Path(exists=True, path_type=Path))
-@click.option(
-    "-o",
-    "--output",
-    type=click.Path(dir_okay=False, path_type=Path),
-    required=True,
-    help="The file to write.",
-)
+@output_option("The file to write.")
 @click.option(
     "--backend",
     metavar="NAME",
@@ -31,11 +31,7 @@ from fedra.language.held import held
     help="litert or iree, with any options, as in litert:precision=float16.",
 )
 @click.option("--config", type=FILE, help="A YAML file of stages and transforms.")
-@click.option(
-    "--debug-dir",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="A folder for the HTML report and logs.",
-)
+@click.option("--debug-dir", type=OUTPUT_FOLDER, help="A folder for the HTML report and logs.")
 @click.option("--input-type", metavar="TYPE", help="A narrower parameter, such as float32[8,784].")
 @click.option("--data", type=FILE, help="Calibrate on the rows of this file, to give int8.")
 @click.option("--held", "dataset", metavar="NAME", help="Or on this dataset, which workers hold.")
@@ -46,7 +42,7 @@ from fedra.language.held import held
     multiple=True,
     help="A worker that holds it. Repeatable.",
 )
-@click.option("--credentials", type=FOLDER, help="A folder that `fedra certs` made for a driver.")
+@driver_credentials_option
 @click.option(
     "--select",
     metavar="COLUMNS",
@@ -130,5 +126,5 @@ def command(
 
 
 def _columns(text: str) -> str | list[str]:
-    """A comma at the end makes a matrix of one column."""
+    """One column, or with commas a matrix. A comma at the end makes a matrix of one column."""
     return [name for name in text.split(",") if name.strip()] if "," in text else text

@@ -1,4 +1,4 @@
-"""`fedra data`."""
+"""`fedra data`, with which a site's operator checks how a data file is read."""
 
 from pathlib import Path
 
@@ -20,21 +20,18 @@ def command(file: Path, client_column: str | None, csv: CsvOptions) -> None:
     """Show what a worker would serve from FILE. Nothing leaves this machine."""
     table = read_table(file, client_column, csv)
     counts = np.diff(table.offsets)
+    clients = "1 client" if len(counts) == 1 else f"{len(counts):,} clients"
     each = f", with {counts.min():,} to {counts.max():,} each" if len(counts) > 1 else ""
-    click.echo(f"{counts.sum():,} rows at {len(counts):,} client{'s' * (len(counts) != 1)}{each}\n")
+    click.echo(f"{counts.sum():,} rows at {clients}{each}\n")
     rows = [
-        (
-            name,
-            table.column_types[name],
-            np.ma.count_masked(column),
-            _summary(np.ma.compressed(column)),
-        )
+        (name, table.column_types[name], np.ma.count_masked(column), _summary(column))
         for name, column in table.columns.items()
     ]
     terminal.show_table(("column", "type", "missing", "values"), rows)
 
 
-def _summary(values: np.ndarray) -> str:
+def _summary(column: np.ndarray) -> str:
+    values = np.ma.compressed(column)
     if not len(values):
         return ""
     if not values.dtype.hasobject:

@@ -1,4 +1,4 @@
-"""`fedra demo`."""
+"""`fedra demo`, which trains a small model with a driver and two workers, all on this machine."""
 
 import tempfile
 from pathlib import Path
@@ -11,7 +11,8 @@ import fedra as fd
 from fedra import extras
 from fedra.cli import terminal
 
-_WORKERS, _CLIENTS, _ROUNDS, _BATCH_SIZE = 2, 20, 30, 10
+_WORKERS = 2
+_CLIENTS = 20
 
 
 @click.command("demo")
@@ -30,12 +31,8 @@ def command() -> None:
         click.echo(
             f"Starting {_WORKERS} workers, with {len(train):,} digits from {_CLIENTS} clients."
         )
-        with (
-            fd.launch_workers(
-                _WORKERS, data={"digits": files}, client_column="client"
-            ) as addresses,
-            fd.connect(addresses),
-        ):
+        workers = fd.launch_workers(_WORKERS, data={"digits": files}, client_column="client")
+        with workers as addresses, fd.connect(addresses):
             model = _train()
     guesses = np.argmax(model(pixels[test]), axis=1)
     click.echo(f"Held-out accuracy: {np.mean(guesses == labels[test]):.1%}")
@@ -53,6 +50,6 @@ def _train() -> Any:
         client_optimizer=fd.learning.sgd(0.5),
     )
     data = fd.held("digits").select(x="pixels", y="digit")
-    history = fd.learning.fit(process, data, rounds=_ROUNDS, batch_size=_BATCH_SIZE)
+    history = fd.learning.fit(process, data, rounds=30, batch_size=10)
     model.set_weights(process.weights(history.state))
     return model

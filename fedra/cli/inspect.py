@@ -1,4 +1,4 @@
-"""`fedra inspect`."""
+"""`fedra inspect`, with which a site's operator reads a saved program before approving it."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,11 +37,11 @@ def command(file: Path) -> None:
     function = stored.definition
     click.echo(f"{terminal.plain(function.name)}: {function.type_signature}")
     click.echo(f"digest {function.digest}\n\n{stored!r}\n")
-    for line in _at_a_site(function):
+    for line in _describe_effects_on_a_site(function):
         click.echo(line)
 
 
-def _at_a_site(function: Function) -> Iterator[str]:
+def _describe_effects_on_a_site(function: Function) -> Iterator[str]:
     if ops := external_ops(function):
         yield f"It may reach outside the computation, with: {', '.join(map(terminal.plain, ops))}"
     if any(part.contains(FunctionType) for part in function.type_signature.children):
@@ -50,16 +50,17 @@ def _at_a_site(function: Function) -> Iterator[str]:
     stages = plan_for(function).client_stages
     needed = Release(0)
     for stage in stages:
-        needed |= aggregates_of(stage) | (Release.PER_CLIENT if stage.fetches else Release(0))
-        yield from _exchange(stage)
-    yield (
-        f"On held data it needs: --release {','.join(needed.labels)}"
-        if needed
-        else "It sends nothing out of a site."
-    )
+        needed |= aggregates_of(stage)
+        if stage.fetches:
+            needed |= Release.PER_CLIENT
+        yield from _describe_stage(stage)
+    if needed:
+        yield f"On held data it needs: --release {','.join(needed.labels)}"
+    else:
+        yield "It sends nothing out of a site."
 
 
-def _exchange(stage: ClientStage) -> Iterator[str]:
+def _describe_stage(stage: ClientStage) -> Iterator[str]:
     yield f"In stage {stage.index}, a site"
     if stage.shared:
         yield f"  gets whatever the driver chooses as {struct_of(stage.shared)}"

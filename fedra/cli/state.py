@@ -1,4 +1,4 @@
-"""`fedra state`."""
+"""`fedra state`, with which a site's operator lists and deletes the client state at a worker."""
 
 import contextlib
 import datetime
@@ -11,7 +11,7 @@ import click
 from rich.filesize import decimal
 
 from fedra.cli import terminal
-from fedra.cli.parameters import FOLDER
+from fedra.cli.parameters import FOLDER, json_option
 from fedra.worker.state_store import FILE_NAME, KeptVersion, StateStore
 
 
@@ -22,12 +22,12 @@ def command() -> None:
 
 @command.command("list")
 @click.argument("folder", type=FOLDER)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@json_option
 def list_versions(folder: Path, as_json: bool) -> None:
     """Show each version of client state in FOLDER.
 
-    A version has the values of the one that it follows, but for some changed clients. Its size is
-    that of their values. It is kept for good if a driver has saved it to any files.
+    A version has the same values as the one that it follows, except for the clients that changed,
+    and its size counts only theirs. It is kept for good if a driver has saved it to a file.
     """
     with _opened(folder) as store:
         rows = list(map(_describe, store.versions()))
@@ -56,7 +56,7 @@ def drop_versions(
 ) -> None:
     """Delete the versions with these IDS from FOLDER for good, even if they are saved.
 
-    Values that other versions have stay. A call that needs a dropped version fails.
+    Values that they share with other versions are kept. A call that needs a dropped version fails.
     """
     if sum([bool(ids), unused_for is not None, drops_all]) != 1:
         raise click.UsageError("Give either the ids of versions, --unused-for or --all.")

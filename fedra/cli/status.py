@@ -1,4 +1,4 @@
-"""`fedra status`."""
+"""`fedra status`, which connects to a worker as a driver does and shows its status."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from rich.filesize import decimal
 
 from fedra.cli import terminal
-from fedra.cli.parameters import FOLDER, SECONDS
+from fedra.cli.parameters import driver_credentials_option, json_option, seconds_option
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials
 from fedra.serialization import worker_pb2 as pb
@@ -20,15 +20,9 @@ from fedra.worker.serving import status_of
 
 @click.command("status")
 @click.argument("address", type=Address.parse)
-@click.option("--credentials", type=FOLDER, help="A folder that `fedra certs` made for a driver.")
-@click.option(
-    "--timeout",
-    type=SECONDS,
-    metavar="SECONDS",
-    default=10.0,
-    help="How long to wait for an answer.",
-)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@driver_credentials_option
+@seconds_option("--timeout", 10.0, "How long to wait for an answer.")
+@json_option
 def command(address: Address, credentials: Path | None, timeout: float, as_json: bool) -> None:
     """Show what the worker at ADDRESS serves, and what it is doing."""
     own = Credentials.read(credentials, "driver", must_identify=False) if credentials else None
@@ -56,7 +50,7 @@ def command(address: Address, credentials: Path | None, timeout: float, as_json:
 
 
 def _for_json(value: Any) -> Any:
-    """Protobuf's own JSON would have some counts as text, and leave out what is not set."""
+    """A message as plain data. Protobuf's own JSON quotes large counts and omits unset fields."""
     if isinstance(value, Message):
         fields = value.DESCRIPTOR.fields
         unset = {f.name for f in fields if f.has_presence and not value.HasField(f.name)}

@@ -1,4 +1,4 @@
-"""What commands show, and what they keep off the screen."""
+"""How commands print tables and untrusted text, and keep TensorFlow's notices off the screen."""
 
 import os
 import sys
@@ -22,17 +22,17 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 
 def plain(text: str) -> str:
-    """Text from a file or a peer, without anything that a terminal would obey."""
+    """Escapes text from a file or a peer, so that no control character reaches the terminal."""
     return text if text.isprintable() else repr(text)
 
 
 def version_id(token: str) -> str:
-    """Names a version of client state. The whole token would let a driver compute on it."""
+    """A short id for a version of client state. The whole token would let a driver use it."""
     return plain(token[:12])
 
 
 def import_tensorflow_quietly() -> None:
-    """TensorFlow writes notices straight to descriptor 2 before it reads its own log level."""
+    """Imports TensorFlow with descriptor 2 muted, where it writes before it reads its log level."""
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     sys.stderr.flush()
     original = os.dup(2)

@@ -1,1 +1,4 @@
-"""Ways to bring along what was written for, or saved by, TensorFlow Federated."""
+"""Support for code and files from TensorFlow Federated (TFF). All of it runs on the driver.
+
+`tff` offers TFF's own names, and `saved` reads the computations that TFF saved.
+"""

@@ -1,7 +1,8 @@
 """The methods that TensorFlow Federated's types have, and Fedra's do not.
 
-They are added to Fedra's classes, because types reach a program from everywhere: from signatures,
-from traced values and from other types. None of them replaces anything.
+Importing `fedra.compat.tff` adds them to Fedra's own classes, for the whole of the driver's
+process. Subclasses would not do, because a user's code also gets types from signatures, from
+traced values and from other types. No method here replaces one of Fedra's.
 """
 
 import textwrap
@@ -14,10 +15,16 @@ from fedra.types.relations import require_assignable
 
 
 def install() -> None:
+    for kind, name, method in additions():
+        setattr(kind, name, method)
+
+
+def additions() -> Iterator[tuple[type[Type], str, Any]]:
+    """Each class that gets a method, with the method's name and the method."""
     for kind, methods in ((Type, _TypeMethods), (StructType, _StructMethods)):
         for name, method in vars(methods).items():
             if callable(method) or isinstance(method, property):
-                setattr(kind, name, method)
+                yield kind, name, method
 
 
 class _TypeMethods:
@@ -64,7 +71,7 @@ class _StructMethods:
         return len(self.children)
 
     def __bool__(self) -> bool:
-        return True  # Fedra tells a type from None by its truth, which the length would change.
+        return True  # With `__len__` alone an empty struct would be false, and pass for None.
 
 
 def _formatted(type_: Type) -> str:
@@ -76,7 +83,9 @@ def _formatted(type_: Type) -> str:
             return f"{_formatted(type_.element)}*"
         case FederatedType():
             member = _formatted(type_.member)
-            return f"{member if type_.all_equal else f'{{{member}}}'}@{type_.placement}"
+            if not type_.all_equal:
+                member = "{" + member + "}"
+            return f"{member}@{type_.placement}"
         case FunctionType():
             parameter = _formatted(type_.parameter) if type_.parameter else ""
             return f"({parameter} -> {_formatted(type_.result)})"

@@ -1,4 +1,8 @@
-"""From a trained model to a device: partitioning, federated calibration and compiled files."""
+"""Takes a trained model to a device: partitioning, federated calibration and compiled files.
+
+The compiler runs on the driver. Only the computations that measure a model's tensors on the
+clients' data are sent to workers.
+"""
 
 from fedra.compiler.calibration.pipeline import Calibration, calibrate
 from fedra.compiler.config import Config

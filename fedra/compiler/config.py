@@ -1,4 +1,4 @@
-"""What the compiler does to a model, and the YAML form of that."""
+"""`Config`, which says what the compiler does to a model, and its YAML form, on the driver."""
 
 from __future__ import annotations
 
@@ -40,9 +40,8 @@ def _as_rows(given: Mapping[Filter, Transform] | Iterable[Row]) -> tuple[Row, ..
     for row in rows:
         is_pair = isinstance(row, tuple | list) and len(row) == 2 and isinstance(row[0], Filter)
         transform = row[1] if is_pair else None
-        if isinstance(transform, type) or not (
-            isinstance(transform, Quantize) or callable(transform)
-        ):
+        is_function = callable(transform) and not isinstance(transform, type)
+        if not (is_function or isinstance(transform, Quantize)):
             raise TypeError(
                 "Each of the transforms pairs a filter with a Quantize(...), a tf_computation or "
                 f"a function, unlike {row!r:.80}."
@@ -62,7 +61,7 @@ def _as_folder(given: FilePath | None) -> Path | None:
 
 @attrs.frozen(kw_only=True)
 class Config:
-    """What `calibrate` and `compile` do to a model.
+    """The settings for what `calibrate` and `compile` do to a model.
 
     Args:
         skip: The stages to leave out: any of "cleanup", "activation_calibration",
@@ -94,11 +93,11 @@ class Config:
 
     @property
     def stages(self) -> tuple[str, ...]:
-        """Those that run, in order."""
+        """The stages that run, in order."""
         return tuple(stage for stage in STAGES if stage not in self.skip)
 
     def save(self, path: FilePath) -> None:
-        """Writes it as YAML. Of a transform that is a Python function, only the name is kept."""
+        """Writes a YAML file. For a transform that is a Python function, only its name is kept."""
         functions = {
             t for _, t in self.transforms if not isinstance(t, Quantize | TypedComputation)
         }
@@ -108,12 +107,13 @@ class Config:
             {"filter": filters.to_document(filter_), **_transform_document(transform)}
             for filter_, transform in self.transforms
         ]
+        quantize = None if self.quantize is None else _transform_document(self.quantize)["quantize"]
         content = attrs.asdict(self, recurse=False) | {
-            "quantize": self.quantize and _transform_document(self.quantize)["quantize"],
+            "quantize": quantize,
             "transforms": rows,
             "leave_alone": filters.to_document(self.leave_alone),
             "bins": int(self.bins),
-            "debug_dir": self.debug_dir and str(self.debug_dir),
+            "debug_dir": None if self.debug_dir is None else str(self.debug_dir),
         }
         documents.write(path, FORMAT, content)
 
@@ -130,7 +130,11 @@ class Config:
 
 
 def transform_of(node: Node, config: Config, kind: Callable[[Any], bool]) -> tuple[int, Any]:
-    """A node's transform among those of a kind, after the row of the table that it comes from."""
+    """The index of the last row of `transforms` that applies to a node, and that row's transform.
+
+    Only rows whose transform passes the test `kind` count. If none applies, the index is -1 and the
+    transform is the default, or None for a node that must be left alone.
+    """
     if config.leave_alone(node):
         return -1, None
     for index, (filter_, transform) in reversed(list(enumerate(config.transforms))):
@@ -157,7 +161,7 @@ def _from_document(document: dict[str, Any], functions: Mapping[str, Transform])
             raise ValueError(f"transforms should be a list, not {given!r:.80}.")
         return [_row(row, functions) for row in given]
 
-    return _built(
+    return _instance_of(
         Config, document, quantize=_quantize, transforms=rows, leave_alone=filters.from_document
     )
 
@@ -184,18 +188,19 @@ def _row(row: Any, functions: Mapping[str, Transform]) -> Row:
 
 def _quantize(document: Any) -> Any:
     def scheme(settings: Any) -> Any:
-        return _built(Scheme, settings)
+        return _instance_of(Scheme, settings)
 
-    return _built(Quantize, document, activations=scheme, outputs=scheme)
+    return _instance_of(Quantize, document, activations=scheme, outputs=scheme)
 
 
-def _built(kind: type, document: Any, **readers: Callable[[Any], Any]) -> Any:
+def _instance_of(kind: type, document: Any, **readers: Callable[[Any], Any]) -> Any:
+    """Builds an attrs class from a YAML mapping. `readers` convert the values of some keys."""
     known = list(attrs.fields_dict(kind))
     if not isinstance(document, dict):
         raise ValueError(f"expected some of the keys {', '.join(known)}, not {document!r:.80}.")
     if unknown := [key for key in document if key not in known]:
         raise ValueError(f"{unknown[0]!r} is not one of the keys {', '.join(known)}.")
     read = {k: readers[k](v) if k in readers and v is not None else v for k, v in document.items()}
-    # A key with nothing after it is None, which only some settings can be.
+    # YAML reads a key without a value as None. These settings cannot be None, so they get defaults.
     unset = {"skip", "transforms", "leave_alone"} & {key for key in read if read[key] is None}
     return kind(**{key: value for key, value in read.items() if key not in unset})

@@ -1,4 +1,4 @@
-"""What the compiler takes as a model."""
+"""Turns anything that the compiler accepts as a model into a computation, on the driver."""
 
 import os
 from pathlib import Path
@@ -12,7 +12,7 @@ from fedra.serialization import container
 
 
 def to_computation(model: Any) -> Computation:
-    """From a computation, a file that `save` wrote, or anything that `from_model` takes."""
+    """Accepts a computation, a file that `save` wrote, or anything that `from_model` takes."""
     if isinstance(model, Computation):
         return model
     if not (isinstance(model, str | os.PathLike) and _is_stored(Path(model).expanduser())):
@@ -24,7 +24,9 @@ def to_computation(model: Any) -> Computation:
 
 
 def _is_stored(path: Path) -> bool:
-    if path.suffix == ".fedra" or not path.is_file():
-        return path.suffix == ".fedra"
+    if path.suffix == ".fedra":
+        return True
+    if not path.is_file():
+        return False
     with path.open("rb") as file:
         return file.read(len(container.MAGIC)) == container.MAGIC

@@ -1,13 +1,13 @@
-"""Shows how a runtime shares one leaf out among its backends."""
+"""Shows how a runtime would divide one leaf among its backends. It runs on the driver."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
 
 from fedra.backends import placing, registry, splitting
+from fedra.backends.offloading import SubgraphReport, why_not_split
 from fedra.backends.registry import BackendSpec
-from fedra.backends.splitting import SubgraphReport
 from fedra.compiler.models import to_computation
 from fedra.errors import BackendError
 from fedra.graph.structure import OpGraph
@@ -16,12 +16,13 @@ from fedra.graph.view import Graph, tensorflow_leaf
 
 @attrs.frozen(repr=False)
 class Partitioning:
-    """Where the ops of a leaf run. Printing it shows a report for each subgraph.
+    """A record of which backend runs each op of a leaf. It prints as a report on each subgraph.
 
     Attributes:
-        parts: The backend and the ops of each piece, by name, in the order that they run.
-        subgraphs: How much the most preferred backend takes. Each has a `name`, its `offloaded`
-            and `total` ops, its `partitions`, and `reasons`: how many ops stayed for each.
+        parts: The name of the backend and the names of the ops of each part, in execution order.
+        subgraphs: Reports on how much the most preferred backend takes. Each has a `name`, counts
+            of `offloaded` and `total` ops and of `partitions`, and `reasons`, which maps each
+            reason why ops were not offloaded to how many it applies to.
     """
 
     _graph: Graph
@@ -51,7 +52,7 @@ def partition(model: Any, backends: BackendSpec) -> Partitioning:
     computation = to_computation(model)
     leaf, listed = tensorflow_leaf(computation), registry.to_backends(backends)
     graph = OpGraph(leaf)
-    ops = tuple(node.name for node in graph.nodes.values() if node.op not in placing.PLUMBING)
+    ops = _computing_ops(graph.nodes, graph)
     preferred = registry.available(listed)[:1]
     refusals = []
     for index, backend in enumerate(listed):
@@ -62,22 +63,27 @@ def partition(model: Any, backends: BackendSpec) -> Partitioning:
             continue
         parts = [(backend.name, ops)]
         if split is not None:
-            parts = [(split.backends[p.label].name, _among(p.nodes, graph)) for p in split.parts]
+            parts = [
+                (split.backends[p.label].name, _computing_ops(p.nodes, graph)) for p in split.parts
+            ]
         if backend not in preferred:
-            subgraphs = placing.reports_on(graph, _why_none(graph, preferred[0]), partitions=0)
+            subgraphs = placing.reports_on(
+                graph, _why_nothing_is_offloaded(graph, preferred[0]), partitions=0
+            )
         else:
             subgraphs = split.subgraphs if split else placing.reports_on(graph, {}, partitions=1)
         return Partitioning(Graph(computation), tuple(parts), subgraphs)
     raise BackendError("\n  ".join([f"No backend can run {leaf.name}.", *refusals]))
 
 
-def _among(names: tuple[str, ...], graph: OpGraph) -> tuple[str, ...]:
+def _computing_ops(names: Iterable[str], graph: OpGraph) -> tuple[str, ...]:
+    """The named nodes, without constants, identities and others that compute nothing."""
     return tuple(name for name in names if graph.nodes[name].op not in placing.PLUMBING)
 
 
-def _why_none(graph: OpGraph, backend: Any) -> dict[str, str]:
-    """Why each op stayed, when a backend gets none of them."""
-    whole = splitting.why_not_split(graph.leaf, backend)
+def _why_nothing_is_offloaded(graph: OpGraph, backend: Any) -> dict[str, str]:
+    """The reason for each op why a backend does not run it, when that backend runs none."""
+    whole = why_not_split(graph.leaf, backend)
     reasons = {} if whole else placing.Placing(graph, [backend]).reasons
     rest = f"{backend.why_not(graph.leaf)}, and {whole or 'no split would work'}"
     return {name: reasons.get(name, rest) for name in graph.nodes}

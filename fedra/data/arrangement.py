@@ -1,4 +1,8 @@
-"""Applies an `Arrangement`: shuffles, repeats and batches rows by computing indices alone."""
+"""Shuffles, repeats and batches clients' rows, as an `Arrangement` says.
+
+It only computes indices and copies no rows. It runs where the clients run: on a worker, or in the
+driver's process.
+"""
 
 import numpy as np
 
@@ -11,7 +15,7 @@ from fedra.values import arrays
 from fedra.values.clients import Clients
 from fedra.values.columns import Column, Nested, Records, Sliced, Stacked
 
-# Each costs an index.
+# The rows are not copied, but each repeated row needs an index in memory.
 _MAX_REPEATED_ROWS = 2**28
 
 
@@ -33,7 +37,7 @@ def row_type(member: Type, arrangement: Arrangement, where: str) -> Type:
                 f"{where} should be {member} at each client, but its columns have an axis of "
                 "rows. Declare that axis, as in float32[?]."
             )
-        return TensorType(tensor.dtype, tensor.shape and tensor.shape[1:])
+        return TensorType(tensor.dtype, None if tensor.shape is None else tensor.shape[1:])
 
     return map_tensors(one_row, member.element if isinstance(member, SequenceType) else member)
 
@@ -48,12 +52,12 @@ def member_type(row: Type, arrangement: Arrangement) -> Type:
 
 
 def arrange(cohort: Clients, arrangement: Arrangement, member: Type) -> Clients:
-    """Views the rows of a cohort, taken from a projection, as values of type `member`."""
+    """Views a cohort's rows, which come from a `Projection`, as values of type `member`."""
     columns = [column for column in cohort.records.columns if isinstance(column, Sliced)]
     epochs, size = arrangement.epochs, arrangement.batch_size
     if epochs > 1 and epochs * (len(cohort) + int(columns[0].lengths.sum())) > _MAX_REPEATED_ROWS:
         raise DataError(f"repeat() can give at most {_MAX_REPEATED_ROWS:,} rows. Use fewer epochs.")
-    # One run of rows for each epoch of each client.
+    # A run is the rows of one client in one epoch.
     starts, lengths = np.repeat(columns[0].starts, epochs), np.repeat(columns[0].lengths, epochs)
     is_sequence_of_rows = isinstance(member, SequenceType) and size is None
     order = None
@@ -76,6 +80,7 @@ def arrange(cohort: Clients, arrangement: Arrangement, member: Type) -> Clients:
         rows = Records(len(order), [Stacked(column.data, order) for column in columns])
         arranged = [Nested.of_lengths(rows, per_client(lengths))]
     else:
+        # The number of batches in each run. Negating twice rounds up, and cannot overflow.
         counts = lengths // size if arrangement.drop_remainder else -(-lengths // size)
         firsts = np.repeat(starts, counts) + size * arrays.ranges(np.zeros_like(counts), counts)
         lasts = np.minimum(firsts + size, np.repeat(starts + lengths, counts))
@@ -87,6 +92,7 @@ def arrange(cohort: Clients, arrangement: Arrangement, member: Type) -> Clients:
 
 
 def _shuffled(ids: np.ndarray, lengths: np.ndarray, epochs: int, seed: int) -> np.ndarray:
+    """A permutation within each run, which follows from the seed, the client's id and the epoch."""
     client_seeds = np.repeat(seeds.mix(seeds.keys_of(ids), seed), epochs)
     run_seeds = seeds.mix(np.tile(np.arange(epochs, dtype=np.uint64), len(ids)), client_seeds)
     rows = arrays.ranges(np.zeros_like(lengths), lengths).astype(np.uint64)
@@ -95,6 +101,7 @@ def _shuffled(ids: np.ndarray, lengths: np.ndarray, epochs: int, seed: int) -> n
 
 
 def _check_lengths(type_: Type, lengths: np.ndarray, owners: np.ndarray, cohort: Clients) -> None:
+    """Checks row counts against a declared first axis. `owners` gives the client of each count."""
     for tensor in tensors_of(type_):
         declared = tensor.shape[0] if tensor.shape else None
         if declared is not None and (wrong := lengths != declared).any():

@@ -1,4 +1,4 @@
-"""Data at several clients, in this process's memory."""
+"""`ClientData`: the rows of several clients, in the driver's memory."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,9 +21,10 @@ from fedra.values.reading import to_python_list
 
 
 class ClientData(Viewable):
-    """Rows at several clients, each with a stable id. Pass it for a `{T}@CLIENTS` parameter.
+    """A dataset of several clients, each with a stable id. Pass it for a `{T}@CLIENTS` parameter.
 
-    The data is copied once, here. Views share that copy, and workers keep their part of it.
+    The data is copied once, here. Views share that copy, and workers keep their part of it between
+    calls.
 
     Args:
         clients: For each client, an array of rows, or a tuple or dict of arrays with the same
@@ -35,7 +36,7 @@ class ClientData(Viewable):
         by_id: Mapping[Any, Any] = (
             clients if isinstance(clients, Mapping) else dict(enumerate(clients))
         )
-        self._look_at(tabulation.table_of_clients(list(by_id), list(by_id.values())))
+        self._set_table(tabulation.table_of_clients(list(by_id), list(by_id.values())))
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, Any], *, client_column: str) -> Self:
@@ -57,7 +58,7 @@ class ClientData(Viewable):
         """Reads CSV, Parquet, JSON Lines or NPZ, as `fedra worker --data` does.
 
         Args:
-            path: The file. The end of its name tells the format.
+            path: The file. Its extension tells the format.
             client_column: Splits the rows into clients. Without it, the file is one client.
             delimiter: For CSV, what separates fields, if DuckDB should not work it out.
             decimal: For CSV, "," if numbers are written like 1,5.
@@ -67,13 +68,7 @@ class ClientData(Viewable):
             missing: For CSV, words such as "NA" that mean what an empty field does.
         """
         words = (missing,) if isinstance(missing, str) else tuple(missing)
-        csv = files.CsvOptions(
-            delimiter=delimiter,
-            decimal=decimal,
-            skip_rows=skip_rows,
-            encoding=encoding,
-            missing=words,
-        )
+        csv = files.CsvOptions(delimiter, decimal, skip_rows, encoding, words)
         return cls._of(files.read_table(path, client_column, csv))
 
     @property
@@ -100,10 +95,10 @@ class ClientData(Viewable):
     @classmethod
     def _of(cls, table: Table) -> Self:
         data = cls.__new__(cls)
-        data._look_at(table)
+        data._set_table(table)
         return data
 
-    def _look_at(self, table: Table) -> None:
+    def _set_table(self, table: Table) -> None:
         self._table = table
         self._view = View()
         self._positions = np.arange(len(table.ids))

@@ -1,4 +1,7 @@
-"""Random numbers that follow from a seed and a client's id, never from its position."""
+"""Random numbers that follow from a seed and a client's id, never from the client's position.
+
+So the driver and every worker draw the same number for a client, however the clients are spread.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ Seed = int | Sequence[int] | None
 
 
 def to_seed(seed: Seed) -> int:
-    """Folds a seed, or several such as (seed, round), into 64 bits. None draws a fresh one."""
+    """Hashes a seed, or several such as (seed, round), into 64 bits. None draws a fresh one."""
     if seed is None:
         return secrets.randbits(64)
     numbers = list(seed) if isinstance(seed, Sequence | np.ndarray) else [seed]

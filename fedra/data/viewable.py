@@ -1,4 +1,4 @@
-"""The methods that data in memory and data held by workers have in common."""
+"""The methods with which a user, on the driver, makes views of `ClientData` and of held data."""
 
 import copy
 import typing
@@ -17,7 +17,7 @@ Key = str | int
 
 
 class Viewable(ClientSource):
-    """Rows at several clients. Each method gives a new, lazy view and copies no data.
+    """A dataset of several clients. Each method gives a new, lazy view and copies no data.
 
     Columns always go by their original names. Whatever the order of the calls, missing values are
     filled and dropped first, then rows are filtered, categories encoded and columns selected.
@@ -84,7 +84,7 @@ class Viewable(ClientSource):
         ordered or spread over workers. For a fresh cohort each round, pass `seed=(seed, round)`.
         """
         if rate is None:
-            return self._chosen(views.Sample(_whole(count, "count", 0), seeds.to_seed(seed)))
+            return self._chosen(views.Sample(_whole_number(count, "count", 0), seeds.to_seed(seed)))
         if count is not None or not 0 <= rate <= 1:
             raise DataError("sample() takes either a count, or a rate from 0 to 1.")
         key = seeds.secret_key() if seed is None else seeds.to_seed(seed)
@@ -107,12 +107,14 @@ class Viewable(ClientSource):
         """Turns each client's rows into a sequence of batches. The last may be shorter."""
         if self._view.arrangement.batch_size is not None:
             raise DataError("The rows are batched already. Call batch() once.")
-        size = _whole(size, "batch size", 1)
+        size = _whole_number(size, "batch size", 1)
         return self._arranged(batch_size=size, drop_remainder=bool(drop_remainder))
 
     def repeat(self, epochs: int) -> Self:
         """Goes over each client's rows several times. No batch spans two epochs."""
-        return self._arranged(epochs=self._view.arrangement.epochs * _whole(epochs, "epochs", 1))
+        return self._arranged(
+            epochs=self._view.arrangement.epochs * _whole_number(epochs, "epochs", 1)
+        )
 
     def _with_view(self, view: View) -> Self:
         data = copy.copy(self)
@@ -153,7 +155,7 @@ def _scalars(values: Any) -> tuple[Scalar, ...]:
     return tuple(map(_scalar, values))
 
 
-def _whole(number: Any, what: str, least: int) -> int:
+def _whole_number(number: Any, what: str, least: int) -> int:
     if not isinstance(number, int | np.integer) or number < least:
         raise DataError(f"The {what} must be a whole number from {least} up, not {number!r}.")
     return int(number)

@@ -1,4 +1,7 @@
-"""Descriptions of how to look at client data. They hold no data, so they travel freely."""
+"""Descriptions of how to select, prepare and batch clients' data.
+
+They hold no data, so the driver can send them to the workers that have the rows.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +16,14 @@ Comparison = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
 
 @attrs.frozen
 class Single:
-    """One column, as it is."""
+    """The layout of one column, as it is."""
 
     column: str
 
 
 @attrs.frozen
 class Matrix:
-    """Several columns, side by side."""
+    """The layout of several columns side by side, as one matrix."""
 
     columns: tuple[str, ...]
 
@@ -38,6 +41,8 @@ Layout = Single | Matrix | Group
 
 @attrs.frozen
 class Filter:
+    """A test that a row must pass to be kept."""
+
     column: str
     comparison: Comparison
     values: tuple[Scalar, ...]
@@ -45,12 +50,16 @@ class Filter:
 
 @attrs.frozen
 class Fill:
-    column: str | None  # None is every column that is used.
+    """A replacement for missing values."""
+
+    column: str | None  # None stands for every column that is used.
     value: Scalar
 
 
 @attrs.frozen
 class Encoding:
+    """The mapping of a column's categories to their positions in `levels`, or to one-hot rows."""
+
     column: str
     levels: tuple[Scalar, ...]
     one_hot: bool
@@ -58,10 +67,10 @@ class Encoding:
 
 @attrs.frozen
 class Preparation:
-    """Which rows and columns to use, and how. The steps apply in the order of the fields."""
+    """The steps that choose and clean rows and columns. They apply in the order of the fields."""
 
     fills: tuple[Fill, ...] = ()
-    drops: tuple[str | None, ...] = ()  # None is every column that is used.
+    drops: tuple[str | None, ...] = ()  # None stands for every column that is used.
     filters: tuple[Filter, ...] = ()
     encodings: tuple[Encoding, ...] = ()
     layout: Layout | None = None
@@ -69,7 +78,7 @@ class Preparation:
 
 @attrs.frozen
 class Sample:
-    """The `count` clients whose ids draw the lowest numbers."""
+    """A sample of fixed size: the `count` clients whose ids draw the lowest random numbers."""
 
     count: int = attrs.field(validator=validators.ge(0))
     seed: int
@@ -77,7 +86,7 @@ class Sample:
 
 @attrs.frozen
 class PoissonSample:
-    """Each client with probability `rate`.
+    """A sample that has each client with probability `rate`, independently of the others.
 
     A secret seed is the key of a cryptographic generator, and each site gets one of its own.
     """
@@ -89,6 +98,8 @@ class PoissonSample:
 
 @attrs.frozen
 class Subset:
+    """A choice of clients by their ids."""
+
     ids: tuple[int | str, ...]
 
 
@@ -97,7 +108,7 @@ Choice = Sample | PoissonSample | Subset
 
 @attrs.frozen
 class Arrangement:
-    """How each client's rows are ordered and batched."""
+    """The order and the batching of each client's rows."""
 
     shuffle_seed: int | None = None
     batch_size: int | None = attrs.field(
@@ -109,6 +120,8 @@ class Arrangement:
 
 @attrs.frozen
 class View:
+    """A whole view: which rows and columns, of which clients, and in what batches."""
+
     preparation: Preparation = Preparation()
     choices: tuple[Choice, ...] = ()
     arrangement: Arrangement = Arrangement()

@@ -1,1 +1,4 @@
-"""Reads the payload of each leaf format, checks it, and finds its ops and effects."""
+"""Readers for the payload of each leaf format, which find its ops and their effects.
+
+The driver and the workers both use them.
+"""

@@ -1,4 +1,7 @@
-"""The ops and effects of a leaf, worked out from its payload and never taken on trust."""
+"""Finds the effects of a leaf, such as drawing random numbers or reading files.
+
+The driver and each worker work them out from the payload, so neither has to trust the other.
+"""
 
 import importlib
 import threading
@@ -13,7 +16,8 @@ STABLEHLO_FORMAT = "stablehlo.module/1"
 LITERT_FORMAT = "litert.model/1"
 EXECUTORCH_FORMAT = "executorch.program/1"
 
-# For each format, the module whose `effectful_ops(payload)` can see into it.
+# For each format, the module with its `effectful_ops(payload)`. A module is imported on first use,
+# since it may import a framework.
 _INSPECTORS = {
     TENSORFLOW_FORMAT: "fedra.formats.tensorflow.graph_defs",
     STABLEHLO_FORMAT: "fedra.formats.stablehlo_modules",
@@ -33,6 +37,7 @@ def effectful_ops(leaf: Leaf) -> Mapping[str, Effect]:
 
 
 def effects_of(*leaves: Leaf) -> Effect:
+    """The union of the effects of all ops in these leaves."""
     effects = Effect.NONE
     for leaf in leaves:
         for effect in effectful_ops(leaf).values():

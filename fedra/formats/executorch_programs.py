@@ -1,6 +1,7 @@
-"""The payload of an ExecuTorch leaf: a .pte file whose `forward` method maps atoms to atoms.
+"""Reads the payload of an ExecuTorch leaf, on the driver or on a worker.
 
-ExecuTorch's own reader needs PyTorch, so this one follows the field numbers of its `program.fbs`.
+The payload is a .pte file whose `forward` method takes and returns the leaf's tensors in order.
+ExecuTorch's own reader needs PyTorch, so this one uses the field numbers in its `program.fbs`.
 """
 
 from __future__ import annotations
@@ -34,10 +35,11 @@ _PORTABLE_DELEGATES = ("XnnpackBackend",)
 
 @attrs.frozen
 class Method:
-    """What a program's `forward` is made of.
+    """A summary of a program's `forward` method.
 
     Attributes:
-        inputs: Each one's type, or None if it is not a tensor. Likewise `outputs`.
+        inputs: The type of each input, or None if it is not a tensor.
+        outputs: The same for each output.
         kernels: For each call of an op, its name and the dtype of its first tensor.
         has_buffers: Whether some tensor starts with a value and can then be written to.
     """
@@ -89,8 +91,10 @@ def _method(plan: _Table) -> Method:
     steps = [step for chain in plan.tables(5) for step in chain.tables(2)]
     kernels = []
     for call in (step.table(1) for step in steps if step.byte(0) == _KERNEL_CALL):
-        first = next(filter(None, (tensors[index] for index in call.integers(1))), None)
-        kernels.append((ops[call.integer(0)], _DTYPES.get(first.byte(0), "") if first else ""))
+        arguments = (tensors[index] for index in call.integers(1))
+        first_tensor = next(filter(None, arguments), None)
+        dtype = _DTYPES.get(first_tensor.byte(0), "") if first_tensor else ""
+        kernels.append((ops[call.integer(0)], dtype))
     return Method(
         inputs=[_type_of(tensors[index]) for index in plan.integers(3)],
         outputs=[_type_of(tensors[index]) for index in plan.integers(4)],

@@ -1,6 +1,6 @@
-"""The payload of a LiteRT leaf: a .tflite file.
+"""Reads the payload of a LiteRT leaf, on the driver or on a worker.
 
-The inputs and outputs of its first subgraph are the atoms, in order.
+The payload is a .tflite file. Its first subgraph takes and returns the leaf's tensors in order.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ _EFFECTS = {
 
 @attrs.frozen
 class Quantization:
-    """How integers stand for real numbers: `real = scale * (integer - zero_point)`."""
+    """A mapping between integers and real numbers: `real = scale * (integer - zero_point)`."""
 
     scale: float
     zero_point: int
@@ -54,7 +54,7 @@ class Quantization:
 
 @attrs.frozen
 class Port:
-    """An input or output. It has a name if the model has a signature."""
+    """An input or output of a model. It has a name only if the model has a signature."""
 
     name: str | None
     type: TensorType
@@ -67,10 +67,11 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
         for code in _items(model, "OperatorCodes"):
             number = _number_of(code)
             op = OP_NAMES.get(number, f"LiteRT op {number}")
-            custom = (code.CustomCode() or b"").decode(errors="replace")
-            found[custom if op == "CUSTOM" and custom else op] = (
-                _EFFECTS.get(op, Effect.NONE) if number in OP_NAMES else Effect.EXTERNAL
-            )
+            effect = _EFFECTS.get(op, Effect.NONE) if number in OP_NAMES else Effect.EXTERNAL
+            custom_name = (code.CustomCode() or b"").decode(errors="replace")
+            if op == "CUSTOM" and custom_name:
+                op = custom_name
+            found[op] = effect
         graphs = _items(model, "Subgraphs")
         if any(tensor.IsVariable() for graph in graphs for tensor in _items(graph, "Tensors")):
             found["a variable tensor"] = Effect.LOCAL_STATE
@@ -86,13 +87,13 @@ def ops_in(payload: bytes) -> set[str]:
 
 
 def ports_of(payload: bytes) -> tuple[list[Port], list[Port]]:
-    """The inputs and the outputs."""
+    """A model's inputs and its outputs."""
     with _reading(payload) as model:
         return _ports(model, "Inputs"), _ports(model, "Outputs")
 
 
 def precision_of(payload: bytes) -> str:
-    """It is int8 if any tensor is quantized, and otherwise the narrowest float type."""
+    """Returns "int8" if any tensor is quantized, and otherwise the narrowest float type in use."""
     with _reading(payload) as model:
         tensors = [t for graph in _items(model, "Subgraphs") for t in _items(graph, "Tensors")]
         if any(tensor.Quantization() and tensor.Quantization().ScaleLength() for tensor in tensors):
@@ -140,6 +141,7 @@ def _port(name: str | None, tensor: Any) -> Port:
 
 
 def _items(table: Any, field: str) -> list[Any]:
+    """The elements of a FlatBuffer table's vector field. A missing table has none."""
     count = 0 if table is None else getattr(table, f"{field}Length")()
     return [getattr(table, field)(index) for index in range(count)]
 

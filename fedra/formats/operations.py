@@ -1,7 +1,9 @@
-"""The ops of a leaf with their dtypes, which is what capability tables go by."""
+"""Lists the ops of a leaf with their dtypes, on the driver or on a worker.
+
+A backend looks these up in its capability table to decide whether it can run the leaf.
+"""
 
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import attrs
@@ -22,9 +24,12 @@ class Operation:
 
 @cachetools.cached(cachetools.LRUCache(1024), key=lambda leaf: leaf.digest, lock=threading.Lock())
 def operations_in(leaf: Leaf) -> tuple[Operation, ...]:
-    """Each distinct operation, in the order of first use. Only formats with tables have any."""
+    """The distinct operations in order of first use, or none if no table covers the format."""
     if leaf.format == TENSORFLOW_FORMAT:
-        return tuple(dict.fromkeys(_of_graph(leaf.payload)))
+        from fedra.formats.tensorflow import graph_defs, protos
+
+        nodes = protos.nodes_in(graph_defs.parse(leaf.payload))
+        return tuple(dict.fromkeys(map(operation_of, nodes)))
     if leaf.format == EXECUTORCH_FORMAT:
         kernels = executorch_programs.read(leaf.payload).kernels
         return tuple(dict.fromkeys(Operation(op, (("T", dtype),)) for op, dtype in kernels))
@@ -41,14 +46,8 @@ def has_loops(leaf: Leaf) -> bool:
 
 
 def operation_of(node: Any) -> Operation:
-    """That of a TensorFlow `NodeDef`."""
+    """The operation of a TensorFlow `NodeDef`."""
     import tensorflow as tf
 
     typed = ((name, value.type) for name, value in sorted(node.attr.items()) if value.type)
     return Operation(node.op, tuple((name, tf.as_dtype(type_).name) for name, type_ in typed))
-
-
-def _of_graph(payload: bytes) -> Iterator[Operation]:
-    from fedra.formats.tensorflow import graph_defs
-
-    return map(operation_of, graph_defs.nodes_in(graph_defs.parse(payload)))

@@ -1,6 +1,7 @@
-"""The payload of a StableHLO leaf: a portable artifact whose `main` maps atoms to atoms.
+"""Reads the payload of a StableHLO leaf, on the driver or on a worker. Reading needs JAX.
 
-Its sizes may be symbolic, under version 10 of JAX's calling convention.
+The payload is a portable artifact whose `main` takes and returns the leaf's tensors in order. Its
+sizes may be symbolic, under version 10 of JAX's calling convention.
 """
 
 import importlib.util
@@ -53,7 +54,7 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
 
 
 def has_loops(payload: bytes) -> bool:
-    """Without JAX to read the module, it is taken to have some."""
+    """Whether a module has a loop. Without JAX to read it, the answer is a cautious yes."""
     if importlib.util.find_spec("jax") is None:
         return True
     return any(op.name == "stablehlo.while" for op in _operations(parse(payload).operation))
@@ -73,7 +74,7 @@ def parse(payload: bytes) -> Any:
 
 
 def without_locations(payload: bytes) -> bytes:
-    """Drops the paths and lines of the code that was traced."""
+    """The same module without the file paths and line numbers of the code that was traced."""
     from jax.extend import mlir
     from jaxlib.mlir.dialects import stablehlo
     from jaxlib.mlir.passmanager import PassManager
@@ -88,5 +89,6 @@ def without_locations(payload: bytes) -> bytes:
 def _operations(root: Any) -> Iterator[Any]:
     pending = [root]
     while pending:
-        yield (op := pending.pop())
+        op = pending.pop()
+        yield op
         pending += [inner.operation for region in op.regions for block in region for inner in block]

@@ -1,4 +1,7 @@
-"""What is inside a leaf: its op graph, to search, draw and cut, and the effects that follow."""
+"""Tools to search, draw and cut the op graph inside a TensorFlow leaf.
+
+Users call them on the driver. Backends also use them, on workers too, to split and rewrite a leaf.
+"""
 
 from fedra.formats.tensorflow.nodes import Node
 from fedra.graph.filters import Filter, by_dtype, by_name, by_op, by_prefix

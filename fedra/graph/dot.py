@@ -1,4 +1,4 @@
-"""Draws nodes in Graphviz's language."""
+"""Draws a graph's nodes in Graphviz's DOT language, on the driver."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -33,7 +33,7 @@ def to_dot(title: str, nodes: Sequence[Node], backends: Mapping[str, str]) -> st
 
 
 def _quoted(*lines: str) -> str:
-    """Graphviz reads entities and escapes in a label."""
+    """A quoted label. Graphviz interprets entities and backslashes in one, so those are escaped."""
     printable = (line if line.isprintable() else repr(line) for line in lines)
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     return '"{}"'.format("\\n".join(line.translate(escapes) for line in printable))

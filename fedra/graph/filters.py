@@ -1,4 +1,4 @@
-"""Tests of a node, which combine and can be saved."""
+"""Filters, which select nodes of a graph and can be combined and saved. They run on the driver."""
 
 from __future__ import annotations
 
@@ -15,32 +15,36 @@ from fedra.types.dtypes import name_of, to_dtype
 FORMAT = "fedra.filter/1"
 
 _TESTS = ("name", "prefix", "op", "dtype")
-_SIGNS = {"all": "&", "any": "|"}
+_OPERATORS = {"all": "&", "any": "|"}
 _OPAQUE_DTYPES = ("resource", "variant")
 
 
 @attrs.frozen(repr=False)
 class Filter:
-    """Says whether a node matches: `filter(node)`. Filters combine with `&`, `|` and `~`.
+    """A test of a node, called as `filter(node)`. Filters combine with `&`, `|` and `~`.
 
     `by_name`, `by_prefix`, `by_op` and `by_dtype` make one.
     """
 
     _kind: str
-    _words: frozenset[str] = frozenset()
+    _values: frozenset[str] = frozenset()
     _parts: tuple[Filter, ...] = ()
 
     def __call__(self, node: Node) -> bool:
         match self._kind:
-            case "name" | "op":
-                return getattr(node, self._kind) in self._words
+            case "name":
+                return node.name in self._values
+            case "op":
+                return node.op in self._values
             case "prefix":
-                return any(map(node.name.startswith, self._words))
+                return any(map(node.name.startswith, self._values))
             case "dtype":
-                return not self._words.isdisjoint(node.dtypes)
+                return not self._values.isdisjoint(node.dtypes)
             case "not":
                 return not self._parts[0](node)
-        return (all if self._kind == "all" else any)(part(node) for part in self._parts)
+            case "all":
+                return all(part(node) for part in self._parts)
+        return any(part(node) for part in self._parts)
 
     def __and__(self, other: Filter) -> Filter:
         return _joined("all", [self, other]) if isinstance(other, Filter) else NotImplemented
@@ -56,12 +60,14 @@ class Filter:
 
     def __repr__(self) -> str:
         if self._kind in _TESTS:
-            return f"by_{self._kind}({', '.join(map(repr, sorted(self._words)))})"
-        parts = [f"({part})" if part._kind in _SIGNS else repr(part) for part in self._parts]
-        return f"~{parts[0]}" if self._kind == "not" else f" {_SIGNS[self._kind]} ".join(parts)
+            return f"by_{self._kind}({', '.join(map(repr, sorted(self._values)))})"
+        parts = [f"({part})" if part._kind in _OPERATORS else repr(part) for part in self._parts]
+        if self._kind == "not":
+            return f"~{parts[0]}"
+        return f" {_OPERATORS[self._kind]} ".join(parts)
 
     def save(self, path: FilePath) -> None:
-        """Writes it as YAML."""
+        """Writes the filter to a YAML file."""
         documents.write(path, FORMAT, to_document(self))
 
     @staticmethod
@@ -98,19 +104,23 @@ def require_filter(given: Any, what: str) -> Filter:
     return given
 
 
-def words_in(filter_: Filter, kind: str) -> set[str]:
-    """All that it tests for of one kind, such as "name"."""
-    own = filter_._words if filter_._kind == kind else ()
-    return {*own, *(word for part in filter_._parts for word in words_in(part, kind))}
+def values_in(filter_: Filter, kind: str) -> set[str]:
+    """All the values of one kind, such as "name" or "op", that a filter tests for."""
+    own = filter_._values if filter_._kind == kind else ()
+    return {*own, *(value for part in filter_._parts for value in values_in(part, kind))}
 
 
 def to_document(filter_: Filter) -> dict[str, Any]:
     parts = list(map(to_document, filter_._parts))
-    return {filter_._kind: parts[0] if filter_._kind == "not" else parts or sorted(filter_._words)}
+    if filter_._kind == "not":
+        return {"not": parts[0]}
+    if filter_._kind in _OPERATORS:
+        return {filter_._kind: parts}
+    return {filter_._kind: sorted(filter_._values)}
 
 
 def from_document(document: Any) -> Filter:
-    kinds = (*_TESTS, *_SIGNS, "not")
+    kinds = (*_TESTS, *_OPERATORS, "not")
     if not isinstance(document, dict) or len(document) != 1 or next(iter(document)) not in kinds:
         raise ValueError(
             f"a filter has exactly one of the keys {', '.join(kinds)}, unlike {document!r:.80}."
@@ -119,18 +129,18 @@ def from_document(document: Any) -> Filter:
     items = content if isinstance(content, list) else [content]
     if kind == "not":
         return ~from_document(content)
-    if kind in _SIGNS and not items:
-        raise ValueError(f"{kind} needs at least one filter.")
-    if kind in _SIGNS:
+    if kind in _OPERATORS:
+        if not items:
+            raise ValueError(f"{kind} needs at least one filter.")
         return _joined(kind, map(from_document, items))
     return by_dtype(*items) if kind == "dtype" else _test(kind, items)
 
 
 def _test(kind: str, given: Iterable[Any]) -> Filter:
-    words = list(given)
-    if wrong := [word for word in words if not isinstance(word, str)]:
+    values = list(given)
+    if wrong := [value for value in values if not isinstance(value, str)]:
         raise TypeError(f"Give each {kind} as text of its own, not as {wrong[0]!r:.80}.")
-    return Filter(kind, frozenset(words))
+    return Filter(kind, frozenset(values))
 
 
 def _dtype_name(spec: Any) -> str:
@@ -139,6 +149,6 @@ def _dtype_name(spec: Any) -> str:
 
 
 def _joined(kind: str, filters: Iterable[Filter]) -> Filter:
-    """Stays flat, so that a filter that a loop builds up needs no deep recursion."""
+    """Joins filters without nesting, so that one built up in a loop needs no deep recursion."""
     parts = tuple(part for f in filters for part in (f._parts if f._kind == kind else [f]))
     return parts[0] if len(parts) == 1 else Filter(kind, parts=parts)

@@ -1,13 +1,13 @@
-"""Cuts the part between some tensors out of a graph, as a leaf of its own."""
+"""Cuts the nodes between some tensors out of a graph as a new leaf, on a driver or worker."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from fedra import ordering
 from fedra.errors import TypeCheckError
-from fedra.formats.tensorflow import graph_defs, op_definitions
-from fedra.formats.tensorflow.graph_defs import EFFECTS, INPUT, OUTPUT, NodeDef
-from fedra.formats.tensorflow.inlining import unused_name
-from fedra.formats.tensorflow.nodes import Node, node_of, renamed
+from fedra.formats.tensorflow import graph_defs, op_definitions, protos
+from fedra.formats.tensorflow.graph_defs import EFFECTS, INPUT, OUTPUT
+from fedra.formats.tensorflow.nodes import Node, node_of, renamed, unused_name
+from fedra.formats.tensorflow.protos import NodeDef
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, Type
@@ -22,11 +22,11 @@ def cut(
     signature: FunctionType | None = None,
     waits_for: Callable[[str], bool] = lambda _: True,
 ) -> Leaf:
-    """What the outputs and the kept nodes need, given the inputs.
+    """A leaf of the nodes that `outputs` and `kept` need, with the `inputs` as its arguments.
 
     Args:
         signature: By default, a struct of the inputs' types to one of the outputs' types.
-        waits_for: Says which nodes' control edges to keep.
+        waits_for: Takes a node's name, and says whether to keep control dependencies on that node.
     """
     signature = signature or FunctionType(
         StructType(map(graph.type_of, inputs)) if inputs else None,
@@ -57,12 +57,12 @@ def cut(
         return feeds.get(edge) or renamed(edge, names)
 
     atoms = signature.parameter.atoms if signature.parameter else ()
-    nodes = list(map(placeholder, feeds.values(), atoms))
+    nodes = list(map(_placeholder, feeds.values(), atoms))
     for name in sorted(needed, key=graph.position.__getitem__):
-        nodes.append(node := NodeDef())
-        node.CopyFrom(graph.definitions[name])
-        node.name, node.input[:] = moved(name), map(moved, edges_of(name))
+        node = protos.copy_of(graph.definitions[name], moved(name))
+        node.input[:] = map(moved, edges_of(name))
         node.attr.pop("_output_shapes", None)  # Other inputs may give other shapes.
+        nodes.append(node)
     nodes.append(NodeDef(name=EFFECTS, op="NoOp", input=[moved(f"^{name}") for name in kept]))
     for index, tensor in enumerate(outputs):
         edges = [moved(tensor), f"^{EFFECTS}"]
@@ -71,9 +71,9 @@ def cut(
 
 
 def isolated(graph: OpGraph, node: Node) -> Leaf:
-    """One node as a leaf. It has an input for each of the node's, though some may be one tensor."""
+    """One node as a leaf, with an argument for each input even if two inputs are one tensor."""
     types = list(map(graph.type_of, node.inputs))
-    nodes = [placeholder(INPUT.format(index), type_) for index, type_ in enumerate(types)]
+    nodes = [_placeholder(INPUT.format(index), type_) for index, type_ in enumerate(types)]
     alone = NodeDef(name=node.op, op=node.op, input=[each.name for each in nodes])
     alone.attr.MergeFrom(graph.definitions[node.name].attr)
     for index, dtype in enumerate(node.dtypes):
@@ -83,12 +83,10 @@ def isolated(graph: OpGraph, node: Node) -> Leaf:
 
 
 def identity(name: str, edges: Iterable[str], dtype: str) -> NodeDef:
-    node = NodeDef(name=name, op="Identity", input=edges)
-    node.attr["T"].type = op_definitions.dtype_number(dtype)
-    return node
+    return protos.identity(name, edges, op_definitions.dtype_number(dtype))
 
 
-def placeholder(name: str, atom: Type) -> NodeDef:
+def _placeholder(name: str, atom: Type) -> NodeDef:
     node, spec = NodeDef(name=name, op="Placeholder"), graph_defs.spec_of(atom)
     node.attr["dtype"].type = spec.dtype.as_datatype_enum
     node.attr["shape"].shape.CopyFrom(spec.shape.as_proto())

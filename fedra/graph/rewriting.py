@@ -1,4 +1,4 @@
-"""Makes a changed copy of a graph. What is not replaced keeps its name."""
+"""Makes an edited copy of a graph, on a driver or worker. Unchanged nodes keep their names."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -6,48 +6,47 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra import ordering
 from fedra.formats.tensorflow import op_definitions
-from fedra.formats.tensorflow.graph_defs import EFFECTS, NodeDef
-from fedra.formats.tensorflow.inlining import unused_name
-from fedra.formats.tensorflow.nodes import Node, node_of, renamed
+from fedra.formats.tensorflow.graph_defs import EFFECTS
+from fedra.formats.tensorflow.nodes import Node, needed_names, node_of, renamed, unused_name
+from fedra.formats.tensorflow.protos import NodeDef, copy_of
 from fedra.graph import pruning
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 
 
 class Draft:
-    """Collects changes to a graph. Nodes and tensors go by their names in that graph."""
+    """An editable copy of a graph. Nodes and tensors are named as in the original."""
 
     def __init__(self, graph: OpGraph) -> None:
         self._graph = graph
-        self._nodes: dict[str, NodeDef] = {}
+        self._nodes = {name: copy_of(graph.definitions[name], name) for name in graph.nodes}
         self._functions: list[Any] = []
-        for name in graph.nodes:
-            self._add(name, graph.definitions[name])
 
     def constant(self, name: str, value: np.ndarray) -> str:
-        """Adds a constant, and gives its tensor."""
+        """Adds a constant, and returns its tensor."""
         name = unused_name(name, self._nodes)
         self._nodes[name] = constant_node(name, value)
         return f"{name}:0"
 
     def call(
-        self, leaf: Leaf, inputs: Sequence[str], scope: str, waits: Iterable[str] = ()
+        self, leaf: Leaf, inputs: Sequence[str], scope: str, control_inputs: Iterable[str] = ()
     ) -> list[str]:
-        """Adds the nodes of a leaf, and gives the tensors of its results."""
+        """Adds the nodes of a leaf under a name scope, and returns the tensors of its results."""
         callee = OpGraph(leaf)
         names = {}
         for name in callee.nodes:
             names[name] = unused_name(f"{scope}/{name.removeprefix('fedra_')}", self._nodes)
-            self._add(names[name], callee.definitions[name])
+            self._nodes[names[name]] = copy_of(callee.definitions[name], names[name])
         for name, new in names.items():
             edges = callee.definitions[name].input
             self._nodes[new].input[:] = [renamed(edge, names) for edge in edges]
-        waited = [f"^{name}" for name in waits]
+        control_edges = [f"^{name}" for name in control_inputs]
         for port, tensor in zip(callee.inputs, inputs, strict=True):
             name = names[node_of(port)]
-            self._nodes[name] = pruning.identity(name, [tensor, *waited], callee.dtype_of(port))
+            self._nodes[name] = pruning.identity(
+                name, [tensor, *control_edges], callee.dtype_of(port)
+            )
         self._functions += callee.functions.values()
         return [f"{names[node_of(port)]}:0" for port in callee.outputs]
 
@@ -55,21 +54,20 @@ class Draft:
         self._nodes[node.name].input[index] = tensor
 
     def redirect(self, old: str, new: str, readers: Iterable[Node]) -> None:
-        """Has some of the nodes that read one tensor read another."""
+        """Makes the `readers` read the tensor `new` wherever they read `old`."""
         for reader in readers:
             for index, tensor in enumerate(reader.inputs):
                 if tensor == old:
                     self.set_input(reader, index, new)
 
-    def set_waits(self, node: Node, names: Iterable[str]) -> None:
+    def set_control_inputs(self, node: Node, names: Iterable[str]) -> None:
         self._nodes[node.name].input[len(node.inputs) :] = [f"^{name}" for name in names]
 
     def replace(self, node: Node, op: str, inputs: Sequence[str]) -> None:
-        """Makes a node another op, whose only required attribute is the type of its outputs."""
-        waits = (f"^{name}" for name in node.control_inputs)
-        new = self._nodes[node.name] = pruning.identity(
-            node.name, [*inputs, *waits], node.dtypes[0]
-        )
+        """Turns a node into another op, which must need no attribute but its outputs' dtypes."""
+        control_edges = (f"^{name}" for name in node.control_inputs)
+        new = pruning.identity(node.name, [*inputs, *control_edges], node.dtypes[0])
+        self._nodes[node.name] = new
         new.op = op
         if op == "IdentityN":
             new.attr["T"].list.type[:] = map(op_definitions.dtype_number, node.dtypes)
@@ -78,14 +76,9 @@ class Draft:
         """The new graph, without the nodes that nothing needs any more."""
         graph = self._graph
         roots = [EFFECTS, *map(node_of, (*graph.inputs, *graph.outputs))]
-        needed = set(ordering.breadth_first(roots, lambda n: map(node_of, self._nodes[n].input)))
+        needed = needed_names(self._nodes, roots)
         nodes = [node for name, node in self._nodes.items() if name in needed]
         return OpGraph(graph.leaf_of(nodes, graph.leaf.type_signature, self._functions))
-
-    def _add(self, name: str, definition: NodeDef) -> None:
-        self._nodes[name] = node = NodeDef()
-        node.CopyFrom(definition)
-        node.name = name
 
 
 def constant_node(name: str, value: np.ndarray) -> NodeDef:

@@ -1,4 +1,4 @@
-"""Finds the misspelt words in a filter, which would silently match nothing."""
+"""Finds misspelt names in a filter, which would silently match nothing. It runs on the driver."""
 
 import difflib
 import itertools
@@ -6,16 +6,19 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
-from fedra.graph.filters import Filter, words_in
+from fedra.graph.filters import Filter, values_in
 from fedra.graph.structure import OpGraph, UnknownNodeError
 
 
 def check(filter_: Filter, original: OpGraph, changed: OpGraph) -> None:
-    """A real op that the graph lacks is no mistake, since one filter may serve several models."""
+    """Raises an error if a filter names a node or prefix that neither graph has, or an unknown op.
+
+    A real op that the graphs lack is not an error, since one filter may serve several models.
+    """
     nodes = {**original.nodes, **changed.nodes}
-    for name in sorted(words_in(filter_, "name") - nodes.keys()):
-        original.node(name)
-    for prefix in sorted(words_in(filter_, "prefix")):
+    for name in sorted(values_in(filter_, "name") - nodes.keys()):
+        original.node(name)  # This raises the error, with a suggestion.
+    for prefix in sorted(values_in(filter_, "prefix")):
         if not any(name.startswith(prefix) for name in nodes):
             scopes = {
                 scope
@@ -27,7 +30,7 @@ def check(filter_: Filter, original: OpGraph, changed: OpGraph) -> None:
                 + _hint(prefix.rstrip("/"), scopes)
             )
     ops = {node.op for node in nodes.values()}
-    for op in sorted(words_in(filter_, "op") - ops):
+    for op in sorted(values_in(filter_, "op") - ops):
         if not hasattr(tf.raw_ops, op):
             raise UnknownNodeError(f"TensorFlow has no op {op!r}. {_hint(op, ops)}")
 

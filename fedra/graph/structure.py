@@ -1,4 +1,4 @@
-"""A TensorFlow leaf's nodes, indexed for the tools that search, cut and rewrite them."""
+"""Indexes a TensorFlow leaf's nodes for searching, cutting and rewriting, on a driver or worker."""
 
 import difflib
 from collections.abc import Iterable, Iterator
@@ -10,36 +10,40 @@ from fedra import ordering
 from fedra.attributes import cached_property
 from fedra.errors import FormatError, TypeCheckError
 from fedra.formats.effects import TENSORFLOW_FORMAT
-from fedra.formats.tensorflow import graph_defs, inlining, op_definitions
-from fedra.formats.tensorflow.graph_defs import INPUT, OUTPUT, GraphDef, NodeDef
+from fedra.formats.tensorflow import graph_defs, inlining, op_definitions, protos
+from fedra.formats.tensorflow.graph_defs import INPUT, OUTPUT
 from fedra.formats.tensorflow.nodes import Node, node_of, tensor_named
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, TensorType, Type, dtypes
 
 
 class OpGraph:
-    """Nothing in it is ever changed. Plain calls are opened up; loops and branches are one node.
+    """An immutable index of the nodes of a TensorFlow leaf.
+
+    Function calls are inlined, but a loop or a branch is one node.
 
     Attributes:
-        nodes: By name, in execution order.
-        inputs: The tensor of each atom of the parameter. Likewise `outputs`, for the result.
+        nodes: The nodes by name, in execution order.
+        inputs: The graph's tensor for each tensor or sequence in the leaf's parameter.
+        outputs: The same for the leaf's result.
     """
 
     def __init__(self, leaf: Leaf) -> None:
         self.leaf = leaf
-        self._whole = graph_defs.parse(leaf.payload)
-        self.functions = {f.signature.name: f for f in self._whole.library.function}
+        self._graph_def = graph_defs.parse(leaf.payload)
+        self.functions = protos.functions_in(self._graph_def)
         try:
-            self.definitions = {node.name: node for node in inlining.open_calls(self._whole)}
+            self.definitions = {node.name: node for node in inlining.inlined_nodes(self._graph_def)}
             nodes = {name: self._node(node) for name, node in self.definitions.items()}
-            # The edge that closes a loop of TensorFlow 1 says nothing about order.
+            # The back edge of a TensorFlow 1 loop is left out, since it would form a cycle.
             needs = {
                 name: [s for s in sources_of(node) if nodes[s].op != "NextIteration"]
                 for name, node in nodes.items()
             }
         except KeyError as missing:
             raise FormatError(f"The leaf {leaf.name} is damaged: it lacks {missing}.") from None
-        self.nodes = {name: nodes[name] for name in ordering.needs_first(needs)}
+        self.nodes = {name: nodes[name] for name in ordering.topological_order(needs)}
         self.position = {name: index for index, name in enumerate(self.nodes)}
         if any(self.position[s] >= self.position[name] for name in needs for s in needs[name]):
             raise FormatError(f"The leaf {leaf.name} is damaged: its graph has a cycle.")
@@ -62,7 +66,7 @@ class OpGraph:
         return self.nodes[name]
 
     def tensor(self, name: str) -> str:
-        """The full name of a tensor that exists."""
+        """The full name of a tensor. Raises an error if the graph has no such tensor."""
         node = self.node(node_of(name))
         if tensor_named(name) not in node.outputs:
             known = ", ".join(node.outputs) or "none"
@@ -101,10 +105,12 @@ class OpGraph:
 
     def functions_of(self, nodes: Iterable[NodeDef]) -> list[Any]:
         """The functions that these nodes call, however indirectly."""
+        if not self.functions:
+            return []
 
         def called_by(callers: Iterable[NodeDef]) -> Iterator[str]:
-            for node in callers if self.functions else ():
-                named = [node.op, *(f.name for f in graph_defs.function_references(node))]
+            for node in callers:
+                named = [node.op, *(f.name for f in protos.function_references(node))]
                 yield from (name for name in named if name in self.functions)
 
         names = ordering.breadth_first(
@@ -116,7 +122,7 @@ class OpGraph:
         self, nodes: Iterable[NodeDef], signature: FunctionType, more_functions: Iterable[Any] = ()
     ) -> Leaf:
         """A leaf of these nodes, with the functions that they call."""
-        graph = GraphDef(node=nodes, versions=self._whole.versions)
+        graph = GraphDef(node=nodes, versions=self._graph_def.versions)
         functions = {f.signature.name: f for f in (*self.functions_of(graph.node), *more_functions)}
         graph.library.function.extend(functions.values())
         payload = graph.SerializeToString(deterministic=True)
@@ -124,9 +130,11 @@ class OpGraph:
 
     @cached_property
     def _imported(self) -> tf.Graph:
-        """TensorFlow infers shapes as it imports."""
+        """The graph imported into TensorFlow, which infers the shapes of its tensors."""
         nodes = (self.definitions[name] for name in self.nodes)
-        whole = GraphDef(node=nodes, versions=self._whole.versions, library=self._whole.library)
+        whole = GraphDef(
+            node=nodes, versions=self._graph_def.versions, library=self._graph_def.library
+        )
         try:
             with tf.Graph().as_default() as graph:
                 tf.graph_util.import_graph_def(whole, name="")
@@ -158,10 +166,15 @@ class OpGraph:
 
 
 class UnknownNodeError(KeyError, ValueError):
+    """The error for a name that is not in the graph. Unlike a `KeyError`, it prints unquoted."""
+
     def __str__(self) -> str:
         return str(self.args[0])
 
 
 def sources_of(node: Node, control: bool = True) -> list[str]:
     """The names of the nodes that a node reads or, with `control`, waits for."""
-    return list(dict.fromkeys([*map(node_of, node.inputs), *(node.control_inputs * control)]))
+    names = list(map(node_of, node.inputs))
+    if control:
+        names += node.control_inputs
+    return list(dict.fromkeys(names))

@@ -1,4 +1,7 @@
-"""The op graph of a leaf, as users see it."""
+"""`Graph`, the public view of the ops in a TensorFlow leaf. It is used on the driver.
+
+The modules that import TensorFlow are imported only when a graph is first read.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +33,9 @@ _DIRECTIONS = ("inputs", "outputs", "both")
 class Graph:
     """An immutable view of the ops of a `tf_computation`, or of a model from `from_model`.
 
-    Calls of other functions are opened up. A loop or a branch is one node. Wherever nodes are
-    asked for, you can give a node, a name, a list of those, or a filter. `graph[name]` is a node,
-    and `len`, `in` and iteration go by `nodes`.
+    Calls of other functions are inlined. A loop or a branch is one node. Wherever a method takes
+    nodes, you can pass a node, a name, a list of those, or a filter. `graph[name]` is a node, and
+    `len`, `in` and iteration apply to `nodes`.
     """
 
     _computation: Any
@@ -42,7 +45,7 @@ class Graph:
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """In execution order: each after all that it reads or waits for."""
+        """The nodes in execution order, so each comes after all that it reads or waits for."""
         return tuple(self._ops.nodes.values())
 
     @property
@@ -56,7 +59,7 @@ class Graph:
         return tuple(map(self.__getitem__, self._ops.outputs))
 
     def __getitem__(self, name: str | Node) -> Node:
-        """The node that has this name, or gives the tensor that has it."""
+        """The node that has this name, or that produces the tensor with this name."""
         return self._ops.node(node_of(_name_of(name)))
 
     def __contains__(self, node: str | Node) -> bool:
@@ -83,7 +86,7 @@ class Graph:
         return tuple(other for other in found if control or name in map(node_of, other.inputs))
 
     def type_of(self, tensor: str | Node) -> Type:
-        """With the shape that TensorFlow can infer. A node stands for its first output."""
+        """A tensor's type, with the shape that TensorFlow infers. A node means its first output."""
         return self._ops.type_of(self._ops.tensor(_name_of(tensor)))
 
     def search(
@@ -95,14 +98,14 @@ class Graph:
         through: Filter | None = None,
         control: bool = True,
     ) -> tuple[Node, ...]:
-        """Searches breadth first, so the start comes first and then what is nearest.
+        """Searches breadth first, and returns the start nodes and then the others, nearest first.
 
         Args:
             start: The nodes to start from.
-            towards: Which way to follow edges. With "both", a path may turn.
-            where: Gives only the nodes that match.
-            through: Goes on only from the start and from nodes that match. So it finds the first
-                nodes that do not match, and nothing beyond them.
+            towards: Which way to follow edges. With "both", a path may change direction.
+            where: A filter for the nodes to return.
+            through: A filter for the nodes to continue from, besides the start. The search then
+                finds the first nodes that do not match, and nothing beyond them.
             control: Whether to follow control edges as well as data edges.
         """
         from fedra.graph.structure import sources_of
@@ -134,10 +137,11 @@ class Graph:
         A tensor is named as in `"Split:1"`, and a node stands for its first output.
 
         Args:
-            outputs: What it gives: one tensor, a tuple for a list or a filter, or a dict for a
-                mapping from field to tensor. By default, what the whole gives.
-            inputs: What it takes, each as an argument, in the same forms. By default, what the
-                whole takes.
+            outputs: The tensors to return. One tensor gives a tensor, a list or a filter gives a
+                tuple, and a mapping from field to tensor gives a dict. By default, they are the
+                original's results.
+            inputs: The tensors that become arguments, in the same forms. By default, they are the
+                original's arguments.
             keep: Nodes that must run though no output needs them, such as assertions.
         """
         from fedra.graph import pruning
@@ -152,13 +156,19 @@ class Graph:
                 raise TypeCheckError("A tensor is among the inputs twice. Name each once.")
             types = list(map(ops.type_of, fed))
             struct = StructType(zip(names, types, strict=True))
-            parameter = struct if len(fed) > 1 else next(iter(types), None)
+            if not fed:
+                parameter = None
+            elif len(fed) == 1:
+                parameter = types[0]
+            else:
+                parameter = struct
         if outputs is not None:
             fields, fetched = self._fields(outputs)
             if isinstance(outputs, Filter) and not fetched:
                 raise TypeCheckError(f"No node with an output matches {outputs}.")
             result = StructType(zip(fields, map(ops.type_of, fetched), strict=True))
-            result = result.children[0] if isinstance(outputs, str | Node) else result
+            if isinstance(outputs, str | Node):
+                result = result.children[0]
         kept = [self[name].name for name in self._names(keep)]
         leaf = pruning.cut(ops, fed, fetched, kept, signature=FunctionType(parameter, result))
         if inputs is not None:
@@ -200,7 +210,7 @@ class Graph:
 
 
 def tensorflow_leaf(computation: Any) -> Leaf:
-    """The leaf of a computation that is one TensorFlow graph."""
+    """The leaf of a computation. Raises an error unless that is one TensorFlow graph."""
     if not hasattr(computation, "_derived"):
         raise TypeCheckError(
             f"Expected a computation, but got a {type(computation).__name__}. "

@@ -1,4 +1,8 @@
-"""Leaves: the compiled functions that programs call."""
+"""Leaves: the functions from TensorFlow, JAX or a model file that a program calls.
+
+A leaf has no federated operator inside it. The driver makes it, and it runs on whichever machine
+has the values that it is applied to.
+"""
 
 import enum
 
@@ -11,7 +15,7 @@ from fedra.values.digests import digest_of
 
 
 class Effect(enum.Flag):
-    """What a leaf does besides computing its result from its argument."""
+    """A set of flags for what a leaf does besides computing its result from its argument."""
 
     NONE = 0
     RANDOM = enum.auto()
@@ -47,6 +51,10 @@ class Leaf:
 
 
 def require_local_data(type_: Type, user: str) -> None:
+    """Raises an error unless the type has only tensors, sequences and structs.
+
+    `user` is what the error calls the thing that needs them, such as "A constant".
+    """
     if type_.contains(FederatedType):
         raise TypeCheckError(
             f"{user} works on the values of one participant, so it cannot have the placed type "

@@ -1,4 +1,8 @@
-"""The table of operators. Each is defined once, by the rule that gives the type of its result."""
+"""The table of operators. Each is defined once, by the rule that gives the type of its result.
+
+The driver applies the rules while it traces, and a worker applies them again to a program that it
+receives. `fedra.planner.lowering` says how each operator runs.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -29,16 +33,20 @@ from fedra.types.relations import map_tensors, member_of, require_assignable
 from fedra.values.value import Value
 
 Rule = TypeVar("Rule", bound=Callable[..., Type])
+# The type of one key of a `federated_select`.
 KEY = TensorType("int32")
 # A `federated_sum` that adds float32 tensors in float32, in half the memory and half the traffic.
 FLOAT32_SUM = "federated_float32_sum"
-# From this size up, a sum is worth that, and worth other savings of memory that cost a little time.
+# From this size up, a model is summed that way, and Fedra spends a little time to save memory.
 LARGE_MODEL_BYTES = 2**24
 
 
 @attrs.frozen
 class Names:
-    """The attribute of a `struct` equation. The container is not stored."""
+    """The attribute of a `struct` equation: the names of the elements, and a Python container.
+
+    The container is not saved with the program.
+    """
 
     names: tuple[str | None, ...]
     container: type | None = None
@@ -49,7 +57,14 @@ class Names:
 
 @attrs.frozen
 class Operator:
-    """A rule takes the attribute first, if the operator has one, and then the operands' types."""
+    """One row of the table of operators.
+
+    Attributes:
+        rule: Gives the type of the result. It takes the equation's attribute, if the operator has
+            one, and then the types of the operands.
+        attribute: The class that the equation's attribute must have.
+        signature: That of `rule`, to check the number of operands against.
+    """
 
     rule: Callable[..., Type]
     attribute: Any
@@ -62,13 +77,15 @@ OPERATORS: dict[str, Operator] = {}
 def equation(
     operator: str, attribute: Any, operands: Sequence[int], earlier: Sequence[Equation]
 ) -> Equation:
-    """The one way to make an equation, so that every program is well typed."""
+    """Type-checks and makes an equation. All are made here, so that every program is well typed."""
     row = OPERATORS.get(operator)
     if row is None:
         raise TypeCheckError(f"There is no operator {operator!r}.")
     if not all(0 <= operand < len(earlier) for operand in operands):
         raise TypeCheckError(f"An operand of {operator} is not defined.")
-    arguments = [attribute] * (attribute is not None) + [earlier[i].type for i in operands]
+    arguments = [earlier[operand].type for operand in operands]
+    if attribute is not None:
+        arguments.insert(0, attribute)
     try:
         row.signature.bind(*arguments)
     except TypeError:
@@ -82,6 +99,8 @@ def equation(
 
 
 def _defines(*names: str, attribute: Any = NoneType) -> Callable[[Rule], Rule]:
+    """A decorator that adds a typing rule to the table, for the operators with these names."""
+
     def register(rule: Rule) -> Rule:
         OPERATORS.update(dict.fromkeys(names, Operator(rule, attribute, inspect.signature(rule))))
         return rule
@@ -149,29 +168,27 @@ def _arithmetic(left: Type, right: Type) -> Type:
     members = member_of(left), member_of(right)
     for member in members:
         need.tensors(member, dtypes.is_numeric, "numbers", static=False)
-    # Scalars stand for a Python number, which applies to every entry.
     for full, other in (members, members[::-1]):
-        if other.is_equivalent_to(full) or other == map_tensors(
-            lambda t: TensorType(t.dtype), full
-        ):
-            return need.placed_like(min(placed, key=lambda t: t.all_equal, default=full), full)
+        # A Python number is traced as a scalar for each tensor, and applies to every entry.
+        scalars = map_tensors(lambda tensor: TensorType(tensor.dtype), full)
+        if other.is_equivalent_to(full) or other == scalars:
+            # The result is the same at all participants only if both operands are.
+            most_varied = min(placed, key=lambda type_: type_.all_equal, default=full)
+            return need.placed_like(most_varied, full)
     raise TypeCheckError(f"The operands must have equivalent types, but are {left} and {right}.")
 
 
 @_defines("divide")
 def _divide(left: Type, right: Type) -> Type:
     operand = _arithmetic(left, right)
-    quotient = map_tensors(
-        lambda t: TensorType(quotient_dtype(t.dtype), t.shape), member_of(operand)
-    )
-    return need.placed_like(operand, quotient)
+    return need.placed_like(operand, map_tensors(_quotient_type, member_of(operand)))
 
 
-def quotient_dtype(dtype: np.dtype) -> np.dtype:
+def _quotient_type(tensor: TensorType) -> TensorType:
     """Dividing integers gives floats, as it does in a TensorFlow leaf."""
-    if not dtypes.is_integer(dtype):
-        return dtype
-    return np.dtype(np.float32 if dtype.itemsize <= 2 else np.float64)
+    if not dtypes.is_integer(tensor.dtype):
+        return tensor
+    return TensorType("float32" if tensor.dtype.itemsize <= 2 else "float64", tensor.shape)
 
 
 @_defines("federated_value", attribute=Placement)
@@ -198,7 +215,7 @@ def _federated_map(function: Type, value: Type) -> Type:
 
 @_defines("federated_map_all_equal")
 def _federated_map_all_equal(function: Type, value: Type) -> Type:
-    """Only computations from TensorFlow Federated have it. The function runs once for all."""
+    """Only programs from TensorFlow Federated use it. The function runs once for all clients."""
     member = need.member_at(CLIENTS, value, "value")
     require_assignable(FederatedType(member, CLIENTS, all_equal=True), value, "The value")
     return FederatedType(need.application(function, member, "function"), CLIENTS, all_equal=True)
@@ -238,8 +255,10 @@ def _federated_extreme(value: Type) -> Type:
 def _federated_mean(value: Type, weight: Type | None = None) -> Type:
     if weight is not None:
         scalar = need.member_at(CLIENTS, weight, "weight")
-        if not (
-            isinstance(scalar, TensorType) and scalar.shape == () and dtypes.is_real(scalar.dtype)
+        if (
+            not isinstance(scalar, TensorType)
+            or scalar.shape != ()
+            or not dtypes.is_real(scalar.dtype)
         ):
             raise TypeCheckError(f"The weight must be one real number, but is {weight}.")
     return _aggregate_of(value, dtypes.is_inexact, "floating or complex numbers")

@@ -1,4 +1,4 @@
-"""Programs as text."""
+"""Prints a program as a listing, for a user on the driver or a site's operator to review."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from fedra.types.relations import member_of
 from fedra.values.reading import to_python
 from fedra.values.value import Value
 
-_LARGEST_SHOWN = 8
+_MAX_ENTRIES_SHOWN = 8
 
 
 def describe(root: Function) -> str:
@@ -19,7 +19,7 @@ def describe(root: Function) -> str:
 
 
 def _label(function: Function) -> str:
-    # A name comes from a file, and this text may go to a terminal.
+    # A name may come from an untrusted file, so it must not send control codes to a terminal.
     name = function.name if function.name.isprintable() else ascii(function.name)
     return f"{name}#{function.digest[:8]}"
 
@@ -55,7 +55,7 @@ def _expression(equation: Equation, program: Program) -> str:
 
 def _constant(value: Value) -> str:
     type_ = value.type_signature
-    if isinstance(type_, TensorType) and value.parts[0].size <= _LARGEST_SHOWN:
+    if isinstance(type_, TensorType) and value.parts[0].size <= _MAX_ENTRIES_SHOWN:
         tensor = to_python(value)
         if isinstance(tensor, bytes):
             return f"{tensor!r:.80}"

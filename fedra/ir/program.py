@@ -1,4 +1,7 @@
-"""Programs: flat, typed lists of equations in single-assignment form."""
+"""Programs: flat, typed lists of equations in single-assignment form.
+
+A program is what tracing a federated computation gives, and what a driver sends to its workers.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +21,13 @@ MAX_NESTING = 32
 
 @attrs.frozen(eq=False)
 class Equation:
-    """Defines one variable, whose number is the equation's position in its program.
+    """One statement of a program. It defines a variable, whose number is the equation's position.
 
     Attributes:
         operator: A key of `fedra.ir.operators.OPERATORS`.
         attribute: What the operator needs to know besides its operands, if anything.
         operands: The numbers of earlier variables.
-        type: What the operator's typing rule gives.
+        type: The type of the variable, which the operator's typing rule gives.
     """
 
     operator: str
@@ -34,7 +37,7 @@ class Equation:
 
     @property
     def attribute_key(self) -> str:
-        """Text that identifies the attribute."""
+        """Text that identifies the attribute, for the digest of the program."""
         if hasattr(type(self.attribute), "digest"):
             return self.attribute.digest
         return "" if self.attribute is None else str(self.attribute)
@@ -42,7 +45,11 @@ class Equation:
 
 @attrs.frozen(slots=False, eq=False, repr=False)
 class Program:
-    """A function made of equations. At most one is a `parameter`; any number are `capture`s."""
+    """A function made of equations. `result` is the number of the variable that it returns.
+
+    At most one equation is a `parameter`. Any number are a `capture`, which stands for a variable
+    of the enclosing program.
+    """
 
     name: str
     equations: tuple[Equation, ...] = attrs.field(converter=as_tuple)
@@ -72,14 +79,15 @@ class Program:
 
     @cached_property
     def nesting(self) -> int:
+        """How many levels of programs it has, counting itself."""
         return 1 + max((f.nesting for f in self.functions if isinstance(f, Program)), default=0)
 
     @cached_property
     def digest(self) -> str:
-        equations = (
-            text for e in self.equations for text in (e.operator, e.attribute_key, str(e.operands))
-        )
-        return digest_of("program", self.name, str(self.result), *equations)
+        texts: list[str] = []
+        for equation in self.equations:
+            texts += equation.operator, equation.attribute_key, str(equation.operands)
+        return digest_of("program", self.name, str(self.result), *texts)
 
     def _types_of(self, operator: str) -> tuple[Type, ...]:
         return tuple(equation.type for equation in self.equations if equation.operator == operator)
@@ -98,8 +106,9 @@ def functions_in(root: Function) -> list[Function]:
     def visit(function: Function) -> Iterator[Function]:
         if function.digest not in seen:
             seen.add(function.digest)
-            for inner in function.functions if isinstance(function, Program) else ():
-                yield from visit(inner)
+            if isinstance(function, Program):
+                for inner in function.functions:
+                    yield from visit(inner)
             yield function
 
     return list(visit(root))

@@ -1,4 +1,8 @@
-"""What operators require of their operands, and the errors when they do not get it."""
+"""The checks that typing rules make of their operands, on both driver and worker.
+
+Each raises a `TypeCheckError` that says how to fix the program. A parameter named `what` is what
+that error calls the operand.
+"""
 
 from collections.abc import Callable, Iterator
 
@@ -20,6 +24,7 @@ from fedra.types import (
 )
 from fedra.types.relations import require_assignable
 
+# The fix, for where a value is (None if it is unplaced) and where it should be.
 _HOW_TO_MOVE = {
     (None, CLIENTS): "Declare a type such as {float32}@CLIENTS, or place it with federated_value.",
     (None, SERVER): "Declare a type such as float32@SERVER, or place it with federated_value.",
@@ -30,6 +35,7 @@ _HOW_TO_MOVE = {
 
 
 def member_at(placement: Placement, type_: Type, what: str) -> Type:
+    """The member of a type that must be at `placement`."""
     actual = type_.placement if isinstance(type_, FederatedType) else None
     is_there = isinstance(type_, FederatedType) and (type_.all_equal or type_.is_per_client)
     if actual is placement and is_there:
@@ -40,14 +46,13 @@ def member_at(placement: Placement, type_: Type, what: str) -> Type:
 
 
 def placements_in(type_: Type) -> set[Placement]:
-    if isinstance(type_, FederatedType):
-        return {type_.placement}
-    return (
-        set().union(*map(placements_in, type_.children)) if isinstance(type_, StructType) else set()
-    )
+    if isinstance(type_, StructType):
+        return set().union(*map(placements_in, type_.children))
+    return {type_.placement} if isinstance(type_, FederatedType) else set()
 
 
 def one_placement(type_: Type) -> Placement:
+    """The placement that all the placed parts of a type must share."""
     placements = placements_in(type_)
     if isinstance(type_, FunctionType):
         raise TypeCheckError(f"The value is the computation {type_}. Pass the function first.")
@@ -61,8 +66,9 @@ def one_placement(type_: Type) -> Placement:
     return placements.pop()
 
 
-def placed_like(model: Type, member: Type) -> Type:
-    return model.with_member(member) if isinstance(model, FederatedType) else member
+def placed_like(template: Type, member: Type) -> Type:
+    """`member` with the placement of `template`, if that has one."""
+    return template.with_member(member) if isinstance(template, FederatedType) else member
 
 
 def element_of(type_: Type) -> Type:
@@ -74,6 +80,7 @@ def element_of(type_: Type) -> Type:
 def tensors(
     type_: Type, accepts: Callable[[np.dtype], bool], kind: str, static: bool = True
 ) -> None:
+    """Requires that all atoms be tensors of an accepted dtype and, if `static`, a known shape."""
     for atom in type_.atoms:
         part = "" if atom is type_ else f", which has {atom}"
         if not (isinstance(atom, TensorType) and accepts(atom.dtype)):
@@ -99,7 +106,7 @@ def application(function: Type, argument: Type | None, what: str) -> Type:
 
 
 def fold_state(step: Type, zero: Type, element: Type, what: str) -> Type:
-    """The type that covers every state of a fold, from the zero on."""
+    """The type of the state of a fold, which must cover both the zero and each result of `step`."""
     require_local_data(zero, "The zero")
     result = application(step, StructType([zero, element]), what)
     application(step, StructType([result, element]), what)

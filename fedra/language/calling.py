@@ -1,4 +1,8 @@
-"""How a computation that is called finds the runtime to run on."""
+"""Hands a call to the current runtime, on the driver.
+
+This package is below `runtime` and cannot import it, so a runtime makes itself known here: as
+`current_runner` inside its `with` block, or as the default of the process.
+"""
 
 import contextvars
 import secrets
@@ -17,12 +21,15 @@ from fedra.values.value import Value
 
 @attrs.frozen(eq=False)
 class WorkerQuery:
-    """Has each worker call the function that `question` gives for its name, if it gives one.
+    """A question for each worker, which runs in place of a computation.
 
-    Its result has a row for each of those workers: its name, and its answer's first part as text.
+    Its result has a row for each worker that was asked: the worker's name, and the first part of
+    its answer as text.
 
     Attributes:
-        required: Workers that the runtime must know of.
+        name: What errors call the query.
+        question: Given a worker's name, returns the function to call there, or None to skip it.
+        required: The names of the workers that the runtime must know of.
     """
 
     name: str
@@ -33,10 +40,11 @@ class WorkerQuery:
 
 
 @attrs.frozen
-class Call:
-    """A call whose argument is checked and copied. The result type has the Python containers.
+class Invocation:
+    """One call of a computation, with its argument already checked and copied.
 
     Attributes:
+        result_type: The type of the result, with the Python containers to return it in.
         read: Makes the Python value of the result.
         participation: Marks the call as a round of training, and records who took part in it.
     """
@@ -49,7 +57,9 @@ class Call:
 
 
 class Runner(Protocol):
-    def _call_and_wait(self, call: Call) -> Any: ...
+    """The part of a `Runtime` that a computation needs in order to run."""
+
+    def _call_and_wait(self, call: Invocation) -> Any: ...
 
 
 current_runner: contextvars.ContextVar[Runner | None] = contextvars.ContextVar(
@@ -59,6 +69,7 @@ _default_runner: Callable[[], Runner]
 
 
 def install_default_runner(provider: Callable[[], Runner]) -> None:
+    """Sets how calls outside every `with` block get their runtime."""
     global _default_runner  # noqa: PLW0603 - it is the default of the whole process
     _default_runner = provider
 
@@ -67,11 +78,11 @@ def runner() -> Runner:
     return current_runner.get() or _default_runner()
 
 
-def run(call: Call) -> Any:
+def run(call: Invocation) -> Any:
     return runner()._call_and_wait(call)
 
 
-def ask_workers(survey: WorkerQuery) -> dict[str, str]:
-    """The answer of each worker that was asked, by its name."""
-    rows = run(Call(survey, None, survey.type_signature.result))
+def ask_workers(query: WorkerQuery) -> dict[str, str]:
+    """Runs a query, and returns each answer under the name of its worker."""
+    rows = run(Invocation(query, None, query.type_signature.result))
     return {worker.decode(): answer.decode() for worker, answer in rows}

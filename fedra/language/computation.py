@@ -1,4 +1,8 @@
-"""Computations: typed functions that can be called, composed, saved and sent to workers."""
+"""Computations: typed functions that can be called, composed, saved and sent to workers.
+
+This is where a call starts on the driver. `Computation.__call__` checks and copies the arguments,
+and `calling.run` hands them to the current runtime.
+"""
 
 from __future__ import annotations
 
@@ -12,16 +16,9 @@ from fedra.errors import FedraError, TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.printing import describe
 from fedra.ir.program import Function
-from fedra.language import calling, operands
+from fedra.language import calling, display, operands
 from fedra.language.arguments import Arguments, Names, name_of, named_arguments
-from fedra.language.tracing import (
-    Closure,
-    Trace,
-    current_leaf,
-    current_trace,
-    require_trace,
-    type_of,
-)
+from fedra.language.tracing import Closure, current_leaf, current_trace, type_of
 from fedra.types import FunctionType, StructType, Type, containers, to_type
 from fedra.values.conversion import to_value
 
@@ -40,12 +37,12 @@ class Computation(operands.Traceable):
 
     @property
     def type_signature(self) -> FunctionType:
-        """Its type. One that was given no types has none, but `specialize` gives one that has."""
+        """Its function type. If its decorator was given no types, call `specialize` first."""
         return self._typed().closure.type_signature
 
     @property
     def definition(self) -> Function:
-        """The leaf or program, as executors take it."""
+        """Its leaf or program, in the form that executors take."""
         closure = self._typed().closure
         if closure.captured:
             raise TypeCheckError(
@@ -59,21 +56,15 @@ class Computation(operands.Traceable):
         """The computation for arguments of these types, traced for them if it has no type yet."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        tf = sys.modules.get("tensorflow")
-        is_in_graph = current_leaf.get() is not None or (
-            current_trace.get() is None
-            and tf is not None
-            and hasattr(tf, "inside_function")
-            and tf.inside_function()
-        )
-        if not is_in_graph and current_trace.get() is None:
-            return calling.run(self._prepare(args, kwargs))
-        typed, argument = self._resolve(args, kwargs)
-        if is_in_graph:
-            from fedra.language import leaves
+        if _is_in_leaf_or_tf_function():
+            from fedra.language import tensorflow_leaves
 
-            return leaves.call_in_leaf(typed.closure, argument)
-        return operands.call_closure(require_trace(self.__name__), typed.closure, argument)
+            typed, argument = self._resolve(args, kwargs)
+            return tensorflow_leaves.call_in_leaf(typed.closure, argument)
+        if current_trace.get() is not None:
+            typed, argument = self._resolve(args, kwargs)
+            return operands.call_closure(typed.closure, argument)
+        return calling.run(self._prepare(args, kwargs))
 
     @abc.abstractmethod
     def _typed(self) -> TypedComputation: ...
@@ -86,32 +77,31 @@ class Computation(operands.Traceable):
 
     def _derived(self, function: Function, names: Names | None = None) -> TypedComputation:
         """Wraps a function that was made from this one's, by default with the same arguments."""
-        signature = function.type_signature
-        arguments = (
-            self._typed().arguments if names is None else Arguments(signature.parameter, names)
-        )
-        return TypedComputation(Closure(function, signature), arguments, None)
+        if names is None:
+            return TypedComputation.of_definition(function, self._typed().arguments)
+        arguments = Arguments(function.type_signature.parameter, names)
+        return TypedComputation.of_definition(function, arguments)
 
-    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> calling.Call:
+    def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> calling.Invocation:
+        """Checks a call's arguments against the parameter, and copies them into one `Value`."""
         typed, argument = self._resolve(args, kwargs)
         function, signature = typed.definition, typed.type_signature
         parameter = signature.parameter
         if parameter is None:
-            return calling.Call(function, None, signature.result)
+            return calling.Invocation(function, None, signature.result)
         try:
             if parameter.contains(FunctionType):
-                function, parameter, argument = _with_functions_bound(
-                    typed.closure, parameter, argument
-                )
+                function, parameter, argument = _bind_functions(typed.closure, parameter, argument)
             name = typed.arguments.names[0] if len(typed.arguments.names) == 1 else None
-            return calling.Call(
-                function, to_value(argument, parameter, name=name or "argument"), signature.result
-            )
+            value = to_value(argument, parameter, name=name or "argument")
         except FedraError as error:
             raise error.at(computation=self.__name__) from None
+        return calling.Invocation(function, value, signature.result)
 
 
 class TypedComputation(Computation):
+    """A computation that has been traced, and so has one type."""
+
     def __init__(self, closure: Closure, arguments: Arguments, doc: str | None) -> None:
         self.closure = closure
         self.arguments = arguments
@@ -126,6 +116,12 @@ class TypedComputation(Computation):
         functools.update_wrapper(computation, function, updated=())
         return computation
 
+    @classmethod
+    def of_definition(
+        cls, function: Function, arguments: Arguments, doc: str | None = None
+    ) -> TypedComputation:
+        return cls(Closure(function, function.type_signature), arguments, doc)
+
     def specialize(self, *types: Any) -> Computation:
         parameter = Arguments.of_fields([(None, to_type(spec)) for spec in types]).parameter
         requirements.application(self.type_signature, parameter, f"computation {self.__name__}")
@@ -135,10 +131,8 @@ class TypedComputation(Computation):
         return describe(self.closure.function)
 
     def _repr_html_(self) -> str:
-        from fedra.language.display import html_of
-
         function = None if self.closure.captured else self.closure.function
-        return html_of(self.__name__, self.type_signature, function)
+        return display.html_of(self.__name__, self.type_signature, function)
 
     def _typed(self) -> TypedComputation:
         return self
@@ -151,12 +145,12 @@ class TypedComputation(Computation):
     def _closure_for(self, parameter: Type | None) -> Closure:
         return self.closure
 
-    def _declared_type(self) -> FunctionType:
-        return self.type_signature
+    def _declared_parameter(self) -> Type | None:
+        return self.type_signature.parameter
 
 
 class PolymorphicComputation(Computation):
-    """Traces its function once for each type of argument that it meets."""
+    """A computation without declared types, which is traced once for each type of argument."""
 
     def __init__(self, function: Callable[..., Any], tracer: Tracer) -> None:
         self.__name__ = name_of(function)
@@ -183,23 +177,21 @@ class PolymorphicComputation(Computation):
         return self._traced(Arguments.of_fields(fields)), argument
 
     def _closure_for(self, parameter: Type | None) -> Closure:
-        return self.specialize(*[parameter] * (parameter is not None)).closure
+        types = [] if parameter is None else [parameter]
+        return self.specialize(*types).closure
 
-    def _declared_type(self) -> None:
+    def _declared_parameter(self) -> None:
         return None
 
     def _traced(self, arguments: Arguments) -> TypedComputation:
         parameter = arguments.parameter
-        key = (
-            arguments.names,
-            tuple(arguments.defaults),
-            parameter,
-            parameter and parameter.containers,
-        )
+        # Equal types may differ in their Python containers, which the function gets to see.
+        struct_containers = None if parameter is None else parameter.containers
+        key = (arguments.names, tuple(arguments.defaults), parameter, struct_containers)
         if key in self._traces:
             return self._traces[key]
         typed = TypedComputation.of_function(self._function, arguments, self._tracer)
-        if not typed.closure.captured:
+        if not typed.closure.captured:  # Captured values are valid only in the current trace.
             self._traces[key] = typed
         return typed
 
@@ -210,29 +202,38 @@ class PolymorphicComputation(Computation):
         )
 
 
-def _with_functions_bound(
-    closure: Closure, parameter: Type, argument: Any
-) -> tuple[Function, Type, Any]:
-    """Builds the computations in an argument into the program. Empty structs replace them."""
+def _is_in_leaf_or_tf_function() -> bool:
+    """Whether the caller is building a graph, so that a call must become ops of that graph."""
+    if current_leaf.get() is not None:
+        return True
+    tf: Any = sys.modules.get("tensorflow")  # Another thread may be halfway through importing it.
+    return current_trace.get() is None and hasattr(tf, "inside_function") and tf.inside_function()
+
+
+def _bind_functions(closure: Closure, parameter: Type, argument: Any) -> tuple[Function, Type, Any]:
+    """Builds the computations in an argument into a new program, since only data can be sent.
+
+    Returns that program, its parameter and its argument, where empty structs take their place.
+    """
 
     def split(type_: Type, value: Any) -> tuple[Type, Any, Callable[[Any], Any]]:
+        """The type of the data, the data, and a function that puts the computations back."""
         if isinstance(type_, FunctionType):
             return StructType([]), (), lambda _: value
         if not (isinstance(type_, StructType) and type_.contains(FunctionType)):
             return type_, value, lambda traced: traced
         fields = containers.match_fields(value, type_, "The argument")
         types, data, joins = zip(*map(split, type_.children, fields), strict=True)
-        return (
-            type_.with_children(types),
-            data,
-            lambda traced: tuple(join(part) for join, part in zip(joins, traced, strict=True)),
-        )
+
+        def join_fields(traced: Any) -> tuple[Any, ...]:
+            return tuple(join(part) for join, part in zip(joins, traced, strict=True))
+
+        return type_.with_children(types), data, join_fields
 
     data_type, data, join = split(parameter, argument)
-    trace = Trace(closure.function.name)
     bound = operands.trace_program(
-        lambda x: operands.call_closure(trace, closure, join(x)),
+        lambda traced: operands.call_closure(closure, join(traced)),
         Arguments.of_parameter(data_type),
-        trace,
+        closure.function.name,
     )
     return bound.function, data_type, data

@@ -1,4 +1,4 @@
-"""The decorators that make computations of Python functions."""
+"""The decorators that trace Python functions into computations, on the driver."""
 
 import inspect
 from collections.abc import Callable
@@ -42,7 +42,7 @@ def jax_computation(*args: Any) -> Computation | Decorator:
     """Makes a computation of JAX code, which works on one participant's tensors.
 
     It is used like `tf_computation`. An unknown size is symbolic, and must be at least 1 in a call.
-    Where the code needs two of them to be equal, all those of the same axis must be.
+    If the code needs two unknown sizes to be equal, then all those of the same axis must be.
     """
     return _decorate(_trace_jax, args)
 
@@ -56,7 +56,8 @@ def federated_computation(*types: Any) -> Decorator: ...
 def federated_computation(*args: Any) -> Computation | Decorator:
     """Makes a computation of a function that applies federated operators and other computations.
 
-    It is used like `tf_computation`. The function runs once, on stand-ins, to record its steps.
+    It is used like `tf_computation`. The function runs only once, on placeholders for its
+    arguments, so that its steps can be recorded.
     """
     return _decorate(operands.trace_program, args)
 
@@ -68,18 +69,21 @@ def _trace_jax(function: Callable[..., Any], arguments: Arguments) -> Closure:
     return jax_leaves.trace_leaf(function, arguments)
 
 
-def starts_with_function(args: tuple[Any, ...]) -> bool:
-    """A class, such as np.float32, is callable too, but stands for a type."""
-    return bool(args) and callable(args[0]) and not isinstance(args[0], type)
+def split_function(args: tuple[Any, ...]) -> tuple[Callable[..., Any] | None, tuple[Any, ...]]:
+    """Splits a decorator's arguments into the function, if it comes first, and the types."""
+    # A class, such as np.float32, is callable too, but stands for a type.
+    if args and callable(args[0]) and not isinstance(args[0], type):
+        return args[0], args[1:]
+    return None, args
 
 
 def _decorate(tracer: Tracer, args: tuple[Any, ...]) -> Computation | Decorator:
-    has_function = starts_with_function(args)
-    types = [to_type(spec) for spec in args[has_function:]]
+    given, specs = split_function(args)
+    types = [to_type(spec) for spec in specs]
 
     def decorator(function: Callable[..., Any]) -> Computation:
         if not types and inspect.signature(function).parameters:
             return PolymorphicComputation(function, tracer)
         return TypedComputation.of_function(function, Arguments.of_types(function, types), tracer)
 
-    return decorator(args[0]) if has_function else decorator
+    return decorator if given is None else decorator(given)

@@ -1,4 +1,4 @@
-"""How a notebook shows a computation: its signature, and a diagram of its stages."""
+"""The HTML that a notebook on the driver shows for a computation: its type and its stages."""
 
 import html
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _SERVER, _CLIENTS = f"{_BOX};background:#3b82f622", f"{_BOX};background:#f59e0b2
 
 
 def html_of(name: str, signature: FunctionType, function: Function | None) -> str:
-    """`function` is None if it cannot run by itself."""
+    """Draws a row for each stage. Pass None for a `function` that cannot run by itself."""
     heading = f"<p><b>{_code(name)}</b> {_code(signature, longest=None)}</p>"
     try:
         phases = () if function is None else plan_for(function).phases
@@ -60,7 +60,8 @@ def _cell(content: str, style: str = _CELL) -> str:
 
 def _box(stage: Stage, style: str, note: str = "") -> str:
     names = ", ".join(dict.fromkeys(leaf.name for leaf in stage.leaves))
-    return _cell(f"<b>stage {stage.index}</b>{f'<br>{_code(names)}' if names else ''}{note}", style)
+    leaves = f"<br>{_code(names)}" if names else ""
+    return _cell(f"<b>stage {stage.index}</b>{leaves}{note}", style)
 
 
 def _types(slots: Slots) -> str:
@@ -68,7 +69,7 @@ def _types(slots: Slots) -> str:
 
 
 def _code(content: object, longest: int | None = _LONGEST_TEXT) -> str:
-    """Names come from users and files. Inside `code`, a notebook also leaves their `$` alone."""
+    """Escapes text that came from users or files. In `code`, a notebook takes no `$` for maths."""
     text = str(content)
     shown = text if longest is None or len(text) <= longest else f"{text[:longest]}…"
     return f'<code style="overflow-wrap:anywhere;background:none">{html.escape(shown)}</code>'

@@ -1,4 +1,4 @@
-"""Data that stays at the workers."""
+"""The driver's reference to a dataset that stays at the workers."""
 
 import weakref
 
@@ -18,16 +18,14 @@ class HeldData(Viewable):
     def __init__(self, name: str) -> None:
         self._name = name
         self._view = View()
-        # Shared by all views, so that a loop over rounds asks once.
+        # All views of this dataset share the cache, so that a loop over rounds asks only once.
         self._row_types = weakref.WeakKeyDictionary[calling.Runner, dict[Preparation, Type]]()
 
     @property
     def type_signature(self) -> FederatedType:
         """The type that the data has when none is declared, as the current workers tell it."""
-        known, preparation = (
-            self._row_types.setdefault(calling.runner(), {}),
-            self._view.preparation,
-        )
+        known = self._row_types.setdefault(calling.runner(), {})
+        preparation = self._view.preparation
         if preparation not in known:
             known[preparation] = self._ask_row_type()
         return FederatedType(member_type(known[preparation], self._view.arrangement), CLIENTS)
@@ -44,7 +42,7 @@ class HeldData(Viewable):
         return row
 
     def _bind(self, member: Type, where: str) -> HeldView:
-        row_type(member, self._view.arrangement, where)
+        row_type(member, self._view.arrangement, where)  # This rejects a type that cannot fit.
         return HeldView(self._name, self._view, member)
 
     def __repr__(self) -> str:

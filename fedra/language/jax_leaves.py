@@ -1,4 +1,4 @@
-"""Traces Python functions into StableHLO leaves, through jax.export."""
+"""Traces JAX functions into StableHLO leaves through `jax.export`, on the driver."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -13,11 +13,11 @@ from fedra.formats import stablehlo_modules
 from fedra.formats.effects import STABLEHLO_FORMAT
 from fedra.ir.leaf import Leaf, require_local_data
 from fedra.language.arguments import Arguments, name_of
-from fedra.language.python_draws import warning_of_draws
+from fedra.language.python_draws import warn_of_python_draws
 from fedra.language.tracing import Closure, Traced, current_leaf
 from fedra.types import FunctionType, StructType, TensorType, Type, containers, dtypes
 
-_WIDE = ("int64", "uint64", "float64", "complex128")
+_64_BIT_DTYPES = ("int64", "uint64", "float64", "complex128")
 _HOW_TO_DRAW = "To draw anew, use jax.random with a seed that is an argument, or tf.random."
 
 jax.tree_util.register_pytree_node(
@@ -33,16 +33,16 @@ jax.tree_util.register_pytree_node(
 
 
 def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
-    name, own = name_of(function), arguments.parameter or StructType([])
-    require_local_data(own, f"The jax_computation {name}")
-    tensors = [_checked(atom, name) for atom in own.atoms]
+    name, parameter_type = name_of(function), arguments.parameter or StructType([])
+    require_local_data(parameter_type, f"The jax_computation {name}")
+    tensors = [_require_numeric_tensor(atom, name) for atom in parameter_type.atoms]
     result_types = []
 
     def main(*arrays: Any) -> list[Any]:
-        parameter = containers.nest(own, iter(arrays), containers.build_for_leaf)
+        parameter = containers.nest(parameter_type, iter(arrays), containers.build_for_leaf)
         values = arguments.unpack(parameter, containers.elements_of)
         flat: list[Any] = []
-        with warning_of_draws(function, _HOW_TO_DRAW):
+        with warn_of_python_draws(function, _HOW_TO_DRAW):
             result_types.append(_flatten(arguments.invoke(function, values), flat, name))
         return flat
 
@@ -50,13 +50,15 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
         specs = list(_specs(tensors, shares_sizes))
         return export.export(jax.jit(main, keep_unused=True), platforms=["cpu"])(*specs)
 
+    needs_64_bits = any(tensor.dtype.name in _64_BIT_DTYPES for tensor in tensors)
     token = current_leaf.set(_Scope())
     try:
-        # Otherwise JAX would narrow these arguments to 32 bits.
-        with jax.enable_x64(jax.enable_x64.value or any(t.dtype.name in _WIDE for t in tensors)):
+        # Otherwise JAX would narrow 64-bit arguments to 32 bits.
+        with jax.enable_x64(jax.enable_x64.value or needs_64_bits):
             try:
                 module = exported(shares_sizes=False)
             except (TypeError, ValueError):
+                # The code may need unknown sizes of different tensors to be equal.
                 if sum(None in (tensor.shape or ()) for tensor in tensors) < 2:
                     raise
                 module = exported(shares_sizes=True)
@@ -73,13 +75,15 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
 
 
 class _Scope:
+    """The JAX leaf that is being traced. Unlike a TensorFlow leaf, it cannot capture values."""
+
     def capture(self, value: Traced) -> NoReturn:
         raise TypeCheckError(
             f"A jax_computation cannot use {value!r} from outside itself. Pass it as an argument."
         )
 
 
-def _checked(atom: Type, name: str) -> TensorType:
+def _require_numeric_tensor(atom: Type, name: str) -> TensorType:
     if not isinstance(atom, TensorType) or atom.dtype == dtypes.STRING or atom.shape is None:
         raise TypeCheckError(
             f"The jax_computation {name} takes tensors of numbers whose rank is known, not {atom}. "
@@ -89,7 +93,7 @@ def _checked(atom: Type, name: str) -> TensorType:
 
 
 def _specs(tensors: Sequence[TensorType], shares_sizes: bool) -> Iterator[Any]:
-    """Each unknown size is a symbol: its own, or one for that axis of all the tensors."""
+    """JAX's spec for each tensor. An unknown size is a symbol of its own, or one for its axis."""
     scope = export.SymbolicScope()
     for number, tensor in enumerate(tensors):
         owner = "" if shares_sizes else f"_of_{number}"
@@ -102,7 +106,7 @@ def _specs(tensors: Sequence[TensorType], shares_sizes: bool) -> Iterator[Any]:
 
 
 def _flatten(value: Any, flat: list[Any], name: str) -> Type:
-    """Adds the arrays in a result to a list, and gives its type."""
+    """Appends the arrays in a result to `flat`, and returns the result's type."""
     if (fields := containers.fields_of(value)) is not None:
         elements = [(key, _flatten(field, flat, name)) for key, field in fields]
         return StructType(elements, container=containers.container_of(value))
@@ -111,7 +115,7 @@ def _flatten(value: Any, flat: list[Any], name: str) -> Type:
     is_number = isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex)
     if not (is_number or export.is_symbolic_dim(value)):
         raise TypeCheckError(f"{name} returns a {type(value).__name__}. Return arrays of numbers.")
-    flat.append(array := jnp.asarray(value))
-    return TensorType(
-        array.dtype, [size if isinstance(size, int) else None for size in array.shape]
-    )
+    array = jnp.asarray(value)
+    flat.append(array)
+    shape = [size if isinstance(size, int) else None for size in array.shape]
+    return TensorType(array.dtype, shape)

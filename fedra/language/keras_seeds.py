@@ -1,4 +1,7 @@
-"""What tracing must know of the way that Keras seeds its draws, which has no public interface."""
+"""Looks into how Keras seeds its random draws, while the driver traces a leaf.
+
+Keras has no public interface for this, so all that tracing uses of its internals is here.
+"""
 
 import contextlib
 import sys
@@ -9,7 +12,7 @@ from typing import Any
 _GLOBAL_GENERATOR = "global_seed_generator"
 
 
-def objects_made() -> int:
+def count_named_objects() -> int:
     """How many layers, metrics and generators Keras has named on this thread."""
     return sum((_global_attribute("object_name_uids") or {}).values())
 
@@ -23,8 +26,11 @@ def is_making_seeded_generator() -> bool:
 
 
 @contextlib.contextmanager
-def global_generator_kept_outside() -> Iterator[None]:
-    """Keras makes that generator on first use. One made within a trace works nowhere else."""
+def restoring_global_generator() -> Iterator[None]:
+    """Discards a global seed generator that Keras makes within the block.
+
+    Keras makes that generator on first use, and one made within a trace works nowhere else.
+    """
     before = _global_attribute(_GLOBAL_GENERATOR)
     try:
         yield
@@ -35,9 +41,9 @@ def global_generator_kept_outside() -> Iterator[None]:
 
 def _global_attribute(name: str) -> Any:
     state = _global_state()
-    return state and state.get_global_attribute(name)
+    return None if state is None else state.get_global_attribute(name)
 
 
 def _global_state() -> Any:
-    """None unless the user has imported Keras."""
+    """Keras's module of global state, or None if the user has not imported Keras."""
     return sys.modules.get("keras.src.backend.common.global_state")

@@ -1,4 +1,4 @@
-"""Trained and compiled models as typed computations."""
+"""Wraps a trained or compiled model as a typed computation, on the driver."""
 
 from __future__ import annotations
 
@@ -16,14 +16,15 @@ from fedra.ir.leaf import Leaf
 from fedra.language import operands
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
-from fedra.language.tracing import Closure
 from fedra.types import FunctionType, StructType, Type, containers, to_type
 from fedra.types.relations import require_assignable
 
 Fields = Sequence[tuple[str | None, Type]]
 
 _DEFAULT_SIGNATURE = "serving_default"
-_KINDS = "a Keras model, a .keras file, a SavedModel, or a .tflite or .pte file or its bytes"
+_KINDS_OF_MODEL = (
+    "a Keras model, a .keras file, a SavedModel, or a .tflite or .pte file or its bytes"
+)
 
 
 def from_model(model: Any, type: Any = None, *, signature: str | None = None) -> Computation:
@@ -42,7 +43,7 @@ def from_model(model: Any, type: Any = None, *, signature: str | None = None) ->
     expected = None if type is None else to_type(type)
     if expected is not None and not isinstance(expected, FunctionType):
         raise TypeCheckError(f"The type of a model is a function type, not {expected}.")
-    computation = _wrapped(model, expected, signature)
+    computation = _of_any_model(model, expected, signature)
     if expected is not None:
         actual, name = computation.type_signature, f"The model {computation.__name__}"
         require_assignable(expected, actual, name)
@@ -53,7 +54,7 @@ def from_model(model: Any, type: Any = None, *, signature: str | None = None) ->
     return computation
 
 
-def _wrapped(model: Any, expected: FunctionType | None, signature: str | None) -> Computation:
+def _of_any_model(model: Any, expected: FunctionType | None, signature: str | None) -> Computation:
     name = "model"
     if isinstance(model, str | os.PathLike):
         path = Path(model).expanduser()
@@ -69,7 +70,7 @@ def _wrapped(model: Any, expected: FunctionType | None, signature: str | None) -
             raise FormatError(f"Cannot read the model {name}. {error.message}") from None
     if "keras" in sys.modules and isinstance(model, sys.modules["keras"].Model):
         return _of_keras(model, expected)
-    raise TypeCheckError(f"from_model takes {_KINDS}, not a {model.__class__.__name__}.")
+    raise TypeCheckError(f"from_model takes {_KINDS_OF_MODEL}, not a {model.__class__.__name__}.")
 
 
 def _read(path: Path) -> Any:
@@ -88,23 +89,31 @@ def _read(path: Path) -> Any:
 
 def _of_bytes(payload: bytes, name: str, expected: FunctionType | None) -> Computation:
     if payload[4:6] == b"ET":
-        method = executorch_programs.read(payload)
-        if None in (*method.inputs, *method.outputs):
-            raise FormatError("All that it takes and gives must be tensors of plain dtypes.")
-        sides: list[Fields] = [
-            [(None, type_) for type_ in side if type_] for side in (method.inputs, method.outputs)
-        ]
-        return _of_leaf(name, sides[0], sides[1], EXECUTORCH_FORMAT, payload)
-    if payload[4:8] != b"TFL3":
-        raise FormatError(f"from_model takes {_KINDS}, and this is none of them.")
+        return _of_executorch(payload, name)
+    if payload[4:8] == b"TFL3":
+        return _of_litert(payload, name, expected)
+    raise FormatError(f"from_model takes {_KINDS_OF_MODEL}, and this is none of them.")
+
+
+def _of_executorch(payload: bytes, name: str) -> Computation:
+    method = executorch_programs.read(payload)
+    if None in (*method.inputs, *method.outputs):
+        raise FormatError("All of its inputs and outputs must be tensors of plain dtypes.")
+    inputs = [(None, type_) for type_ in method.inputs if type_]
+    outputs = [(None, type_) for type_ in method.outputs if type_]
+    return _of_leaf(name, inputs, outputs, EXECUTORCH_FORMAT, payload)
+
+
+def _of_litert(payload: bytes, name: str, expected: FunctionType | None) -> Computation:
     from fedra.formats import litert_models
 
     inputs, outputs = (
         [(port.name, port.type) for port in side] for side in litert_models.ports_of(payload)
     )
-    first, second = _order(inputs, expected, "parameter"), _order(outputs, expected, "result")
-    payload = litert_models.reordered(payload, first, second)
-    inputs, outputs = [inputs[i] for i in first], [outputs[i] for i in second]
+    input_order = _order(inputs, expected, "parameter")
+    output_order = _order(outputs, expected, "result")
+    payload = litert_models.reordered(payload, input_order, output_order)
+    inputs, outputs = [inputs[i] for i in input_order], [outputs[i] for i in output_order]
     return _of_leaf(name, inputs, outputs, LITERT_FORMAT, payload)
 
 
@@ -113,10 +122,8 @@ def _of_leaf(
 ) -> Computation:
     arguments = Arguments.of_fields(inputs)
     result = outputs[0][1] if len(outputs) == 1 else StructType(outputs)
-    signature = FunctionType(arguments.parameter, result)
-    return TypedComputation(
-        Closure(Leaf(name, signature, format_, payload), signature), arguments, None
-    )
+    leaf = Leaf(name, FunctionType(arguments.parameter, result), format_, payload)
+    return TypedComputation.of_definition(leaf, arguments)
 
 
 def _of_keras(model: Any, expected: FunctionType | None) -> Computation:
@@ -145,7 +152,7 @@ def _of_keras(model: Any, expected: FunctionType | None) -> Computation:
     def call(*given: Any) -> Any:
         flat = [given[order.index(position)] for position in range(len(given))]
         result = model(keras.tree.pack_sequence_as(layout, flat), training=False)
-        return _in_order(result, expected)
+        return _with_outputs_in_order(result, expected)
 
     def call_frozen(*given: Any) -> Any:
         with keras.StatelessScope(values):
@@ -174,7 +181,8 @@ def _of_saved_model(
             "Pass one as signature=..., or save it with one."
         )
     function = model.signatures[key]
-    specs, keys = function.structured_input_signature[1], sorted(function.structured_outputs)
+    specs = function.structured_input_signature[1]
+    output_names = sorted(function.structured_outputs)
     inputs: Fields = [(key, to_type(specs[key])) for key in sorted(specs)]
     inputs = [inputs[position] for position in _order(inputs, expected, "parameter")]
     # With constants in place of its variables, the graph can go to any backend.
@@ -188,9 +196,9 @@ def _of_saved_model(
         named = {str(key): tensor for (key, _), tensor in zip(inputs, given, strict=True)}
         results = frozen(*tf.nest.flatten(named)) if frozen else function(**named)
         flat = tf.nest.flatten(results)
-        return (
-            flat[0] if len(keys) == 1 else _in_order(dict(zip(keys, flat, strict=True)), expected)
-        )
+        if len(output_names) == 1:
+            return flat[0]
+        return _with_outputs_in_order(dict(zip(output_names, flat, strict=True)), expected)
 
     return _traced(name, call, inputs)
 
@@ -214,21 +222,25 @@ def _order(
     side: str,
     are_ordered: bool = False,
 ) -> list[int]:
-    """The positions of fields in the order of the expected type, their own, or their names."""
+    """The order for a model's inputs or outputs, as positions in `fields`.
+
+    It is the order of the expected type, if its `side` ("parameter" or "result") has the same
+    names. Otherwise fields are sorted by name, unless they lack names or `are_ordered` already.
+    """
     names, wanted = [name for name, _ in fields], getattr(expected, side, None)
     if None not in names and isinstance(wanted, StructType) and set(wanted.names) == set(names):
         return [names.index(name) for name in wanted.names]
     if None in names or are_ordered:
         return list(range(len(names)))
-    return sorted(range(len(names)), key=lambda position: _naturally(str(names[position])))
+    return sorted(range(len(names)), key=lambda position: _natural_sort_key(str(names[position])))
 
 
-def _naturally(name: str) -> list[Any]:
-    """Puts output_2 before output_10."""
+def _natural_sort_key(name: str) -> list[Any]:
+    """Sorts output_2 before output_10."""
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
-def _in_order(result: Any, expected: FunctionType | None) -> Any:
+def _with_outputs_in_order(result: Any, expected: FunctionType | None) -> Any:
     if not isinstance(result, dict):
         return result
     fields = containers.fields_of(result) or []

@@ -1,6 +1,11 @@
-"""Reconciles what users pass while tracing with the types that are expected."""
+"""Converts what users pass to operators into variables of the open trace, on the driver.
+
+An operand may be a traced value, a Python constant, a function, or a container of these. A function
+is traced in turn, and its result is converted likewise, so both halves are in this one module.
+"""
 
 import abc
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +13,7 @@ from fedra.errors import TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.program import Program
 from fedra.language.arguments import Arguments, name_of
-from fedra.language.python_draws import warning_of_draws
+from fedra.language.python_draws import warn_of_python_draws
 from fedra.language.tracing import (
     Closure,
     NeedsLeafError,
@@ -22,7 +27,7 @@ from fedra.types.relations import require_assignable
 
 
 class Traceable(abc.ABC):
-    """A computation, as far as tracing is concerned."""
+    """The part of a `Computation` that tracing needs."""
 
     @property
     @abc.abstractmethod
@@ -30,16 +35,17 @@ class Traceable(abc.ABC):
 
     @abc.abstractmethod
     def _closure_for(self, parameter: Type | None) -> Closure:
-        """Its closure, traced for a parameter if it has no type yet."""
+        """Its closure. If it has no type yet, it is first traced for this parameter."""
 
     @abc.abstractmethod
-    def _declared_type(self) -> FunctionType | None: ...
+    def _declared_parameter(self) -> Type | None:
+        """The type of its parameter, or None if it takes none or has no type yet."""
 
 
 def to_traced(
     trace: Trace, value: Any, hint: Type | None = None, where: str = "The value"
 ) -> Traced:
-    """A variable for any value. The hint guides the conversion of its Python parts."""
+    """Converts any operand to a variable. `hint` is the type to try for its Python parts."""
     if isinstance(value, Traced):
         return trace.adopt(value)
     if isinstance(hint, FunctionType) and callable(value):
@@ -47,18 +53,16 @@ def to_traced(
     if isinstance(value, Traceable):
         return to_function(trace, value, value.type_signature.parameter)
     if isinstance(hint, FederatedType):
-        if hint.all_equal or is_traced(value):
+        if hint.all_equal or _has_traced_parts(value):
             return to_placed(trace, value, hint.member, hint.placement, where)
         raise TypeCheckError(
             f"{where} should be {hint}. Inside a computation, take client values as a parameter, "
             "or give all clients one value with federated_value."
         )
-    has_no_value = hint is not None and hint.contains(FederatedType, FunctionType)
-    if not is_traced(value) and not has_no_value:
+    may_be_constant = hint is None or not hint.contains(FederatedType, FunctionType)
+    if may_be_constant and not _has_traced_parts(value):
         return trace.constant(value, hint, where)
-    return _struct(
-        trace, value, hint, where, lambda field, child, at: to_traced(trace, field, child, at)
-    )
+    return _struct(trace, value, hint, where, functools.partial(to_traced, trace))
 
 
 def to_placed(
@@ -72,18 +76,16 @@ def to_placed(
 
     Python constants go where the placed values beside them are, or else to `default`.
     """
-    placements = {
-        p
-        for part in _traced_parts(value)
-        if isinstance(part, Traced)
-        for p in requirements.placements_in(trace.adopt(part).type_signature)
-    }
+    placements: set[Placement] = set()
+    for part in _traced_parts(value):
+        if isinstance(part, Traced):
+            placements |= requirements.placements_in(trace.adopt(part).type_signature)
     placement = min(placements, key=str, default=default)
 
     def convert(part: Any, hint: Type | None, at: str) -> Traced:
         if isinstance(part, Traced | Traceable) or placement is None:
             return to_traced(trace, part, hint, at)
-        if is_traced(part):
+        if _has_traced_parts(part):
             return _struct(trace, part, hint, at, convert)
         return trace.emit("federated_value", trace.constant(part, hint, at), attribute=placement)
 
@@ -92,7 +94,7 @@ def to_placed(
     return trace.emit("federated_zip", traced) if is_zippable else traced
 
 
-def is_traced(value: Any) -> bool:
+def _has_traced_parts(value: Any) -> bool:
     return next(_traced_parts(value), None) is not None
 
 
@@ -100,7 +102,7 @@ def _traced_parts(value: Any) -> Iterator[Any]:
     if isinstance(value, Traced | Traceable):
         yield value
     else:
-        for _, field in containers.fields_of(value) or ():
+        for field in containers.elements_of(value):
             yield from _traced_parts(field)
 
 
@@ -111,6 +113,7 @@ def _struct(
     where: str,
     convert: Callable[[Any, Type | None, str], Traced],
 ) -> Traced:
+    """Makes a struct of a Python container, with `convert(field, hint, where)` for each field."""
     if isinstance(hint, StructType):
         fields = enumerate(containers.match_fields(value, hint, where))
         elements = [convert(field, hint.children[i], where + hint.step(i)) for i, field in fields]
@@ -123,7 +126,7 @@ def _struct(
 
 
 def conform(trace: Trace, value: Any, type_: Type, where: str) -> Traced:
-    """A variable of exactly the given type."""
+    """Converts an operand to a variable of exactly the given type."""
     traced = to_traced(trace, value, type_, where)
     if isinstance(type_, FederatedType):
         traced = to_placed(trace, traced)
@@ -139,31 +142,31 @@ def conform(trace: Trace, value: Any, type_: Type, where: str) -> Traced:
     return trace.emit("cast", traced, attribute=type_)
 
 
-def call_closure(trace: Trace, closure: Closure, argument: Any) -> Traced:
+def call_closure(closure: Closure, argument: Any = None) -> Traced:
+    """Adds a call to the open trace. A program is inlined, and a leaf gets a `call` equation."""
     function, parameter = closure.function, closure.type_signature.parameter
-    traced = (
-        None
-        if parameter is None
-        else conform(trace, argument, parameter, f"The argument of {function.name}")
-    )
+    trace = require_trace(function.name)
+    traced = None
+    if parameter is not None:
+        traced = conform(trace, argument, parameter, f"The argument of {function.name}")
     what = f"A value that {function.name} captures"
     if isinstance(function, Program):
         pairs = zip(closure.captured, function.capture_types, strict=True)
-        return trace.inline(
-            function, traced, [conform(trace, value, type_, what) for value, type_ in pairs]
-        )
+        captured = [conform(trace, value, type_, what) for value, type_ in pairs]
+        return trace.inline(function, traced, captured)
     if closure.captured:
         assert function.type_signature.parameter is not None
         pair = (() if traced is None else traced, closure.captured)
         traced = conform(trace, pair, function.type_signature.parameter, what)
-    return trace.emit(
-        "call", trace.emit("function", attribute=function), *([] if traced is None else [traced])
-    )
+    operands = [] if traced is None else [traced]
+    return trace.emit("call", trace.emit("function", attribute=function), *operands)
 
 
-def call_traced(function: Traced, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Traced:
-    """Calls a parameter of function type."""
-    trace, signature = require_trace("A computation that is a parameter"), function.type_signature
+def _call_traced(
+    trace: Trace, function: Traced, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Traced:
+    """Adds a call of a traced value, such as a parameter that has a function type."""
+    signature = function.type_signature
     if not isinstance(signature, FunctionType):
         raise TypeCheckError(f"{function!r} is not a computation, so it cannot be called.")
     parameter = signature.parameter
@@ -173,11 +176,17 @@ def call_traced(function: Traced, args: Sequence[Any], kwargs: Mapping[str, Any]
 
 
 def trace_program(
-    function: Callable[..., Any], arguments: Arguments, trace: Trace | None = None
+    function: Callable[..., Any],
+    arguments: Arguments,
+    name: str | None = None,
+    *,
+    is_local: bool = False,
+    at: Placement | None = None,
 ) -> Closure:
-    trace = trace or Trace(name_of(function))
+    """Runs a function on traced values and records its program. The options are `Trace`'s."""
+    trace = Trace(name_of(function) if name is None else name, _call_traced, is_local, at)
     advice = "To draw anew each time, use tf.random in a tf_computation."
-    with warning_of_draws(function, advice), trace.opened():
+    with warn_of_python_draws(function, advice), trace.opened():
         declared = arguments.parameter
         parameter = None if declared is None else trace.emit("parameter", attribute=declared)
         result = arguments.invoke(function, arguments.unpack(parameter, list))
@@ -185,59 +194,59 @@ def trace_program(
 
 
 def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
-    from fedra.language import leaves
+    """Traces TensorFlow code. TensorFlow is imported only when this is first called."""
+    from fedra.language import tensorflow_leaves
 
-    return leaves.trace_leaf(function, arguments)
+    return tensorflow_leaves.trace_leaf(function, arguments)
 
 
 def declared_parameter(function: Any) -> Type | None:
-    """The parameter of something given to an operator, if it has a type already."""
-    declared: Type | None = function._declared_type() if isinstance(function, Traceable) else None
-    declared = function.type_signature if isinstance(function, Traced) else declared
-    return declared.parameter if isinstance(declared, FunctionType) else None
+    """The parameter type of a function that was given to an operator, if it has one already."""
+    if isinstance(function, Traceable):
+        return function._declared_parameter()
+    if isinstance(function, Traced) and isinstance(function.type_signature, FunctionType):
+        return function.type_signature.parameter
+    return None
 
 
 def to_function(trace: Trace, function: Any, parameter: Type | None) -> Traced:
-    """A variable for a function that an operator will call on a `parameter`."""
+    """Converts a function to a variable, for an operator that will call it on a `parameter`."""
     if isinstance(function, Traced) or not callable(function):
         return to_traced(trace, function)
-    closure = to_closure(function, parameter)
-    return trace.emit("function", *closure.captured, attribute=closure.function)
+    return trace.function(to_closure(function, parameter))
 
 
 def to_closure(
     function: Callable[..., Any], parameter: Type | None, at: Placement | None = None
 ) -> Closure:
-    """Traces a function to run at one participant. Its `captured` are operands of `function`."""
-    closure = (
-        function._closure_for(parameter)
-        if isinstance(function, Traceable)
-        else _trace_plain(function, parameter, at)
-    )
-    is_ready = isinstance(closure.function, Program) and not isinstance(function, Traceable)
-    if is_ready or not closure.captured:
+    """Traces a function to run at one participant, in the form that `Trace.function` takes."""
+    if isinstance(function, Traceable):
+        closure = function._closure_for(parameter)
+    else:
+        closure = _trace_plain(function, parameter, at)
+        if isinstance(closure.function, Program):
+            return closure
+    if not closure.captured:
         return closure
-    trace = Trace(closure.function.name, is_local=True, at=at)
-    return trace_program(
-        lambda *x: call_closure(trace, closure, next(iter(x), None)),
-        Arguments.of_parameter(closure.type_signature.parameter),
-        trace,
-    )
+    # Only a program that was traced for this place can be given captured values by an operator.
+    arguments = Arguments.of_parameter(closure.type_signature.parameter)
+    body = functools.partial(call_closure, closure)
+    return trace_program(body, arguments, closure.function.name, is_local=True, at=at)
 
 
 def _trace_plain(
     function: Callable[..., Any], parameter: Type | None, at: Placement | None
 ) -> Closure:
-    """A plain function is a program if it only routes and combines values, and otherwise a leaf."""
+    """Traces an undecorated function: as a program if it only routes values, or else as a leaf."""
     arguments = Arguments.of_types(function, [parameter] if parameter else [])
     try:
-        return trace_program(function, arguments, Trace(name_of(function), is_local=True, at=at))
+        return trace_program(function, arguments, is_local=True, at=at)
     except Exception as error:
-        # TensorFlow and Keras answer a traced value with errors of all kinds.
+        # TensorFlow and Keras raise errors of all kinds when they are given a traced value.
         if isinstance(error, TypeCheckError) and not isinstance(error, NeedsLeafError):
             raise
-        as_program = error
+        program_error = error
     try:
         return trace_leaf(function, arguments)
     except OperatorInLeafError:
-        raise as_program from None
+        raise program_error from None

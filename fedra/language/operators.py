@@ -1,4 +1,4 @@
-"""The federated and sequence operators, as users call them while a computation is traced.
+"""The federated and sequence operators, as users call them while the driver traces a computation.
 
 Wherever an operator takes a placed value, a tuple or dict of placed values is zipped first.
 Wherever it takes a function, that may be a computation or a plain Python function, and may use
@@ -7,9 +7,10 @@ values of the enclosing computation.
 
 from typing import Any
 
+import attrs
+
 from fedra.ir import requirements
 from fedra.ir.operators import KEY
-from fedra.ir.program import Program
 from fedra.language import operands
 from fedra.language.arguments import Arguments
 from fedra.language.operands import declared_parameter, to_function, to_placed, to_traced
@@ -97,7 +98,9 @@ def federated_mean(value: Any, weight: Any = None) -> Traced:
     A client with weight 0 has no effect, even if its value is NaN. No clients, a total weight of
     zero, and a negative or non-finite weight are errors.
     """
-    return _aggregation("federated_mean", *([value] if weight is None else [value, weight]))
+    if weight is None:
+        return _aggregation("federated_mean", value)
+    return _aggregation("federated_mean", value, weight)
 
 
 def federated_min(value: Any) -> Traced:
@@ -139,9 +142,8 @@ def federated_aggregate(value: Any, zero: Any, accumulate: Any, merge: Any, repo
         accumulate.type_signature, zero.type_signature, member, "accumulate"
     )
     merge = to_function(trace, merge, StructType([state, state]))
-    return trace.emit(
-        "federated_aggregate", value, zero, accumulate, merge, to_function(trace, report, state)
-    )
+    report = to_function(trace, report, state)
+    return trace.emit("federated_aggregate", value, zero, accumulate, merge, report)
 
 
 def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn: Any) -> Traced:
@@ -161,12 +163,13 @@ def federated_select(client_keys: Any, max_key: Any, server_val: Any, select_fn:
 def sequence_map(fn: Any, arg: Any) -> Traced:
     """Applies a function to each element of a sequence, which may be placed."""
     trace = require_trace("sequence_map")
-    element = declared_parameter(fn)
-    sequence = to_traced(trace, arg, element and SequenceType(element))
+    sequence = _to_sequence(trace, arg, declared_parameter(fn))
     if isinstance(sequence.type_signature, FederatedType):
-        return federated_map(
-            _named("map_elements", lambda local: sequence_map(fn, local)), sequence
-        )
+
+        def map_elements(local: Traced) -> Traced:
+            return sequence_map(fn, local)
+
+        return federated_map(map_elements, sequence)
     function = to_function(trace, fn, requirements.element_of(sequence.type_signature))
     return trace.emit("sequence_map", function, sequence)
 
@@ -177,18 +180,20 @@ def sequence_reduce(value: Any, zero: Any, op: Any) -> Traced:
     If the sequence is placed, the zero is a Python constant or is placed there too.
     """
     trace = require_trace("sequence_reduce")
-    element, state = _declared_element(op, 1), _declared_element(op, 0)
-    sequence = to_traced(trace, value, element and SequenceType(element))
+    state = _declared_element(op, 0)
+    sequence = _to_sequence(trace, value, _declared_element(op, 1))
     placed = sequence.type_signature
     if isinstance(placed, FederatedType):
         zero = to_placed(trace, zero, state, placed.placement, "The zero")
         requirements.member_at(placed.placement, zero.type_signature, "zero")
-        reduce = _named("reduce_elements", lambda local, start: sequence_reduce(local, start, op))
-        return federated_map(reduce, (sequence, zero))
+
+        def reduce_elements(local: Traced, start: Traced) -> Traced:
+            return sequence_reduce(local, start, op)
+
+        return federated_map(reduce_elements, (sequence, zero))
     zero = to_traced(trace, zero, state, "The zero")
-    step = _fold_step(
-        trace, op, zero.type_signature, requirements.element_of(sequence.type_signature)
-    )
+    element = requirements.element_of(sequence.type_signature)
+    step = _fold_step(trace, op, zero.type_signature, element)
     return trace.emit("sequence_reduce", sequence, zero, step)
 
 
@@ -201,9 +206,8 @@ def sequence_sum(value: Any) -> Traced:
     return trace.emit("sequence_sum", sequence)
 
 
-def _named(name: str, function: Any) -> Any:
-    function.__name__ = name
-    return function
+def _to_sequence(trace: Trace, value: Any, element: Type | None) -> Traced:
+    return to_traced(trace, value, None if element is None else SequenceType(element))
 
 
 def _aggregation(name: str, *values: Any) -> Traced:
@@ -216,6 +220,7 @@ def _secure_sum(name: str, value: Any, bound: Any) -> Traced:
     value = to_placed(trace, value)
 
     def arranged(part: Any, model: Type) -> Traced:
+        """The bound, with its fields in the order of the value's."""
         if not isinstance(model, StructType) or containers.fields_of(part) is None:
             return to_traced(trace, part, where="The bound")
         fields = containers.match_fields(part, model, "The bound")
@@ -225,12 +230,13 @@ def _secure_sum(name: str, value: Any, bound: Any) -> Traced:
 
 
 def _declared_element(function: Any, index: int) -> Type | None:
+    """The declared type of the first or second argument of a function that takes a pair."""
     pair = declared_parameter(function)
     return pair.children[index] if isinstance(pair, StructType) and len(pair.names) == 2 else None
 
 
 def _fold_step(trace: Trace, function: Any, state: Type, element: Type) -> Traced:
-    """Traces the step of a fold, again with a wider state if it makes the state's shape vary."""
+    """Traces the step of a fold. If it changes the state's shape, traces it for a wider state."""
     while True:
         step = to_function(trace, function, StructType([state, element]))
         if not isinstance(step.type_signature, FunctionType) or declared_parameter(function):
@@ -242,6 +248,7 @@ def _fold_step(trace: Trace, function: Any, state: Type, element: Type) -> Trace
 
 
 def _apply_at(trace: Trace, placement: Placement, function: Any, value: Traced | None) -> Traced:
+    """Maps a function over a placed value, or evaluates it at `placement` if there is no value."""
     if isinstance(function, Traced) or not callable(function):
         operand = to_traced(trace, function)
     else:
@@ -249,32 +256,22 @@ def _apply_at(trace: Trace, placement: Placement, function: Any, value: Traced |
         closure = operands.to_closure(function, member, placement)
         if any(isinstance(captured.type_signature, FederatedType) for captured in closure.captured):
             return _apply_with_members(trace, closure, value)
-        operand = trace.emit("function", *closure.captured, attribute=closure.function)
+        operand = trace.function(closure)
     if value is None:
         return trace.emit("federated_eval", operand, attribute=placement)
     return trace.emit("federated_map", operand, value)
 
 
 def _apply_with_members(trace: Trace, closure: Closure, value: Traced | None) -> Traced:
-    """Passes the placed values that a function captures beside its argument."""
-    program = closure.function
-    assert isinstance(program, Program)
+    """Maps a function that captures placed values, by zipping those with its argument."""
     placed = [c for c in closure.captured if isinstance(c.type_signature, FederatedType)]
     zipped = to_placed(trace, (placed, () if value is None else value))
-    inner = Trace(program.name, is_local=True)
 
     def body(members: Traced, argument: Traced) -> Traced:
-        seen = dict(zip(placed, members, strict=True))
-        local = Closure(
-            program, closure.type_signature, tuple(seen.get(c, c) for c in closure.captured)
-        )
-        return operands.call_closure(inner, local, argument)
+        member_for = dict(zip(placed, members, strict=True))
+        captured = tuple(member_for.get(c, c) for c in closure.captured)
+        return operands.call_closure(attrs.evolve(closure, captured=captured), argument)
 
-    wrapper = operands.trace_program(
-        body, Arguments.of_types(body, [member_of(zipped.type_signature)]), inner
-    )
-    return trace.emit(
-        "federated_map",
-        trace.emit("function", *wrapper.captured, attribute=wrapper.function),
-        zipped,
-    )
+    arguments = Arguments.of_types(body, [member_of(zipped.type_signature)])
+    wrapper = operands.trace_program(body, arguments, closure.function.name, is_local=True)
+    return trace.emit("federated_map", trace.function(wrapper), zipped)

@@ -1,4 +1,8 @@
-"""Has workers keep their versions of a `ClientState` for a saved file, or stop doing so."""
+"""Asks workers, from the driver, to keep their part of a saved `ClientState`, or to let it go.
+
+A worker drops a version of client state once the driver no longer refers to it. A pin is a random
+id, stored in the saved file, under which the worker keeps that version until the pin is released.
+"""
 
 import contextlib
 import secrets
@@ -16,7 +20,7 @@ Versions = Mapping[str, Version]
 
 @attrs.frozen(eq=False)
 class OptionalWorkerQuery(calling.WorkerQuery):
-    """A survey that may go ahead without the workers that are away.
+    """A query that may go ahead without the workers that cannot be reached.
 
     Attributes:
         waits: Whether it waits for absent workers, and fails without them, as any call does.
@@ -26,6 +30,7 @@ class OptionalWorkerQuery(calling.WorkerQuery):
 
 
 def new_pin(versions: Versions) -> str:
+    """A new pin, or "" for a state that has nothing at any worker."""
     return secrets.token_hex(16) if versions else ""
 
 
@@ -43,7 +48,7 @@ def keep(versions: Versions, pin: str) -> None:
 
 
 def undo(versions: Versions, pin: str) -> None:
-    """Takes back the pin of a save that failed, without hiding why it failed."""
+    """Releases the pin of a save that failed. It raises nothing that would hide that failure."""
     with contextlib.suppress(FedraError):
         set_where_possible(versions, pin, is_kept=False)
 
@@ -65,12 +70,15 @@ def release(versions: Versions, pin: str) -> None:
 
 
 def set_where_possible(versions: Versions, pin: str, *, is_kept: bool) -> list[str]:
-    """Tells the workers that are there. Gives the others, which learn with their next write."""
+    """Sets or releases a pin at the workers that can be reached, and returns the others' names.
+
+    Those are told when they next write client state.
+    """
     return _send(versions, pin, is_kept=is_kept, waits=False)
 
 
 def set_later(versions: Versions, pin: str, *, is_kept: bool) -> None:
-    """Tells each worker with its next write."""
+    """Has each worker set or release a pin when it next writes client state."""
     for worker, version in versions.items():
         backlogs[worker].add_pin(Pin(version.token, pin, is_kept), version)
 
@@ -78,13 +86,13 @@ def set_later(versions: Versions, pin: str, *, is_kept: bool) -> None:
 def _send(
     versions: Versions, pin: str, *, is_kept: bool, waits: bool, requires_all: bool = False
 ) -> list[str]:
-    """Gives the workers that it did not reach."""
+    """Sets or releases a pin, and returns the names of the workers that it did not reach."""
     if not versions:
         return []
     set_later(versions, pin, is_kept=is_kept)
     pins = {worker: Pin(version.token, pin, is_kept) for worker, version in versions.items()}
-    errand = OptionalWorkerQuery("ClientState", pins.get, pins if requires_all else (), waits)
-    reached = calling.ask_workers(errand).keys()
+    query = OptionalWorkerQuery("ClientState", pins.get, pins if requires_all else (), waits)
+    reached = calling.ask_workers(query).keys()
     for worker in reached:
         backlogs[worker].remove_pins([pins[worker]])
     return sorted(pins.keys() - reached)

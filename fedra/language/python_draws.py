@@ -1,6 +1,6 @@
-"""Warns of random numbers that Python or NumPy draws while a function is traced.
+"""Warns of random numbers that Python or NumPy draws while the driver traces a function.
 
-Such a number becomes a constant of the computation. That may be meant, so it is no error.
+Such a number becomes a constant of the computation. The user may mean that, so it is not an error.
 """
 
 import contextlib
@@ -28,18 +28,18 @@ _GLOBAL_NUMPY = np.random.random.__self__  # type: ignore[attr-defined]
 _SELF_SEEDING = {"default_rng", "Random", "RandomState", "SeedSequence", "PCG64", "Philox"}
 _SYSTEM_SOURCES = {"secrets", "SystemRandom", "urandom"}
 _LIBRARIES = {"fedra", "jax", "keras", "numpy", "scipy", "tensorflow", *sys.stdlib_module_names}
-_LONGEST_SEARCHED = 64
+_MAX_CONTAINER_LENGTH = 64
 
 # For each trace that is open, the generators that it watches, with the state that each had.
 _open_traces = contextvars.ContextVar[tuple[dict[Any, Any], ...]]("open_traces", default=())
 
 
 @contextlib.contextmanager
-def warning_of_draws(function: Callable[..., Any], advice: str) -> Iterator[None]:
-    """Watches the global generators, and any other that the function's code refers to."""
-    search = _Search(function)
+def warn_of_python_draws(function: Callable[..., Any], advice: str) -> Iterator[None]:
+    """Warns if the block advances a global generator, or one that `function`'s code refers to."""
+    search = _GeneratorSearch(function)
     states = {each: _state_of(each) for each in (_GLOBAL_PYTHON, _GLOBAL_NUMPY, *search.generators)}
-    keras_objects, enclosing = keras_seeds.objects_made(), _open_traces.get()
+    keras_objects, enclosing = keras_seeds.count_named_objects(), _open_traces.get()
     token = _open_traces.set((*enclosing, states))
     try:
         yield
@@ -49,16 +49,18 @@ def warning_of_draws(function: Callable[..., Any], advice: str) -> Iterator[None
     for outer, generator in itertools.product(enclosing, used):
         if outer.get(generator) == states[generator]:
             outer[generator] = _state_of(generator)  # One warning for a draw is enough.
-    if keras_seeds.objects_made() != keras_objects and _GLOBAL_PYTHON not in search.generators:
+    made_keras_objects = keras_seeds.count_named_objects() != keras_objects
+    if made_keras_objects and _GLOBAL_PYTHON not in search.generators:
         used.discard(_GLOBAL_PYTHON)  # A new Keras layer takes its seeds from it.
-    if used or search.asks_the_system:
+    if used or search.uses_system_entropy:
         code = getattr(inspect.unwrap(function), "__code__", None)
+        location = (code.co_filename, code.co_firstlineno) if code else (name_of(function), 0)
         warnings.warn_explicit(
             f"{name_of(function)} draws random numbers with Python or NumPy, which run only once, "
             f"while it is traced. Every client and every call gets the same numbers. {advice} "
             "If you mean them as constants, draw them outside the function.",
             UserWarning,
-            *((code.co_filename, code.co_firstlineno) if code else (name_of(function), 0)),
+            *location,
         )
 
 
@@ -75,17 +77,20 @@ def _comparable(state: Any) -> Any:
     return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
-class _Search:
-    """Follows the names in a function's code, into the user's other functions and objects.
+class _GeneratorSearch:
+    """A search for the random generators that a function can reach.
+
+    It follows the names in the function's code into the user's other functions and objects.
 
     Attributes:
-        generators: Those that the code can reach.
-        asks_the_system: Whether it has a source of numbers that has no state to watch.
+        generators: The generators that it found.
+        uses_system_entropy: Whether the code gets random numbers from the operating system, where
+            there is no state to watch.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.generators: set[Any] = set()
-        self.asks_the_system = False
+        self.uses_system_entropy = False
         seen = {}
         pending: list[tuple[Any, frozenset[str]]] = [(function, frozenset())]
         while pending:
@@ -95,11 +100,11 @@ class _Search:
                 pending.extend(self._visit(value, names))
 
     def _visit(self, value: Any, names: frozenset[str]) -> list[tuple[Any, frozenset[str]]]:
-        """What a value leads to, for code that uses these names."""
+        """The values to visit after this one, for code that uses these names of attributes."""
         kind = type(value)  # A lazy module would load itself if asked for its `__class__`.
         parts: list[Any] = []
         if issubclass(kind, random.SystemRandom):
-            self.asks_the_system = True
+            self.uses_system_entropy = True
         elif issubclass(kind, _GENERATORS):
             self.generators.add(value)
         elif kind is types.FunctionType:
@@ -107,12 +112,12 @@ class _Search:
         elif kind in (types.MethodType, types.BuiltinMethodType):
             function: Any = getattr(value, "__func__", None)
             if not inspect.ismodule(value.__self__):
-                names = _names_in(function.__code__) if _is_users(function) else frozenset()
+                names = _names_in(function.__code__) if _is_user_function(function) else frozenset()
                 parts = [value.__self__, function]
         elif kind is functools.partial:
             parts = [value.func, *value.args, *value.keywords.values()]
         elif kind in (dict, list, tuple):
-            if len(value) <= _LONGEST_SEARCHED:
+            if len(value) <= _MAX_CONTAINER_LENGTH:
                 parts = list(value.values() if kind is dict else value)
         elif kind is types.ModuleType:
             parts = [vars(value)[name] for name in names & vars(value).keys()]
@@ -123,10 +128,11 @@ class _Search:
         return [(part, names) for part in parts if part is not None]
 
     def _visit_function(self, function: Any) -> list[tuple[Any, frozenset[str]]]:
-        if not _is_users(function):
+        if not _is_user_function(function):
             return [(vars(function).get("__wrapped__"), frozenset())]
         names, steps = _names_in(function.__code__), _instructions_in(function.__code__)
-        self.asks_the_system |= bool(names & _SYSTEM_SOURCES) or _seeds_from_the_system(steps)
+        if names & _SYSTEM_SOURCES or _seeds_from_the_system(steps):
+            self.uses_system_entropy = True
         loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
         parts = [function.__globals__[name] for name in loaded & function.__globals__.keys()]
         parts += [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -136,7 +142,7 @@ class _Search:
         return [(part, names) for part in parts]
 
 
-def _is_users(function: Any) -> bool:
+def _is_user_function(function: Any) -> bool:
     return inspect.isfunction(function) and not _is_in_library(function.__globals__.get("__name__"))
 
 
@@ -162,6 +168,7 @@ def _instructions_in(code: types.CodeType) -> list[dis.Instruction]:
 
 
 def _seeds_from_the_system(steps: list[dis.Instruction]) -> bool:
+    """Whether the bytecode makes a generator without a seed, as `default_rng()` does."""
     return any(
         call.opname == "CALL" and call.arg == 0 and load.argval in _SELF_SEEDING
         for load, call in itertools.pairwise(steps)

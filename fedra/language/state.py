@@ -1,4 +1,4 @@
-"""`ClientState`: a value at each client that lasts between calls."""
+"""`ClientState`, the driver's handle on values that clients keep from one call to the next."""
 
 import copy
 import functools
@@ -19,10 +19,10 @@ from fedra.values.value import Value
 
 
 class ClientState(ClientSource):
-    """What each client remembers, by its id. It is kept where the clients' data is.
+    """A value for each client id that lasts between calls. It is kept where the clients' data is.
 
-    Pass it for a `{T}@CLIENTS` parameter, and each client of the call gets its own value, or else
-    `default`. It never changes: see `updated_by`.
+    Pass it for a `{T}@CLIENTS` parameter, and each client of the call gets its own value, or
+    `default` if it has none yet. A `ClientState` never changes; `updated_by` gives a new one.
     """
 
     def __init__(self, default: Any) -> None:
@@ -32,10 +32,11 @@ class ClientState(ClientSource):
         self._pin: str | None = None
 
     def updated_by(self, *path: str | int) -> Self:
-        """An argument that also names the `{T}@CLIENTS` part of the result that updates this state.
+        """This state as an argument that also says which `{T}@CLIENTS` result updates it.
 
-        The path has a name or index for each level of the result, and is empty for all of it. That
-        part stays with the clients, and in its place the result has a new `ClientState`.
+        The path has a name or index for each level of the result, and is empty for the whole
+        result. That part stays with the clients, and in its place the call returns a new
+        `ClientState`.
         """
         argument = copy.copy(self)
         argument._target = path
@@ -61,12 +62,9 @@ class ClientState(ClientSource):
     __iter__ = None  # Every id has a value, so Python's fallback to indexing would never end.
 
     def __repr__(self) -> str:
-        memory = self._memory
-        return (
-            f"<ClientState at {len(memory.versions)} workers>"
-            if memory.versions
-            else f"<ClientState of {len(memory.local)} clients>"
-        )
+        if self._memory.versions:
+            return f"<ClientState at {len(self._memory.versions)} workers>"
+        return f"<ClientState of {len(self._memory.local)} clients>"
 
     def _bind(self, member: Type, where: str) -> StateArgument:
         if self._memory.member is not None:
@@ -83,7 +81,10 @@ class ClientState(ClientSource):
 
 
 class _Default:
-    """A default may be as large as a model, so it is copied, converted and hashed only once."""
+    """The value of a client that has none of its own.
+
+    It may be as large as a model, so it is copied, converted and hashed only once.
+    """
 
     def __init__(self, given: Any) -> None:
         if not isinstance(given, Value):

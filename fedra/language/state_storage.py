@@ -1,4 +1,4 @@
-"""A `ClientState` to and from its stored form."""
+"""Converts a `ClientState` to and from its stored form, on the driver."""
 
 import contextlib
 from pathlib import Path
@@ -18,7 +18,7 @@ from fedra.types import CLIENTS, FederatedType, TensorType
 from fedra.types.tensors import to_tensor
 from fedra.values.value import Value
 
-# The file in which the checkpoints of one folder keep their values, and the default's key there.
+# The checkpoints in one folder keep their clients' values in this file, the default under this key.
 DATABASE_NAME = "clients.sqlite"
 DEFAULT_KEY = b"default"
 
@@ -40,7 +40,7 @@ def encode_state(state: ClientState, pin: str) -> list[Buffer]:
 
 
 def reference_to(state: ClientState, pin: str) -> pb.ClientState:
-    """A message that has only what finds the state at its workers."""
+    """A message with no values in it, but only the tokens that find them at the workers."""
     memory = state._memory
     tokens = {worker: version.token for worker, version in memory.versions.items()}
     numbers_namesakes = bool(tokens) and memory.numbers_namesakes
@@ -56,7 +56,7 @@ def versions_of(message: pb.ClientState) -> dict[str, Version]:
 
 
 def decode_state(message: pb.ClientState, buffers: Buffers, folder: Path | None) -> ClientState:
-    """`folder` is that of the file that the message is from, if it is from one."""
+    """Reads a state. If the message came from a file, `folder` is where that file is."""
     if message.HasField("database"):
         default, memory = _from_database(message.database, folder)
     else:
@@ -64,7 +64,7 @@ def decode_state(message: pb.ClientState, buffers: Buffers, folder: Path | None)
         if message.HasField("clients"):
             member, clients = default.type_signature, decode_value(message.clients, buffers)
             if clients.type_signature != FederatedType(member, CLIENTS):
-                raise _misfit()
+                raise _damaged()
             memory = memory.with_clients(clients.parts[0], member)
     if versions := versions_of(message):
         memory = attrs.evolve(
@@ -92,11 +92,11 @@ def _from_database(
         values = {key: db.read(at) for key, at in contents.items() if not isinstance(key, bytes)}
     member = default.type_signature
     if not all(member.is_assignable_from(value.type_signature) for value in values.values()):
-        raise _misfit()
+        raise _damaged()
     if not version.is_written:
         return default, Memory()
     return default, Memory().with_values({key: v.parts for key, v in values.items()}, member)
 
 
-def _misfit() -> FormatError:
+def _damaged() -> FormatError:
     return FormatError("A ClientState is damaged: its values do not fit its default.")

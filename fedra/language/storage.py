@@ -1,4 +1,7 @@
-"""Saves and loads types, computations and values."""
+"""Saves and loads types, computations, values and client state.
+
+The driver does both. A worker only reads the computations that its operator has approved.
+"""
 
 import contextlib
 import os
@@ -12,7 +15,6 @@ from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
 from fedra.language.state import ClientState
 from fedra.language.state_storage import decode_state, encode_state
-from fedra.language.tracing import Closure
 from fedra.paths import FilePath
 from fedra.serialization import container
 from fedra.serialization import stored_pb2 as pb
@@ -66,11 +68,12 @@ def load(path: FilePath) -> Any:
 
 
 def read(path: FilePath) -> Stored:
+    """Like `load`, but it leaves a value as a `Value`, which has its type."""
     location = Path(path).expanduser()
     with location.open("rb") as file:
         start = file.read(container.HEADER_SIZE)
         try:
-            container.check_header(start)  # Before reading the whole of some other, huge file.
+            container.check_header(start)  # The wrong kind of file may be huge, so check first.
         except FormatError as error:
             raise _cannot_load(str(path), error) from None
         # Joining the rest to the start needs the memory twice, but a pipe cannot be read again.
@@ -80,7 +83,7 @@ def read(path: FilePath) -> Stored:
 
 @contextlib.contextmanager
 def _encoded(x: Any, type_: Any) -> Iterator[list[Buffer]]:
-    """Gives the bytes to store. If storing them fails, workers keep nothing for them."""
+    """Yields the bytes to store. If storing them fails, the workers' pins are released again."""
     if not isinstance(x, ClientState):
         yield _encode(x, type_)
         return
@@ -100,13 +103,14 @@ def _encode(x: Any, type_: Any) -> list[Buffer]:
     if isinstance(x, Type):
         document = pb.Document(type=encode_type(x))
     elif isinstance(x, Computation):
-        document = pb.Document(computation=_encode_computation(_reconciled(x, type_), buffers))
+        document = pb.Document(computation=_encode_computation(_typed_as(x, type_), buffers))
     else:
         document = pb.Document(value=encode_value(to_value(x, type_), buffers))
     return container.wrap(document, buffers)
 
 
-def _reconciled(computation: Computation, spec: Any) -> TypedComputation:
+def _typed_as(computation: Computation, spec: Any) -> TypedComputation:
+    """The computation, specialized to and checked against the function type `spec`, if given."""
     if spec is not None:
         expected = to_type(spec)
         if not isinstance(expected, FunctionType):
@@ -152,16 +156,15 @@ def _decode_computation(message: pb.Computation, buffers: Buffers) -> TypedCompu
     function = decode_definition(message.definition, buffers)
     parameter = function.type_signature.parameter
     names = tuple(name or None for name in message.argument_names)
-    counts = (
-        {len(parameter.names), 1} - {0}
-        if isinstance(parameter, StructType)
-        else {int(parameter is not None)}
-    )
+    # The parameter is one argument, or else a struct that has a field for each.
+    counts = {0} if parameter is None else {1}
+    if isinstance(parameter, StructType) and parameter.names:
+        counts.add(len(parameter.names))
     if len(names) not in counts:
         raise FormatError("A computation is damaged: its arguments do not fit its parameter.")
     defaults = {default.name: decode_value(default.value, buffers) for default in message.defaults}
-    closure = Closure(function, function.type_signature)
-    return TypedComputation(closure, Arguments(parameter, names, defaults), message.doc or None)
+    arguments = Arguments(parameter, names, defaults)
+    return TypedComputation.of_definition(function, arguments, message.doc or None)
 
 
 def _as_python(stored: Stored) -> Any:

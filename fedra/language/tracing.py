@@ -1,11 +1,16 @@
-"""Traces, which record the equations of a program, and the values that flow through them."""
+"""The recorder that turns a Python function into a program, on the driver.
+
+While a `Trace` is open, the user's function runs on `Traced` values, which have a type but no
+contents. Each operator that it applies to them adds one equation to the trace.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -29,16 +34,18 @@ from fedra.values.conversion import to_value
 
 
 class NeedsLeafError(TypeCheckError):
-    """Something was asked of a traced value that only a tensor can do."""
+    """The error for tensor operations on a traced value, which belong in a leaf."""
 
 
 class OperatorInLeafError(TypeCheckError):
-    """Something was asked in a leaf that only a federated computation can do."""
+    """The error for a federated operator or computation that is used inside a leaf."""
 
 
 class LeafScope(Protocol):
+    """The leaf that is being traced, as values of the enclosing computation see it."""
+
     def capture(self, value: Traced) -> Any:
-        """The tensor by which the leaf being traced sees a value from outside."""
+        """The tensor that stands for `value` inside the leaf."""
 
 
 current_trace: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
@@ -49,9 +56,10 @@ current_leaf: contextvars.ContextVar[LeafScope | None] = contextvars.ContextVar(
 
 @attrs.frozen(eq=False)
 class Closure:
-    """A function, and the values of an enclosing trace that it uses.
+    """A traced function, with the values of an enclosing trace that it captured.
 
     A leaf with captured values takes a pair: its own argument, and a struct of those values.
+    `type_signature` is the type that callers see, which leaves the captured values out.
     """
 
     function: Function
@@ -60,14 +68,24 @@ class Closure:
 
 
 class Trace:
-    """Records one program.
+    """The equations recorded so far for one program. `operands.trace_program` makes each trace.
 
     Args:
+        name: The name of the program.
+        call: What calling a traced value does. That converts the arguments, which may mean tracing
+            more functions, so it is defined in `operands`, above this module.
         is_local: Whether the program runs at a single participant.
         at: Where it runs, if that is known. It sees values placed there as their members.
     """
 
-    def __init__(self, name: str, *, is_local: bool = False, at: Placement | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        call: Callable[[Trace, Traced, Sequence[Any], Mapping[str, Any]], Traced],
+        is_local: bool,
+        at: Placement | None,
+    ) -> None:
+        self.call = call
         self.is_local = is_local
         self.is_open = False
         self._name = name
@@ -78,16 +96,17 @@ class Trace:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        tokens = current_trace.set(self), current_leaf.set(None)
+        trace_token, leaf_token = current_trace.set(self), current_leaf.set(None)
         self.is_open = True
         try:
             yield
         finally:
             self.is_open = False
-            current_trace.reset(tokens[0])
-            current_leaf.reset(tokens[1])
+            current_trace.reset(trace_token)
+            current_leaf.reset(leaf_token)
 
     def emit(self, name: str, *operands: Traced, attribute: Any = None) -> Traced:
+        """Adds an equation for the operator `name`, checks its types, and returns its result."""
         numbers = [self.adopt(operand)._number for operand in operands]
         equation = operators.equation(name, attribute, numbers, self._equations)
         if self.is_local and equation.type.contains(FederatedType):
@@ -99,10 +118,13 @@ class Trace:
         return Traced(self, len(self._equations) - 1, equation.type)
 
     def constant(self, value: Any, type_: Type | None, where: str) -> Traced:
-        if self.is_local and _has_tensorflows(value):
+        if self.is_local and _has_tensorflow_object(value):
             # It may be a random draw, which must not become the same constant for everyone.
             raise NeedsLeafError(f"{self._name} uses TensorFlow. Make that part a tf_computation.")
         return self.emit("constant", attribute=to_value(value, type_, name=where))
+
+    def function(self, closure: Closure) -> Traced:
+        return self.emit("function", *closure.captured, attribute=closure.function)
 
     def struct(
         self, names: Sequence[str | None], elements: Sequence[Traced], container: type | None = None
@@ -110,22 +132,21 @@ class Trace:
         return self.emit("struct", *elements, attribute=operators.Names(tuple(names), container))
 
     def adopt(self, value: Traced) -> Traced:
-        """A value of this trace or of an enclosing one, as a variable of this one."""
+        """Returns `value` as a variable of this trace, capturing it if an enclosing one owns it."""
         if value._trace is self:
             return value
         if self._parent is None or not value._trace.is_open:
-            raise escaped(value)
+            raise _escaped_value_error(value)
         outer = self._parent.adopt(value)
         if outer not in self._captures:
-            self._captures[outer] = self.emit(
-                "capture", attribute=self._as_seen(outer.type_signature)
-            )
+            type_ = self._type_when_captured(outer.type_signature)
+            self._captures[outer] = self.emit("capture", attribute=type_)
         return self._captures[outer]
 
     def inline(
         self, program: Program, argument: Traced | None, captured: Sequence[Traced]
     ) -> Traced:
-        """Copies a program's equations. The inputs must have exactly the types that it declares."""
+        """Copies a program's equations here. The inputs must have exactly its declared types."""
         captures = iter(captured)
         numbers: list[int] = []
         for equation in program.equations:
@@ -144,7 +165,7 @@ class Trace:
         program = Program(self._name, self._equations, number)
         return Closure(program, program.type_signature, tuple(self._captures))
 
-    def _as_seen(self, type_: Type) -> Type:
+    def _type_when_captured(self, type_: Type) -> Type:
         if not (self.is_local and type_.contains(FederatedType)):
             return type_
         if isinstance(type_, FederatedType) and type_.placement is self._at:
@@ -157,6 +178,7 @@ class Trace:
 
 
 def require_trace(what: str) -> Trace:
+    """The trace that is open. `what` names the thing that needs one, for the error if none is."""
     if current_leaf.get() is not None:
         raise OperatorInLeafError(
             f"{what} cannot be used in a leaf, which works on one participant's tensors. "
@@ -178,52 +200,59 @@ def type_of(value: Any, where: str) -> Type:
         trace = current_trace.get()
         if not isinstance(part, Traced) or trace is None:
             return part.type_signature
-        return (
-            unplaced(part.type_signature)
-            if current_leaf.get()
-            else trace.adopt(part).type_signature
-        )
+        if current_leaf.get() is not None:
+            return unplaced(part.type_signature)
+        return trace.adopt(part).type_signature
 
     return infer_type(value, where, declared)
 
 
-def escaped(value: Traced) -> TypeCheckError:
+def _escaped_value_error(value: Traced) -> TypeCheckError:
     return TypeCheckError(
         f"{value!r} is used outside the computation that it belongs to. "
         "Return it from that computation, or pass it as an argument."
     )
 
 
-def _has_tensorflows(value: Any) -> bool:
-    is_own = type(value).__module__.startswith(("tensorflow.", "keras."))
-    return is_own or any(map(_has_tensorflows, containers.elements_of(value)))
+def _has_tensorflow_object(value: Any) -> bool:
+    if type(value).__module__.startswith(("tensorflow.", "keras.")):
+        return True
+    return any(map(_has_tensorflow_object, containers.elements_of(value)))
 
 
-def _on_tensor(function: Callable[..., Any], what: str, swap: bool = False) -> Callable[..., Any]:
-    return lambda self, *other: function(*(self._tensor(what), *other)[:: -1 if swap else 1])
+def _in_leaf(function: Callable[..., Any], what: str) -> Callable[..., Any]:
+    """A method of `Traced` that works only inside a leaf, on the tensor that the leaf captures."""
+    return lambda self, *others: function(self._tensor(what), *others)
 
 
-def _on_either_side(function: Callable[..., Any], what: str) -> tuple[Callable[..., Any], ...]:
-    return _on_tensor(function, what), _on_tensor(function, what, swap=True)
+def _binary_in_leaf(function: Callable[..., Any], what: str) -> tuple[Callable[..., Any], ...]:
+    """Such a method and its reflection, like `__pow__` and `__rpow__`."""
+    return _in_leaf(function, what), _in_leaf(lambda own, other: function(other, own), what)
 
 
-def _arithmetic(
-    name: str, function: Callable[[Any, Any], Any], swap: bool = False
-) -> Callable[[Traced, Any], Any]:
-    def method(self: Traced, other: Any) -> Any:
-        order = -1 if swap else 1
+def _arithmetic(name: str, function: Callable[..., Any]) -> tuple[Callable[..., Any], ...]:
+    """A method and its reflection that add the equation `name`, or use `function` in a leaf."""
+
+    def operands(own: Traced, other: Any) -> tuple[Any, Any]:
         if current_leaf.get() is not None:
-            return function(*(self._tensor(name), other)[::order])
+            return own._tensor(name), other
         trace = require_trace("Arithmetic on traced values")
-        own = trace.adopt(self)
-        return trace.emit(
-            name, *(own, _operand_like(trace, own.type_signature, other, name))[::order]
-        )
+        own = trace.adopt(own)
+        return own, _operand_like(trace, own.type_signature, other, name)
 
-    return method
+    def apply(left: Any, right: Any) -> Any:
+        if current_leaf.get() is not None:
+            return function(left, right)
+        return require_trace(name).emit(name, left, right)
+
+    return (
+        lambda own, other: apply(*operands(own, other)),
+        lambda own, other: apply(*reversed(operands(own, other))),
+    )
 
 
 def _operand_like(trace: Trace, model: Type, operand: Any, name: str) -> Traced:
+    """The other operand of arithmetic on a value of type `model`. A number fills every tensor."""
     member = member_of(model)
     if isinstance(operand, Traced):
         operand = trace.adopt(operand)
@@ -233,30 +262,22 @@ def _operand_like(trace: Trace, model: Type, operand: Any, name: str) -> Traced:
                 f"{operand.type_signature}. To broadcast or cast, use a tf_computation."
             )
         return operand
-    if _has_tensorflows(operand):
+    if _has_tensorflow_object(operand):
         raise NeedsLeafError(
             f"{name}: TensorFlow code here runs only once, so a random draw would never change. "
             "Do this in a tf_computation, or use a NumPy value for a constant."
         )
     if isinstance(operand, int | float | complex | np.number):
         member = map_tensors(lambda tensor: TensorType(tensor.dtype), member)
-        operand = _filled(member, operand)
+        operand = containers.nest(member, itertools.repeat(operand), lambda _, parts: tuple(parts))
     constant = trace.constant(operand, member, f"The operand of {name}")
     if isinstance(model, FederatedType):
         return trace.emit("federated_value", constant, attribute=model.placement)
     return constant
 
 
-def _filled(type_: Type, number: Any) -> Any:
-    return (
-        tuple(_filled(child, number) for child in type_.children)
-        if isinstance(type_, StructType)
-        else number
-    )
-
-
 class Traced:
-    """Stands for a value while a federated computation is traced.
+    """The placeholder for a value while a federated computation is traced.
 
     A struct, placed or not, has its fields as attributes, and can be indexed and unpacked.
     Values of equivalent types can be combined with `+`, `-`, `*` and `/`.
@@ -293,11 +314,9 @@ class Traced:
             return self._tensor("indexing")[key]
         if isinstance(key, slice):
             part = self._owner().struct(struct.names[key], list(self)[key])
-            return (
-                self._owner().emit("federated_zip", part)
-                if struct is not self._type and len(part)
-                else part
-            )
+            if isinstance(self._type, FederatedType) and len(part):
+                return self._owner().emit("federated_zip", part)
+            return part
         if isinstance(key, str):
             if key not in struct.positions:
                 raise KeyError(f"There is no field {key!r} in {self._type}.")
@@ -306,7 +325,7 @@ class Traced:
             raise IndexError(f"There is no element {key} in {self._type}.")
         index = operator.index(key) % len(self)
         if index not in self._elements:
-            # In the value's own trace, so that a function captures only the field that it uses.
+            # This goes in the value's own trace, so that a function captures only this field.
             self._elements[index] = self._owner().emit("select", self, attribute=index)
         return self._elements[index]
 
@@ -316,13 +335,12 @@ class Traced:
 
     def __iter__(self) -> Iterator[Any]:
         if not isinstance(member_of(self._type), StructType):
-            self._tensor("iteration")
+            self._tensor("iteration")  # This raises an error, except inside a leaf.
         return (self[index] for index in range(len(self)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Traced:
-        from fedra.language.operands import call_traced
-
-        return call_traced(self, args, kwargs)
+        trace = require_trace("A computation that is a parameter")
+        return trace.call(trace, self, args, kwargs)
 
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
         return self._tensor("TensorFlow ops")
@@ -334,44 +352,43 @@ class Traced:
         return f"<traced {self._type}>"
 
     __hash__ = object.__hash__
-    __add__ = _arithmetic("add", operator.add)
-    __radd__ = _arithmetic("add", operator.add, swap=True)
-    __sub__ = _arithmetic("subtract", operator.sub)
-    __rsub__ = _arithmetic("subtract", operator.sub, swap=True)
-    __mul__ = _arithmetic("multiply", operator.mul)
-    __rmul__ = _arithmetic("multiply", operator.mul, swap=True)
-    __truediv__ = _arithmetic("divide", operator.truediv)
-    __rtruediv__ = _arithmetic("divide", operator.truediv, swap=True)
-    __bool__ = _on_tensor(bool, "if and while")
-    __eq__ = _on_tensor(operator.eq, "==")
-    __ne__ = _on_tensor(operator.ne, "!=")
-    __lt__ = _on_tensor(operator.lt, "<")
-    __le__ = _on_tensor(operator.le, "<=")
-    __gt__ = _on_tensor(operator.gt, ">")
-    __ge__ = _on_tensor(operator.ge, ">=")
-    __neg__ = _on_tensor(operator.neg, "negation")
-    __abs__ = _on_tensor(operator.abs, "abs()")
-    __invert__ = _on_tensor(operator.invert, "~")
-    __pow__, __rpow__ = _on_either_side(operator.pow, "**")
-    __mod__, __rmod__ = _on_either_side(operator.mod, "%")
-    __floordiv__, __rfloordiv__ = _on_either_side(operator.floordiv, "//")
-    __matmul__, __rmatmul__ = _on_either_side(operator.matmul, "@")
-    __and__, __rand__ = _on_either_side(operator.and_, "&")
-    __or__, __ror__ = _on_either_side(operator.or_, "|")
-    __xor__, __rxor__ = _on_either_side(operator.xor, "^")
+    __add__, __radd__ = _arithmetic("add", operator.add)
+    __sub__, __rsub__ = _arithmetic("subtract", operator.sub)
+    __mul__, __rmul__ = _arithmetic("multiply", operator.mul)
+    __truediv__, __rtruediv__ = _arithmetic("divide", operator.truediv)
+    __bool__ = _in_leaf(bool, "if and while")
+    __eq__ = _in_leaf(operator.eq, "==")
+    __ne__ = _in_leaf(operator.ne, "!=")
+    __lt__ = _in_leaf(operator.lt, "<")
+    __le__ = _in_leaf(operator.le, "<=")
+    __gt__ = _in_leaf(operator.gt, ">")
+    __ge__ = _in_leaf(operator.ge, ">=")
+    __neg__ = _in_leaf(operator.neg, "negation")
+    __abs__ = _in_leaf(operator.abs, "abs()")
+    __invert__ = _in_leaf(operator.invert, "~")
+    __pow__, __rpow__ = _binary_in_leaf(operator.pow, "**")
+    __mod__, __rmod__ = _binary_in_leaf(operator.mod, "%")
+    __floordiv__, __rfloordiv__ = _binary_in_leaf(operator.floordiv, "//")
+    __matmul__, __rmatmul__ = _binary_in_leaf(operator.matmul, "@")
+    __and__, __rand__ = _binary_in_leaf(operator.and_, "&")
+    __or__, __ror__ = _binary_in_leaf(operator.or_, "|")
+    __xor__, __rxor__ = _binary_in_leaf(operator.xor, "^")
 
     def _owner(self) -> Trace:
+        """The trace that this value belongs to, which must still be open."""
         if not self._trace.is_open:
-            raise escaped(self)
+            raise _escaped_value_error(self)
         return self._trace
 
     def _tensor(self, what: str) -> Any:
+        """This value as a tensor of the leaf being traced. Outside a leaf, `what` is an error."""
         leaf = current_leaf.get()
         if leaf is not None:
             return leaf.capture(self)
-        is_per_client = isinstance(self._type, FederatedType) and self._type.is_per_client
-        across = " To combine the clients' values, use an operator such as federated_sum."
+        advice = "Do this in a tf_computation, and call or map that."
+        if isinstance(self._type, FederatedType) and self._type.is_per_client:
+            advice += " To combine the clients' values, use an operator such as federated_sum."
         raise NeedsLeafError(
             f"{self!r} does not support {what}: a federated computation only routes values. "
-            f"Do this in a tf_computation, and call or map that.{across * is_per_client}"
+            + advice
         )

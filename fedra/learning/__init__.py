@@ -1,4 +1,8 @@
-"""Federated training and evaluation of Keras models and plain functions, and ready statistics."""
+"""Federated training and evaluation of Keras models and plain functions, and common statistics.
+
+This code runs on the driver. It traces a model and an algorithm into a program, and workers only
+ever receive that program.
+"""
 
 from fedra.learning import analytics, partitions
 from fedra.learning.algorithms import fed_avg, fed_prox, fed_sgd, scaffold

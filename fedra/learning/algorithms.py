@@ -1,4 +1,4 @@
-"""The ready algorithms. Each is a `Process` with a short client update."""
+"""The built-in algorithms. Each is a `Process` with a short client update, traced on the driver."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -54,7 +54,7 @@ def fed_sgd(
     class_weight: Mapping[int, float] | None = None,
     aggregator: Aggregator | None = None,
 ) -> Process:
-    """Clients send the gradient over all their data, and the server takes one step."""
+    """FedSGD: each client sends the gradient over all its data, and the server takes one step."""
 
     def descend(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
         return trainer.descend(weights, data, seed)
@@ -78,7 +78,10 @@ def fed_prox(
     server_optimizer: Any = None,
     aggregator: Aggregator | None = None,
 ) -> Process:
-    """FedProx (Li et al., 2020): `fed_avg`, with a pull of strength `mu` toward the server."""
+    """FedProx (Li et al., 2020): `fed_avg` with a proximal term of strength `mu`.
+
+    The term pulls each client's weights toward those that the server sent.
+    """
     ranges.NON_NEGATIVE.check("mu", mu)
 
     def train(trainer: Trainer, weights: Any, state: Any, data: Any, seed: Any) -> Update:
@@ -107,16 +110,18 @@ def scaffold(
     """SCAFFOLD (Karimireddy et al., 2020, option II): control variates correct clients' drift.
 
     Each of the `population` clients keeps an estimate of its own gradient, and the server keeps
-    their mean. The paper counts clients alike: for that, pass `aggregators.mean(weighted=False)`.
+    their mean. The paper gives all clients the same weight. To do the same, pass
+    `aggregator=aggregators.mean(weighted=False)`.
     """
     ranges.COUNT.check("population", population)
 
     def zeros(weights: Weights) -> Any:
-        # A variate is a sum of many small shifts, which 16-bit floats would round away.
+        # A control variate is a sum of many small shifts, which 16-bit floats would round away.
         return tuple(np.zeros(w.shape, precision_of([w.dtype])) for w in weights.trainable)
 
     @leaf
     def revise(own: Any, shared: Any, change: Any, steps: tf.Tensor, rate: tf.Tensor) -> Any:
+        """The client's next control variate, and its contribution to the server's."""
         span = tf.cast(steps, tf.float64) * rate
         # A client that did not move has learned nothing about its gradient.
         shifts = [
@@ -128,11 +133,12 @@ def scaffold(
     def train(trainer: Trainer, weights: Any, own: Any, data: Any, seed: Any) -> Update:
         correction = trainer.shared - own
 
-        def tilt(trainable: Sequence[tf.Tensor]) -> tf.Tensor:
+        def correction_penalty(trainable: Sequence[tf.Tensor]) -> tf.Tensor:
+            """A linear penalty, whose gradient is the correction."""
             pairs = zip(map(widened, trainable), correction, strict=True)
             return tf.add_n([tf.cast(tf.reduce_sum(w * c), tf.float64) for w, c in pairs])
 
-        update = trainer.train(weights, data, seed, penalty=tilt)
+        update = trainer.train(weights, data, seed, penalty=correction_penalty)
         own, shared_change = revise(
             own, trainer.shared, update.change, update.totals.batches, trainer.learning_rate
         )

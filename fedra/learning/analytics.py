@@ -1,7 +1,7 @@
-"""Ready statistics of the clients' rows, as if they were pooled. Only sums leave a site.
+"""Common statistics of the clients' rows, as if the rows were pooled. Only sums leave a site.
 
-Each is a computation that takes `ClientData` or held data. All but `count` take numbers, such as
-`fd.held("visits").select("age")`, and pass over NaN.
+Each statistic is a computation that the driver calls with `ClientData` or held data. All but
+`count` need numbers, such as `fd.held("visits").select("age")`, and ignore NaN.
 """
 
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ def count(data: Any) -> Any:
         rows = tf.shape(_columns_in(data)[0], tf.int64)[0]
         return {"rows": rows, "clients": tf.sign(rows)}
 
-    return federated_sum(federated_map(tally, _at_clients(data)))
+    return federated_sum(federated_map(tally, _require_placed(data)))
 
 
 @federated_computation
@@ -65,7 +65,7 @@ def mean_and_variance(data: Any) -> Any:
     def divide(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         return total / tf.cast(tf.maximum(count, 0), tf.float64)
 
-    count, total = federated_sum(federated_map(add_up, _at_clients(data)))
+    count, total = federated_sum(federated_map(add_up, _require_placed(data)))
     mean = federated_map(divide, (total, count))
     squares = federated_sum(federated_map(add_up_squares, (data, federated_broadcast(mean))))
     return {"count": count, "mean": mean, "variance": federated_map(divide, (squares, count - 1))}
@@ -82,7 +82,7 @@ def histogram(edges: Sequence[float]) -> Computation:
 
     @leaf
     def tally(column: tf.Tensor) -> dict[str, tf.Tensor]:
-        x = _known(column)
+        x = _without_nan(column)
         bins = tf.searchsorted(bounds, x, side="right") - tensors.count_if(x == bounds[-1])
         counts = _bincount(bins, len(bounds) + 1)
         return {"counts": counts[1:-1], "below": counts[0], "above": counts[-1]}
@@ -95,10 +95,11 @@ def histogram(edges: Sequence[float]) -> Computation:
 
 
 def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
-    """A computation that gives a column's quantiles: NumPy's by the method `inverted_cdf`.
+    """A computation that gives a column's quantiles, as NumPy's method `inverted_cdf` does.
 
-    Each exchange is a histogram that settles the next 8 bits of each quantile as a float64. So
-    outliers do no harm, 4 give a relative error below 1e-6, and 8 are exact. No rows give NaN.
+    Each exchange is a histogram that determines the next 8 bits of each quantile as a float64, so
+    outliers do no harm. Four exchanges give a relative error below 1e-6, and eight are exact. If
+    there are no rows, the quantiles are NaN.
     """
     shares = np.array(levels, np.float64)
     if shares.ndim != 1 or not len(shares) or not ((shares >= 0) & (shares <= 1)).all():
@@ -108,19 +109,21 @@ def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
     @leaf
     def tally(column: tf.Tensor, prefixes: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
         """For each quantile, counts the next digits of the keys that start with its prefix."""
-        heads = tf.bitwise.right_shift(_keys_of(_known(column)), shift)
+        heads = tf.bitwise.right_shift(_keys_of(_without_nan(column)), shift)
         digits = tf.cast(heads & (_DIGITS - 1), tf.int32)
         starts = tf.bitwise.right_shift(heads, _DIGIT_BITS)
         return tf.stack([_bincount(digits[starts == p], _DIGITS) for p in tf.unstack(prefixes)])
 
     @leaf
     def ranks_among(counts: tf.Tensor) -> tf.Tensor:
+        """The rank of each quantile among all the rows, from 1. It is 0 if there are no rows."""
         rows = tf.reduce_sum(counts, 1)
         ranks = tf.cast(tf.math.ceil(shares * tf.cast(rows, tf.float64)), tf.int64)
         return tf.maximum(ranks, tf.sign(rows))
 
     @leaf
     def refine(counts: tf.Tensor, prefixes: tf.Tensor, ranks: tf.Tensor) -> Any:
+        """Extends each prefix by a digit, and gives the rank among the keys that still match."""
         is_before = tf.cast(tf.cumsum(counts, 1) < ranks[:, None], tf.int64)
         digits = tf.cast(tf.reduce_sum(is_before, 1), tf.uint64)
         prefixes = tf.bitwise.left_shift(prefixes, _DIGIT_BITS) | digits
@@ -132,20 +135,22 @@ def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
 
     @federated_computation(_COLUMN)
     def quantiles(column: Any) -> Any:
-        prefixes, ranks = federated_value(np.zeros(len(shares), np.uint64), SERVER), None
+        prefixes = federated_value(np.zeros(len(shares), np.uint64), SERVER)
+        ranks = None
         for settled in range(1, exchanges + 1):
             shift = np.uint64(64 - _DIGIT_BITS * settled)
             counts = federated_sum(
                 federated_map(tally, (column, federated_broadcast(prefixes), shift))
             )
-            ranks = federated_map(ranks_among, counts) if ranks is None else ranks
+            if ranks is None:
+                ranks = federated_map(ranks_among, counts)
             prefixes, ranks = federated_map(refine, (counts, prefixes, ranks))
         return federated_map(decode, (prefixes, ranks))
 
     return quantiles
 
 
-def _at_clients(data: Any) -> Any:
+def _require_placed(data: Any) -> Any:
     if not isinstance(getattr(data, "type_signature", None), FederatedType):
         raise TypeCheckError("A statistic takes fd.ClientData(clients) or fd.held(name).")
     return data
@@ -169,7 +174,7 @@ def _numbers(data: Any) -> tuple[tf.Tensor, tf.Tensor]:
     return x, ~tf.math.is_nan(x)
 
 
-def _known(column: tf.Tensor) -> tf.Tensor:
+def _without_nan(column: tf.Tensor) -> tf.Tensor:
     return column[~tf.math.is_nan(column)]
 
 
@@ -178,7 +183,11 @@ def _bincount(bins: tf.Tensor, size: int) -> tf.Tensor:
 
 
 def _keys_of(x: tf.Tensor) -> tf.Tensor:
-    """Integers in the order of the floats: a negative one has all bits flipped, others the sign."""
+    """Sort keys: unsigned integers that are in the same order as the floats.
+
+    The key of a negative float has all its bits flipped. That of any other has only its sign
+    flipped.
+    """
     bits = tf.bitcast(x, tf.int64)
     return tf.bitcast(bits ^ (tf.bitwise.right_shift(bits, 63) | _SIGN), tf.uint64)
 

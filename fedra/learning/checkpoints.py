@@ -1,9 +1,12 @@
-"""A folder of checkpoints, from which a run resumes.
+"""The driver's folder of checkpoints, from which a run resumes.
 
-`round-000012.fedra` is a value in Fedra's own format, with the fields `checkpoint_format`, `round`,
-`server`, `has_clients`, and two of JSON text: `history`, and from format 2 on, `notes`. A large
-frozen base is in a file `frozen-DIGEST.fedra` that the checkpoints share. That and the clients'
-states are written first, so a checkpoint exists once its main file does.
+A checkpoint's main file, such as `round-000012.fedra`, is a value in Fedra's own format. Its fields
+are `checkpoint_format`, `round`, `server`, `has_clients`, `history` and, from format 2 on, `notes`.
+The last two are JSON text.
+
+Large frozen weights, called the base, are in a file `frozen-DIGEST.fedra` that the checkpoints
+share. The base and the clients' states are written first, so a checkpoint is complete as soon as
+its main file exists.
 """
 
 import json
@@ -20,9 +23,9 @@ from fedra.language.state import ClientState
 from fedra.language.storage import load, save
 from fedra.learning import frozen
 from fedra.learning.client_checkpoints import ClientCheckpoints
-from fedra.learning.experiment import Experiment, Rates
+from fedra.learning.experiment import Experiment, LearningRates
 from fedra.learning.history import History
-from fedra.learning.model import Weights
+from fedra.learning.model import Weights, map_weights
 from fedra.learning.privacy import Account
 from fedra.learning.state import State
 from fedra.types.inference import infer_type
@@ -37,27 +40,31 @@ _FIELDS = {"checkpoint_format", "round", "server", "has_clients", "history"}
 
 
 class _DamageError(FormatError):
-    """A checkpoint cannot be read, so an older one may stand in for it."""
+    """The error for a checkpoint that cannot be read. An older checkpoint may be used instead."""
 
 
 @attrs.frozen
 class Checkpoint:
-    """A run so far, and what made it. One of format 1 has no experiment, and no rates."""
+    """A run's history and state, with the experiment and the learning rates that produced them.
+
+    A checkpoint of format 1 has no experiment and no learning rates.
+    """
 
     history: History
     experiment: Experiment | None
-    rates: Rates
+    rates: LearningRates
 
 
 class Checkpoints:
-    """Keeps the newest `keep` checkpoints of one run."""
+    """The checkpoints of one run. Only the newest `keep` of them stay in the folder."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self._folder, self._keep = folder, keep
         self._clients = ClientCheckpoints(folder)
-        # The name of the frozen base's file, if any, for each checkpoint that this has saved.
-        self._bases: dict[Path, str | None] = {}
-        self._whole_base: str | None = None
+        # For each checkpoint that this object has saved, the name of its base's file, if any.
+        self._base_names: dict[Path, str | None] = {}
+        # The name of the base's file that this object last wrote or read.
+        self._intact_base: str | None = None
 
     def save(self, checkpoint: Checkpoint) -> None:
         state, experiment = checkpoint.history.state, checkpoint.experiment
@@ -66,13 +73,14 @@ class Checkpoints:
             return
         if state.clients is not None:
             self._clients.save(state.clients, path)
+        account = state._account
         base = frozen.lasting_base(state._weights)
-        self._bases[path] = self._save_base(base) if base else None
+        self._base_names[path] = self._save_base(base) if base else None
         notes = {
-            "experiment": experiment and attrs.asdict(experiment),
+            "experiment": None if experiment is None else attrs.asdict(experiment),
             "rates": checkpoint.rates.rows,
-            "privacy": state._account and state._account.rows,
-            "frozen": self._bases[path],
+            "privacy": None if account is None else account.rows,
+            "frozen": self._base_names[path],
         }
         without_base = frozen.replaced(state._weights, dict.fromkeys(base, ()))
         record = {
@@ -87,7 +95,10 @@ class Checkpoints:
         self._remove_old()
 
     def restore(self, first: State) -> Checkpoint | None:
-        """The newest checkpoint that is whole, if any. It must fit a process's `first` state."""
+        """The newest checkpoint that is not damaged, or None if the folder has no checkpoints.
+
+        Its types must be those of `first`, the initial state of the process.
+        """
         damaged: dict[Path, _DamageError] = {}
         for path in self._newest_first():
             try:
@@ -110,28 +121,34 @@ class Checkpoints:
         return None
 
     def _save_base(self, base: dict[int, np.ndarray]) -> str:
-        """Gives the name of the base's file. A run writes it once, unless it has read it."""
+        """Writes the base unless this run has already written or read it. Gives the file's name."""
         name = f"frozen-{frozen.digest_of_weights(base)[:16]}.fedra"
-        if name != self._whole_base or not (self._folder / name).exists():
+        if name != self._intact_base or not (self._folder / name).exists():
             record = {"positions": np.array(list(base)), "weights": tuple(base.values())}
             save(record, self._folder / name)
-            self._whole_base = name
+            self._intact_base = name
         return name
 
     def _remove_old(self) -> None:
         paths = self._newest_first()
+        kept = paths[: self._keep]
         for old in paths[self._keep :]:
             old.unlink()
             self._clients.remove(old)
-        self._bases = {p: self._bases[p] for p in paths[: self._keep] if p in self._bases}
-        if len(self._bases) == len(paths[: self._keep]):  # An earlier run's may need any base.
+        self._base_names = {p: self._base_names[p] for p in kept if p in self._base_names}
+        # A checkpoint from an earlier run may need any of the bases, so they stay while it does.
+        if len(self._base_names) == len(kept):
             for base in self._folder.glob("frozen-*.fedra"):
-                if base.name not in self._bases.values():
+                if base.name not in self._base_names.values():
                     base.unlink()
 
     def _newest_first(self) -> list[Path]:
-        matches = ((_NAME.fullmatch(path.name), path) for path in self._folder.iterdir())
-        return [path for _, path in sorted((-int(m[1]), path) for m, path in matches if m)]
+        rounds = {
+            path: int(match[1])
+            for path in sorted(self._folder.iterdir())
+            if (match := _NAME.fullmatch(path.name))
+        }
+        return sorted(rounds, key=lambda path: rounds[path], reverse=True)
 
     def _read(self, path: Path, first: State) -> Checkpoint:
         record = _record_in(path)
@@ -142,23 +159,23 @@ class Checkpoints:
             base = _load(self._folder / Path(name).name)
             lasting = map(sealing.lasting, base["weights"])
             weights = frozen.replaced(weights, dict(zip(base["positions"], lasting, strict=True)))
-            self._whole_base = name
+            self._intact_base = name
         stored = record["server"] | {"weights": weights}
-        if _types(stored, clients) != _types(first._server, first.clients):
+        found, needed = _types(stored, clients), _types(first._server, first.clients)
+        if found != needed:
             raise TypeCheckError(
                 f"{path} is from another model, optimizer, aggregator or algorithm. "
                 "Use the ones that made it, or another checkpoint_dir.",
-                detail=f"It holds {_types(stored, clients)!s:.400}, "
-                f"but this process needs {_types(first._server, first.clients)!s:.400}.",
+                detail=f"It holds {found!s:.400}, but this process needs {needed!s:.400}.",
             )
-        stored["weights"] = Weights(*(tuple(map(sealing.sealed, group)) for group in weights))
+        stored["weights"] = map_weights(sealing.sealed, weights)
         server = to_python(to_value(stored, infer_type(first._server)))
         account = Account.of_rows(notes["privacy"]) if notes.get("privacy") else None
         state = State._of(int(record["round"]), server, clients, account)
         return Checkpoint(
             History(state, tuple(json.loads(record["history"]))),
             Experiment(**notes["experiment"]) if notes.get("experiment") else None,
-            Rates.of_rows(notes.get("rates", [])),
+            LearningRates.of_rows(notes.get("rates", [])),
         )
 
     def _read_clients(self, path: Path) -> ClientState:

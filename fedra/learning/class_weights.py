@@ -1,4 +1,4 @@
-"""Turns Keras's `class_weight` into a weight for each row."""
+"""Turns Keras's `class_weight` into a weight for each row. It is traced on the driver."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,6 +10,8 @@ from fedra import ranges
 
 
 class ClassWeights:
+    """A table of the classes' weights. A class that is not listed has weight 1."""
+
     def __init__(self, class_weight: Mapping[Any, float]) -> None:
         try:
             by_class = {int(label): weight for label, weight in class_weight.items()}
@@ -20,12 +22,12 @@ class ClassWeights:
             ) from None
         for label, weight in by_class.items():
             ranges.NON_NEGATIVE.check(f"The class_weight of class {label}", weight)
-        # One more entry stands for the labels above all those that are listed.
+        # A label above all the listed ones finds this extra last entry, and so stays in range.
         self._classes = np.array([*sorted(by_class), np.iinfo(np.int64).max])
         self._weights = np.array([by_class.get(label, 1.0) for label in self._classes], np.float64)
 
     def for_rows(self, y: Any, sample_weight: Any) -> tf.Tensor:
-        """Labels are numbers or one-hot rows. A class that is not listed has weight 1."""
+        """The weight of each row. The labels `y` are class numbers or one-hot rows."""
         if sample_weight is not None:
             raise ValueError(
                 "The batches have sample weights, which cannot be combined with class_weight. "
@@ -40,6 +42,6 @@ class ClassWeights:
             y = y[..., 0] if y.shape[-1] == 1 else tf.argmax(y, -1)
         labels = tf.cast(tf.round(y) if y.dtype.is_floating else y, tf.int64)
         flat = tf.searchsorted(self._classes, tf.reshape(labels, [-1]))
-        places = tf.reshape(flat, tf.shape(labels))
-        is_listed = tf.gather(self._classes, places) == labels
-        return tf.where(is_listed, tf.gather(self._weights, places), 1)
+        positions = tf.reshape(flat, tf.shape(labels))
+        is_listed = tf.gather(self._classes, positions) == labels
+        return tf.where(is_listed, tf.gather(self._weights, positions), 1)

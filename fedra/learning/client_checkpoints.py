@@ -1,9 +1,11 @@
-"""The clients' half of the checkpoints in a folder.
+"""Saves and loads the clients' state for each checkpoint in a folder, on the driver.
 
 Beside the checkpoint `round-000012.fedra` is `round-000012.clients.fedra`, which `fd.load` reads as
-a `ClientState`. It names the versions that workers keep, and a version in `clients.sqlite`. That
-has the default and the values that the driver keeps, each once for all the folder's checkpoints.
-An earlier Fedra put those in each checkpoint's own file, which is read just as well.
+a `ClientState`. That file has no values. It names the versions of the state that workers keep, and
+a version in the folder's database, `clients.sqlite`. The database has the state's default and the
+values that the driver keeps, each stored once for all the checkpoints.
+
+Earlier versions of Fedra put those values in each checkpoint's own file. Such files still load.
 """
 
 import contextlib
@@ -31,19 +33,22 @@ _SUFFIX = ".clients.fedra"
 
 
 @attrs.frozen
-class _Stored:
-    """A version in the database, with just enough to tell how another state differs from it."""
+class _StoredVersion:
+    """A version in the database, with what is needed to tell how another state differs from it."""
 
     token: str
     default_digest: str
     writes: PersistentMap[object]
 
     @classmethod
-    def of(cls, state: ClientState, token: str) -> "_Stored":
+    def of(cls, state: ClientState, token: str) -> "_StoredVersion":
         return cls(token, state_storage.default_of(state).digest, state._memory.writes)
 
-    def changes(self, earlier: "_Stored") -> list[Key] | None:
-        """The clients whose values differ, or None if setting those would not give this state."""
+    def changes(self, earlier: "_StoredVersion") -> list[Key] | None:
+        """The clients whose values differ from `earlier`.
+
+        It is None if updating those clients would not turn `earlier` into this state.
+        """
         changed = list(self.writes.changed_since(earlier.writes))
         added = sum(key not in earlier.writes for key in changed)
         has_all_clients = len(self.writes) == len(earlier.writes) + added
@@ -52,7 +57,7 @@ class _Stored:
 
 
 class ClientCheckpoints:
-    """Saves, loads and removes the `ClientState` of a checkpoint, given the checkpoint's own path.
+    """The store of each checkpoint's `ClientState`. Its methods take the checkpoint's own path.
 
     Keep one object for a whole run: a save writes only what has changed since the state that the
     same object last saved or loaded. Use it on the runtime whose workers keep the state, if any do.
@@ -63,18 +68,19 @@ class ClientCheckpoints:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._latest: _Stored | None = None
+        self._latest: _StoredVersion | None = None
 
     def save(self, state: ClientState, checkpoint: Path) -> None:
         """Saves a state in place of any that the checkpoint had.
 
-        A worker that is away does not hold it up. There is a warning, and the worker is asked to
-        keep its part when it is back, also if that is only after `load` in another process.
+        A worker that is unreachable does not delay the save. There is a warning, and the worker is
+        asked to keep its part of the state when it is back. That happens even if it only comes back
+        after another process has called `load`.
         """
         for leftover in {checkpoint, *self._checkpoints_that_are_gone()}:
             self._remove_file(leftover)
         path, memory = _file_of(checkpoint), state._memory
-        stored = _Stored.of(state, f"{path.name}/{secrets.token_hex(8)}")
+        stored = _StoredVersion.of(state, f"{path.name}/{secrets.token_hex(8)}")
         with self._database() as db:
             self._drop_unused(db)
             self._add(db, state, stored)
@@ -83,7 +89,8 @@ class ClientCheckpoints:
         message.database.token = stored.token
         message.database.clients = len(memory.local)
         message.database.is_written = memory.member is not None
-        # The file comes first, so that no crash leaves a pin that nothing here knows of.
+        # A pin makes a worker keep a version. The file is written before the pins are set, so
+        # that a crash cannot leave a pin that no file records.
         write_atomically(path, container.wrap(pb.Document(client_state=message), Buffers()))
         if away := pinning.set_where_possible(memory.versions, message.pin, is_kept=True):
             warnings.warn(
@@ -103,8 +110,8 @@ class ClientCheckpoints:
             raise FormatError(f"{path} is not a ClientState.")
         message = _message_in(path)
         if message.HasField("database"):
-            self._latest = _Stored.of(state, message.database.token)
-        # A worker may have been away when this was saved.
+            self._latest = _StoredVersion.of(state, message.database.token)
+        # A worker that was unreachable when this was saved has not set its pin yet.
         pinning.set_later(state._memory.versions, message.pin, is_kept=True)
         return state
 
@@ -130,23 +137,26 @@ class ClientCheckpoints:
                 yield checkpoint
 
     def _drop_unused(self, db: StateDatabase) -> None:
-        """A version's token starts with the name of its file."""
+        """Drops the versions whose files are gone. A token starts with the name of its file."""
         for token in db.versions():
             if not (self._folder / token.partition("/")[0]).exists():
                 db.drop(token)
 
-    def _add(self, db: StateDatabase, state: ClientState, stored: _Stored) -> None:
+    def _add(self, db: StateDatabase, state: ClientState, stored: _StoredVersion) -> None:
+        """Stores only the changes since the latest version if it can, and otherwise all values."""
         default, local = state_storage.default_of(state), state._memory.local
 
         def values(keys: Iterable[Key]) -> Iterator[tuple[EntryKey, Value]]:
             return ((key, Value(default.type_signature, local[key])) for key in keys)
 
         base = self._latest
-        if base and base.token in db.versions() and (keys := stored.changes(base)) is not None:
-            db.add(stored.token, base.token, values(keys))
-        else:
-            everything = itertools.chain([(state_storage.DEFAULT_KEY, default)], values(local))
-            db.add(stored.token, None, everything)
+        if base is not None and base.token in db.versions():
+            changed = stored.changes(base)
+            if changed is not None:
+                db.add(stored.token, base.token, values(changed))
+                return
+        everything = itertools.chain([(state_storage.DEFAULT_KEY, default)], values(local))
+        db.add(stored.token, None, everything)
 
     @contextlib.contextmanager
     def _database(self) -> Iterator[StateDatabase]:

@@ -1,4 +1,4 @@
-"""The metrics of a run as a CSV file, with a row for each round."""
+"""Writes the metrics of a run to a CSV file on the driver, with a row for each round."""
 
 import csv
 import io
@@ -15,7 +15,10 @@ Row = Mapping[str, Any]
 
 
 class CsvLog:
-    """Keeps a file up to date with rows that grow, after any rounds that it has from before."""
+    """A CSV file that gets a new row after each round.
+
+    If the file already has rows for rounds before the first of `rows`, they are kept.
+    """
 
     def __init__(self, path: FilePath, rows: Sequence[Row], rounds_done: int) -> None:
         self._path = Path(path).expanduser()
@@ -26,6 +29,7 @@ class CsvLog:
         self._names = set(names_in(rows))
 
     def add_last_row(self, rows: Sequence[Row]) -> None:
+        """Appends the last of the rows. If it has a new metric, the whole file is written again."""
         if rows[-1].keys() - self._names:
             self._headers = write_table(self._path, rows, self._earlier)
             self._names = set(names_in(rows))
@@ -35,10 +39,12 @@ class CsvLog:
 
 
 def write_table(path: FilePath, rows: Sequence[Row], earlier: Sequence[Row] = ()) -> list[str]:
-    """Gives the headers of the columns. The `earlier` rows are text from such a file."""
+    """Writes the whole file, and gives its headers. `earlier` has rows read from such a file."""
     names = names_in(rows)
     require_distinct(names)
-    headers = list(dict.fromkeys([*names_in(earlier), *map(_header, names)])) or ["round"]
+    headers = list(dict.fromkeys([*names_in(earlier), *map(_header, names)]))
+    if not headers:
+        headers = ["round"]
     records: list[list[Any]] = [
         headers,
         *([row.get(header) for header in headers] for row in earlier),
@@ -49,7 +55,7 @@ def write_table(path: FilePath, rows: Sequence[Row], earlier: Sequence[Row] = ()
 
 
 def require_distinct(names: Iterable[Any]) -> None:
-    """Refuses names that would head the same column, as `1` and `"1"` or `-a` and `'-a` would."""
+    """Refuses names that would get the same header, such as `1` and `"1"`, or `-a` and `'-a`."""
     headers = set()
     for name in names:
         if _header(name) in headers:
@@ -76,13 +82,13 @@ def _rows_before(first: int, path: Path) -> list[Row]:
 
 
 def _header(name: Any) -> str:
-    return str(_inert(str(name)))
+    return str(_escaped(str(name)))
 
 
 def _cells(headers: Sequence[str], row: Row) -> list[Any]:
     by_header = {_header(name): value for name, value in row.items()}
     values = (by_header.get(header, "") for header in headers)
-    return [json.dumps(value) if isinstance(value, list) else _inert(value) for value in values]
+    return [json.dumps(value) if isinstance(value, list) else _escaped(value) for value in values]
 
 
 def _lines(records: Iterable[Iterable[Any]]) -> bytes:
@@ -91,7 +97,7 @@ def _lines(records: Iterable[Iterable[Any]]) -> bytes:
     return text.getvalue().encode()
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _escaped(cell: Any) -> Any:
+    """Puts a quote before text that starts like a formula, which a spreadsheet would run."""
     is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_formula else cell

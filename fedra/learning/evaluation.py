@@ -1,4 +1,4 @@
-"""Federated evaluation: a model's metrics on the clients' data."""
+"""Federated evaluation: the driver traces and calls a computation of a model's metrics."""
 
 import contextlib
 import weakref
@@ -42,7 +42,14 @@ def fed_eval(
 
 
 class _Variant(NamedTuple):
-    """What sets one of an evaluation's computations apart from the others."""
+    """The options that select one of an evaluation's computations.
+
+    Attributes:
+        total: The operator that adds up the clients' totals, such as a secure sum.
+        personal: Whether each client has its own weights.
+        per_client: Whether each client's metrics are reported separately.
+        takes_seeds: Whether the computation takes a seed for each client.
+    """
 
     total: Total
     batch: Type
@@ -59,17 +66,17 @@ class _Step(NamedTuple):
 
 
 class Evaluation:
-    """What `fed_eval` gives, and what a process has as its `evaluation`.
+    """A federated evaluation of one model. `fed_eval` gives one, and so does `Process.evaluation`.
 
-    It takes weights from `Process.weights`, a state or its `weights`, or a `ClientState`. With a
-    `ClientState`, each client uses its own.
+    The weights to evaluate can be what `Process.weights` gives, a state, a state's `weights`, or a
+    `ClientState`. With a `ClientState`, each client uses its own weights.
     """
 
     def __init__(self, model: Model, total: Total) -> None:
         self._model, self._total = model, total
         self._steps: dict[Type, _Step] = {}
         self._computations: dict[_Variant, Computation] = {}
-        # For each runtime, the most clients that were too few for a secure sum.
+        # For each runtime, the largest number of clients that proved too few for a secure sum.
         self._too_few = weakref.WeakKeyDictionary[calling.Runner, int]()
         # The runtimes whose sites have approved only the computation that takes no seeds.
         self._without_seeds = weakref.WeakSet[calling.Runner]()
@@ -77,8 +84,8 @@ class Evaluation:
     def __call__(self, weights: Any, data: Any) -> dict[str, Any]:
         """The metrics over all the clients' examples together.
 
-        No client is left out. One whose loss is not finite makes the whole loss so, and is counted
-        in `non_finite_clients`.
+        No client is left out. If a client's loss is not finite, then neither is the overall loss,
+        and the client is counted in `non_finite_clients`.
         """
         objective, report = self._run(weights, data, per_client=False)
         return totals.named(objective, report)
@@ -117,8 +124,10 @@ class Evaluation:
             weights = weights._weights
         elif not isinstance(weights, Weights | ClientState):
             weights = self._model.adopt(weights)
-        # The driver's own data has nothing to hide from it, so it can do without a secure sum.
-        is_own, runner = isinstance(data, ClientData), calling.runner()
+        # The driver can already read its own data. So if that data is at too few workers for a
+        # secure sum, a plain sum is used instead.
+        is_own = isinstance(data, ClientData)
+        runner = calling.runner()
         if not is_own or len(data) > self._too_few.get(runner, FEWEST_WORKERS - 1):
             try:
                 return objective, self._call(variant, weights, data)
@@ -129,7 +138,11 @@ class Evaluation:
         return objective, self._call(variant._replace(total=federated_sum), weights, data)
 
     def _call(self, variant: _Variant, weights: Any, data: Any) -> Any:
-        """With seeds, even clients that have the same rows draw apart."""
+        """Calls the computation, with a seed for each client if the model makes random draws.
+
+        With seeds, even clients that have the same rows draw different numbers. A site may have
+        approved only the computation without seeds, so that one is used after a refusal.
+        """
         runner = calling.runner()
         if runner in self._without_seeds or not self._step(variant.batch).draws:
             return self._traced(variant)(weights, data)
@@ -159,28 +172,31 @@ def _trace(model: Model, step: _Step, variant: _Variant) -> Computation:
     weights_type = FederatedType(model.weights_type, CLIENTS if variant.personal else SERVER)
     data_type = FederatedType(SequenceType(variant.batch), CLIENTS)
 
+    # The names of these leaves are part of the digest that sites approve, so they must stay.
     @leaf
     def ledger_of(seen: totals.Totals) -> Any:
-        return totals.ledger_of(seen)
+        return totals.pack_for_evaluation(seen)
 
     @leaf
-    def read(ledger: Any) -> Any:
-        return totals.read(objective, ledger)
+    def read(packed: Any) -> Any:
+        return totals.to_report(objective, packed)
 
     def score(weights: Any, data: Any, *seeds: Any) -> Any:
         def advance(seen: Any, batch: Any) -> Any:
             if seeds:
                 seed = seeds[0]
+            elif step.draws:
+                seed = draws.seed_from_contents(batch)
             else:
-                seed = draws.seed_from_contents(batch) if step.draws else np.zeros(2, np.int64)
+                seed = np.zeros(2, np.int64)
             return step.computation(seed, seen.batches, seen, batch, weights)
 
         return ledger_of(sequence_reduce(data, totals.zero(objective), advance))
 
     def report(weights: Any, data: Any, *seeds: Any) -> Any:
         sent = weights if variant.personal else federated_broadcast(weights)
-        ledgers = federated_map(lambda local: score(*local), (sent, data, *seeds))
-        return federated_map(read, ledgers if variant.per_client else variant.total(ledgers))
+        packed = federated_map(lambda local: score(*local), (sent, data, *seeds))
+        return federated_map(read, packed if variant.per_client else variant.total(packed))
 
     def evaluate(weights: Any, data: Any) -> Any:
         """The loss and metrics of the weights on the clients' data."""

@@ -1,4 +1,7 @@
-"""What a checkpoint records of the experiment that it belongs to, and how two of those differ."""
+"""Describes the experiment that a checkpoint belongs to, and how two experiments differ.
+
+The driver uses this to notice that a run is being resumed with other settings.
+"""
 
 import functools
 import inspect
@@ -22,19 +25,22 @@ from fedra.types import SequenceType
 from fedra.values.digests import digest_of
 
 # A worker that was given no name goes by its address, or by a new name each time that it starts.
-_MAKESHIFT_NAME = re.compile(r".*:\d+|worker-[0-9a-f]{8}")
+_AUTOMATIC_NAME = re.compile(r".*:\d+|worker-[0-9a-f]{8}")
 
 
 @attrs.frozen
 class Experiment:
-    """All that settles the results of a run, but for its first weights and its learning rates.
+    """A record of all that determines a run's results, except initial weights and learning rates.
+
+    The names of the fields are stored in checkpoints.
 
     Attributes:
         program: The digest of the round's computation, which has no weights in it.
-        tracer: A digest of the code that traced it. Another version may give it another digest.
+        tracer: A digest of the code that traced the program. Other versions of Fedra, TensorFlow
+            or Keras may trace the same experiment to a different program.
         parts: What the program was made of, in words, to say how two programs differ.
         settings: The arguments of `fit` and of the privacy accountant, by their names.
-        digests: The digests of the data and of the frozen weights, by what to call them.
+        digests: The digests of the data and of the frozen weights, by their names in messages.
         sites: For each worker that holds data, its name if it has one, and its number of clients.
     """
 
@@ -54,11 +60,15 @@ class Experiment:
         validation_data: Viewable | None,
         settings: Mapping[str, Any],
     ) -> "Experiment":
-        """Both kinds of data are batched."""
+        """The experiment of a call of `fit`. `data` and `validation_data` must be batched."""
         model, sampling = process._model, process.aggregator.sampling
         moving = model.objective(model.batch_type(data)).moving
-        privacy = {"delta": sampling.delta, "insecure_seed": sampling.seed} if sampling else {}
-        views = [_bound(each, process) for each in (data, validation_data) if each is not None]
+        if sampling is not None:
+            settings = {**settings, "delta": sampling.delta, "insecure_seed": sampling.seed}
+        view = _typed_view(data, process)
+        validation_digest = ""
+        if validation_data is not None:
+            validation_digest = _digest_of_data(_typed_view(validation_data, process))
         return cls(
             program=process.computation(data).definition.digest,
             tracer=_tracer(),
@@ -68,13 +78,13 @@ class Experiment:
                 "the server optimizer": _in_words(process._server_optimizer),
                 "the aggregator": _in_words(process.aggregator),
             },
-            settings={name: str(value) for name, value in {**settings, **privacy}.items()},
+            settings={name: str(value) for name, value in settings.items()},
             digests={
-                "the data": _digest_of_data(views[0]),
-                "the validation data": "".join(map(_digest_of_data, views[1:])),
+                "the data": _digest_of_data(view),
+                "the validation data": validation_digest,
                 "the frozen weights": frozen.digest_of_base(first._weights, moving),
             },
-            sites=_sites_of(views[0]) if isinstance(views[0], HeldView) else [],
+            sites=_sites_of(view) if isinstance(view, HeldView) else [],
         )
 
     def can_compare_programs(self, earlier: "Experiment") -> bool:
@@ -83,8 +93,10 @@ class Experiment:
     def differences(self, earlier: "Experiment") -> Iterator[str]:
         """A clause for each way in which this experiment differs from an earlier one."""
         if self.program != earlier.program and self.can_compare_programs(earlier):
-            named = list(_changes(earlier.parts, self.parts))
-            yield from named or ["the model's layers, constants, loss or metrics are not the same"]
+            changed_parts = list(_changes(earlier.parts, self.parts))
+            yield from changed_parts
+            if not changed_parts:
+                yield "the model's layers, constants, loss or metrics are not the same"
         yield from _changes(earlier.settings, self.settings)
         for what, digest in self.digests.items():
             if earlier.digests.get(what, digest) != digest:
@@ -95,24 +107,34 @@ class Experiment:
 
 
 @attrs.frozen
-class Rates:
-    """The learning rates of a run's rounds. Each call of `fit` that trains begins a new stretch."""
+class LearningRates:
+    """A record of the client and server learning rates that each round of a run used.
 
-    stretches: list[dict[int, tuple[float, float]]] = attrs.field(factory=list)
+    Attributes:
+        calls: For each call of `fit`, a mapping from the number of rounds done to the two rates of
+            the round that followed.
+    """
+
+    calls: list[dict[int, tuple[float, float]]] = attrs.field(factory=list)
 
     @classmethod
-    def of_rows(cls, rows: list[list[Any]]) -> "Rates":
+    def of_rows(cls, rows: list[list[Any]]) -> "LearningRates":
         return cls([{done: (client, server) for done, client, server in row} for row in rows])
 
     @property
     def rows(self) -> list[list[Any]]:
-        return [[[done, *rates] for done, rates in each.items()] for each in self.stretches if each]
+        return [[[done, *rates] for done, rates in call.items()] for call in self.calls if call]
 
     def differences(self, process: Process, rounds: int) -> Iterator[str]:
-        """Says so if round number `rounds` was reached at other rates than those of `process`."""
-        stretch = next((each for each in self.stretches if rounds - 1 in each), {})
-        for done in (done for done in stretch if done < rounds):
-            pairs = zip(("client", "server"), stretch[done], process._rates_at(done), strict=True)
+        """Gives a clause for the first rate that differs from the one that `process` would use.
+
+        It checks the rounds up to number `rounds`, in the call of `fit` that ran that round.
+        """
+        call = next((call for call in self.calls if rounds - 1 in call), {})
+        for done, rates in call.items():
+            if done >= rounds:
+                continue
+            pairs = zip(("client", "server"), rates, process._rates_at(done), strict=True)
             for whose, was, now in pairs:
                 if was != now:
                     what = f"the {whose} learning rate of round {done + 1}"
@@ -135,11 +157,13 @@ def _tracer() -> str:
 def _algorithm(client_update: Any) -> str:
     """The name of the function that made a client update, and the numbers that it was given."""
     name = getattr(client_update, "__qualname__", type(client_update).__name__).split(".")[0]
-    given = inspect.getclosurevars(client_update) if inspect.isfunction(client_update) else None
-    return name + _numbers(given.nonlocals if given else {})
+    if not inspect.isfunction(client_update):
+        return name
+    return name + _numbers(inspect.getclosurevars(client_update).nonlocals)
 
 
 def _in_words(part: Any) -> str:
+    """Describes an optimizer or an aggregator by its class and its numeric settings."""
     if not attrs.has(type(part)):
         return "none" if part is None else type(part).__name__
     fields = attrs.asdict(part, recurse=False, filter=lambda a, _: a.name != "learning_rate")
@@ -152,12 +176,12 @@ def _numbers(values: Mapping[str, Any]) -> str:
     return f"({listed})" if listed else ""
 
 
-def _bound(data: Viewable, process: Process) -> Any:
+def _typed_view(data: Viewable, process: Process) -> Any:
     return data._bind(SequenceType(process._model.batch_type(data)), "The data")
 
 
 def _digest_of_data(view: Any) -> str:
-    """Held data goes by its name and how it is viewed. Its rows are the sites' own business."""
+    """A digest of the data. For held data it covers the name and the view, but not the rows."""
     if not isinstance(view, HeldView):
         ((_, rows),) = view.base.shares(1)
         return digest_of(rows.digest, view.positions, str(view.arrangement.epochs))
@@ -170,6 +194,6 @@ def _digest_of_data(view: Any) -> str:
 def _sites_of(held: HeldView) -> list[str]:
     counts = calling.ask_workers(calling.WorkerQuery("fit", lambda _: Census(held.name, (), None)))
     return sorted(
-        f"{'a worker' if _MAKESHIFT_NAME.fullmatch(name) else name} with {count} clients"
+        f"{'a worker' if _AUTOMATIC_NAME.fullmatch(name) else name} with {count} clients"
         for name, count in counts.items()
     )

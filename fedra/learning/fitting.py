@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop, `fit`, which runs on the driver."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +13,7 @@ from fedra.learning.csv_log import CsvLog, require_distinct
 from fedra.learning.experiment import Experiment
 from fedra.learning.history import VALIDATION, History, validation_names
 from fedra.learning.process import Process
-from fedra.learning.progress import showing
+from fedra.learning.progress import progress_display
 from fedra.learning.run_folder import RunFolder
 from fedra.learning.state import State, require_state
 from fedra.paths import FilePath
@@ -52,7 +52,7 @@ def fit(
         clients_per_round: How many clients to draw for each round. By default, all take part.
         local_epochs: How many times a client goes over its rows in a round.
         shuffle: Whether it does so in a new order each time.
-        seed: With the round and the clients' ids, it settles cohorts, shuffles and dropout.
+        seed: With the round and the clients' ids, it determines cohorts, shuffles and dropout.
         state: Where to start, if there is no checkpoint. By default, `process.initialize()`.
         validation_data: Data to evaluate on, every `validate_every` rounds and after the last.
         callbacks: Each is called as `callback(state, metrics)` after each round. It may return
@@ -100,30 +100,36 @@ def fit(
         return (view.shuffle((seed, done, 1)) if shuffle else view).batch(batch_size)
 
     def train(state: State) -> tuple[State, Mapping[str, Any]]:
-        # By chance, a cohort may be at too few workers for a secure sum. It revealed nothing.
-        for draw in range(_REDRAWS if clients_per_round else 0):
-            with contextlib.suppress(TooFewWorkersError):
-                return process.next(state, cohort(state.round, draw), seed=seed)
+        if clients_per_round is not None:
+            # By chance, a cohort may be at too few workers for a secure sum. Such a round reveals
+            # nothing, so it is safe to draw another cohort.
+            for draw in range(_REDRAWS):
+                with contextlib.suppress(TooFewWorkersError):
+                    return process.next(state, cohort(state.round, draw), seed=seed)
         return process.next(state, cohort(state.round, _REDRAWS), seed=seed)
 
     def advance(history: History) -> tuple[History, bool]:
+        """Runs and records one round. Also says whether it was the last."""
         state, metrics = train(history.state)
         if folder:
             folder.note_round(state)
         row = {"round": state.round, **_plain(metrics)}
         is_last = state.round == rounds
-        # In a round without validation, a callback must still leave its columns free.
-        reserved = [] if validation_data is None else validation_names(row)
-        if validation_data is not None and (is_last or state.round % validate_every == 0):
-            scores = process.evaluate(state, validation_data)
-            _add_to(row, {VALIDATION + name: value for name, value in scores.items()})
-            reserved = []
-        is_last |= _call_back(callbacks, state, row)
+        reserved = []
+        if validation_data is not None:
+            if is_last or state.round % validate_every == 0:
+                scores = process.evaluate(state, validation_data)
+                _add_to(row, {VALIDATION + name: value for name, value in scores.items()})
+            else:
+                # A callback must not use the names that later rounds need for validation.
+                reserved = validation_names(row)
+        should_stop = _run_callbacks(callbacks, state, row)
         require_distinct([*row, *reserved])
-        return History(state, (*history.rows, row)), is_last
+        return History(state, (*history.rows, row)), is_last or should_stop
 
     first = process.initialize(batched)
-    folder, history = None, History(state or first)
+    history = History(first if state is None else state)
+    folder = None
     if checkpoint_dir is not None:
         settings = {
             "batch_size": batch_size,
@@ -132,13 +138,16 @@ def fit(
             "shuffle": bool(shuffle),
             "seed": seed,
         }
-        experiment = Experiment.of(process, state or first, batched, validation_data, settings)
+        experiment = Experiment.of(process, history.state, batched, validation_data, settings)
         folder = RunFolder(checkpoint_dir, keep_checkpoints, process, experiment)
         history = folder.resume(first, history.state, rounds)
     del first, state  # Each is as large as the model.
     log = None if csv is None else CsvLog(csv, history.rows, history.state.round)
     is_over = history.state.round >= rounds
-    with showing(history.state.round, rounds) if progress else contextlib.nullcontext() as show:
+    display = (
+        progress_display(history.state.round, rounds) if progress else contextlib.nullcontext()
+    )
+    with display as show:
         try:
             while not is_over:
                 history, is_over = advance(history)
@@ -150,7 +159,7 @@ def fit(
                     show(history.rows[-1])
         except BaseException as error:
             if folder and history.rows:
-                error.add_note(_rescue(folder, history))
+                error.add_note(_save_interrupted(folder, history))
             raise
     if folder and history.rows:
         folder.save(history)
@@ -167,8 +176,8 @@ def _unbatched(data: Any, name: str) -> Viewable:
     return data
 
 
-def _call_back(callbacks: Iterable[Callback], state: State, row: dict[str, Any]) -> bool:
-    """Adds what the callbacks return to the row, and says whether one asked to stop."""
+def _run_callbacks(callbacks: Iterable[Callback], state: State, row: dict[str, Any]) -> bool:
+    """Runs the callbacks, adds their metrics to the row, and says whether one asked to stop."""
     stops = False
     for callback in callbacks:
         try:
@@ -187,15 +196,18 @@ def _add_to(row: dict[str, Any], metrics: Mapping[str, Any]) -> None:
 
 
 def _plain(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """Numbers, text and lists, which come back from a checkpoint as they went in."""
+    """Converts metrics to numbers, text and lists, which a checkpoint stores without change."""
     arrays = {str(name): np.asarray(value) for name, value in metrics.items()}
     if wrong := [name for name, array in arrays.items() if array.dtype.kind not in "biufU"]:
         raise TypeError(f"The metric {wrong[0]!r} must be a number, text or an array.")
     return {name: array.tolist() for name, array in arrays.items()}
 
 
-def _rescue(folder: RunFolder, history: History) -> str:
-    """Saves what an interrupted run has done, without hiding why it ended."""
+def _save_interrupted(folder: RunFolder, history: History) -> str:
+    """Saves an interrupted run, and gives a note for the error that interrupted it.
+
+    A failure to save goes into the note, so that it does not hide that error.
+    """
     try:
         folder.save(history)
     except Exception as error:

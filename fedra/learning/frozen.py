@@ -1,4 +1,9 @@
-"""A model's frozen base. If it is large, states share it, and it is hashed, sent and saved once."""
+"""A model's frozen weights, called its base, as the driver holds them.
+
+A large base is sealed as lasting (see `fedra.values.sealing`). All states then share it, and it is
+hashed, sent and saved only once. Weights are identified by their positions among the non-trainable
+ones, and `moving` has the positions of those that training changes.
+"""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -14,7 +19,7 @@ _LARGE_BASE_BYTES = 2**20
 
 
 def with_lasting_base(weights: Weights, moving: Collection[int]) -> Weights:
-    """Seals the frozen weights for good, if they are large. `moving` says which are not frozen."""
+    """The same weights, with the base sealed as lasting if it is large."""
     base = _base(weights, moving)
     if sum(getattr(weight, "nbytes", 0) for weight in base.values()) < _LARGE_BASE_BYTES:
         return weights
@@ -22,7 +27,7 @@ def with_lasting_base(weights: Weights, moving: Collection[int]) -> Weights:
 
 
 def lasting_base(weights: Weights) -> dict[int, np.ndarray]:
-    """The weights that are sealed for good, by their positions among the non-trainable ones."""
+    """The weights that are sealed as lasting, by position."""
     seals = enumerate(map(sealing.seal_of, weights.non_trainable))
     return {at: weights.non_trainable[at] for at, seal in seals if seal and seal.is_lasting}
 
@@ -32,12 +37,12 @@ def digest_of_base(weights: Weights, moving: Collection[int]) -> str:
 
 
 def digest_of_weights(weights: Mapping[int, Any]) -> str:
-    """It reads a sealed weight only the first time."""
+    """A digest of weights by position. A sealed weight is hashed only the first time."""
     return digest_of(*(f"{at} {to_value(weight).digest}" for at, weight in weights.items()))
 
 
 def replaced(weights: Weights, others: Mapping[int, Any]) -> Weights:
-    """The weights with others at some positions among the non-trainable ones."""
+    """The weights, with the non-trainable ones at some positions replaced by `others`."""
     non_trainable = (others.get(at, weight) for at, weight in enumerate(weights.non_trainable))
     return Weights(weights.trainable, tuple(non_trainable))
 

@@ -1,4 +1,4 @@
-"""A model that is a plain TensorFlow function of weights and a batch."""
+"""A model that is a plain TensorFlow function of weights and a batch, traced on the driver."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -29,7 +29,7 @@ from fedra.values.reading import to_python
 
 
 def from_function(loss: Callable[..., Any], weights: Any) -> Model:
-    """A model from `loss(weights, batch)` and the first weights: arrays in any containers.
+    """Makes a model from `loss(weights, batch)` and initial weights: arrays in any containers.
 
     The function gives the batch's mean loss, or that and a dict of metrics, each a mean over the
     batch's rows. If it has a parameter `seed`, that is an `int64[2]` for `tf.random.stateless_*` in
@@ -39,6 +39,8 @@ def from_function(loss: Callable[..., Any], weights: Any) -> Model:
 
 
 class FunctionModel(Model):
+    """A model made by `from_function`. All its weights are trainable."""
+
     def __init__(self, loss: Callable[..., Any], weights: Any) -> None:
         super().__init__()
         self._loss = loss
@@ -67,12 +69,15 @@ class FunctionModel(Model):
             tuple(flatten(to_python(to_value(exported, self._type, name="The weights")))), ()
         )
 
-    def _fit_to(self, batch: Type) -> Objective:
+    def _build_objective(self, batch: Type) -> Objective:
         return FunctionObjective(self._loss, self._type, self._initial, batch)
 
 
-class FunctionObjective(probing.Subject):
-    """Each metric has one variable: the sum, over the batches, of its value times their rows."""
+class FunctionObjective(probing.ProbedObjective):
+    """The objective of a `FunctionModel`.
+
+    Each metric has one variable: the sum, over the batches, of its value times the batch's rows.
+    """
 
     def __init__(
         self, loss: Callable[..., Any], weights_type: Type, initial: Weights, batch: Type
@@ -84,10 +89,10 @@ class FunctionObjective(probing.Subject):
         _, metrics = self._call(self._trial_weights, example, tf.zeros([2], tf.int64))
         require_distinct(["loss", *metrics])
         self.columns = [probing.Column.like(column) for column in flatten(example)]
-        self.starts = tuple(np.zeros(np.shape(metric)) for metric in metrics.values())
-        self.places = {"loss": (), **{name: (index,) for index, name in enumerate(metrics)}}
+        self.initial_values = tuple(np.zeros(np.shape(metric)) for metric in metrics.values())
+        self.positions_of = {"loss": (), **{name: (index,) for index, name in enumerate(metrics)}}
         self.is_half_precision = any(weight.dtype.size == 2 for weight in self._trial_weights)
-        self.tallies = probing.find_tallies(self)
+        self.metric_sums = probing.find_metric_sums(self)
         self._trial_weights.clear()
 
     def forward(
@@ -100,10 +105,10 @@ class FunctionObjective(probing.Subject):
         training: bool,
     ) -> Forward:
         own_seed = seed if training else None
-        # As a tf.function, it may use `if` and `while` on tensors.
+        # The tf.function lets the user's code apply `if` and `while` to tensors.
         loss, metrics = tf.function(lambda: self._call(weights.trainable, batch, own_seed))()
-        values = self._added(self.tallies.before_batch(sums), metrics, batch)
-        return Forward(loss, (), self.tallies.after_batch(sums, values, size_of(batch)))
+        values = self._accumulate(self.metric_sums.before_batch(sums), metrics, batch)
+        return Forward(loss, (), self.metric_sums.after_batch(sums, values, size_of(batch)))
 
     def score(
         self, rows: Sequence[tf.Tensor], values: Sequence[tf.Tensor], draw: int, training: bool
@@ -111,26 +116,28 @@ class FunctionObjective(probing.Subject):
         batch = containers.nest(self._batch, iter(rows), containers.build_for_leaf)
         seed = tf.constant([draw, 0], tf.int64) if training else None
         loss, metrics = self._call(self._trial_weights, batch, seed)
-        return loss, self._added(values, metrics, batch)
+        return loss, self._accumulate(values, metrics, batch)
 
     def results(
         self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
     ) -> dict[str, tf.Tensor]:
-        pairs = zip(self.places, [loss, *values], strict=True)
+        pairs = zip(self.positions_of, [loss, *values], strict=True)
         return {name: total / examples for name, total in pairs}
 
-    def _added(
+    def _accumulate(
         self, values: Sequence[tf.Tensor], metrics: Mapping[str, tf.Tensor], batch: Any
     ) -> list[tf.Tensor]:
-        size, names = size_of(batch), list(self.places)[1:]
+        size = size_of(batch)
+        names = [name for name in self.positions_of if name != "loss"]
         return [total + size * metrics[name] for total, name in zip(values, names, strict=True)]
 
     def _call(
         self, trainable: Sequence[tf.Tensor], batch: Any, seed: tf.Tensor | None
     ) -> tuple[tf.Tensor, Mapping[str, tf.Tensor]]:
         weights = containers.nest(self._weights_type, iter(trainable), containers.build_for_leaf)
-        result = self._loss(weights, batch, **({"seed": seed} if self._takes_seed else {}))
-        return _checked(result)
+        if self._takes_seed:
+            return _checked(self._loss(weights, batch, seed=seed))
+        return _checked(self._loss(weights, batch))
 
 
 @tf.autograph.experimental.do_not_convert
@@ -141,5 +148,6 @@ def _checked(result: Any) -> tuple[tf.Tensor, Mapping[str, tf.Tensor]]:
             "The function must return the batch's mean loss as a scalar tensor, "
             "or a pair of that and a dict of metrics."
         )
-    # A tf.function's gradient goes back through all its results, and 0 times infinity is NaN.
+    # A tf.function's gradient goes back through all its results. Without stop_gradient, a metric
+    # with an infinite gradient would turn the loss's gradient into NaN.
     return loss, {name: tf.stop_gradient(tf.cast(x, tf.float64)) for name, x in metrics.items()}

@@ -1,4 +1,7 @@
-"""Runs a batch in training mode and takes its gradients, with loss scaling where that is needed."""
+"""Runs a batch in training mode and takes its gradients, with loss scaling where that is needed.
+
+The driver traces this code into a client's training step.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.aggregators.tensors import is_finite
-from fedra.formats.tensorflow.graph_defs import nodes_in
+from fedra.formats.tensorflow.protos import nodes_in
 from fedra.learning.draws import seed_of_batch
 from fedra.learning.model import Forward, Objective, Weights
 from fedra.learning.pooling import with_shape
@@ -17,17 +20,18 @@ Penalty = Callable[[Sequence[tf.Tensor]], tf.Tensor]
 
 # As in Keras's LossScaleOptimizer.
 _FIRST_LOSS_SCALE, _STEPS_TO_DOUBLE = 2.0**15, 2000
-# A gradient that is not finite even at this scale has not merely overflowed.
+# If a gradient is not finite even at this scale, a lower one would not help.
 _LEAST_LOSS_SCALE = 2.0**-15
 
 
 class BatchRun(NamedTuple):
-    """A batch that has been run.
+    """The forward pass of one batch, and the means to get its gradients.
 
     Attributes:
-        gradients_times: Gives the gradients of a multiple of the penalized loss. Call it once.
-        gradients_scale_with_loss: Whether that multiple may be another than 1.
-        next_loss_scale: What to pass with the next batch.
+        gradients_times: Takes a factor, and gives the gradients of that factor times the sum of
+            the loss and the penalty. It can be called only once.
+        gradients_scale_with_loss: Whether the factor may be other than 1.
+        next_loss_scale: The loss scale to pass with the next batch.
     """
 
     forward: Forward
@@ -37,6 +41,7 @@ class BatchRun(NamedTuple):
 
 
 def first_loss_scale(objective: Objective) -> Any:
+    """The loss scale for a client's first batch, or `()` if the model needs none."""
     return np.float32(_FIRST_LOSS_SCALE) if objective.needs_loss_scaling else ()
 
 
@@ -70,8 +75,8 @@ def run_batch(
     if not objective.needs_loss_scaling:
         return BatchRun(*record(weights.trainable), _gradients_scale_with_loss(), loss_scale)
 
-    # Keras skips a batch that overflows. A client starts each round at the first scale and may have
-    # only a few batches, so here the batch is run again at half the scale.
+    # Keras skips a batch whose gradients overflow. But a client starts each round at the first
+    # scale and may have only a few batches, so here the batch is run again at half the scale.
     def attempt(_: tf.Tensor, scale: tf.Tensor, *__: Any) -> Any:
         forward, gradients_times = record(list(map(tf.identity, weights.trainable)))
         gradients = [x / tf.cast(scale, x.dtype) for x in gradients_times(scale)]
@@ -96,7 +101,11 @@ def _shaped_like(gradient: Any, weight: tf.Tensor) -> tf.Tensor:
 
 
 def _gradients_scale_with_loss() -> bool:
-    """In the graph so far, a custom gradient need not be linear, and float16 would underflow."""
+    """Whether scaling the loss just scales the gradients, in the graph traced so far.
+
+    That is not so if the graph has a custom gradient, which need not be linear, or has float16,
+    which would underflow.
+    """
     return not any(
         value.type == tf.float16.as_datatype_enum or value.s.startswith(b"CustomGradient")
         for node in nodes_in(tf.compat.v1.get_default_graph().as_graph_def())

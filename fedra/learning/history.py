@@ -1,4 +1,4 @@
-"""The metrics of a run, round by round: to read and to plot."""
+"""The metrics of a run, round by round, as the driver keeps them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +16,14 @@ VALIDATION = "val_"
 
 @attrs.frozen(eq=False, repr=False)
 class History:
-    """What `fit` gives. `history["loss"]` is a metric's values, and iterating gives the names.
+    """The record of a run, which `fit` returns.
+
+    `history["loss"]` gives a metric's values, and iterating gives the names of the metrics.
 
     Attributes:
         state: The state after the last round.
-        rows: The metrics of each round, with its number, from 1, as `round`. Those of an
-            evaluation have the prefix `val_`.
+        rows: The metrics of each round, with its number, from 1, as `round`. The metrics of
+            validation have the prefix `val_`.
     """
 
     state: State
@@ -29,16 +31,14 @@ class History:
 
     def __getitem__(self, name: str) -> list[Any]:
         """A metric's values, in the rounds that have it."""
-        if name not in (names := names_in(self.rows)):
-            others = f"There are {', '.join(names)}." if self.rows else "No round has run."
-            raise KeyError(f"There is no metric {name!r}. {others}")
+        self._require_metric(name)
         return [row[name] for row in self.rows if name in row]
 
     def __iter__(self) -> Iterator[str]:
         return iter(names_in(self.rows))
 
     def plot(self, *names: str, path: FilePath | None = None) -> Any:
-        """Draws a panel for each metric, with its `val_` twin, and gives the Matplotlib figure.
+        """Plots each metric and its validation values in a panel. Gives the Matplotlib figure.
 
         Args:
             names: By default, the loss, the model's metrics and epsilon.
@@ -47,9 +47,9 @@ class History:
         pyplot = extras.require("matplotlib.pyplot", extra="plot", purpose="Plotting")
         if not self.rows:
             raise ValueError("No round has run, so there is nothing to plot.")
-        names = names or tuple(headline(self.rows[0]))
+        names = names or tuple(main_metrics(self.rows[0]))
         for name in names:
-            self[name]
+            self._require_metric(name)
         figure, panels = pyplot.subplots(
             1, len(names), figsize=(4.5 * len(names), 3.2), layout="constrained", squeeze=False
         )
@@ -74,9 +74,15 @@ class History:
     def __repr__(self) -> str:
         return f"<History of {len(self.rows)} rounds>"
 
+    def _require_metric(self, name: str) -> None:
+        names = names_in(self.rows)
+        if name not in names:
+            others = f"There are {', '.join(names)}." if self.rows else "No round has run."
+            raise KeyError(f"There is no metric {name!r}. {others}")
 
-def headline(row: Row) -> list[str]:
-    """The names of the metrics that say how training goes, as opposed to its bookkeeping."""
+
+def main_metrics(row: Row) -> list[str]:
+    """The names of the loss, the model's scalar metrics and epsilon, without the counts."""
     names = list(row)
     chosen = [*names[names.index("loss") : names.index("examples")], "epsilon"]
     return [name for name in chosen if isinstance(row.get(name), float)]

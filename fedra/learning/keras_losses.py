@@ -1,8 +1,8 @@
-"""The loss of a Keras model and of each of its outputs, as Keras gives them for the pooled rows.
+"""Computes the losses of a Keras model as Keras would report them for the pooled rows.
 
-Keras divides a batch's loss by its rows, by its unmasked steps, by its sample weights or by
-nothing. So each compiled loss is pooled as a sum and a divisor. The rest, such as regularizers, is
-a mean over rows.
+Keras divides a batch's loss by its number of rows, by its unmasked steps, by its sample weights or
+by nothing. So each compiled loss is accumulated as a sum and a divisor. The remainder of the loss,
+such as that of regularizers, is a mean over rows. The driver traces this code.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ _MEANS = ("mean", "sum_over_batch_size")
 
 
 class LossCall(NamedTuple):
-    """One call of one of the compiled losses."""
+    """One call of a compiled loss. `position` says which of the model's losses it is."""
 
-    place: int
+    position: int
     loss: keras.Loss
     y: Any
     predicted: Any
@@ -30,7 +30,7 @@ class LossCall(NamedTuple):
 
     @property
     def mask(self) -> tf.Tensor | None:
-        """That of the predictions, and that which the loss makes, as for `ignore_class`."""
+        """The predictions' mask, combined with any that the loss makes, as for `ignore_class`."""
         inputs = keras.tree.map_structure(
             lambda x: keras.ops.convert_to_tensor(x, self.loss.dtype), (self.y, self.predicted)
         )
@@ -40,7 +40,7 @@ class LossCall(NamedTuple):
 
     @property
     def reduction(self) -> str | None:
-        """A loss with a `__call__` of its own is taken for a mean over rows, and gives None."""
+        """The loss's reduction. A loss with its own `__call__` gives None: a mean over rows."""
         if type(self.loss).__call__ is not keras.Loss.__call__:
             return None
         return self.loss.reduction or "none"
@@ -68,14 +68,14 @@ def recording(compiled: Any) -> Iterator[list[LossCall]]:
         yield calls
         return
 
-    def record(place: int, loss: keras.Loss, y: Any, predicted: Any, weight: Any = None) -> Any:
-        calls.append(LossCall(place, loss, y, predicted, weight, loss(y, predicted, weight)))
+    def record(position: int, loss: keras.Loss, y: Any, predicted: Any, weight: Any = None) -> Any:
+        calls.append(LossCall(position, loss, y, predicted, weight, loss(y, predicted, weight)))
         return calls[-1].value
 
     terms = compiled._flat_losses
     compiled._flat_losses = [
-        term._replace(loss=functools.partial(record, place, term.loss))
-        for place, term in enumerate(terms)
+        term._replace(loss=functools.partial(record, position, term.loss))
+        for position, term in enumerate(terms)
     ]
     try:
         yield calls
@@ -84,42 +84,49 @@ def recording(compiled: Any) -> Iterator[list[LossCall]]:
 
 
 class Losses:
-    """Keeps the variables from which the losses follow. A plain mean over rows needs none.
+    """The variables from which a model's losses are computed.
 
-    They are the sum of rows * the rest of the loss, and a sum and a divisor for each compiled loss.
+    The first variable is the sum, over the batches, of the remainder of the loss times the batch's
+    rows. Each compiled loss then has a sum and a divisor. If the whole loss is a plain mean over
+    rows, there are no variables.
 
     Args:
         compiled: The model's `CompileLoss`, or None.
-        calls: Those of a trial.
-        loss: That of the trial, before any sum over it.
-        is_custom: Whether the model has its own `compute_loss`. Then all of the loss is the rest.
+        calls: The calls of the compiled losses on a trial batch.
+        loss: The loss of that batch, before it is summed to a scalar.
+        is_custom: Whether the model has its own `compute_loss`. If so, the whole loss counts as
+            the remainder.
     """
 
     def __init__(
         self, compiled: Any, calls: Sequence[LossCall], loss: tf.Tensor, *, is_custom: bool
     ) -> None:
         self._compiled, self._is_custom = compiled, is_custom
-        self._terms = {call.place: call.reduction for call in calls}
+        self._terms = {call.position: call.reduction for call in calls}
         trackers = compiled.metrics if len(self._terms) > 1 else ()
         self._names = {i: tracker.name for i, tracker in enumerate(trackers) if i in self._terms}
         are_means = all(call.reduction in _MEANS and call.mask is None for call in calls)
-        is_plain = not (self._names or loss.shape.rank) and (are_means or is_custom)
-        self.starts = () if is_plain else (np.zeros(()),) * (1 + 2 * len(self._terms))
+        is_one_scalar = not self._names and not loss.shape.rank
+        is_plain = is_one_scalar and (are_means or is_custom)
+        self.initial_values = () if is_plain else (np.zeros(()),) * (1 + 2 * len(self._terms))
         self.output_names = list(self._names.values())
 
     def recording(self) -> contextlib.AbstractContextManager[list[LossCall]]:
-        return recording(self._compiled if self.starts else None)
+        return recording(self._compiled if self.initial_values else None)
 
     def updated(
         self, values: Sequence[tf.Tensor], calls: Sequence[LossCall], loss: Any, rows: tf.Tensor
     ) -> list[tf.Tensor]:
-        if not self.starts:
+        """The values of the variables after a batch."""
+        if not self.initial_values:
             return []
-        terms, explained = self._by_term(values), tf.zeros([], loss.dtype)
+        terms = self._by_term(values)
+        explained = tf.zeros([], loss.dtype)  # The part of the loss that the compiled losses give.
         for call in calls:
-            terms[call.place] = tuple(map(tf.add, terms[call.place], call.sum_and_divisor(rows)))
+            before = terms[call.position]
+            terms[call.position] = tuple(map(tf.add, before, call.sum_and_divisor(rows)))
             if not self._is_custom:
-                explained += self._weight(call.place) * tf.cast(call.value, loss.dtype)
+                explained += self._weight(call.position) * tf.cast(call.value, loss.dtype)
         rest = tf.reduce_mean(tf.where(loss == explained, tf.zeros_like(loss), loss - explained))
         return [
             values[0] + rows * tf.cast(rest, tf.float64),
@@ -129,20 +136,20 @@ class Losses:
     def results(
         self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
     ) -> dict[str, tf.Tensor]:
-        if not self.starts:
+        if not self.initial_values:
             return {"loss": loss / examples}
-        pooled = {
-            place: total if self._terms[place] == "sum" else tf.math.divide_no_nan(total, divisor)
-            for place, (total, divisor) in self._by_term(values).items()
-        }
+        pooled = {}
+        for position, (total, divisor) in self._by_term(values).items():
+            is_sum = self._terms[position] == "sum"
+            pooled[position] = total if is_sum else tf.math.divide_no_nan(total, divisor)
         loss = values[0] / examples
         if not self._is_custom:
-            loss += sum(self._weight(place) * value for place, value in pooled.items())
-        return {"loss": loss, **{name: pooled[place] for place, name in self._names.items()}}
+            loss += sum(self._weight(position) * value for position, value in pooled.items())
+        return {"loss": loss, **{name: pooled[position] for position, name in self._names.items()}}
 
     def _by_term(self, values: Sequence[tf.Tensor]) -> dict[int, tuple[tf.Tensor, ...]]:
         return dict(zip(self._terms, zip(values[1::2], values[2::2], strict=True), strict=True))
 
-    def _weight(self, place: int) -> float:
-        weight = self._compiled._flat_losses[place].loss_weights
+    def _weight(self, position: int) -> float:
+        weight = self._compiled._flat_losses[position].loss_weights
         return 1.0 if weight is None else float(weight)

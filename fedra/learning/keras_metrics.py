@@ -1,4 +1,4 @@
-"""The metrics of a Keras model: their names, their variables, and their results."""
+"""The names, variables and results of a Keras model's metrics, as the driver traces them."""
 
 import contextlib
 import warnings
@@ -19,12 +19,12 @@ class Metrics:
     Args:
         compiled: The model's `CompileMetrics`, or None.
         trackers: The metrics that the model and its layers update themselves.
-        is_assigned: Says whether a trial assigned to a variable.
+        is_assigned: Says whether a trial batch assigned to a variable.
 
     Attributes:
-        variables: Those of all the metrics.
-        starts: Their values before any batch.
-        places: For each reported name, the positions of the variables behind it.
+        variables: The variables of all the metrics.
+        initial_values: Their values before any batch.
+        positions_of: For each reported name, the positions of the variables behind it.
         tracker_names: The names that come from `trackers`.
     """
 
@@ -46,18 +46,20 @@ class Metrics:
             id(m): m for m in trackers if id(m) not in known and any(map(is_assigned, m.variables))
         }
         self._metrics = [*given, *((metric.name, metric) for metric in own.values())]
-        starts = {
-            id(variable): (variable, start)
-            for _, metric in self._metrics
-            for variable, start in zip(metric.variables, _starts(metric, is_assigned), strict=True)
-        }
-        self.variables = [variable for variable, _ in starts.values()]
-        self.starts = tuple(start for _, start in starts.values())
-        positions = {key: position for position, key in enumerate(starts)}
+        by_id = {}  # A variable that several metrics share is listed once.
+        for _, metric in self._metrics:
+            values = _initial_values_of(metric, is_assigned)
+            for variable, initial in zip(metric.variables, values, strict=True):
+                by_id[id(variable)] = variable, initial
+        self.variables = [variable for variable, _ in by_id.values()]
+        self.initial_values = tuple(initial for _, initial in by_id.values())
+        positions = {key: position for position, key in enumerate(by_id)}
         with warnings.catch_warnings(action="ignore"):
-            reported = [(name, metric) for name, metric, _ in self._each_result(self.starts)]
+            reported = [
+                (name, metric) for name, metric, _ in self._each_result(self.initial_values)
+            ]
         require_distinct(name for name, _ in reported)
-        self.places = {
+        self.positions_of = {
             name: tuple(positions[id(variable)] for variable in metric.variables)
             for name, metric in reported
         }
@@ -100,7 +102,8 @@ def _flattened(name: str, result: Any) -> Iterator[tuple[str, Any]]:
 def _result_of(metric: keras.Metric) -> Any:
     if type(metric).result is not keras.metrics.R2Score.result or not metric.num_regressors:
         return metric.result()
-    # Keras adjusts the score under a Python `if` on the number of rows, which no graph can hold.
+    # Keras adjusts the R2 score under a Python `if` on the number of rows, which cannot be traced.
+    # So Keras gives the unadjusted score, and the adjustment is made here.
     regressors, metric.num_regressors = metric.num_regressors, 0
     try:
         score = metric.result()
@@ -111,30 +114,35 @@ def _result_of(metric: keras.Metric) -> Any:
     return tf.where(freedom > regressors, adjusted, score)
 
 
-def _starts(
+def _initial_values_of(
     metric: keras.Metric, is_assigned: Callable[[keras.Variable], bool]
 ) -> list[np.ndarray]:
-    """What the variables hold before any batch. They may hold more now, from use with Keras."""
+    """The values of a metric's variables before any batch.
+
+    Their present values may differ, if the metric has been used with Keras.
+    """
     present = [np.asarray(variable.numpy()) for variable in metric.variables]
     with keras.StatelessScope():
         metric.reset_state()
         reset = [np.asarray(variable.value) for variable in metric.variables]
     if type(metric).reset_state is not keras.Metric.reset_state or not any(map(np.any, present)):
         return reset
-    # The inherited reset gives zeros whatever the initializer. A new metric shows what that gave.
-    new = _values_of_a_new_one(metric)
-    return [
-        value
-        if not is_assigned(variable) or np.array_equal(value, new.get(place, zeros))
-        else zeros
-        for place, (variable, value, zeros) in enumerate(
-            zip(metric.variables, present, reset, strict=True)
-        )
-    ]
+    # The inherited `reset_state` gives zeros, whatever a variable's initializer was. So a variable
+    # keeps its present value if no batch changes it, or if a new metric has that value too.
+    new = _values_of_a_new_metric(metric)
+    values = []
+    for position, variable in enumerate(metric.variables):
+        value, zeros = present[position], reset[position]
+        is_initial = not is_assigned(variable) or np.array_equal(value, new.get(position, zeros))
+        values.append(value if is_initial else zeros)
+    return values
 
 
-def _values_of_a_new_one(metric: keras.Metric) -> dict[int, Any]:
-    """Empty if the metric's constructor needs arguments that its configuration does not hold."""
+def _values_of_a_new_metric(metric: keras.Metric) -> dict[int, Any]:
+    """The values of the variables of a new metric of the same class, by position.
+
+    It is empty if the constructor needs arguments that the metric's configuration does not hold.
+    """
     for make in (lambda: type(metric).from_config(metric.get_config()), type(metric)):
         with contextlib.suppress(TypeError):
             return dict(enumerate(variable.numpy() for variable in make().variables))

@@ -1,4 +1,4 @@
-"""A Keras 3 model as Fedra's `Model`. The model's own weights are never changed."""
+"""Adapts a Keras 3 model to `Model`, on the driver. The model's own weights are never changed."""
 
 import warnings
 from collections.abc import Mapping, Sized
@@ -16,6 +16,7 @@ from fedra.learning.model import (
     Objective,
     Weights,
     example_of,
+    map_weights,
     precision_of,
     type_of_weights,
 )
@@ -59,9 +60,8 @@ def from_keras(
             "step in a client update or an optimizer.",
             stacklevel=2,
         )
-    if stateful := [
-        layer for layer in model._flatten_layers() if getattr(layer, "stateful", False)
-    ]:
+    stateful = [layer for layer in model._flatten_layers() if getattr(layer, "stateful", False)]
+    if stateful:
         raise ValueError(
             f"The layer {stateful[0].name} is stateful, and nothing carries that state from batch "
             "to batch here. Set stateful=False."
@@ -76,6 +76,7 @@ def from_keras(
 def to_model(
     model: Any, loss: Any, metrics: Any, class_weight: Mapping[int, float] | None = None
 ) -> Model:
+    """Accepts a Keras model with its loss and metrics, or a `Model`, which already has them."""
     if not isinstance(model, Model):
         return from_keras(model, loss=loss, metrics=metrics, class_weight=class_weight)
     if loss is not None or metrics is not None:
@@ -89,6 +90,8 @@ def to_model(
 
 
 class KerasModel(Model):
+    """A model made by `from_keras`. `settings` has the arguments for Keras's `compile`."""
+
     def __init__(
         self, model: keras.Model, settings: dict[str, Any], class_weights: ClassWeights | None
     ) -> None:
@@ -96,14 +99,14 @@ class KerasModel(Model):
         self._model = model
         self._settings = settings
         self._class_weights = class_weights
-        self._split: Weights | None = None
+        self._variables: Weights | None = None
 
     @property
     def precision(self) -> np.dtype:
         return precision_of([self._model.variable_dtype, *(w.dtype for w in self._model.weights)])
 
     def initial_weights(self) -> Weights:
-        return Weights(*(tuple(np.array(v) for v in group) for group in self.variables))
+        return map_weights(np.array, self.variables)
 
     @property
     def weights_type(self) -> Type:
@@ -114,7 +117,7 @@ class KerasModel(Model):
         return [np.array(values[id(variable)]) for variable in self._model.weights]
 
     def adopt(self, exported: Any) -> Weights:
-        groups, order = self.variables, self._model.weights
+        variables, order = self.variables, self._model.weights
         given = len(exported) if isinstance(exported, Sized) else f"a {type(exported).__name__}"
         if given != len(order):
             raise TypeCheckError(
@@ -122,25 +125,26 @@ class KerasModel(Model):
                 "Pass them as model.get_weights() gives them."
             )
         values = {id(v): np.asarray(x, v.dtype) for v, x in zip(order, exported, strict=True)}
-        return Weights(*(tuple(values[id(v)] for v in group) for group in groups))
+        return map_weights(lambda variable: values[id(variable)], variables)
 
     @property
     def variables(self) -> Weights:
-        """Which variables are trainable is settled on first use, as `compile` would settle it."""
-        if self._split is None:
+        """The model's variables. As with `compile`, first use fixes which ones are trainable."""
+        if self._variables is None:
             model = self._model
             if not (model.built and model.weights):
                 raise ValueError(
                     "The model has no weights yet. Give it a keras.Input, call it on a batch, "
                     "or pass the data to initialize()."
                 )
-            self._split = Weights(
+            self._variables = Weights(
                 tuple(model.trainable_weights), tuple(model.non_trainable_weights)
             )
-        return self._split
+        return self._variables
 
-    def _fit_to(self, batch: Type) -> Objective:
-        if self._split is None:
+    def _build_objective(self, batch: Type) -> Objective:
+        if self._variables is None:
+            # The call builds the model, if it has no weights yet.
             self._model(unpacked(example_of(batch), batch)[0])
         return KerasObjective(
             self._model, self.variables, self._settings, self._class_weights, batch

@@ -1,4 +1,4 @@
-"""Runs a Keras 3 model as a pure function of its weights and a batch."""
+"""Runs a Keras 3 model as a pure function of its weights and a batch, for the driver to trace."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -27,7 +27,7 @@ def overrides(model: keras.Model, method: str) -> bool:
 
 
 class _Scorer(keras.Model):
-    """Holds a model, so as to be compiled in its place."""
+    """A wrapper that is compiled in place of the user's model, which so stays unchanged."""
 
     def __init__(self, model: keras.Model, settings: dict[str, Any]) -> None:
         super().__init__(dtype=model.variable_dtype)
@@ -36,8 +36,8 @@ class _Scorer(keras.Model):
         self.compile(optimizer=None, jit_compile=False, **settings)
 
 
-class KerasObjective(probing.Subject):
-    """Its variables are those of the metrics, and then those of the losses."""
+class KerasObjective(probing.ProbedObjective):
+    """The objective of a `KerasModel`. Its variables are the metrics', followed by the losses'."""
 
     def __init__(
         self,
@@ -50,31 +50,33 @@ class KerasObjective(probing.Subject):
         self._model, self._variables, self._batch = model, variables, batch
         self._class_weights = class_weights
         self._streams = SeedStreams(model)
-        is_own = model.compiled and all(value is None for value in settings.values())
-        self._scorer = model if is_own else _Scorer(model, settings)
+        uses_own_settings = model.compiled and all(value is None for value in settings.values())
+        self._scorer = model if uses_own_settings else _Scorer(model, settings)
         has_own_loss = model.compiled or overrides(model, "compute_loss")
         self._loss_scorer = model if settings["loss"] is None and has_own_loss else self._scorer
         self._needs_added_losses = settings["loss"] is None and not has_own_loss
         layers = model._flatten_layers()
-        self.needs_loss_scaling = any(
+        is_mixed_float16 = any(
             (layer.compute_dtype, layer.variable_dtype) == ("float16", "float32")
             for layer in layers
-        ) and all(variable.dtype != "float16" for variable in variables.trainable)
+        )
+        trains_float16 = any(variable.dtype == "float16" for variable in variables.trainable)
+        self.needs_loss_scaling = is_mixed_float16 and not trains_float16
         self.is_half_precision = any(str(x.compute_dtype).endswith("float16") for x in layers)
-        self._learn_from_a_trial()
+        self._run_trial_batch()
         losses, metrics = self._losses, self._metrics
-        self.starts = (*metrics.starts, *losses.starts)
-        compiled = [name for name in metrics.places if name not in metrics.tracker_names]
+        self.initial_values = (*metrics.initial_values, *losses.initial_values)
+        compiled = [name for name in metrics.positions_of if name not in metrics.tracker_names]
         names = ["loss", *compiled, *losses.output_names, *metrics.tracker_names]
         require_distinct(names)
-        self.places = {name: metrics.places.get(name, ()) for name in names}
-        self.tallies = probing.find_tallies(self)
+        self.positions_of = {name: metrics.positions_of.get(name, ()) for name in names}
+        self.metric_sums = probing.find_metric_sums(self)
 
-    def _learn_from_a_trial(self) -> None:
-        """A trial builds the losses and metrics, and shows which variables a batch assigns to."""
+    def _run_trial_batch(self) -> None:
+        """Runs a batch of zeros, to build the losses and metrics and see which variables change."""
         model, example = self._model, example_of(self._batch)
         compiled_loss = self._loss_scorer._compile_loss
-        with self._scope([(variable, variable) for variable in model.weights], 0) as trial:
+        with self._trial_scope(0) as trial:
             before = {id(variable): trial.get_current_value(variable) for variable in model.weights}
             self._compute(example, self._predict(example, training=True), training=True)
             predicted = self._predict(example, training=False)
@@ -86,7 +88,7 @@ class KerasObjective(probing.Subject):
         def is_assigned(variable: keras.Variable) -> bool:
             return trial.get_current_value(variable) is not before.get(id(variable))
 
-        if assigned := list(filter(is_assigned, self._variables.trainable)):
+        if assigned := [v for v in self._variables.trainable if is_assigned(v)]:
             raise ValueError(
                 f"The model assigns to its trainable weight {assigned[0].path} as it runs, as "
                 "SpectralNormalization does. Give the weight a constraint instead."
@@ -97,7 +99,7 @@ class KerasObjective(probing.Subject):
         self._metrics = Metrics(self._scorer._compile_metrics, self._trackers(), is_assigned)
 
         # The probe makes up the predictions too, since an untrained model's may all be alike. It
-        # runs the model only if the loss or a metric may use more of it than those.
+        # runs the model only if the loss or a metric may depend on more than the predictions.
         self._probe_runs_model = bool(is_custom or trial.losses or self._metrics.tracker_names)
         self._predicted = predicted
         outputs = _per_row_outputs(predicted, len(flatten(example)[0]))
@@ -126,13 +128,13 @@ class KerasObjective(probing.Subject):
         training: bool,
     ) -> Forward:
         state = zip(flatten(self._variables), flatten(weights), strict=True)
-        with self._scope(state, seed) as scope, _explaining_gradients_by_variables():
-            loss, values = self._update(scope, self.tallies.before_batch(sums), batch, training)
+        with ModelScope(state, self._streams, seed) as scope, _explaining_gradients_by_variables():
+            loss, values = self._update(scope, self.metric_sums.before_batch(sums), batch, training)
         moving = self.moving_in(self._variables)
         return Forward(
             loss,
             tuple(with_shape(scope.get_current_value(v), v.shape) for v in moving),
-            self.tallies.after_batch(sums, values, size_of(batch)),
+            self.metric_sums.after_batch(sums, values, size_of(batch)),
         )
 
     def score(
@@ -149,7 +151,7 @@ class KerasObjective(probing.Subject):
             return stand_in
 
         predicted = keras.tree.map_structure(stand_in_for, self._predicted)
-        with self._scope([(variable, variable) for variable in self._model.weights], draw) as scope:
+        with self._trial_scope(draw) as scope:
             return self._update(scope, values, batch, training, predicted)
 
     def results(
@@ -163,9 +165,10 @@ class KerasObjective(probing.Subject):
         pairs = zip(self._variables.trainable, trainable, strict=True)
         return tuple(x if v.constraint is None else v.constraint(x) for v, x in pairs)
 
-    def _scope(self, state: Any, seed: tf.Tensor | int) -> ModelScope:
-        seed = tf.constant([seed, 0], tf.int64) if isinstance(seed, int) else seed
-        return ModelScope(state, self._streams, seed)
+    def _trial_scope(self, seed: int) -> ModelScope:
+        """A scope in which the model runs with its own weights, but cannot change them."""
+        state = [(variable, variable) for variable in self._model.weights]
+        return ModelScope(state, self._streams, tf.constant([seed, 0], tf.int64))
 
     def _update(
         self,
@@ -175,7 +178,10 @@ class KerasObjective(probing.Subject):
         training: bool,
         made_up: Any = None,
     ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """The batch's loss, and the variables after it. The probe has `made_up` predictions."""
+        """The batch's loss, and the values of the variables after it.
+
+        The probe passes `made_up` predictions, which are scored in place of the model's.
+        """
         variables = self._metrics.variables
         for update in zip(variables, values, strict=False):
             scope.add_update(update)

@@ -1,8 +1,11 @@
-"""What the algorithms need from a model, whichever way it was written."""
+"""What the algorithms need from a model, whether it is a Keras model or a plain function.
+
+Models exist only on the driver, which traces them.
+"""
 
 import abc
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,21 +14,21 @@ import tensorflow as tf
 from fedra.aggregators.tensors import flatten
 from fedra.errors import TypeCheckError
 from fedra.formats.tensorflow.graph_defs import spec_of
-from fedra.learning.pooling import Tallies
+from fedra.learning.pooling import MetricSums
 from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, to_type
 from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, tensors_of
 
 
 class Weights(NamedTuple):
-    """A model's tensors. The non-trainable ones are frozen, or are statistics that move."""
+    """A model's tensors. The non-trainable ones are frozen weights or moving statistics."""
 
     trainable: tuple[Any, ...]
     non_trainable: tuple[Any, ...]
 
 
 class Forward(NamedTuple):
-    """A batch's mean loss, and the new values of the moving weights and the metrics' sums."""
+    """The result of a forward pass: the mean loss, new moving statistics and new metric sums."""
 
     loss: tf.Tensor
     moving: tuple[tf.Tensor, ...]
@@ -33,17 +36,17 @@ class Forward(NamedTuple):
 
 
 class Objective(abc.ABC):
-    """A model, fitted to one type of batch. Its methods are pure TensorFlow code.
+    """A model's loss and metrics for one type of batch. Its methods are pure TensorFlow code.
 
     Attributes:
         moving: The positions of the non-trainable weights that training changes.
         needs_loss_scaling: Whether small gradients would vanish in float16 unless scaled up.
-        tallies: How the metrics accumulate over batches and clients.
+        metric_sums: How the metrics accumulate over batches and clients.
     """
 
     moving: tuple[int, ...] = ()
     needs_loss_scaling: bool = False
-    tallies: Tallies
+    metric_sums: MetricSums
 
     @abc.abstractmethod
     def forward(
@@ -55,32 +58,36 @@ class Objective(abc.ABC):
         *,
         training: bool,
     ) -> Forward:
-        """Runs a batch. It belongs in a `seeded_step`, which seeds the draws that take no seed."""
+        """Runs a batch. Call it in a `seeded_step`, which seeds random ops that take no seed."""
 
     @abc.abstractmethod
     def results(
         self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
     ) -> dict[str, tf.Tensor]:
-        """The loss and the metrics, from their variables and the batches' total of rows * loss."""
+        """The loss and the metrics, from the `values` of their variables.
+
+        `loss` is the sum, over the batches, of the mean loss times the batch's rows.
+        """
 
     @property
     def metric_names(self) -> tuple[str, ...]:
-        return tuple(name for name in self.tallies.places if name != "loss")
+        return tuple(name for name in self.metric_sums.positions_of if name != "loss")
 
     def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
-        """Projects weights back to where they are allowed, after a step."""
+        """Applies the weights' constraints, after a step."""
         return tuple(trainable)
 
     def moving_in(self, weights: Any) -> tuple[Any, ...]:
         return tuple(weights.non_trainable[index] for index in self.moving)
 
     def with_moving(self, non_trainable: Sequence[Any], moving: Sequence[Any]) -> tuple[Any, ...]:
+        """The non-trainable weights, with new values for the moving statistics among them."""
         replaced = dict(zip(self.moving, moving, strict=True))
         return tuple(replaced.get(index, weight) for index, weight in enumerate(non_trainable))
 
 
 class Model(abc.ABC):
-    """Weights, a loss and metrics. `from_keras` and `from_function` make one."""
+    """A model's weights, loss and metrics. `from_keras` and `from_function` make one."""
 
     def __init__(self) -> None:
         self._objectives: dict[Type, Objective] = {}
@@ -99,7 +106,7 @@ class Model(abc.ABC):
 
     @abc.abstractmethod
     def adopt(self, exported: Any) -> Weights:
-        """Undoes `export`."""
+        """Converts weights from the form that `export` gives."""
 
     @property
     @abc.abstractmethod
@@ -107,14 +114,15 @@ class Model(abc.ABC):
         """The dtype in which the model takes floating data."""
 
     @abc.abstractmethod
-    def _fit_to(self, batch: Type) -> Objective: ...
+    def _build_objective(self, batch: Type) -> Objective: ...
 
     def objective(self, batch: Type) -> Objective:
+        """The objective for one type of batch. It is built on first use."""
         if batch not in self._objectives:
             try:
                 # An init_scope would also pause the gradient tapes that the model opens.
                 with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
-                    self._objectives[batch] = self._fit_to(batch)
+                    self._objectives[batch] = self._build_objective(batch)
             except Exception as error:
                 error.add_note(f"The model was being tried on the data's batches: {batch}.")
                 raise
@@ -122,12 +130,15 @@ class Model(abc.ABC):
 
     def batch_type(self, data: Any) -> Type:
         """The type to declare for the batches of `data`, which is client data or its type."""
-        if not isinstance(data, Type | str) and not hasattr(type(data), "type_signature"):
+        if isinstance(data, Type | str):
+            type_ = to_type(data)
+        elif hasattr(type(data), "type_signature"):
+            type_ = data.type_signature
+        else:
             raise TypeCheckError(
                 f"The data is a {type(data).__name__}. "
                 "Pass fd.ClientData(clients).batch(size), or fd.held(name).batch(size)."
             )
-        type_ = to_type(data) if isinstance(data, Type | str) else data.type_signature
         if not (isinstance(type_, FederatedType) and isinstance(type_.member, SequenceType)):
             raise TypeCheckError(
                 f"The data should be batches at each client, but is {type_}. Call .batch(size)."
@@ -138,19 +149,22 @@ class Model(abc.ABC):
         )
 
 
+def map_weights(function: Callable[[Any], Any], weights: Weights) -> Weights:
+    return Weights(*(tuple(map(function, group)) for group in weights))
+
+
 def precision_of(dtypes: Sequence[Any]) -> np.dtype:
     return np.dtype(np.float64 if any(dtype == "float64" for dtype in dtypes) else np.float32)
 
 
 def type_of_weights(weights: Weights) -> Type:
-    """Takes anything with a shape and a dtype, such as Keras variables, and reads no values."""
-    stand_ins = (
-        tuple(np.broadcast_to(np.zeros((), w.dtype), w.shape) for w in group) for group in weights
-    )
-    return infer_type(Weights(*stand_ins))
+    """The type of weights, without reading their values. They may also be Keras variables."""
+    stand_ins = map_weights(lambda w: np.broadcast_to(np.zeros((), w.dtype), w.shape), weights)
+    return infer_type(stand_ins)
 
 
 def size_of(batch: Any) -> tf.Tensor:
+    """The number of rows in a batch, as a float64."""
     return tf.cast(tf.shape(flatten(batch)[0])[0], tf.float64)
 
 

@@ -1,4 +1,4 @@
-"""Optimizers as pure functions, for the clients or the server."""
+"""Optimizers as pure functions, which the driver traces into client or server steps."""
 
 import abc
 import warnings
@@ -24,9 +24,10 @@ def _valid_rate(_: object, attribute: Any, value: Any) -> None:
 
 @attrs.define(eq=False, slots=False)  # Not frozen, so that a subclass can have attributes.
 class Optimizer(abc.ABC):
-    """Steps one tensor at a time. To write your own, define `step`, and `slots` if it has state.
+    """The base class of optimizers, which update one tensor at a time.
 
-    It is made as `Optimizer(learning_rate)`, which is what an `__init__` of your own passes on.
+    To write your own, define `step`, and also `slots` if it has state. If you define `__init__`,
+    have it call `super().__init__(learning_rate)`.
 
     Attributes:
         learning_rate: A number, or a function of the number of rounds done, such as a Keras
@@ -36,7 +37,7 @@ class Optimizer(abc.ABC):
     learning_rate: LearningRate = attrs.field(validator=_valid_rate)
 
     def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """The first state that goes with one tensor."""
+        """The optimizer's initial state for one weight."""
         return ()
 
     @abc.abstractmethod
@@ -52,7 +53,7 @@ class Optimizer(abc.ABC):
         return ranges.NON_NEGATIVE.check(f"The learning rate after {rounds_done} rounds", rate)
 
     def _local_slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """The first state at a client, which is never stored."""
+        """The initial state at a client. It is never stored, so its dtype is free to differ."""
         return self.slots(weight)
 
     def _step_all(
@@ -118,7 +119,10 @@ def adagrad(
 
 
 class _BuiltIn(Optimizer):
-    """Steps 16-bit weights in float32. In 16 bits, squares vanish and 0.999 may round to 1."""
+    """The base class of Fedra's own optimizers, which update 16-bit weights in float32.
+
+    In 16 bits, squared gradients underflow, and 0.999 may round to 1.
+    """
 
     def _local_slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
         return self.slots(widened(weight))
@@ -127,7 +131,8 @@ class _BuiltIn(Optimizer):
         self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
     ) -> tuple[tuple[tf.Tensor, ...], tuple[Any, ...]]:
         given = tuple(weights), tuple(map(tuple, slots))
-        if not isinstance(self, Sgd) and (half := [x for x in flatten(slots) if x.dtype.size == 2]):
+        half = [slot for slot in flatten(slots) if slot.dtype.size == 2]
+        if half and not isinstance(self, Sgd):
             warnings.warn(
                 f"At the server, {type(self).__name__} keeps its squared gradients as "
                 f"{half[0].dtype.name}, like the weights, and so loses small ones. Keep the "
@@ -176,16 +181,16 @@ class Adam(_BuiltIn):
     ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
         first, second = slots
         first += (1 - self.beta_1) * (gradient - first)
-        second += (1 - self.beta_2) * self._pull(second, tf.square(gradient))
+        second += (1 - self.beta_2) * self._second_moment_change(second, tf.square(gradient))
         unbiased = rate * tf.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
         return weight - unbiased * first / (tf.sqrt(second) + self.epsilon), (first, second)
 
-    def _pull(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
+    def _second_moment_change(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
         return square - second
 
 
 class Yogi(Adam):
-    def _pull(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
+    def _second_moment_change(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
         return tf.sign(square - second) * square
 
 
@@ -212,7 +217,7 @@ _KERAS_EQUIVALENTS: dict[type, tuple[Callable[..., Optimizer], tuple[str, ...]]]
 
 
 def to_optimizer(optimizer: Any) -> Optimizer:
-    """Takes a Keras optimizer too, if one of these computes the very same steps."""
+    """Accepts an `Optimizer`, or a Keras optimizer whose steps a built-in one exactly matches."""
     if isinstance(optimizer, Optimizer):
         return optimizer
     if type(optimizer) not in _KERAS_EQUIVALENTS:
@@ -228,9 +233,8 @@ def to_optimizer(optimizer: Any) -> Optimizer:
             f"Pass fd.learning.{make.__name__}(schedule) instead."
         )
     understood = {"name", "learning_rate", *names}
-    if others := [
-        key for key in defaults if key not in understood and config[key] != defaults[key]
-    ]:
+    others = [key for key in defaults if key not in understood and config[key] != defaults[key]]
+    if others:
         raise TypeError(
             f"Keras's {others[0]} has no equal here. Pass fd.learning.{make.__name__}(...) "
             "instead, or subclass fd.learning.Optimizer."

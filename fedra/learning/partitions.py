@@ -1,4 +1,4 @@
-"""Splits one dataset into clients, for simulations. The same seed gives the same split.
+"""Splits a dataset on the driver into clients, for simulations. A seed gives a repeatable split.
 
 `data` is an array of rows, or a tuple or dict of such arrays. Each row goes to exactly one client.
 """
@@ -121,7 +121,7 @@ def _as_arrays(data: Any) -> Any:
 
 
 def _plain(data: Any) -> Any:
-    """Plain dicts and tuples of arrays. A list is rows, as it is to `ClientData`."""
+    """Converts data to plain dicts and tuples of arrays. As in `ClientData`, a list holds rows."""
     if isinstance(data, list) or (fields := containers.fields_of(data)) is None:
         try:
             return np.atleast_1d(np.asanyarray(data))

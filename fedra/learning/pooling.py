@@ -1,4 +1,7 @@
-"""Puts the metrics of batches and clients together, so that they equal those of the pooled rows."""
+"""Combines the metrics of batches and clients, so that they equal the metrics of the pooled rows.
+
+The driver traces this code into both client and server steps.
+"""
 
 import enum
 import functools
@@ -11,14 +14,14 @@ import tensorflow as tf
 
 
 class Pooling(enum.Enum):
-    """How the variables of a metric are put together."""
+    """A way to combine the variables of a metric across batches and clients."""
 
     SUM = enum.auto()
-    """What each batch adds to them is added up."""
+    """The changes that the batches make to the variables are added up."""
     MEAN = enum.auto()
     """The metric averages one number for each batch, so each batch is weighted by its rows."""
     ONE_CLIENT = enum.auto()
-    """They can be carried from batch to batch, but not added up, as with a maximum."""
+    """The variables can be carried from batch to batch, but not added up, as with a maximum."""
     ONE_BATCH = enum.auto()
     """The metric is right only for a single batch, as with a correlation across its rows."""
 
@@ -32,7 +35,8 @@ class Limit(NamedTuple):
 
     Attributes:
         is_exceeded: A function of the sums, and of the numbers of clients and of batches.
-        is_of_loss: A loss is reported all the same, with a warning, so that training can go on.
+        is_of_loss: Whether the metric is a loss. A loss is still reported, with a warning, so that
+            training can go on. Any other metric raises an error.
     """
 
     name: str
@@ -42,79 +46,85 @@ class Limit(NamedTuple):
 
 
 @attrs.frozen(eq=False, slots=False)
-class Tallies:
-    """Keeps the variables of a model's metrics as float64 sums, which clients can add up.
+class MetricSums:
+    """The rules for keeping a model's metric variables as float64 sums, which clients can add up.
 
-    Where it can, each batch updates the variables from their starts, and only the change is kept.
-    So a start is counted once, and a float32 count does not stall at 2**24.
+    If a variable is additive, each batch updates it from its initial value, and only the change is
+    added to its sum. So the initial value is counted once, and a float32 count does not stall at
+    2**24.
 
     Attributes:
-        starts: The value of each variable before any batch.
-        places: For each reported name, the positions of its variables. A loss has none of its own.
-        poolings: For each reported name, how it is put together.
+        initial_values: The value of each variable before any batch.
+        positions_of: For each reported name, the positions of its variables. A loss has none.
+        poolings: For each reported name, how its variables are combined.
     """
 
-    starts: tuple[np.ndarray, ...]
-    places: Mapping[str, tuple[int, ...]]
+    initial_values: tuple[np.ndarray, ...]
+    positions_of: Mapping[str, tuple[int, ...]]
     poolings: Mapping[str, Pooling]
 
     @functools.cached_property
     def _variables(self) -> list[tuple[np.ndarray, Pooling]]:
-        found = {i: self.poolings[name] for name, own in self.places.items() for i in own}
-        return [(start, found.get(i, Pooling.SUM)) for i, start in enumerate(self.starts)]
+        found = {i: self.poolings[name] for name, own in self.positions_of.items() for i in own}
+        return [
+            (initial, found.get(i, Pooling.SUM)) for i, initial in enumerate(self.initial_values)
+        ]
 
     @property
     def zero_sums(self) -> tuple[np.ndarray, ...]:
         return tuple(
-            np.zeros(start.shape) if pooling.is_additive else start.astype(np.float64)
-            for start, pooling in self._variables
+            np.zeros(initial.shape) if pooling.is_additive else initial.astype(np.float64)
+            for initial, pooling in self._variables
         )
 
     def before_batch(self, sums: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """The values of the variables that a batch is to update."""
         return [
-            tf.constant(start) if pooling.is_additive else tf.cast(total, start.dtype)
-            for total, (start, pooling) in zip(sums, self._variables, strict=True)
+            tf.constant(initial) if pooling.is_additive else tf.cast(total, initial.dtype)
+            for total, (initial, pooling) in zip(sums, self._variables, strict=True)
         ]
 
     def after_batch(
         self, sums: Sequence[tf.Tensor], values: Sequence[tf.Tensor], rows: tf.Tensor
     ) -> tuple[tf.Tensor, ...]:
+        """The new sums, given the `values` of the variables after a batch of `rows` rows."""
         following = []
-        for total, value, (start, pooling) in zip(sums, values, self._variables, strict=True):
+        for total, value, (initial, pooling) in zip(sums, values, self._variables, strict=True):
             wide = tf.cast(value, tf.float64)
             if pooling.is_additive:
-                change = wide - start.astype(np.float64) if start.any() else wide
+                change = wide - initial.astype(np.float64) if initial.any() else wide
                 wide = total + (rows * change if pooling is Pooling.MEAN else change)
-            following.append(with_shape(wide, start.shape))
+            following.append(with_shape(wide, initial.shape))
         return tuple(following)
 
     def pooled(self, sums: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         """The values that the variables would have after all the rows."""
         values = []
-        for total, (start, pooling) in zip(sums, self._variables, strict=True):
-            has_start = pooling.is_additive and start.any()
-            wide = total + start.astype(np.float64) if has_start else total
-            values.append(tf.cast(wide, start.dtype))
+        for total, (initial, pooling) in zip(sums, self._variables, strict=True):
+            wide = total
+            if pooling.is_additive and initial.any():
+                wide = total + initial.astype(np.float64)
+            values.append(tf.cast(wide, initial.dtype))
         return values
 
     @functools.cached_property
     def limits(self) -> list[Limit]:
         limits = []
         for name, pooling in self.poolings.items():
-            own = self.places[name]
+            own = self.positions_of[name]
             if pooling is Pooling.ONE_CLIENT:
                 limits.append(_one_client_only(name))
             elif pooling is Pooling.ONE_BATCH:
                 limits.append(_one_batch_only(name) if own else _loss_of_whole_batches(name))
-            integers = [place for place in own if self.starts[place].dtype.kind in "iu"]
-            narrow = [place for place in integers if self.starts[place].itemsize < 8]
-            limits += [_must_fit(name, place, self.starts[place].dtype) for place in narrow]
+            for position in own:
+                dtype = self.initial_values[position].dtype
+                if dtype.kind in "iu" and dtype.itemsize < 8:
+                    limits.append(_must_fit(name, position, dtype))
         return limits
 
 
 def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
-    """TensorFlow loses track of some shapes, and the next batch needs them."""
+    """Restores a static shape that TensorFlow has lost track of. The next batch needs it."""
     return tensor if tensor.shape == shape else tf.ensure_shape(tensor, shape)
 
 
@@ -148,9 +158,9 @@ def _loss_of_whole_batches(name: str) -> Limit:
     )
 
 
-def _must_fit(name: str, place: int, dtype: np.dtype) -> Limit:
+def _must_fit(name: str, position: int, dtype: np.dtype) -> Limit:
     return Limit(
         name,
         f"The counts of the metric {name!r} do not fit {dtype}. Make it with dtype='int64'.",
-        lambda sums, *_: tf.reduce_sum(tf.abs(sums[place])) > float(np.iinfo(dtype).max),
+        lambda sums, *_: tf.reduce_sum(tf.abs(sums[position])) > float(np.iinfo(dtype).max),
     )

@@ -1,4 +1,4 @@
-"""The driver's side of a private run: it draws the cohorts, and counts every round that is seen."""
+"""The driver's side of differentially private training: it draws cohorts, and counts rounds."""
 
 import contextlib
 import json
@@ -19,19 +19,22 @@ from fedra.data.viewable import Viewable
 from fedra.errors import DataError, FormatError
 from fedra.serialization.writing import write_atomically
 
-_LEDGER_NAME = "privacy.json"
-_LEDGER_FORMAT = "fedra.privacy/1"
+_FILE_NAME = "privacy.json"
+_FILE_FORMAT = "fedra.privacy/1"
 
 
 @attrs.frozen
 class Account:
-    """How many rounds of each kind a run has released, including any that a crash has undone."""
+    """A run's privacy account: how many rounds it has released at each privacy cost.
+
+    It includes rounds that were lost in a crash, since their results may have been seen.
+    """
 
     charges: Mapping[Charge, int] = attrs.field(factory=dict)
 
     @classmethod
     def of_rounds(cls, sampling: Sampling, rounds: int) -> "Account":
-        """The account of a state that has none, as a checkpoint of the first release does."""
+        """The account for a state without one, such as a checkpoint from Fedra's first release."""
         charge = Charge(sampling.noise_multiplier or 0.0, sampling.rate)
         return cls({charge: rounds} if rounds else {})
 
@@ -48,12 +51,13 @@ class Account:
         return sum(self.charges.values())
 
     def after(self, sampling: Sampling, participation: Participation) -> "Account":
+        """The account with one more round."""
         tipping = accounting.tipping_chance(participation, sampling.rate)
         charge = Charge(sampling.noise_multiplier or 0.0, sampling.rate, tipping)
         return Account({**self.charges, charge: self.charges.get(charge, 0) + 1})
 
     def epsilon(self, sampling: Sampling, rounds_done: int, own: float) -> float:
-        """The run's epsilon. The aggregator's `own` covers only the rounds in its state."""
+        """The run's epsilon. The aggregator's `own` epsilon covers only the rounds in its state."""
         if sampling.delta is not None and all(c.noise_multiplier for c in self.charges):
             return max(own, accounting.epsilon_of(self.charges, sampling.delta))
         if self.rounds > rounds_done or any(charge.tipping_chance for charge in self.charges):
@@ -65,13 +69,14 @@ class Account:
         return own
 
 
-class Cohorts:
-    """Draws a process's private cohorts. A round that fails is tried again on the same cohort.
+class CohortSampler:
+    """The sampler of a private process's cohorts.
 
-    Otherwise cohorts that tend to fail would be drawn less often than the accountant assumes.
+    A round that fails is tried again on the same cohort. Otherwise cohorts that tend to fail would
+    be drawn less often than the accountant assumes.
 
     Attributes:
-        key: The secret that settles the next cohort.
+        key: The secret that determines the next cohort.
     """
 
     def __init__(self) -> None:
@@ -80,7 +85,7 @@ class Cohorts:
 
     @contextlib.contextmanager
     def drawn(self, data: Any, sampling: Sampling, rounds_done: int) -> Iterator[Viewable]:
-        """Gives the cohort of a round, which is used up if the block succeeds."""
+        """Gives a round's cohort. If the block raises an error, the next call gives it again."""
         _require_whole_population(data, sampling)
         with self._lock:
             key, self.key = self.key, seeds.secret_key()
@@ -96,29 +101,33 @@ class Cohorts:
             raise
 
 
-class Ledger:
-    """A file beside the checkpoints, which is written after every round and never goes back.
+class AccountFile:
+    """The file beside the checkpoints that has the run's account and the key of its next cohort.
 
-    It has the run's account, and the key of the next cohort. It tells nothing of earlier cohorts.
+    It is written after every round, and is not rolled back when a run resumes from an earlier
+    checkpoint. It reveals nothing about earlier cohorts.
     """
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / _LEDGER_NAME
+        self._path = folder / _FILE_NAME
 
-    def write(self, account: Account, cohorts: Cohorts) -> None:
-        record = {"format": _LEDGER_FORMAT, "charges": account.rows, "key": f"{cohorts.key:x}"}
+    def write(self, account: Account, sampler: CohortSampler) -> None:
+        record = {"format": _FILE_FORMAT, "charges": account.rows, "key": f"{sampler.key:x}"}
         if not self._path.exists():
             self._path.touch(0o600)  # A file that is written over keeps its permissions.
         write_atomically(self._path, [json.dumps(record, indent=2).encode()])
 
-    def resume(self, account: Account, cohorts: Cohorts) -> Account:
-        """Takes up the cohort that was due, and gives the longer of its account and this one."""
+    def resume(self, account: Account, sampler: CohortSampler) -> Account:
+        """Gives the account with more rounds: the file's, or `account` from a checkpoint.
+
+        Unless the file is behind the checkpoint, this also restores the sampler's key.
+        """
         content = self._path.read_bytes() if self._path.exists() else b""
         if not content:
             return account
         try:
             record = json.loads(content)
-            if record["format"] != _LEDGER_FORMAT:
+            if record["format"] != _FILE_FORMAT:
                 raise ValueError(f"its format is {record['format']!r:.80}")
             recorded, key = Account.of_rows(record["charges"]), int(record["key"], 16)
         except (ValueError, KeyError, TypeError) as error:
@@ -128,14 +137,18 @@ class Ledger:
                 "if a newer one wrote it.",
                 detail=str(error),
             ) from None
-        if recorded.rounds < account.rounds:  # Its key may have been used since.
+        if recorded.rounds < account.rounds:
+            # The file is out of date, so its key may already have been used.
             return account
-        cohorts.key = key
+        sampler.key = key
         return recorded
 
 
 def _require_whole_population(data: Any, sampling: Sampling) -> None:
-    """The executor checks the number of held clients, since only the workers know it."""
+    """Refuses data that is not the whole population.
+
+    Only the workers know how many clients held data has, so the executor checks that number.
+    """
     if not isinstance(data, Viewable):
         raise DataError("A private round draws its cohort from fd.ClientData or held data.")
     if isinstance(data, ClientData) and len(data) != sampling.population:

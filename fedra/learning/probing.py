@@ -1,7 +1,7 @@
-"""Finds out how a model's metrics can be pooled, by trying them on made-up rows.
+"""Finds out how a model's metrics can be pooled, by trying them on made-up rows on the driver.
 
-A metric is opaque code. So the rows are scored at once, and again in parts of different sizes, and
-the metric gets the first `Pooling` by which the parts give what the whole does.
+A metric is opaque code. So the rows are scored all at once, and again in parts of different sizes.
+Each metric gets the first `Pooling` under which the parts give the same result as the whole.
 """
 
 import abc
@@ -16,11 +16,13 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.learning.model import Objective
-from fedra.learning.pooling import Pooling, Tallies
+from fedra.learning.pooling import MetricSums, Pooling
 
+# The number of rows in each part.
 _PARTS = (2, 3, 7)
 # Rows of more entries than this are tried in fewer and smaller parts, to spare memory.
 _LARGE_ROW, _PARTS_OF_LARGE_ROWS = 2**16, (1, 2)
+# How many other seeds are tried, to tell whether a metric is random.
 _REDRAWS = 3
 
 Fill = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
@@ -51,7 +53,7 @@ _FILLS = [
 
 
 class Column(NamedTuple):
-    """One tensor of the rows that a subject scores. Its shape is that of a single row."""
+    """One tensor of the made-up rows. Its shape is that of a single row."""
 
     shape: tuple[int, ...]
     dtype: tf.DType
@@ -62,41 +64,41 @@ class Column(NamedTuple):
         return cls(tuple(batch.shape[1:]), batch.dtype, is_prediction)
 
 
-class Subject(Objective):
+class ProbedObjective(Objective):
     """An objective whose loss and metrics can be probed, in eager mode.
 
     Attributes:
-        columns: What rows are made of.
-        starts: As for `Tallies`.
-        places: As for `Tallies`.
+        columns: The tensors that `score` takes as `rows`.
+        initial_values: As for `MetricSums`.
+        positions_of: As for `MetricSums`.
         is_half_precision: Whether results may differ by the rounding of 16-bit floats.
     """
 
     columns: Sequence[Column]
-    starts: tuple[np.ndarray, ...]
-    places: Mapping[str, tuple[int, ...]]
+    initial_values: tuple[np.ndarray, ...]
+    positions_of: Mapping[str, tuple[int, ...]]
     is_half_precision: bool
 
     @abc.abstractmethod
     def score(
         self, rows: Sequence[tf.Tensor], values: Sequence[tf.Tensor], draw: int, training: bool
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
-        """The loss of a batch, and the variables after it. `draw` seeds what can be seeded."""
+        """The loss of a batch, and the variables' values after it. `draw` is a random seed."""
 
 
-def find_tallies(subject: Subject) -> Tallies:
+def find_metric_sums(objective: ProbedObjective) -> MetricSums:
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         samples = []
         for index, fills in enumerate(_FILLS):
             # A model may reject made-up rows in any way. They then say nothing about its metrics.
             with contextlib.suppress(Exception):
-                samples.append(_Sample(subject, np.random.default_rng(index), *fills))
-        poolings = {name: _pooling_of(name, subject, samples) for name in subject.places}
-    return Tallies(subject.starts, subject.places, poolings)
+                samples.append(_Sample(objective, np.random.default_rng(index), *fills))
+        poolings = {name: _pooling_of(name, objective, samples) for name in objective.positions_of}
+    return MetricSums(objective.initial_values, objective.positions_of, poolings)
 
 
-def _pooling_of(name: str, subject: Subject, samples: list["_Sample"]) -> Pooling:
-    if not subject.places[name]:
+def _pooling_of(name: str, objective: ProbedObjective, samples: list["_Sample"]) -> Pooling:
+    if not objective.positions_of[name]:
         candidates = [Pooling.SUM]
     elif any(sample.counts_batches(name) for sample in samples):
         candidates = [Pooling.MEAN, Pooling.SUM, Pooling.ONE_CLIENT]
@@ -109,6 +111,8 @@ def _pooling_of(name: str, subject: Subject, samples: list["_Sample"]) -> Poolin
 
 
 class _Scored(NamedTuple):
+    """The arguments of `Objective.results`, for some rows."""
+
     values: Sequence[tf.Tensor]
     loss: tf.Tensor
     examples: tf.Tensor
@@ -117,16 +121,20 @@ class _Scored(NamedTuple):
 class _Sample:
     """Some made-up rows, scored whole and in parts."""
 
-    def __init__(self, subject: Subject, random: np.random.Generator, *fills: Fill) -> None:
-        self._subject = subject
-        is_large = sum(np.prod(column.shape) for column in subject.columns) > _LARGE_ROW
+    def __init__(
+        self, objective: ProbedObjective, random: np.random.Generator, *fills: Fill
+    ) -> None:
+        self._objective = objective
+        is_large = sum(np.prod(column.shape) for column in objective.columns) > _LARGE_ROW
         sizes = _PARTS_OF_LARGE_ROWS if is_large else _PARTS
-        rows = [_made_up(column, sum(sizes), random, *fills) for column in subject.columns]
+        rows = [_made_up(column, sum(sizes), random, *fills) for column in objective.columns]
         bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+        # The first batch has all the rows, and the others are its parts.
         self._batches = [rows, *([x[start:stop] for x in rows] for start, stop in bounds)]
         self._scores = functools.cache(self._score_each)
         self._results = functools.cache(self._results_of_each)
         self._pooled = functools.cache(self._pool_parts)
+        # If the model rejects these rows, it must do so here, where the caller expects errors.
         self._results(0)
         self._pooled(Pooling.SUM)
 
@@ -139,11 +147,14 @@ class _Sample:
         return any(change.any() and (change == change[0]).all() for change in changes)
 
     def contradicts(self, name: str, pooling: Pooling) -> bool:
-        """Whether the parts, so pooled, differ from the whole by more than chance and rounding."""
+        """Whether the parts, pooled in this way, differ from the whole by more than rounding.
+
+        A difference does not count if the metric is random, so that it changes with the seed.
+        """
         each = [results[name] for results in self._results(0)]
         whole, pooled = each[0], self._pooled(pooling)[name]
         scale = np.max([np.nan_to_num(np.abs(x), posinf=0) for x in each], axis=0)
-        tolerance = 1e-6 + scale * (3e-2 if self._subject.is_half_precision else 1e-4)
+        tolerance = 1e-6 + scale * (3e-2 if self._objective.is_half_precision else 1e-4)
         if (~np.isfinite(whole) | (np.abs(pooled - whole) <= tolerance)).all():
             return False
         return all(
@@ -153,18 +164,20 @@ class _Sample:
         )
 
     def _changes(self, name: str, *, training: bool) -> list[np.ndarray]:
-        starts, scores = self._subject.starts, self._scores(0, training)
-        return [
-            np.array([_wide(scored.values[place]) - _wide(starts[place]) for scored in scores])
-            for place in self._subject.places[name]
-        ]
+        """For each of the metric's variables, how much each batch changes it."""
+        scores = self._scores(0, training)
+        changes = []
+        for position in self._objective.positions_of[name]:
+            initial = _float64(self._objective.initial_values[position])
+            changes.append(np.array([_float64(x.values[position]) - initial for x in scores]))
+        return changes
 
     def _score_each(self, draw: int, training: bool) -> list[_Scored]:
-        starts = list(map(tf.constant, self._subject.starts))
-        return [self._score(batch, starts, draw, training) for batch in self._batches]
+        initial_values = list(map(tf.constant, self._objective.initial_values))
+        return [self._score(batch, initial_values, draw, training) for batch in self._batches]
 
     def _score(self, batch: Any, values: Any, draw: int, training: bool) -> _Scored:
-        loss, values = self._subject.score(batch, values, draw, training)
+        loss, values = self._objective.score(batch, values, draw, training)
         rows = tf.constant(len(batch[0]), tf.float64)
         return _Scored(values, rows * tf.cast(loss, tf.float64), rows)
 
@@ -172,22 +185,26 @@ class _Sample:
         return [self._results_of(scored) for scored in self._scores(draw, False)]
 
     def _results_of(self, scored: _Scored) -> dict[str, np.ndarray]:
-        return {name: _wide(x) for name, x in self._subject.results(*scored).items()}
+        return {name: _float64(x) for name, x in self._objective.results(*scored).items()}
 
     def _pool_parts(self, pooling: Pooling) -> dict[str, np.ndarray]:
-        subject, (whole, *parts) = self._subject, self._scores(0, False)
-        tallies = Tallies(subject.starts, subject.places, dict.fromkeys(subject.places, pooling))
-        sums = tuple(map(tf.constant, tallies.zero_sums))
+        objective, (whole, *parts) = self._objective, self._scores(0, False)
+        metric_sums = MetricSums(
+            objective.initial_values,
+            objective.positions_of,
+            dict.fromkeys(objective.positions_of, pooling),
+        )
+        sums = tuple(map(tf.constant, metric_sums.zero_sums))
         for batch, part in zip(self._batches[1:], parts, strict=True):
             values = part.values
             if not pooling.is_additive:
-                values = self._score(batch, tallies.before_batch(sums), 0, False).values
-            sums = tallies.after_batch(sums, values, part.examples)
+                values = self._score(batch, metric_sums.before_batch(sums), 0, False).values
+            sums = metric_sums.after_batch(sums, values, part.examples)
         loss = tf.add_n([part.loss for part in parts])
-        return self._results_of(_Scored(tallies.pooled(sums), loss, whole.examples))
+        return self._results_of(_Scored(metric_sums.pooled(sums), loss, whole.examples))
 
 
-def _wide(value: Any) -> np.ndarray:
+def _float64(value: Any) -> np.ndarray:
     return np.asarray(value).astype(np.float64)
 
 

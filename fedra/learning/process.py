@@ -1,4 +1,4 @@
-"""A learning process: an algorithm's parts, and the calls that train and evaluate with them."""
+"""`Process`, the driver's object for training and evaluating a model with one algorithm."""
 
 import functools
 import warnings
@@ -22,9 +22,9 @@ from fedra.learning import totals
 from fedra.learning.evaluation import Evaluation
 from fedra.learning.frozen import with_lasting_base
 from fedra.learning.keras_model import to_model
-from fedra.learning.model import Weights
+from fedra.learning.model import Weights, map_weights
 from fedra.learning.optimizers import sgd, to_optimizer
-from fedra.learning.privacy import Account, Cohorts
+from fedra.learning.privacy import Account, CohortSampler
 from fedra.learning.rounds import ClientUpdate, Round
 from fedra.learning.state import State, require_state
 from fedra.paths import FilePath
@@ -44,15 +44,15 @@ class Process:
             federated computation without placements, and runs at each client.
         loss: For a Keras model, as for its `compile`.
         metrics: For a Keras model, as for its `compile`. `from_keras` takes more of its options.
-        client_optimizer: What `trainer.train` steps with.
-        server_optimizer: Takes minus the aggregated change for its gradient. By default, `sgd(1)`.
-        aggregator: Combines the changes, with example counts for weights. By default, the mean.
-        client_state: Gives a client's first state from the first weights.
-        shared_state: Gives, from the first weights, a value that the server sends to the clients
-            as `trainer.shared`, and to which it adds their `shared_change`.
+        client_optimizer: The optimizer that `trainer.train` uses.
+        server_optimizer: Its gradient is minus the aggregated change. By default, `sgd(1)`.
+        aggregator: Combines the changes, weighted by example counts. By default, the mean.
+        client_state: A function from the initial weights to a client's initial state.
+        shared_state: A function from the initial weights to a value that the server keeps. The
+            clients get it as `trainer.shared`, and the server adds their `shared_change` to it.
 
     Attributes:
-        aggregator: The one that it uses.
+        aggregator: The aggregator in use.
         evaluation: The `Evaluation` of its model, for weights of any kind and for each client.
     """
 
@@ -78,9 +78,9 @@ class Process:
             sgd(1.0) if server_optimizer is None else server_optimizer
         )
         self._client_state, self._shared_state = client_state, shared_state
-        # The types of the server's state and of a client's, once there has been a first state.
+        # The types of the server's state and of a client's. `initialize` finds them.
         self._state_types: tuple[Type, Type | None] | None = None
-        self._cohorts = Cohorts()
+        self._sampler = CohortSampler()
         self._rounds: dict[Type, Computation] = {}
         self.aggregator = inner_or_mean(aggregator)
         self.evaluation = Evaluation(self._model, self.aggregator.total)
@@ -96,16 +96,17 @@ class Process:
         if not weights.trainable:
             raise ValueError("The model has no trainable weights. Unfreeze a layer.")
         slots = tuple(self._server_optimizer.slots(tf.constant(w)) for w in weights.trainable)
-        own = self._client_state(weights) if self._client_state else None
+        own_state = self._client_state(weights) if self._client_state else None
         state = State(
             round=0,
-            weights=Weights(*(tuple(map(sealing.sealed, group)) for group in weights)),
+            weights=map_weights(sealing.sealed, weights),
             optimizer={"count": np.int64(0), "slots": tensors.map_tensors(np.array, slots)},
             aggregator=self.aggregator.initialize(),
             shared=self._shared_state(weights) if self._shared_state else (),
-            clients=None if own is None else ClientState(own),
+            clients=None if own_state is None else ClientState(own_state),
         )
-        self._state_types = infer_type(state._server), None if own is None else infer_type(own)
+        client_type = None if own_state is None else infer_type(own_state)
+        self._state_types = infer_type(state._server), client_type
         return state
 
     def next(self, state: State, data: Any, *, seed: int = 0) -> tuple[State, dict[str, Any]]:
@@ -119,9 +120,10 @@ class Process:
         batch, sampling = self._model.batch_type(data), self.aggregator.sampling
         participation = Participation(None if sampling is None else sampling.population)
         if sampling is None:
-            result, account = self._run_round(state, data, batch, seed, participation), None
+            result = self._run_round(state, data, batch, seed, participation)
+            account = None
         else:
-            with self._cohorts.drawn(data, sampling, state.round) as cohort:
+            with self._sampler.drawn(data, sampling, state.round) as cohort:
                 result = self._run_round(state, cohort, batch, seed, participation)
             account = self._account_of(state).after(sampling, participation)
         for site, reason in participation.sat_out.items():
@@ -169,8 +171,8 @@ class Process:
             if self._state_types is None:
                 self.initialize()
             assert self._state_types is not None
-            server, own = self._state_types
-            self._rounds[batch] = parts.trace(server, batch, own)
+            server_type, client_type = self._state_types
+            self._rounds[batch] = parts.trace(server_type, batch, client_type)
         return self._rounds[batch]
 
     def _run_round(
@@ -198,16 +200,19 @@ class Process:
 
     def _account_of(self, state: State) -> Account:
         assert self.aggregator.sampling is not None
-        return state._account or Account.of_rounds(self.aggregator.sampling, state.round)
+        if state._account is not None:
+            return state._account
+        return Account.of_rounds(self.aggregator.sampling, state.round)
 
     def _epsilon(self, state: State) -> float | None:
-        own, sampling = self.aggregator.epsilon(state.aggregator), self.aggregator.sampling
-        if own is None or sampling is None:
-            return own
-        return self._account_of(state).epsilon(sampling, state.round, own)
+        epsilon = self.aggregator.epsilon(state.aggregator)
+        sampling = self.aggregator.sampling
+        if epsilon is None or sampling is None:
+            return epsilon
+        return self._account_of(state).epsilon(sampling, state.round, epsilon)
 
 
 def _read_round(weight_count: int, result: Value) -> Any:
-    """Copies the result of a round, but for the weights with which it starts. Those are sealed."""
+    """Converts a round's result to Python values. Its first parts, the weights, come sealed."""
     weights, rest = result.parts[:weight_count], result.parts[weight_count:]
     return to_python(Value(result.type_signature, [*map(sealing.sealed, weights), *rest]))

@@ -1,4 +1,4 @@
-"""Shows how a run goes: as a live bar on a terminal or in a notebook, and as lines in a log."""
+"""Shows progress on the driver: a live bar in a terminal or notebook, and plain lines elsewhere."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,11 +7,11 @@ from rich import progress
 from rich.console import Console
 
 from fedra.learning.csv_log import Row
-from fedra.learning.history import VALIDATION, headline
+from fedra.learning.history import VALIDATION, main_metrics
 
 
 @contextlib.contextmanager
-def showing(done: int, rounds: int) -> Iterator[Callable[[Row], None]]:
+def progress_display(done: int, rounds: int) -> Iterator[Callable[[Row], None]]:
     """Gives a function to call with each round's metrics."""
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     if not (console.is_terminal or console.is_jupyter):
@@ -32,14 +32,14 @@ def showing(done: int, rounds: int) -> Iterator[Callable[[Row], None]]:
         task = bar.add_task("", total=rounds, completed=done)
 
         def show(row: Row) -> None:
-            latest.update(row)  # The last evaluation stays in sight.
+            latest.update(row)  # The last validation is shown until there is a newer one.
             bar.update(task, completed=row["round"], description=_summary(row, latest))
 
         yield show
 
 
 def _summary(row: Row, values: Row) -> str:
-    names = [prefix + name for prefix in ("", VALIDATION) for name in headline(row)]
+    names = [prefix + name for prefix in ("", VALIDATION) for name in main_metrics(row)]
     parts = [f"{_printable(name)} {values[name]:.4g}" for name in names if name in values]
     if row["non_finite_clients"]:
         parts.append(f"{row['non_finite_clients']} non-finite clients left out")

@@ -1,4 +1,9 @@
-"""One round of training, as a federated computation."""
+"""One round of training, which the driver traces into a federated computation.
+
+The names of the traced functions, of their parameters and of their results' fields are part of the
+digest that sites approve, so they must stay. The field `ledger` has a client's packed totals (see
+`totals`).
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -27,7 +32,7 @@ _SETTINGS = to_type("<client_rate=float64,server_rate=float64,entropy=uint64[?]>
 
 
 class Server(NamedTuple):
-    """All that the server carries from one round to the next."""
+    """The state that the server carries from one round to the next."""
 
     weights: Weights
     optimizer: Any
@@ -37,7 +42,7 @@ class Server(NamedTuple):
 
 @attrs.frozen
 class Round:
-    """The parts of an algorithm, fitted to one type of batch."""
+    """The parts of an algorithm that make up a round, for one type of batch."""
 
     objective: Objective
     client_update: ClientUpdate
@@ -51,6 +56,7 @@ class Round:
                 "The model has moving statistics, which would reach the server without noise. "
                 "Replace BatchNormalization by GroupNormalization, or freeze it."
             )
+        # Without a state of their own, all clients get the same empty struct.
         states = FederatedType(client_state or StructType([]), CLIENTS, client_state is None)
         total = self.aggregator.total
 
@@ -95,6 +101,7 @@ class Round:
         return self.aggregator.sampling is not None
 
     def _at_client(self, sent: Any, state: Any, data: Any, seed: Any) -> Any:
+        """Runs the client update, and checks the types of what it gives."""
         weights, shared, rate = sent
         trainer = Trainer(self.objective, self.client_optimizer, rate, shared)
         update = self.client_update(trainer, weights, state, data, seed)
@@ -111,14 +118,18 @@ class Round:
         following = state if update.state is None else update.state
         _require_like(state, following, "state", "client_state")
         _require_like(weights.trainable, update.change, "change", "the trainable weights")
-        shared_change = () if update.shared_change is None else update.shared_change
+        shared_change = ()
         if update.shared_change is not None:
+            shared_change = update.shared_change
             _require_like(shared, shared_change, "shared_change", "shared_state")
         moving = self.objective.moving_in(update.weights)
         return _screen(update.change, moving, shared_change, update.totals, following, state)
 
     def _at_server(self, server: Any, received: Any, rate: Any) -> Any:
-        """Frozen weights go around the step, so that they come out as the arrays that went in."""
+        """Steps the server's state.
+
+        Frozen weights bypass the leaf, so that they come out as the same arrays that went in.
+        """
         objective, weights = self.objective, server.weights
         changing = weights.trainable, objective.moving_in(weights), server.optimizer, server.shared
         stepped, report, skipped = leaf(self._step_server)(changing, received, rate)
@@ -127,9 +138,10 @@ class Round:
         return Server(weights, optimizer, received.aggregator, shared), report, skipped
 
     def _step_server(self, changing: Any, received: Any, rate: tf.Tensor) -> Any:
+        """Gives the stepped state, the metrics, and whether the round was skipped."""
         trainable, old_moving, optimizer, shared = changing
         objective, count = self.objective, optimizer["count"] + 1
-        report = totals.read(objective, received["ledger"])
+        report = totals.to_report(objective, received["ledger"])
         gradients = [-change for change in received["change"]]
         trainable, slots = self.server_optimizer._step_all(
             trainable, gradients, optimizer["slots"], rate, count
@@ -142,9 +154,10 @@ class Round:
             {"count": count, "slots": slots},
             shared,
         )
-        # A private round must not show whether anyone took part.
-        stands = tensors.is_finite(stepped) & ((report["clients"] > 0) | self._is_private)
-        return _chosen(stands, stepped, changing), report, ~stands
+        # A round without clients is skipped, unless it is private: that must not reveal whether
+        # anyone took part.
+        is_accepted = tensors.is_finite(stepped) & ((report["clients"] > 0) | self._is_private)
+        return _chosen(is_accepted, stepped, changing), report, ~is_accepted
 
 
 @leaf
@@ -152,15 +165,15 @@ def _screen(
     change: Any, moving: Any, shared_change: Any, seen: totals.Totals, state: Any, old_state: Any
 ) -> dict[str, Any]:
     """Gives weight 0 to a client that is empty or not finite, and leaves its state as it was."""
-    counts, ledger = totals.screened(seen, (change, moving, shared_change, state))
+    is_counted, packed = totals.pack_for_training(seen, (change, moving, shared_change, state))
     return {
         "change": tuple(tensors.flatten(change)),
         "moving": tuple(x if x.dtype.is_floating else tf.cast(x, tf.float64) for x in moving),
         "shared_change": shared_change,
-        "counts": ledger[0],
-        "weight": ledger[2],
-        "ledger": ledger,
-        "state": _chosen(counts, state, old_state),
+        "counts": packed[totals.IS_COUNTED],
+        "weight": packed[totals.EXAMPLES],
+        "ledger": packed,
+        "state": _chosen(is_counted, state, old_state),
     }
 
 
@@ -169,12 +182,12 @@ def _chosen(condition: tf.Tensor, new: Any, old: Any) -> Any:
     return tensors.pack_like(old, [tf.where(condition, x, y) for x, y in pairs])
 
 
-def _cast_like(mean: tf.Tensor, model: tf.Tensor) -> tf.Tensor:
-    return mean if model.dtype.is_floating else tf.cast(tf.round(mean), model.dtype)
+def _cast_like(mean: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
+    return mean if like.dtype.is_floating else tf.cast(tf.round(mean), like.dtype)
 
 
-def _require_like(model: Any, value: Any, field: str, origin: str) -> None:
-    expected, actual = model.type_signature, infer_type(value, f"The update's {field}")
+def _require_like(like: Any, value: Any, field: str, origin: str) -> None:
+    expected, actual = like.type_signature, infer_type(value, f"The update's {field}")
     if not expected.is_assignable_from(actual):
         raise TypeCheckError(
             f"The update's {field} should be {expected}, like {origin}, but is {actual}."

@@ -1,4 +1,4 @@
-"""What `fit` does with its `checkpoint_dir`: it resumes the right run, and records each round."""
+"""The `checkpoint_dir` of `fit`, on the driver: how a run resumes from it and is saved to it."""
 
 import warnings
 from pathlib import Path
@@ -7,16 +7,16 @@ import attrs
 
 from fedra.errors import DataError
 from fedra.learning.checkpoints import Checkpoint, Checkpoints
-from fedra.learning.experiment import Experiment, Rates
+from fedra.learning.experiment import Experiment, LearningRates
 from fedra.learning.history import History
-from fedra.learning.privacy import Ledger
+from fedra.learning.privacy import AccountFile
 from fedra.learning.process import Process
 from fedra.learning.state import State
 from fedra.paths import FilePath
 
 
 class RunFolder:
-    """The checkpoints of one experiment and, if it is private, the ledger of what it has spent."""
+    """A folder with one experiment's checkpoints and, if it is private, its privacy account."""
 
     def __init__(
         self, folder: FilePath, keep: int, process: Process, experiment: Experiment
@@ -25,28 +25,35 @@ class RunFolder:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._process, self._experiment = process, experiment
         self._checkpoints = Checkpoints(self._folder, keep)
-        self._ledger = None if process.aggregator.sampling is None else Ledger(self._folder)
-        self._rates = Rates()
+        is_private = process.aggregator.sampling is not None
+        self._account_file = AccountFile(self._folder) if is_private else None
+        self._rates = LearningRates()
 
     def resume(self, first: State, start: State, rounds: int) -> History:
-        """The run so far, or a run at `start` if there is none. `first` is the process's own."""
+        """The history in the newest checkpoint, or an empty one at `start` if there is none.
+
+        `first` is the initial state of the process, and `rounds` is the number to train until.
+        """
         history = History(start)
         if checkpoint := self._checkpoints.restore(first):
             self._check_experiment(checkpoint, rounds)
             history, self._rates = checkpoint.history, checkpoint.rates
-        self._rates.stretches.append({})
-        return history if self._ledger is None else self._with_all_spent(history, self._ledger)
+        self._rates.calls.append({})
+        if self._account_file is None:
+            return history
+        return self._charge_lost_rounds(history, self._account_file)
 
     def note_round(self, state: State) -> None:
-        """Call it as soon as a round has given `state`, before anyone has seen that."""
-        if self._ledger is not None:
-            self._ledger.write(self._process._account_of(state), self._process._cohorts)
-        self._rates.stretches[-1][state.round - 1] = self._process._rates_at(state.round - 1)
+        """Records the round that gave `state`. Call it before anyone can see that state."""
+        if self._account_file is not None:
+            self._account_file.write(self._process._account_of(state), self._process._sampler)
+        self._rates.calls[-1][state.round - 1] = self._process._rates_at(state.round - 1)
 
     def save(self, history: History) -> None:
         self._checkpoints.save(Checkpoint(history, self._experiment, self._rates))
 
     def _check_experiment(self, checkpoint: Checkpoint, rounds: int) -> None:
+        """Warns or raises an error if the checkpoint is from a different experiment."""
         if (earlier := checkpoint.experiment) is None:
             return
         done = checkpoint.history.state.round
@@ -66,15 +73,16 @@ class RunFolder:
                 f"{self._folder} was written with another version of Fedra, TensorFlow or Keras, "
                 "so Fedra cannot check that its model and algorithm are the same as these."
             )
-        elif done > rounds and (later := list(checkpoint.rates.differences(self._process, done))):
-            _warn(f"{self._folder} has gone on to round {done}, but {later[0]}.")
+        elif done > rounds:
+            for difference in checkpoint.rates.differences(self._process, done):
+                _warn(f"{self._folder} has gone on to round {done}, but {difference}.")
 
-    def _with_all_spent(self, history: History, ledger: Ledger) -> History:
-        """Charges a run for the rounds that were seen after its checkpoint, and then lost."""
+    def _charge_lost_rounds(self, history: History, account_file: AccountFile) -> History:
+        """Charges the run for rounds that were released after its checkpoint, and then lost."""
         process, rows = self._process, history.rows
         saved = process._account_of(history.state)
-        account = ledger.resume(saved, process._cohorts)
-        ledger.write(account, process._cohorts)
+        account = account_file.resume(saved, process._sampler)
+        account_file.write(account, process._sampler)
         state = attrs.evolve(history.state, account=account)
         if rows and account != saved:
             rows = (*rows[:-1], {**rows[-1], "epsilon": process._epsilon(state)})

@@ -1,4 +1,4 @@
-"""Where training stands."""
+"""The state of training between rounds, which the driver keeps."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import numpy as np
 
 from fedra.errors import TypeCheckError
 from fedra.language.state import ClientState
-from fedra.learning.model import Weights
+from fedra.learning.model import Weights, map_weights
 from fedra.learning.privacy import Account
 from fedra.learning.rounds import Server
 from fedra.values import sealing
@@ -15,7 +15,7 @@ from fedra.values import sealing
 
 @attrs.frozen(eq=False, repr=False)
 class State:
-    """A round gives a new state, and leaves the old one as it was.
+    """The state of training between rounds. A round gives a new one, and leaves the old unchanged.
 
     Attributes:
         round: How many rounds are done.
@@ -46,8 +46,9 @@ class State:
 
         Frozen weights that take a megabyte or more together are read-only, since states share them.
         """
-        # Rounds pass weights on sealed, to spare the copies. Whoever asks for them may write.
-        writeable = Weights(*(tuple(map(_writeable, group)) for group in self._weights))
+        # Between rounds the weights are sealed, which avoids copying them. The caller may write
+        # to what it gets here, so the sealed arrays are replaced by copies.
+        writeable = map_weights(_writeable, self._weights)
         object.__setattr__(self, "_weights", writeable)
         return writeable
 

@@ -1,11 +1,13 @@
-"""What clients add up over their batches, and the metrics that follow from it.
+"""The totals that a client adds up over its batches, and the metrics that follow from them.
 
-A client sends all of it as one float64 vector, its ledger, which takes far fewer ops to add up than
-the entries would apart. A ledger is always finite, since a secure sum takes nothing else. It holds:
+A client packs its totals into one float64 vector, which takes far fewer ops to add up than separate
+tensors would. The vector is always finite, as a secure sum requires. It holds, in order:
 
-- whether the client counts, whether it is not finite, its examples and its batches,
-- its loss and its metrics' sums, with 0 in the place of any that is not finite,
-- for each of those, a mark that says whether it is infinite or NaN.
+- whether the client is counted, whether it is not finite, and its numbers of examples and batches,
+- its loss and its metrics' sums, with 0 in place of any that is not finite,
+- for the loss and each of those sums, a code that says whether it is infinite or NaN.
+
+The driver traces this code into client and server steps. `named` then reads a step's result.
 """
 
 import warnings
@@ -20,14 +22,19 @@ from fedra.errors import MetricError
 from fedra.learning.csv_log import require_distinct
 from fedra.learning.model import Forward, Objective, size_of
 
+# How many counts the vector starts with, and the positions of two of them.
 _COUNTS = 4
-# The most that a secure sum takes. It is far above any sum of float32, and more counts as infinite.
+IS_COUNTED, EXAMPLES = 0, 2
+# The limit of a secure sum, far above any sum of float32. A larger value is treated as infinite.
 _LARGEST = 2.0**160
-# The mark of minus infinity. That of plus infinity is 1, and NaN has both. Sums keep them apart.
+# The code for minus infinity. Plus infinity has the code 1, and NaN has the sum of both. The two
+# codes are so far apart that they can still be told from each other in a sum over clients.
 _MINUS_INFINITY = 2.0**26
 
 
 class Totals(NamedTuple):
+    """A client's running totals. `loss` is summed over rows, and `sums` are the metrics' sums."""
+
     batches: Any
     examples: Any
     loss: Any
@@ -35,53 +42,59 @@ class Totals(NamedTuple):
 
 
 def zero(objective: Objective) -> Totals:
-    return Totals(np.int32(0), np.float64(0), np.float64(0), objective.tallies.zero_sums)
+    return Totals(np.int32(0), np.float64(0), np.float64(0), objective.metric_sums.zero_sums)
 
 
 def after(totals: Totals, batch: Any, forward: Forward) -> Totals:
+    """The totals after one more batch."""
     size = size_of(batch)
     loss = totals.loss + size * tf.cast(forward.loss, tf.float64)
     return Totals(totals.batches + 1, totals.examples + size, loss, forward.sums)
 
 
-def screened(totals: Totals, products: Any) -> tuple[tf.Tensor, tf.Tensor]:
-    """Whether a client counts in a round of training, and its ledger.
+def pack_for_training(totals: Totals, results: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    """Whether a client is counted in a round of training, and its packed totals.
 
-    It counts if it has examples, and its loss and `products` are finite. Its metrics have no say.
+    It is counted if it has examples, and its loss and other `results` are finite. Its metrics do
+    not affect that.
     """
     has_examples = totals.examples > 0
-    is_finite = tensors.is_finite((totals.loss, products))
-    counts = has_examples & is_finite
-    return counts, _ledger(totals, counts, has_examples & ~is_finite)
+    is_finite = tensors.is_finite((totals.loss, results))
+    is_counted = has_examples & is_finite
+    return is_counted, _pack(totals, is_counted, has_examples & ~is_finite)
 
 
-def ledger_of(totals: Totals) -> tf.Tensor:
-    """A client's ledger in an evaluation, where every client with examples counts."""
-    return _ledger(totals, totals.examples > 0, ~tf.math.is_finite(totals.loss))
+def pack_for_evaluation(totals: Totals) -> tf.Tensor:
+    """A client's packed totals in an evaluation, where every client with examples is counted."""
+    return _pack(totals, totals.examples > 0, ~tf.math.is_finite(totals.loss))
 
 
-def _ledger(totals: Totals, counts: tf.Tensor, is_non_finite: tf.Tensor) -> tf.Tensor:
-    flags = tf.cast(tf.stack([counts, is_non_finite]), tf.float64)
+def _pack(totals: Totals, is_counted: tf.Tensor, is_non_finite: tf.Tensor) -> tf.Tensor:
+    flags = tf.cast(tf.stack([is_counted, is_non_finite]), tf.float64)
     parts = [totals.examples, tf.cast(totals.batches, tf.float64), totals.loss, *totals.sums]
     entries = tf.math.multiply_no_nan(tf.concat([tf.reshape(x, [-1]) for x in parts], 0), flags[0])
     is_below, is_above = entries < _LARGEST, entries > -_LARGEST
-    marks = tf.cast(~is_below, tf.float64) + _MINUS_INFINITY * tf.cast(~is_above, tf.float64)
-    return tf.concat([flags, tf.where(is_below & is_above, entries, 0), marks[2:]], 0)
+    codes = tf.cast(~is_below, tf.float64) + _MINUS_INFINITY * tf.cast(~is_above, tf.float64)
+    return tf.concat([flags, tf.where(is_below & is_above, entries, 0), codes[2:]], 0)
 
 
-def read(objective: Objective, ledger: tf.Tensor) -> dict[str, Any]:
-    """The metrics in a sum of ledgers. Keras's names vary, so the model's go by position."""
-    clients, non_finite, examples, batches = tf.unstack(ledger[:_COUNTS], _COUNTS)
-    finite, marks = tf.split(ledger[_COUNTS:], 2)
+def to_report(objective: Objective, packed: tf.Tensor) -> dict[str, Any]:
+    """Computes the metrics from a sum of packed totals.
+
+    The names that Keras gives to metrics vary, so the model's metrics are reported by position.
+    """
+    clients, non_finite, examples, batches = tf.unstack(packed[:_COUNTS], _COUNTS)
+    finite, codes = tf.split(packed[_COUNTS:], 2)
     infinity = np.float64(np.inf)
-    entries = finite + tf.where(marks % _MINUS_INFINITY > 0, infinity, 0)
-    entries -= tf.where(marks >= _MINUS_INFINITY, infinity, 0)
-    tallies = objective.tallies
-    loss, *parts = tf.split(entries, [1, *(start.size for start in tallies.starts)])
-    sums = [tf.reshape(x, start.shape) for x, start in zip(parts, tallies.starts, strict=True)]
-    results = objective.results(tallies.pooled(sums), loss[0], examples)
-    exceeded = [limit.is_exceeded(sums, clients, batches) for limit in tallies.limits]
-    for limit, is_exceeded in zip(tallies.limits, exceeded, strict=True):
+    entries = finite + tf.where(codes % _MINUS_INFINITY > 0, infinity, 0)
+    entries -= tf.where(codes >= _MINUS_INFINITY, infinity, 0)
+    metric_sums = objective.metric_sums
+    like = metric_sums.initial_values
+    loss, *parts = tf.split(entries, [1, *(value.size for value in like)])
+    sums = [tf.reshape(part, value.shape) for part, value in zip(parts, like, strict=True)]
+    results = objective.results(metric_sums.pooled(sums), loss[0], examples)
+    exceeded = [limit.is_exceeded(sums, clients, batches) for limit in metric_sums.limits]
+    for limit, is_exceeded in zip(metric_sums.limits, exceeded, strict=True):
         if not limit.is_of_loss:
             results[limit.name] = _nan_if(is_exceeded, results[limit.name])
     report = {
@@ -91,7 +104,9 @@ def read(objective: Objective, ledger: tf.Tensor) -> dict[str, Any]:
         "clients": tf.cast(clients, tf.int64),
         "non_finite_clients": tf.cast(non_finite, tf.int64),
     }
-    return {**report, "limits_exceeded": tf.stack(exceeded)} if exceeded else report
+    if exceeded:
+        report["limits_exceeded"] = tf.stack(exceeded)
+    return report
 
 
 def _nan_if(condition: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
@@ -100,14 +115,14 @@ def _nan_if(condition: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 
 
 def named(objective: Objective, report: Mapping[str, Any], /, **others: Any) -> dict[str, Any]:
-    """What `read` gave as one flat dict, with Python numbers for scalars.
+    """Turns what `to_report` gave into one flat dict, with Python numbers for scalars.
 
-    It refuses a metric that would differ from that of the pooled rows.
+    It raises an error for a metric that would differ from that of the pooled rows.
     """
     counts = dict(report)
     loss, metrics = counts.pop("loss"), counts.pop("metrics")
     exceeded = counts.pop("limits_exceeded", ())
-    for limit, is_exceeded in zip(objective.tallies.limits, exceeded, strict=True):
+    for limit, is_exceeded in zip(objective.metric_sums.limits, exceeded, strict=True):
         if is_exceeded and not limit.is_of_loss:
             raise MetricError(limit.message)
         if is_exceeded:

@@ -1,4 +1,4 @@
-"""The local steps of which client updates are made."""
+"""The local training steps that client updates are made of. The driver traces them."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -19,10 +19,10 @@ from fedra.types.relations import tensors_of
 
 @attrs.frozen
 class Update:
-    """What a client update gives, as traced values.
+    """The result of a client update, as traced values.
 
     Attributes:
-        weights: Where training ended. The statistics that move in it are averaged directly.
+        weights: The weights after training. Their moving statistics are averaged directly.
         change: The change of each trainable weight. It goes to the aggregator.
         totals: The `batches` and `examples` seen, and the sums behind the metrics.
         state: The client's next state, or None to keep the one that it has.
@@ -81,15 +81,15 @@ class Trainer:
                 # Scaling the loss, and not each gradient, saves a pass over the weights.
                 trainable = tuple(map(tf.subtract, trainable, run.gradients_times(rate)))
             else:
-                slopes, count = run.gradients_times(1), number + 1
+                grads, count = run.gradients_times(1), number + 1
                 with draws.unseeded():
-                    trainable, slots = optimizer._step_all(trainable, slopes, slots, rate, count)
+                    trainable, slots = optimizer._step_all(trainable, grads, slots, rate, count)
             seen = totals.after(seen, batch, run.forward)
             progress = slots, run.next_loss_scale, seen
             return objective.constrained(trainable), run.forward.moving, progress
 
         def advance(carried: Any, batch: Any) -> Any:
-            number = carried[-1][-1].batches
+            number = _batches_seen(carried)
             return step(seed, number, carried, batch, weights.non_trainable, self.learning_rate)
 
         weights = _as_weights(weights)
@@ -128,7 +128,7 @@ class Trainer:
             return tuple(map(tf.cast, means, dtypes))
 
         def advance(carried: Any, batch: Any) -> Any:
-            return step(seed, carried[-1][-1].batches, carried, batch, weights)
+            return step(seed, _batches_seen(carried), carried, batch, weights)
 
         weights = _as_weights(weights)
         dtypes = [type_.dtype for type_ in tensors_of(weights.trainable.type_signature)]
@@ -150,7 +150,12 @@ def proximal(anchor: Any, strength: float) -> Penalty:
     return penalty
 
 
+def _batches_seen(carried: Any) -> Any:
+    """In both of the trainer's loops, the last part of the carried value ends with the totals."""
+    return carried[-1][-1].batches
+
+
 def _as_weights(weights: Any) -> Any:
-    """One traced value. A leaf would make it too, but would copy the frozen weights to do so."""
+    """Combines weights into one traced value. A leaf could too, but would copy the frozen ones."""
     regrouped = Weights(tuple(weights.trainable), tuple(weights.non_trainable))
     return to_traced(require_trace("A trainer"), regrouped)

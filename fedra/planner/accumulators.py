@@ -1,9 +1,12 @@
-"""How the built-in aggregations add up: exactly for integers, and with room to spare for floats.
+"""The arithmetic of the built-in aggregations, and the checks of their inputs.
 
-An accumulator spreads a tensor over one or more wider lanes, which are combined lane by lane.
+Integer sums are exact, and float sums get extra precision. For that, an accumulator holds its
+running total in one or more *lanes*, which are tensors of a wider dtype. The machine that runs the
+clients adds their values to the lanes, and the driver merges and finishes the totals.
+
+`xp` is the array functions of whatever evaluates the step, such as NumPy or TensorFlow.
 """
 
-import abc
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +15,7 @@ import attrs
 import numpy as np
 
 from fedra.errors import InvalidValueError, SumOverflowError
+from fedra.planner.exchanges import Combiner
 from fedra.planner.steps import Arrays
 from fedra.types import TensorType, dtypes
 
@@ -21,44 +25,54 @@ FLOAT32 = np.dtype(np.float32)
 FLOAT64 = np.dtype(np.float64)
 Lanes = Sequence[Any]
 
-# How many clients add up in single precision before their sum joins the total.
+# How many clients are added up in single precision before their sum is added to the total.
 RUN_LENGTH = 64
 
 
 @attrs.frozen
-class Accumulator(abc.ABC):
+class Accumulator:
+    """The rules for aggregating one tensor. By default, it is summed in its own dtype."""
+
     tensor: TensorType
 
     @property
-    @abc.abstractmethod
-    def lanes(self) -> list[np.dtype]: ...
-
-    @abc.abstractmethod
-    def spread(self, xp: Arrays, x: Any) -> Lanes: ...
-
-    @abc.abstractmethod
-    def finish(self, xp: Arrays, lanes: Lanes) -> Any: ...
-
-    def start(self, xp: Arrays) -> Lanes:
-        return [xp.full(self.shape, 0, dtype) for dtype in self.lanes]
-
-    def combine(self, xp: Arrays, left: Lanes, right: Lanes) -> Lanes:
-        return list(map(operator.add, left, right))
+    def lanes(self) -> list[np.dtype]:
+        """The dtype of each lane. All lanes have the shape of the tensor."""
+        return [self.tensor.dtype]
 
     @property
     def shape(self) -> tuple[int, ...]:
         assert self.tensor.static_shape is not None
         return self.tensor.static_shape
 
+    @property
+    def combiner(self) -> Combiner | None:
+        """What `combine` does, if it is one of the reductions that a backend may vectorize."""
+        return "sum" if type(self).combine is Accumulator.combine else None
+
+    def start(self, xp: Arrays) -> Lanes:
+        return [xp.full(self.shape, 0, dtype) for dtype in self.lanes]
+
+    def to_lanes(self, xp: Arrays, x: Any) -> Lanes:
+        """One client's value, in the form that `combine` takes."""
+        return [x]
+
+    def combine(self, xp: Arrays, left: Lanes, right: Lanes) -> Lanes:
+        return list(map(operator.add, left, right))
+
+    def finish(self, xp: Arrays, lanes: Lanes) -> Any:
+        """The result, in the dtype of the tensor."""
+        return lanes[0]
+
 
 class IntegerSum(Accumulator):
-    """Exact for up to 2**31 addends. A 64-bit integer is split into two halves."""
+    """A sum that is exact for up to 2**31 addends. A 64-bit integer has a lane for each half."""
 
     @property
     def lanes(self) -> list[np.dtype]:
         return [INT64] * (2 if self.tensor.dtype.itemsize == 8 else 1)
 
-    def spread(self, xp: Arrays, x: Any) -> Lanes:
+    def to_lanes(self, xp: Arrays, x: Any) -> Lanes:
         halves = [x] if len(self.lanes) == 1 else _halves(xp, x, self.tensor.dtype)
         return [xp.cast(half, INT64) for half in halves]
 
@@ -66,24 +80,29 @@ class IntegerSum(Accumulator):
         dtype = self.tensor.dtype
         limits = np.iinfo(dtype)
         if len(lanes) == 1:
-            return xp.cast(self._within(xp, lanes[0], limits.min, limits.max), dtype)
+            return xp.cast(self._checked_range(xp, lanes[0], limits.min, limits.max), dtype)
         carry, low = _halves(xp, lanes[1], INT64)
-        high = self._within(xp, lanes[0] + carry, limits.min >> 32, limits.max >> 32)
+        high = self._checked_range(xp, lanes[0] + carry, limits.min >> 32, limits.max >> 32)
         return xp.cast(high, dtype) * xp.full((), 2**32, dtype) + xp.cast(low, dtype)
 
-    def _within(self, xp: Arrays, x: Any, least: int, most: int) -> Any:
+    def _checked_range(self, xp: Arrays, x: Any, least: int, most: int) -> Any:
         fits = (x >= xp.full((), least, INT64)) & (x <= xp.full((), most, INT64))
         message = f"A sum does not fit {self.tensor.dtype}. Cast the values to a wider dtype first."
         return xp.checked(x, fits, SumOverflowError, message)
 
 
 def _halves(xp: Arrays, x: Any, dtype: np.dtype) -> list[Any]:
+    """The high and the low 32 bits."""
     high = xp.right_shift(x, xp.full((), 32, dtype))
     return [high, x - high * xp.full((), 2**32, dtype)]
 
 
 class FloatSum(Accumulator):
-    """Adds in double precision. Doubles get a second, scaled-down lane, in case they overflow."""
+    """A sum in double precision.
+
+    If the values are doubles already, a second lane adds them scaled down. Its total is used if the
+    first lane overflows.
+    """
 
     _SCALE = 2.0**512
 
@@ -92,14 +111,14 @@ class FloatSum(Accumulator):
         wide = np.dtype(np.complex128) if self.tensor.dtype.kind == "c" else FLOAT64
         return [wide] * (2 if self.tensor.dtype == wide else 1)
 
-    def spread(self, xp: Arrays, x: Any, weight: Any = None) -> Lanes:
+    def to_lanes(self, xp: Arrays, x: Any, weight: Any = None) -> Lanes:
         wide = self.lanes[0]
         lanes = [xp.cast(x, wide)]
         if len(self.lanes) == 2:
             lanes.append(x * xp.full((), 1 / self._SCALE, wide))
-        return (
-            lanes if weight is None else [xp.scale(lane, xp.cast(weight, wide)) for lane in lanes]
-        )
+        if weight is None:
+            return lanes
+        return [xp.scale(lane, xp.cast(weight, wide)) for lane in lanes]
 
     def finish(self, xp: Arrays, lanes: Lanes, divisor: Any = None) -> Any:
         wide = self.lanes[0]
@@ -112,51 +131,30 @@ class FloatSum(Accumulator):
         return xp.cast(total, self.tensor.dtype)
 
 
-class Float32Sum(Accumulator):
-    """Adds float32 as it is. To limit the rounding, a device adds up clients in short runs."""
-
-    @property
-    def lanes(self) -> list[np.dtype]:
-        return [FLOAT32]
-
-    def spread(self, xp: Arrays, x: Any) -> Lanes:
-        return [x]
-
-    def finish(self, xp: Arrays, lanes: Lanes) -> Any:
-        return lanes[0]
-
-
 def sum_of(tensor: TensorType, keeps_float32: bool = False) -> Accumulator:
     if keeps_float32 and tensor.dtype == FLOAT32:
-        return Float32Sum(tensor)
+        # To limit the rounding error, a device adds up such values in runs of `RUN_LENGTH`.
+        return Accumulator(tensor)
     return IntegerSum(tensor) if dtypes.is_integer(tensor.dtype) else FloatSum(tensor)
 
 
 @attrs.frozen
-class Extreme(Accumulator):
+class MinOrMax(Accumulator):
     is_minimum: bool
 
     @property
-    def lanes(self) -> list[np.dtype]:
-        return [self.tensor.dtype]
+    def combiner(self) -> Combiner:
+        return "min" if self.is_minimum else "max"
 
     def start(self, xp: Arrays) -> Lanes:
         dtype = self.tensor.dtype
-        least, most = (
-            (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            if dtypes.is_integer(dtype)
-            else (-np.inf, np.inf)
-        )
+        least, most = -np.inf, np.inf
+        if dtypes.is_integer(dtype):
+            least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
         return [xp.full(self.shape, most if self.is_minimum else least, dtype)]
-
-    def spread(self, xp: Arrays, x: Any) -> Lanes:
-        return [x]
 
     def combine(self, xp: Arrays, left: Lanes, right: Lanes) -> Lanes:
         return list(map(xp.minimum if self.is_minimum else xp.maximum, left, right))
-
-    def finish(self, xp: Arrays, lanes: Lanes) -> Any:
-        return lanes[0]
 
 
 def checked_weight(xp: Arrays, weight: Any) -> Any:
@@ -183,9 +181,8 @@ def secure_bound(xp: Arrays, bound: Any, dtype: np.dtype, is_bitwidth: bool) -> 
     bound = xp.reshape(bound, ())
     if not is_bitwidth:
         message = "federated_secure_sum: max_input is negative."
-        return xp.cast(
-            xp.checked(bound, bound >= xp.full((), 0, dtype), InvalidValueError, message), UINT64
-        )
+        is_valid = bound >= xp.full((), 0, dtype)
+        return xp.cast(xp.checked(bound, is_valid, InvalidValueError, message), UINT64)
     is_valid = (bound >= xp.full((), 1, dtype)) & (bound <= xp.full((), 64, dtype))
     message = "federated_secure_sum_bitwidth: the bit width must be from 1 to 64."
     bits = xp.cast(xp.checked(bound, is_valid, InvalidValueError, message), UINT64)
@@ -193,9 +190,8 @@ def secure_bound(xp: Arrays, bound: Any, dtype: np.dtype, is_bitwidth: bool) -> 
 
 
 def checked_secure_input(xp: Arrays, x: Any, bound: Any, dtype: np.dtype, name: str) -> Any:
-    x = xp.checked(
-        x, x >= xp.full((), 0, dtype), InvalidValueError, f"{name}: an input is negative."
-    )
+    message = f"{name}: an input is negative."
+    x = xp.checked(x, x >= xp.full((), 0, dtype), InvalidValueError, message)
     message = f"{name}: an input is above the bound. Clip it first, or raise the bound."
     return xp.checked(x, xp.cast(x, UINT64) <= bound, InvalidValueError, message)
 

@@ -1,4 +1,4 @@
-"""Collects the nodes of a program while it is lowered."""
+"""Collects the nodes of a program while a driver or a worker lowers it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,20 +15,26 @@ MAX_DEPTH = 64
 
 
 class Emitter:
+    """The growing list of a lowered program's nodes, with limits on its size and depth."""
+
     def __init__(self) -> None:
         self.nodes: list[Node] = []
-        self._local: list[Step] | None = None
+        # Where new steps go while `block` or `at` is collecting them.
+        self._open_steps: list[Step] | None = None
         self._size = 0
         self._depth = 0
 
     def add(self, node: Node) -> Slots:
+        """Appends a node, and gives its outputs."""
         self._grow(len(node.outputs))
-        if self._local is None:
+        if self._open_steps is None:
             self.nodes.append(node)
         elif isinstance(node, Step):
-            self._local.append(node)
+            self._open_steps.append(node)
         else:
-            raise _not_local()
+            raise TypeCheckError(
+                "A function that runs at one participant cannot use federated operators."
+            )
         return node.outputs
 
     def compute(
@@ -45,7 +51,7 @@ class Emitter:
 
     @contextlib.contextmanager
     def at(self, result: Type) -> Iterator[None]:
-        """The steps added inside are taken wherever a value of type `result` lives."""
+        """The steps added inside run at each client if `result` is `{T}@CLIENTS`, and else once."""
         with self._collect() as steps:
             yield
         is_per_client = isinstance(result, FederatedType) and result.is_per_client
@@ -54,7 +60,7 @@ class Emitter:
 
     @contextlib.contextmanager
     def nested(self, equations: int) -> Iterator[None]:
-        """Accounts for a function that is inlined."""
+        """Counts a function of so many equations against the limits, while it is being inlined."""
         self._grow(equations)
         self._depth += 1
         if self._depth > MAX_DEPTH:
@@ -64,9 +70,9 @@ class Emitter:
 
     @contextlib.contextmanager
     def _collect(self) -> Iterator[list[Step]]:
-        outer, self._local = self._local, []
-        yield self._local
-        self._local = outer
+        outer, self._open_steps = self._open_steps, []
+        yield self._open_steps
+        self._open_steps = outer
 
     def _grow(self, amount: int) -> None:
         self._size += amount
@@ -75,7 +81,3 @@ class Emitter:
                 f"With its functions inlined, the program has over {MAX_SIZE:,} steps. "
                 "Move repeated work into a loop, such as sequence_reduce."
             )
-
-
-def _not_local() -> TypeCheckError:
-    return TypeCheckError("A function that runs at one participant cannot use federated operators.")

@@ -1,4 +1,8 @@
-"""The points of a lowered program at which the clients and the server communicate."""
+"""The nodes of a lowered program that involve the clients, as both driver and worker plan them.
+
+`AtClients` is work that each client does alone. At a `Fold`, a `Fetch` or a `Scatter`, the clients
+and the server communicate.
+"""
 
 from typing import Literal
 
@@ -27,7 +31,10 @@ class AtClients:
 
 @attrs.frozen
 class Addend:
-    """Says that each client adds `value`, times `weight` if there is one, to a slot of a state."""
+    """A note that each client adds `value`, times any `weight`, to slot `lane` of a fold's state.
+
+    It lets a backend do that sum in a faster way of its own.
+    """
 
     lane: int
     value: Slot
@@ -36,13 +43,14 @@ class Addend:
 
 @attrs.frozen(eq=False)
 class Fold:
-    """An aggregation, up to the merged state.
+    """An aggregation over the clients. It gives a merged state, which later steps finish.
 
     Attributes:
         operator: The operator that it comes from.
         start: Gives the state of a shard with no clients.
         accumulate: Takes a state, reads one client's slots, and gives the next state.
         merge: Takes two states and gives one.
+        outputs: The slots that the merged state goes into.
         combiner: What `merge` does to each slot, if it does the same simple thing to all.
         addends: The slots of the state that are plain float sums.
     """
@@ -66,7 +74,7 @@ class Fold:
 
 @attrs.frozen(eq=False)
 class Fetch:
-    """Brings each client's own values to the driver. The one output holds them all."""
+    """A transfer of each client's own values to the driver. The one output holds them all."""
 
     inputs: Slots
     outputs: Slots
@@ -74,7 +82,7 @@ class Fetch:
 
 @attrs.frozen(eq=False)
 class Bundle:
-    """Slots that are defined at each client, and that travel as one `{T}@CLIENTS` value.
+    """A group of slots that each client has, and that travel as one `{T}@CLIENTS` value.
 
     Attributes:
         kept_by: The index of the stage that leaves it at the clients, if one does.
@@ -87,7 +95,7 @@ class Bundle:
 
 @attrs.frozen(eq=False)
 class Scatter:
-    """Gives each client the results of `lookup` for its fetched keys."""
+    """The reply of a `federated_select`: each client gets the results of `lookup` for its keys."""
 
     keys: Slot
     lookup: Block

@@ -1,7 +1,12 @@
-"""Lowers a program to steps on slots. Functions are inlined; structs and placements vanish."""
+"""Lowers a program to a flat list of nodes, the first step of planning on a driver or a worker.
+
+Functions are inlined, and structs and placements disappear: each variable of the program becomes a
+slot for each of its atoms.
+"""
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,15 +15,15 @@ import attrs
 
 from fedra.errors import TypeCheckError
 from fedra.ir.leaf import Leaf
-from fedra.ir.operators import KEY, quotient_dtype
+from fedra.ir.operators import KEY
 from fedra.ir.program import Equation, Function, Program
 from fedra.ir.requirements import fold_state
 from fedra.planner import accumulators, aggregations
 from fedra.planner.emitter import Emitter
 from fedra.planner.exchanges import Bundle, Fetch, Fold, Node, Scatter
 from fedra.planner.steps import Apply, Arrays, Constant, Loop, Slot, Slots, slots_for
-from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, TensorType, Type
-from fedra.types.relations import member_of
+from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type
+from fedra.types.relations import member_of, tensors_of
 from fedra.values.value import part_types
 
 _ARITHMETIC = {
@@ -31,7 +36,7 @@ _ARITHMETIC = {
 
 @attrs.frozen
 class Lowered:
-    """A program as nodes in order. There is a parameter or a result for each part of a value."""
+    """A program as a list of nodes, with a parameter or a result for each part of a `Value`."""
 
     parameters: tuple[Slot | Bundle, ...]
     nodes: Sequence[Node]
@@ -40,7 +45,7 @@ class Lowered:
 
 @attrs.frozen
 class _Closure:
-    """The atom of a function type."""
+    """A function with the variables that it captures. It is the one atom of a function's type."""
 
     function: Function
     captured: Sequence[_Operand]
@@ -48,6 +53,8 @@ class _Closure:
 
 @attrs.frozen
 class _Operand:
+    """A variable of the program: its type, and a slot or a `_Closure` for each atom of the type."""
+
     type: Type
     atoms: tuple[Any, ...]
 
@@ -56,23 +63,26 @@ def lower(function: Function) -> Lowered:
     signature = function.type_signature
     if any(part.contains(FunctionType) for part in signature.children):
         raise TypeCheckError(f"{function.name} takes a computation, so it cannot run by itself.")
-    parameters = tuple(
-        Bundle(part, slots_for(part)) if isinstance(part, FederatedType) else Slot(part)
-        for part in (part_types(signature.parameter) if signature.parameter else ())
-    )
-    argument = [s for p in parameters for s in (p.slots if isinstance(p, Bundle) else [p])]
+    parameters: list[Slot | Bundle] = []
+    argument: list[Slot] = []
+    for part in part_types(signature.parameter) if signature.parameter else ():
+        slots = slots_for(part)
+        parameters.append(Bundle(part, slots) if isinstance(part, FederatedType) else slots[0])
+        argument += slots
     emitter = Emitter()
     atoms = iter(_Lowering(emitter).call(_Closure(function, ()), argument))
     results: list[Slot] = []
     for part in part_types(signature.result):
         slots = tuple(next(atoms) for _ in part.atoms)
-        results += (
-            emitter.add(Fetch(slots, (Slot(part),))) if isinstance(part, FederatedType) else slots
-        )
-    return Lowered(parameters, emitter.nodes, tuple(results))
+        if isinstance(part, FederatedType):
+            slots = emitter.add(Fetch(slots, (Slot(part),)))
+        results += slots
+    return Lowered(tuple(parameters), emitter.nodes, tuple(results))
 
 
 class _Lowering:
+    """An interpreter of programs that emits nodes instead of computing values."""
+
     def __init__(self, emitter: Emitter) -> None:
         self._emitter = emitter
 
@@ -113,11 +123,12 @@ class _Lowering:
             case "function":
                 return (_Closure(equation.attribute, operands),)
             case "call" | "federated_map" | "federated_map_all_equal" | "federated_eval":
+                closure = operands[0].atoms[0]
                 argument = operands[1].atoms if len(operands) > 1 else ()
                 if equation.operator == "call":
-                    return self.call(operands[0].atoms[0], argument)
+                    return self.call(closure, argument)
                 with emitter.at(result):
-                    return self.call(operands[0].atoms[0], argument)
+                    return self.call(closure, argument)
             case name if name in _ARITHMETIC:
                 with emitter.at(result):
                     return self._arithmetic(name, result, *operands)
@@ -127,9 +138,8 @@ class _Lowering:
                 return emitter.add(Loop(body, sequence.atoms[0], None, (Slot(result),)))
             case "sequence_reduce":
                 sequence, zero, step = operands
-                body = emitter.block(
-                    result.atoms + sequence.type.children[0].atoms, self._body(step)
-                )
+                element = sequence.type.children[0]
+                body = emitter.block(result.atoms + element.atoms, self._body(step))
                 return emitter.add(Loop(body, sequence.atoms[0], zero.atoms, slots_for(result)))
             case "federated_aggregate":
                 return self._aggregate(*operands)
@@ -138,22 +148,15 @@ class _Lowering:
         return aggregations.lower(emitter, equation.operator, [(o.type, o.atoms) for o in operands])
 
     def _body(self, function: _Operand, *before: Slot) -> Callable[[Slots], Slots]:
+        """The body of a block that calls `function` on `before` and the block's parameters."""
         return lambda slots: self.call(function.atoms[0], before + slots)
 
     def _arithmetic(self, name: str, result: Type, left: _Operand, right: _Operand) -> Slots:
-        def kernel(type_: Type) -> Callable[..., Any]:
-            assert isinstance(type_, TensorType)
-            dtype = quotient_dtype(type_.dtype) if name == "divide" else type_.dtype
-
-            def compute(xp: Arrays, x: Any, y: Any) -> Any:
-                return [_ARITHMETIC[name](xp.cast(x, dtype), xp.cast(y, dtype))]
-
-            return compute
-
-        return tuple(
-            self._emitter.compute(kernel(type_), pair, [type_])[0]
-            for type_, *pair in zip(result.atoms, left.atoms, right.atoms, strict=True)
-        )
+        outputs: list[Slot] = []
+        for tensor, x, y in zip(tensors_of(result), left.atoms, right.atoms, strict=True):
+            kernel = functools.partial(_in_dtype, _ARITHMETIC[name], tensor.dtype)
+            outputs += self._emitter.compute(kernel, (x, y), [tensor])
+        return tuple(outputs)
 
     def _aggregate(
         self,
@@ -187,8 +190,12 @@ class _Lowering:
                 keys.atoms + max_key.atoms,
                 keys.type.atoms,
             )
-        (fetched,) = emitter.add(
-            Fetch(checked, (Slot(FederatedType(member_of(keys.type), CLIENTS)),))
-        )
+        fetched = Slot(FederatedType(member_of(keys.type), CLIENTS))
+        emitter.add(Fetch(checked, (fetched,)))
         lookup = emitter.block([KEY], self._body(select, *value.atoms))
         return emitter.add(Scatter(fetched, lookup, Bundle(result, slots_for(result))))
+
+
+def _in_dtype(operation: Callable[..., Any], dtype: Any, xp: Arrays, x: Any, y: Any) -> list[Any]:
+    """Casts to the result's dtype first, which matters when integers are divided."""
+    return [operation(xp.cast(x, dtype), xp.cast(y, dtype))]

@@ -1,8 +1,9 @@
-"""Schedules a lowered program into stages.
+"""Schedules a lowered program into stages, in the same way on the driver and on each worker.
 
-Round `k` is a server stage, any selections, and a client stage. Server steps and exchanges go in
-the earliest round that they can, for the fewest rounds. Client steps go in the latest, so that as
-few per-client values as possible wait between rounds.
+A round here is one exchange with the clients, and one call may take several. Each is a server
+stage, any selections, and a client stage. Server steps and exchanges go in the earliest round that
+they can, for the fewest rounds. Client steps go in the latest, so that as few per-client values as
+possible wait between rounds.
 """
 
 import collections
@@ -34,13 +35,14 @@ COHORT = bundle_of(())
 
 @attrs.frozen(eq=False, slots=False)
 class Plan:
-    """How to run a function.
+    """The stages of a function, with the order in which to run them.
 
     Attributes:
         parameters: Where each part of the argument goes.
-        phases: What to do, in order.
+        constants: The slots whose values are known before anything runs.
+        phases: The stages that the driver starts, in order.
         results: Where each part of the result is found.
-        stages: Every stage, by index.
+        stages: Every stage by index, with those that merge states or look up keys.
     """
 
     parameters: tuple[Slot | Bundle, ...]
@@ -59,12 +61,13 @@ _lock = threading.Lock()
 
 
 def known_plan(function: Function) -> Plan | None:
+    """The plan for a function if it is cached, and otherwise None."""
     with _lock:
         return _plans.get(function.digest)
 
 
 def plan_for(function: Function) -> Plan:
-    """Planning is deterministic, so a driver and a worker arrive at the same stages."""
+    """Plans a function once. A driver and a worker always arrive at the same stages."""
     plan = known_plan(function) or _Scheduler(function, lower(function)).plan()
     with _lock:
         return _plans.setdefault(function.digest, plan)
@@ -78,11 +81,14 @@ def forget_plan(digest: str) -> None:
 
 def _schedule(lowered: Lowered) -> dict[Node, int]:
     """The round of each node that is needed, in program order."""
+    # A forward pass finds the earliest round in which each node has its inputs.
     ready: dict[Slot, int] = collections.defaultdict(int)
     earliest = {}
     for node in lowered.nodes:
         earliest[node] = max((ready[slot] for slot in node.inputs), default=0)
-        ready.update(dict.fromkeys(node.outputs, earliest[node] + isinstance(node, Fold | Fetch)))
+        delay = 1 if isinstance(node, Fold | Fetch) else 0  # The server gets these a round later.
+        ready.update(dict.fromkeys(node.outputs, earliest[node] + delay))
+    # A backward pass drops what is not needed, and puts off each client step until its first use.
     first_use = dict.fromkeys(lowered.results, 0)
     rounds = {}
     for node in reversed(lowered.nodes):
@@ -101,7 +107,7 @@ def _must_run(node: Node) -> bool:
     return bool(effects_of(*leaves) & (Effect.ASSERTION | Effect.EXTERNAL))
 
 
-def _joined(blocks: Sequence[Block]) -> Block:
+def _concatenated(blocks: Sequence[Block]) -> Block:
     return Block(
         [slot for block in blocks for slot in block.parameters],
         [step for block in blocks for step in block.steps],
@@ -110,13 +116,15 @@ def _joined(blocks: Sequence[Block]) -> Block:
 
 
 class _Scheduler:
+    """The builder of one plan. It groups the nodes of each round into stages."""
+
     def __init__(self, function: Function, lowered: Lowered) -> None:
         self._function = function
         self._lowered = lowered
         self._rounds = _schedule(lowered)
         self._stages: list[Stage] = []
         self._bundles = [part for part in lowered.parameters if isinstance(part, Bundle)]
-        self._bundle_with = {slot: bundle for bundle in self._bundles for slot in bundle.slots}
+        self._bundle_of_slot = {slot: bundle for bundle in self._bundles for slot in bundle.slots}
         self._readers: dict[Slot, list[Node]] = collections.defaultdict(list)
         for node in self._rounds:
             for slot in node.inputs:
@@ -133,7 +141,7 @@ class _Scheduler:
         phases: list[Phase] = []
         for _, nodes in sorted(rounds.items()):
             if steps := [node for node in nodes if isinstance(node, Step)]:
-                phases.append(self._server_stage((), steps, self._escaping(steps, steps)))
+                phases.append(self._server_stage((), steps, self._needed_outside(steps, steps)))
             phases += [self._select_stage(node) for node in nodes if isinstance(node, Scatter)]
             if work := [node for node in nodes if isinstance(node, AtClients | Fold | Fetch)]:
                 phases.append(self._client_stage(work))
@@ -142,7 +150,7 @@ class _Scheduler:
             lowered.parameters, constants, tuple(phases), lowered.results, tuple(self._stages)
         )
 
-    def _escaping(self, writers: Iterable[Node], inside: Iterable[Node]) -> Slots:
+    def _needed_outside(self, writers: Iterable[Node], inside: Iterable[Node]) -> Slots:
         """The outputs of `writers` that something other than the nodes `inside` needs."""
         nodes, results = set(inside), set(self._lowered.results)
         return tuple(
@@ -155,40 +163,45 @@ class _Scheduler:
     def _server_stage(
         self, parameters: Slots, steps: Sequence[Step], results: Slots
     ) -> ServerStage:
-        closed = Block(parameters + Block(parameters, steps, results).free, steps, results)
+        """Adds a stage, whose further parameters are the slots that it reads from outside."""
+        free = Block(parameters, steps, results).free
+        closed = Block(parameters + free, steps, results)
         return self._added(ServerStage(self._function, len(self._stages), closed))
 
     def _select_stage(self, scatter: Scatter) -> SelectStage:
         keys, table = Slot(SequenceType(KEY)), Slot(scatter.bundle.type.member)
         lookup = self._server_stage((keys,), [Loop(scatter.lookup, keys, None, (table,))], (table,))
-        self._bundle_with.update(dict.fromkeys(scatter.outputs, scatter.bundle))
+        self._bundle_of_slot.update(dict.fromkeys(scatter.outputs, scatter.bundle))
         return SelectStage(scatter.keys, lookup, scatter.bundle)
 
     def _client_stage(self, nodes: Sequence[AtClients | Fold | Fetch]) -> ClientStage:
         work = [node for node in nodes if isinstance(node, AtClients)]
         folds = tuple(node for node in nodes if isinstance(node, Fold))
         fetches = tuple(node for node in nodes if isinstance(node, Fetch))
-        kept = bundle_of(self._escaping(work, nodes))
-        start, accumulate = (
-            _joined([f.start for f in folds]),
-            _joined([f.accumulate for f in folds]),
-        )
+        kept = bundle_of(self._needed_outside(work, nodes))
+        start = _concatenated([fold.start for fold in folds])
+        accumulate = _concatenated([fold.accumulate for fold in folds])
         step = Block(
             accumulate.parameters,
             [*(node.step for node in work), *accumulate.steps],
             [*accumulate.results, *kept.slots, *(slot for f in fetches for slot in f.inputs)],
         )
+
+        # One stage merges for all the folds. It takes all their left states, then the right ones.
         lefts = tuple(slot for f in folds for slot in f.merge.parameters[: len(f.outputs)])
         rights = tuple(slot for f in folds for slot in f.merge.parameters[len(f.outputs) :])
-        merges = _joined([fold.merge for fold in folds])
+        merges = _concatenated([fold.merge for fold in folds])
         merge = self._server_stage(lefts + rights, merges.steps, merges.results)
+
+        # Each slot that is read either differs between clients, and is in a bundle, or is shared.
         read = dict.fromkeys(start.free + step.free + merges.free)
-        shared = tuple(slot for slot in read if slot not in self._bundle_with)
-        bundles = [*dict.fromkeys(self._bundle_with[s] for s in read if s in self._bundle_with)]
-        # Even if it reads nothing of theirs, a stage must know who the clients are.
-        bundles = bundles or self._bundles[:1] or [COHORT]
+        shared = tuple(slot for slot in read if slot not in self._bundle_of_slot)
+        per_client = [slot for slot in read if slot in self._bundle_of_slot]
+        bundles = list(dict.fromkeys(self._bundle_of_slot[slot] for slot in per_client))
+        if not bundles:  # Even if it reads nothing of theirs, a stage must know the clients.
+            bundles = [self._bundles[0] if self._bundles else COHORT]
         kept = attrs.evolve(kept, kept_by=len(self._stages))
-        self._bundle_with.update(dict.fromkeys(kept.slots, kept))
+        self._bundle_of_slot.update(dict.fromkeys(kept.slots, kept))
         stage = ClientStage(
             self._function,
             len(self._stages),

@@ -1,4 +1,8 @@
-"""Stages: the parts of a plan, each a function that one executor can run."""
+"""Stages: the parts of a plan, each a function that one executor can run.
+
+A server stage runs on the driver. A client stage runs wherever the clients are, which is on the
+workers or, in a local runtime, on the driver too.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +30,7 @@ def bundle_of(slots: Slots) -> Bundle:
 
 @attrs.frozen(eq=False, slots=False, repr=False)
 class Stage:
-    """Stage number `index` of the plan for `function`, which is all that a worker needs to know."""
+    """Stage number `index` of the plan for `function`. From those two, a worker can rebuild it."""
 
     function: Function
     index: int
@@ -57,7 +61,7 @@ class Stage:
 
 @attrs.frozen(eq=False, slots=False, repr=False)
 class ServerStage(Stage):
-    """Work that is done once. The block has no free slots."""
+    """A stage that runs once, and not for each client. Its block has no free slots."""
 
     block: Block
 
@@ -72,16 +76,19 @@ class ServerStage(Stage):
 
 @attrs.frozen(eq=False, slots=False, repr=False)
 class ClientStage(Stage):
-    """All that a shard of clients does between two exchanges with the server.
+    """A stage with all that a shard of clients does between two exchanges with the server.
 
     It takes the shared values and then the bundles. It gives the shard's client count and partial
     aggregates, a bundle for later stages if they need one, and a bundle for each fetch.
 
     Attributes:
+        shared: The values that are the same for all clients, such as a broadcast model.
+        bundles: The values that differ between clients.
         start: Gives the first state of all the folds.
         step: Takes a state and reads one client. Gives the next state, then the client's kept
             slots, then its fetched ones.
         merge: Takes two states and then `merge_shared`, and gives one state.
+        kept: The values that stay at the clients for later stages.
     """
 
     shared: Slots
@@ -110,12 +117,12 @@ class ClientStage(Stage):
 
     @cached_property
     def shared_bytes(self) -> int:
-        """The least size of the shared values."""
+        """A lower bound on the size of the shared values."""
         return least_bytes(struct_of(self.shared))
 
     @cached_property
     def state_bytes(self) -> int:
-        """The least size of a shard's partial aggregates."""
+        """A lower bound on the size of a shard's partial aggregates."""
         return least_bytes(struct_of(self.state))
 
     @cached_property
@@ -124,7 +131,7 @@ class ClientStage(Stage):
 
     @cached_property
     def secure_lanes(self) -> tuple[int, ...]:
-        """Where secure sums are in the partial aggregates, which start with the client count."""
+        """The positions of secure sums among the partial aggregates. The client count is at 0."""
         are_secure = (fold.is_secure for fold in self.folds for _ in fold.outputs)
         return tuple(lane for lane, is_secure in enumerate(are_secure, 1) if is_secure)
 
@@ -140,7 +147,7 @@ class ClientStage(Stage):
 
     @cached_property
     def results(self) -> tuple[Bundle, ...]:
-        """The bundles of the outputs."""
+        """The `outputs`, grouped into the bundles that the stage gives."""
         kept = (self.kept,) if self.kept.slots else ()
         return (*kept, *(bundle_of(fetch.inputs) for fetch in self.fetches))
 

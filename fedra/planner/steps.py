@@ -1,7 +1,8 @@
-"""The steps that stages are made of, and how a machine evaluates them.
+"""The steps that stages are made of, and how they are evaluated on a driver or a worker.
 
-Structs and placements are gone at this level: a step reads and writes slots, each one atom. The
-same evaluation runs a block on NumPy arrays and builds it into a graph, so the two cannot drift.
+Structs and placements are gone at this level: a step reads and writes *slots*, which are variables
+that each hold one tensor or sequence. `Block.evaluate` both runs steps on NumPy arrays and builds
+them into a graph, depending on the `Machine` that it is given, so the two cannot drift apart.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ SMALL_TENSOR = 1024
 
 
 class Arrays(Protocol):
-    """What a kernel may do with a machine's tensors, besides arithmetic and comparison."""
+    """The functions that a kernel may call on tensors, besides arithmetic and comparison."""
 
     def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> Any: ...
     def cast(self, x: Any, dtype: np.dtype) -> Any: ...
@@ -38,14 +39,14 @@ class Arrays(Protocol):
         """`x * factor`, but zero if the factor is zero, whatever `x` is."""
 
     def checked(self, x: Any, condition: Any, error: type[FedraError], message: str) -> Any:
-        """`x`, once it is certain that the condition holds everywhere."""
+        """`x`, if the condition holds for every entry. Otherwise the step raises `error`."""
 
 
 Body = Callable[[Sequence[Any]], Sequence[Any]]
 
 
 class Machine(Arrays, Protocol):
-    """Something that can evaluate steps, on its own kinds of tensor and sequence."""
+    """An evaluator of steps, with its own kinds of tensor and sequence, such as a graph builder."""
 
     def constant(self, atom: Atom, type_: Type) -> Any: ...
     def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> Sequence[Any]: ...
@@ -59,6 +60,8 @@ class Machine(Arrays, Protocol):
 
 @attrs.frozen(eq=False)
 class Slot:
+    """A variable that holds one tensor or sequence. Slots are compared by identity."""
+
     type: Type
 
 
@@ -83,6 +86,8 @@ def holds_few_numbers(slot: Slot) -> bool:
 
 @attrs.frozen(eq=False)
 class Constant:
+    """A step that gives fixed values."""
+
     atoms: tuple[Atom, ...]
     outputs: Slots
     inputs: Slots = ()
@@ -90,6 +95,8 @@ class Constant:
 
 @attrs.frozen(eq=False)
 class Apply:
+    """A step that calls a leaf."""
+
     leaf: Leaf
     inputs: Slots
     outputs: Slots
@@ -97,7 +104,7 @@ class Apply:
 
 @attrs.frozen(eq=False)
 class Compute:
-    """Calls `kernel(arrays, *inputs)`, which gives a tensor for each output."""
+    """A step that calls `kernel(arrays, *inputs)`, which gives a tensor for each output."""
 
     kernel: Callable[..., Sequence[Any]]
     inputs: Slots
@@ -106,7 +113,7 @@ class Compute:
 
 @attrs.frozen(eq=False)
 class Loop:
-    """Reduces a sequence from an initial state, or maps it if there is none."""
+    """A step that reduces a sequence from an initial state, or maps it if there is none."""
 
     body: Block
     sequence: Slot
@@ -123,7 +130,7 @@ Step = Constant | Apply | Compute | Loop
 
 @attrs.frozen(eq=False, slots=False)
 class Block:
-    """Steps in order. They may read the slots of an enclosing block."""
+    """A list of steps, with parameters and results. It may read the slots of an enclosing block."""
 
     parameters: Slots = attrs.field(converter=as_tuple)
     steps: tuple[Step, ...] = attrs.field(converter=as_tuple)
@@ -146,7 +153,7 @@ class Block:
     def evaluate(
         self, machine: Machine, values: Environment, arguments: Sequence[Any]
     ) -> list[Any]:
-        """`values` must hold the free slots, and serves as scratch space."""
+        """Gives the results. `values` must hold the free slots, and is used as scratch space."""
         values.update(zip(self.parameters, arguments, strict=True))
         for step, finished in zip(self.steps, self._finished_after, strict=True):
             values.update(zip(step.outputs, _evaluate(step, machine, values), strict=True))
@@ -156,13 +163,12 @@ class Block:
 
     @cached_property
     def _finished_after(self) -> list[list[Slot]]:
-        """For each step, the slots that no later one needs, so that their memory can go."""
+        """For each step, the slots that no later step needs, so that their memory can be freed."""
         needed = {*self.results, *self.free, *self.parameters}
         finished = []
         for step in reversed(self.steps):
-            finished.append(
-                [s for s in dict.fromkeys(step.inputs + step.outputs) if s not in needed]
-            )
+            used = dict.fromkeys(step.inputs + step.outputs)
+            finished.append([slot for slot in used if slot not in needed])
             needed.update(step.inputs)
         return finished[::-1]
 
@@ -185,6 +191,7 @@ def _evaluate(step: Step, machine: Machine, values: Environment) -> Sequence[Any
         return step.body.evaluate(machine, values, arguments)
 
     if step.initial is None:
-        return [machine.map(body, values[step.sequence], step.outputs[0].type.children[0].atoms)]
+        (element,) = step.outputs[0].type.children
+        return [machine.map(body, values[step.sequence], element.atoms)]
     initial = [values[slot] for slot in step.initial]
     return machine.reduce(body, values[step.sequence], initial, types_of(step.outputs))

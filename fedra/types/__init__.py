@@ -1,4 +1,7 @@
-"""The type system: type classes, their relations and notation, and the types of Python values."""
+"""The type system: type classes, their relations and notation, and the types of Python values.
+
+A driver and a worker both use it, since each checks the types of a program for itself.
+"""
 
 from fedra.types.core import (
     CLIENTS,

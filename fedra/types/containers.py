@@ -1,4 +1,7 @@
-"""The Python containers that stand for structs: taking them apart and building them again."""
+"""Takes apart and builds the Python containers that stand for structs, such as tuples and dicts.
+
+The driver does this for the arguments and results of calls, and for functions that it traces.
+"""
 
 import collections
 import dataclasses
@@ -17,7 +20,10 @@ Fields = list[tuple[str | None, Any]]
 
 
 class Record(dict[str, Any]):
-    """How a leaf sees a named struct of no declared container: `x["a"]`, `x.a` or `x[0]`."""
+    """A dict that can be read as `x["a"]`, `x.a` or `x[0]`.
+
+    A function that is traced into a leaf gets one for a named struct that declares no container.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
@@ -31,7 +37,10 @@ class Record(dict[str, Any]):
 
 
 class Numbers(list[Any]):
-    """How a leaf sees a list of numbers. It looks like a vector, yet `x * 2` would repeat it."""
+    """A list of numbers that refuses arithmetic, which a function gets while it is traced.
+
+    A plain list looks like a vector, yet `x * 2` would silently repeat it.
+    """
 
     def _refuse(self, other: Any) -> Any:
         if not isinstance(other, int | float | complex | np.number | list):
@@ -46,7 +55,7 @@ class Numbers(list[Any]):
 
 
 class _PartlyNamed(tuple[Any, ...]):
-    """How a leaf sees a struct in which only some elements have names."""
+    """A tuple that can also be read by name, for a struct in which only some elements have one."""
 
     __slots__ = ()
     _names: tuple[str | None, ...]
@@ -87,7 +96,7 @@ def elements_of(struct: Any) -> list[Any]:
 
 
 def container_of(value: Any) -> type | None:
-    """The class in which to give back a struct that came as `value`."""
+    """The class in which to return a struct that came as `value`, or None for the default."""
     if isinstance(value, Record | _PartlyNamed):
         return None
     if isinstance(value, Mapping):
@@ -104,7 +113,8 @@ def build(struct: StructType, values: Sequence[Any]) -> Any:
         return container(zip(struct.names, values, strict=True))
     if issubclass(container, tuple | list):
         return getattr(container, "_make", container)(values)
-    # Converters and __post_init__ have run on these fields once already.
+    # This is a dataclass or an attrs class. Its __init__ is skipped, because its converters and
+    # __post_init__ have run on these fields once already.
     instance = object.__new__(container)
     for name, value in zip(struct.names, values, strict=True):
         object.__setattr__(instance, str(name), value)
@@ -112,7 +122,7 @@ def build(struct: StructType, values: Sequence[Any]) -> Any:
 
 
 def build_for_leaf(struct: StructType, values: Sequence[Any]) -> Any:
-    """Like `build`, but with a default container that keeps every name."""
+    """Like `build`, but for the argument of a traced function, where no name may be lost."""
     if _is_list_of_numbers(struct):
         return Numbers(values)
     if struct.container is not None or not struct.positions:
@@ -133,7 +143,7 @@ def _is_list_of_numbers(type_: Type) -> bool:
 def nest(
     type_: Type, atoms: Iterator[Any], builder: Callable[[StructType, Sequence[Any]], Any] = build
 ) -> Any:
-    """Arranges flat atoms in the containers of a type."""
+    """Arranges a flat run of values, one for each atom of a type, in the containers of the type."""
     if isinstance(type_, StructType):
         return builder(type_, [nest(child, atoms, builder) for child in type_.children])
     return next(atoms)
@@ -141,6 +151,7 @@ def nest(
 
 def match_fields(value: Any, struct: StructType, where: str) -> Sequence[Any]:
     """The contents of a container in the order of a struct: by name, or else by position."""
+    # The two commonest cases take a fast path.
     if type(value) is tuple and len(value) == len(struct.names):
         return value
     if type(value) is dict and struct.is_named and value.keys() == struct.positions.keys():

@@ -1,4 +1,8 @@
-"""The seven kinds of type, with the rules for forming, printing and assigning each."""
+"""The seven kinds of type, with the rules for forming, printing and assigning each.
+
+The *atoms* of a type are the tensors and sequences that remain when its structs are flattened. Most
+of Fedra handles a value as a flat list with one entry for each atom.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +10,7 @@ import collections
 import enum
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
@@ -19,7 +23,7 @@ from fedra.types import dtypes
 MAX_DEPTH = 64
 MAX_SIZE = 100_000
 
-# A name is free of the notation's punctuation, so that every type can be parsed back.
+# A field's name may not contain the notation's punctuation, so that every type can be parsed back.
 NAME_PATTERN = r"[^\s<>{}()\[\]=,*@?](?:[^<>{}()\[\]=,*@?]*[^\s<>{}()\[\]=,*@?])?"
 LABEL_PATTERN = r"[A-Z]\w*"
 
@@ -71,9 +75,10 @@ class Type:
             return None
         if type(self) is not type(other) or not self._admits(other):
             return Difference(path, self, other)
-        pairs = self._pairs(other)
-        found = (target.difference_from(source, path + step) for step, target, source in pairs)
-        return next(filter(None, found), None)
+        for step, target, source in self._child_pairs(other):
+            if difference := target.difference_from(source, path + step):
+                return difference
+        return None
 
     @property
     def children(self) -> tuple[Type, ...]:
@@ -82,12 +87,12 @@ class Type:
 
     @cached_property
     def atoms(self) -> tuple[Type, ...]:
-        """What is left when structs are flattened and placements dropped, in order."""
+        """The tensors and sequences inside it, in order, without its structs and placements."""
         return (self,)
 
     @cached_property
     def containers(self) -> tuple[type | None, ...]:
-        """The container of each struct in the type, which its equality leaves out."""
+        """The Python container of each struct in the type. Comparisons of types ignore these."""
         own = (self.container,) if isinstance(self, StructType) else ()
         return own + tuple(found for child in self.children for found in child.containers)
 
@@ -96,11 +101,11 @@ class Type:
         return not self._kinds.isdisjoint(kinds)
 
     def _admits(self, other: Any) -> bool:
-        """Whether `other`, of the same kind, is assignable here, leaving children aside."""
+        """Whether `other`, a type of the same class, is assignable here, if its children are."""
         return True
 
-    def _pairs(self, other: Any) -> Iterator[tuple[str, Type, Type]]:
-        """The (step, target, source) children that must be assignable too."""
+    def _child_pairs(self, other: Any) -> Iterator[tuple[str, Type, Type]]:
+        """For each child: the step of the path to it, its expected type, and its given type."""
         return (("", *pair) for pair in zip(self.children, other.children, strict=True))
 
     @cached_property
@@ -127,12 +132,20 @@ class Type:
         return f"to_type({str(self)!r})"
 
 
-def _as_type(spec: Any) -> Type:
-    if isinstance(spec, Type):
-        return spec
-    from fedra.types.specs import to_type
+_read_spec: Callable[[Any], Type]
 
-    return to_type(spec)
+
+def install_spec_reader(reader: Callable[[Any], Type]) -> None:
+    """Lets the constructors here take whatever `to_type` takes, as in `SequenceType("int32")`.
+
+    `to_type` builds these classes, so this module cannot import it. Its own module calls this.
+    """
+    global _read_spec  # noqa: PLW0603
+    _read_spec = reader
+
+
+def _as_type(spec: Any) -> Type:
+    return spec if isinstance(spec, Type) else _read_spec(spec)
 
 
 def _as_optional_type(spec: Any) -> Type | None:
@@ -140,24 +153,29 @@ def _as_optional_type(spec: Any) -> Type | None:
 
 
 def _as_shape(shape: Any) -> Shape:
-    if shape is None or getattr(shape, "rank", 0) is None:
+    if shape is None or getattr(shape, "rank", 0) is None:  # The latter is tf.TensorShape(None).
         return None
-    dims = list(shape) if isinstance(shape, Iterable) and not isinstance(shape, str) else [-1]
-    for dim in dims:
-        is_size = isinstance(dim, int | np.integer) and not isinstance(dim, bool)
-        if dim is not None and not (is_size and 0 <= dim < 2**63):
-            raise TypeCheckError(
-                f"{shape!r} is not a shape. Give a list of sizes: whole numbers from 0 up, "
-                "or None where the size is unknown."
-            )
-    return tuple(None if dim is None else int(dim) for dim in dims)
+    if isinstance(shape, Iterable) and not isinstance(shape, str):
+        dims = list(shape)
+        if all(dim is None or _is_size(dim) for dim in dims):
+            return tuple(None if dim is None else int(dim) for dim in dims)
+    raise TypeCheckError(
+        f"{shape!r} is not a shape. Give a list of sizes: whole numbers from 0 up, "
+        "or None where the size is unknown."
+    )
+
+
+def _is_size(dim: Any) -> bool:
+    return (
+        isinstance(dim, int | np.integer) and not isinstance(dim, bool) and bool(0 <= dim < 2**63)
+    )
 
 
 def _as_elements(elements: Any) -> tuple[tuple[str | None, Type], ...]:
     items = elements.items() if isinstance(elements, Mapping) else map(_with_name, elements)
     converted = []
     for index, (name, spec) in enumerate(items):
-        if name is not None and not is_valid_name(name):
+        if name is not None and not _is_valid_name(name):
             raise TypeCheckError(
                 f"{name!r} cannot name a field. A name is text with none of <>{{}}()[]=,*@? "
                 "and no space at either end."
@@ -180,7 +198,7 @@ def _with_name(element: Any) -> tuple[Any, Any]:
     return element if is_pair and isinstance(element[0], str | None) else (None, element)
 
 
-def is_valid_name(name: Any) -> bool:
+def _is_valid_name(name: Any) -> bool:
     return isinstance(name, str) and name.isprintable() and bool(re.fullmatch(NAME_PATTERN, name))
 
 
@@ -193,7 +211,7 @@ class TensorType(Type):
 
     @cached_property
     def static_shape(self) -> tuple[int, ...] | None:
-        """The shape if all of it is known."""
+        """The shape if all of it is known, and otherwise None."""
         if self.shape is None or None in self.shape:
             return None
         return tuple(dim for dim in self.shape if dim is not None)
@@ -261,12 +279,12 @@ class StructType(Type):
         return slice(*self._atom_offsets[index : index + 2])
 
     def step(self, index: int) -> str:
-        """How a path goes from the struct to one element."""
+        """The text that an error's path gets for one element, such as `.x` or `[0]`."""
         name = self.names[index]
         return f"[{index}]" if name is None else f".{name}"
 
     def with_children(self, children: Iterable[Type]) -> StructType:
-        """A struct of the same names and container around other types."""
+        """A struct with the same names and container, but with other types for its elements."""
         return StructType(zip(self.names, children, strict=True), container=self.container)
 
     @cached_property
@@ -278,7 +296,7 @@ class StructType(Type):
             given in (None, name) for name, given in zip(self.names, other.names, strict=True)
         )
 
-    def _pairs(self, other: StructType) -> Iterator[tuple[str, Type, Type]]:
+    def _child_pairs(self, other: StructType) -> Iterator[tuple[str, Type, Type]]:
         for index, child in enumerate(self.children):
             yield self.step(index), child, other.children[index]
 
@@ -323,8 +341,9 @@ class FunctionType(Type):
     def _admits(self, other: FunctionType) -> bool:
         return (self.parameter is None) == (other.parameter is None)
 
-    def _pairs(self, other: FunctionType) -> Iterator[tuple[str, Type, Type]]:
+    def _child_pairs(self, other: FunctionType) -> Iterator[tuple[str, Type, Type]]:
         if self.parameter is not None and other.parameter is not None:
+            # The given function must accept all that the expected one does, so the roles swap.
             yield ".parameter", other.parameter, self.parameter
         yield ".result", self.result, other.result
 

@@ -1,4 +1,4 @@
-"""The element types of tensors."""
+"""The element types of tensors. A driver and a worker both represent them as NumPy dtypes."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ NAMES = (
     *("float16", "float32", "float64", "complex64", "complex128", "bfloat16", "str"),
 )
 
-# Python's numbers mean what they mean in TensorFlow and JAX, not the 64 bits of NumPy.
+# Python's numbers get 32 bits, as in TensorFlow and JAX, and not 64 bits as in NumPy.
 _PYTHON_TYPES = {int: "int32", float: "float32", complex: "complex64"}
 
 
@@ -37,6 +37,7 @@ def to_dtype(spec: Any) -> np.dtype:
 
 
 def _numpy_name(spec: Any) -> str:
+    """Fedra's name for a NumPy dtype or a scalar class, or "" if `spec` is neither."""
     if spec is np.object_ or spec is object:
         return "str"
     if isinstance(spec, type) and issubclass(spec, np.generic | bool | str | bytes):
@@ -55,7 +56,10 @@ def name_of(dtype: np.dtype) -> str:
 
 
 def storage_of(dtype: np.dtype) -> np.dtype:
-    """Strings are kept as objects, because NumPy's string dtypes drop trailing zero bytes."""
+    """The dtype of the arrays that hold such tensors.
+
+    Strings are kept as objects, because NumPy's string dtypes drop trailing zero bytes.
+    """
     return np.dtype(object) if dtype == STRING else dtype
 
 

@@ -1,4 +1,4 @@
-"""The type of a Python value, for when none is declared."""
+"""Infers the type of a Python value on the driver, for when the user has declared none."""
 
 import operator
 import sys
@@ -27,18 +27,20 @@ def infer_type(
     declared: Callable[[Any], Type] = operator.attrgetter("type_signature"),
     depth: int = 1,
 ) -> Type:
-    """Arrays are tensors, containers (lists too) are structs, and datasets are sequences.
+    """An array is a tensor, a container (even a list) is a struct, and a dataset is a sequence.
 
-    Anything that has a `type_signature` is given to `declared`.
+    Args:
+        where: What an error calls the value.
+        declared: Gives the type of anything that has a `type_signature`.
     """
     if depth > MAX_DEPTH:
         raise TypeCheckError(f"A value may be nested at most {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, np.ndarray | np.generic):
         return TensorType(value.dtype, value.shape)
     if isinstance(value, int) and not isinstance(value, bool):
-        return TensorType(
-            "int32" if -(2**31) <= value < 2**31 else "int64" if value < 2**63 else "uint64"
-        )
+        if -(2**31) <= value < 2**31:
+            return TensorType("int32")
+        return TensorType("int64" if value < 2**63 else "uint64")
     for kind in (bool, float, complex, str, bytes):
         if isinstance(value, kind):
             return TensorType(kind)
@@ -56,19 +58,15 @@ def infer_type(
         return TensorType(tensor.dtype, tensor.shape)
     fields = containers.fields_of(value)
     if fields is not None:
-        elements = [
-            (
-                name,
-                infer_type(
-                    field, where + (f".{name}" if name else f"[{index}]"), declared, depth + 1
-                ),
-            )
-            for index, (name, field) in enumerate(fields)
-        ]
+        elements = []
+        for index, (name, field) in enumerate(fields):
+            step = f".{name}" if name else f"[{index}]"
+            elements.append((name, infer_type(field, where + step, declared, depth + 1)))
         return StructType(elements, container=containers.container_of(value))
     if hasattr(value, "__array__"):
         return infer_type(np.asarray(value), where, declared, depth)
+    found = "None" if value is None else f"a {type(value).__name__}"
     raise TypeCheckError(
-        f"{where} is {'None' if value is None else f'a {type(value).__name__}'}, which has no "
-        "Fedra type. Use numbers, strings, arrays, datasets, or tuples and dicts of those."
+        f"{where} is {found}, which has no Fedra type. "
+        "Use numbers, strings, arrays, datasets, or tuples and dicts of those."
     )

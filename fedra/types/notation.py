@@ -1,4 +1,7 @@
-"""Parses the notation that `str` prints for a type."""
+"""Parses the notation that `str` prints for a type, such as `{float32[?]}@CLIENTS`.
+
+Users write it on the driver, and a worker reads it in the requests for its data.
+"""
 
 import re
 
@@ -29,10 +32,12 @@ def parse(text: str) -> Type:
 
 
 class _Parser:
+    """A recursive-descent parser. `accept` takes a token if it is next; `expect` requires it."""
+
     def __init__(self, text: str) -> None:
         self._text = text
         self._position = 0
-        self._fields: list[str] = []
+        self._fields: list[str] = []  # The path to the field that is being read, for errors.
 
     def type(self, depth: int) -> Type:
         if depth > MAX_DEPTH:
@@ -81,7 +86,7 @@ class _Parser:
             if elements:
                 self.expect(",", "',' or '>'")
             named = self.accept(rf"(?>{NAME_PATTERN})\s*=")
-            name = named and named[:-1].rstrip()
+            name = named.removesuffix("=").rstrip() if named else None
             self._fields.append(name or str(len(elements)))
             elements.append((name, self.type(depth)))
             self._fields.pop()

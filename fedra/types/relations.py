@@ -1,4 +1,4 @@
-"""Reconciling one type with another."""
+"""Compares, combines and transforms types, for the type checks of both driver and worker."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -42,42 +42,40 @@ def common_supertype(left: Type, right: Type) -> Type | None:
                     return joined
         case SequenceType(), SequenceType():
             element = common_supertype(left.element, right.element)
-            return element and SequenceType(element)
+            return None if element is None else SequenceType(element)
     return None
 
 
 def promoted(types: Sequence[Type]) -> Type | None:
-    """The type that data of all these converts to, if they differ only in numeric dtypes."""
+    """The type that NumPy's promotion gives, if the types differ only in their numeric dtypes."""
     first = types[0]
     tensors = [type_ for type_ in types if isinstance(type_, TensorType)]
     if len(tensors) == len(types):
-        is_alike = len({(tensor.shape, tensor.dtype.kind == "U") for tensor in tensors}) == 1
-        return (
-            TensorType(np.result_type(*(t.dtype for t in tensors)), tensors[0].shape)
-            if is_alike
-            else None
-        )
-    if not isinstance(first, StructType) or any(
-        getattr(t, "names", None) != first.names for t in types
-    ):
+        if len({(tensor.shape, tensor.dtype.kind == "U") for tensor in tensors}) > 1:
+            return None
+        return TensorType(np.result_type(*(tensor.dtype for tensor in tensors)), tensors[0].shape)
+    if not isinstance(first, StructType):
+        return None
+    if not all(isinstance(other, StructType) and other.names == first.names for other in types):
         return None
     children = [promoted(parts) for parts in zip(*(type_.children for type_ in types), strict=True)]
     return None if None in children else first.with_children(filter(None, children))
 
 
 def member_of(type_: Type) -> Type:
-    """What one participant has of a placed type; an unplaced type is its own member."""
+    """The type that one participant has of a placed value. An unplaced type is its own member."""
     return type_.member if isinstance(type_, FederatedType) else type_
 
 
 def unplaced(type_: Type) -> Type:
+    """The same type with each placed part replaced by its member."""
     if isinstance(type_, StructType):
         return type_.with_children(map(unplaced, type_.children))
     return member_of(type_)
 
 
 def tensors_of(type_: Type) -> tuple[TensorType, ...]:
-    """The tensors of a type that is known to hold nothing else."""
+    """The tensors in a type. It is an error if the type holds anything else."""
     tensors = tuple(atom for atom in type_.atoms if isinstance(atom, TensorType))
     if len(tensors) != len(type_.atoms):
         raise TypeCheckError(f"Only tensors and structs of tensors will do here, not {type_}.")
@@ -92,7 +90,7 @@ def map_tensors(function: Callable[[TensorType], Type], type_: Type) -> Type:
 
 
 def least_bytes(type_: Type) -> int:
-    """The bytes of the tensors of known shape in one participant's value."""
+    """A lower bound on the size of one participant's value: that of its tensors of known shape."""
     tensors = (atom for atom in type_.atoms if isinstance(atom, TensorType))
     return sum(
         math.prod(t.static_shape) * t.dtype.itemsize for t in tensors if t.static_shape is not None

@@ -1,4 +1,4 @@
-"""Turns the ways in which people write a type into a `Type`."""
+"""Turns the ways in which people write a type into a `Type`, mostly on the driver."""
 
 import sys
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from fedra.errors import TypeCheckError
-from fedra.types import containers, dtypes, notation
+from fedra.types import containers, core, dtypes, notation
 from fedra.types.core import MAX_DEPTH, SequenceType, StructType, TensorType, Type
 
 
@@ -21,16 +21,19 @@ def to_type(spec: Any) -> Type:
     return _to_type(spec, "", depth=1)
 
 
+core.install_spec_reader(to_type)
+
+
 def _to_type(spec: Any, path: str, depth: int) -> Type:
     if depth > MAX_DEPTH:
         raise TypeCheckError(f"A type may be nested at most {MAX_DEPTH} deep. Flatten it.")
     if isinstance(spec, Type):
         return spec
-    tf = sys.modules.get("tensorflow")
+    tf = sys.modules.get("tensorflow")  # If nobody has imported it, the spec cannot come from it.
     if tf and isinstance(spec, tf.data.DatasetSpec):
         return SequenceType(_to_type(spec.element_spec, path, depth + 1))
-    is_tensorflows = tf and isinstance(spec, tf.TypeSpec)
-    fields = None if is_tensorflows else containers.fields_of(spec)
+    is_tensorflow_spec = tf and isinstance(spec, tf.TypeSpec)
+    fields = None if is_tensorflow_spec else containers.fields_of(spec)
     if fields is None:
         try:
             return _single_type(spec)
@@ -64,6 +67,7 @@ def _single_type(spec: Any) -> Type:
 
 
 def _is_named_pair(spec: Any) -> bool:
+    """Tells a `(name, spec)` pair from a struct of two specs, such as `("int32", "bool")`."""
     if type(spec) is not tuple or len(spec) != 2:
         return False
     name = spec[0]

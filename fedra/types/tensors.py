@@ -1,4 +1,7 @@
-"""Converting a Python value to a tensor of a declared type, without changing what it says."""
+"""Converts a Python value to a tensor of a declared type, and refuses if that would change it.
+
+The driver does this to arguments, and a worker to the data that it holds.
+"""
 
 import contextlib
 from typing import Any
@@ -13,8 +16,8 @@ _BFLOAT16_DIGITS = 7
 _NUMBERS = bool | int | float | complex | np.number | np.bool_
 
 
-class _Unfit(Exception):
-    """A value does not convert. The arguments are the reason and the offending entry."""
+class _CannotConvert(Exception):
+    """A failed conversion. Its arguments are the reason and, optionally, the entry at fault."""
 
 
 def to_tensor(value: Any, type_: TensorType, where: str) -> np.ndarray:
@@ -23,12 +26,11 @@ def to_tensor(value: Any, type_: TensorType, where: str) -> np.ndarray:
     Floats are rounded to the dtype. Anything else that would change a number is refused.
     """
     try:
-        array = (
-            _to_strings(value) if type_.dtype == dtypes.STRING else _to_numbers(value, type_.dtype)
-        )
-    except _Unfit as unfit:
-        reason, *example = unfit.args
-        detail = "".join(f"The first such value is {entry!r:.80}." for entry in example)
+        is_text = type_.dtype == dtypes.STRING
+        array = _to_strings(value) if is_text else _to_numbers(value, type_.dtype)
+    except _CannotConvert as failure:
+        reason, *examples = failure.args
+        detail = f"The first such value is {examples[0]!r:.80}." if examples else ""
         raise TypeCheckError(f"{where} should be {type_}, but {reason}.", detail=detail) from None
     if array.shape == (0,) and type_.shape and type_.shape[0] in (0, None):
         array = array.reshape([dim or 0 for dim in type_.shape])  # `[]` cannot show its rank.
@@ -40,11 +42,11 @@ def to_tensor(value: Any, type_: TensorType, where: str) -> np.ndarray:
 
 def _as_array(value: Any, dtype: type | None = None) -> np.ndarray:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise _Unfit("has masked entries. Fill or drop them")
+        raise _CannotConvert("has masked entries. Fill or drop them")
     try:
         return np.asarray(value, dtype)
     except ValueError:
-        raise _Unfit("its rows differ in length") from None
+        raise _CannotConvert("its rows differ in length") from None
 
 
 def _to_strings(value: Any) -> np.ndarray:
@@ -52,15 +54,18 @@ def _to_strings(value: Any) -> np.ndarray:
     strings = np.empty(entries.size, object)
     for index, entry in enumerate(entries.flat):
         if not isinstance(entry, str | bytes):
-            raise _Unfit(f"holds a value of type {type(entry).__name__}", entry)
+            raise _CannotConvert(f"holds a value of type {type(entry).__name__}", entry)
         try:
             strings[index] = entry.encode() if isinstance(entry, str) else bytes(entry)
         except UnicodeEncodeError:
-            raise _Unfit("holds text that is not valid Unicode. Pass bytes", entry) from None
+            raise _CannotConvert(
+                "holds text that is not valid Unicode. Pass bytes", entry
+            ) from None
     return strings.reshape(entries.shape)
 
 
 def _to_numbers(value: Any, dtype: np.dtype) -> np.ndarray:
+    # Python's integers, alone or in a flat list, take a fast path.
     entries = value if type(value) is list else [value]
     if dtypes.is_integer(dtype) and all(type(entry) is int for entry in entries):
         with contextlib.suppress(OverflowError):
@@ -70,16 +75,16 @@ def _to_numbers(value: Any, dtype: np.dtype) -> np.ndarray:
     if array.dtype == dtype and isinstance(value, np.ndarray | np.generic):
         return array
     if array.dtype.kind in "SUT":
-        raise _Unfit("holds text", *array.flat[:1].tolist())
+        raise _CannotConvert("holds text", *array.flat[:1].tolist())
     if array.dtype == object or _may_hide_integers(value, array, dtype):
         return _convert_one_by_one(_as_array(value, object), dtype)
     if array.dtype != bool and not dtypes.is_numeric(array.dtype):
-        raise _Unfit(f"holds {array.dtype} values")
+        raise _CannotConvert(f"holds {array.dtype} values")
     return _cast(array, dtype)
 
 
 def _may_hide_integers(value: Any, array: np.ndarray, dtype: np.dtype) -> bool:
-    """Whether NumPy may have turned integers in a list into floats, too large to be exact."""
+    """Whether NumPy may have rounded large integers of a list, by making floats of them."""
     if not isinstance(value, list | tuple) or not dtypes.is_inexact(array.dtype):
         return False
     target = dtype if dtypes.is_inexact(dtype) else array.dtype
@@ -92,13 +97,14 @@ def _convert_one_by_one(entries: np.ndarray, dtype: np.dtype) -> np.ndarray:
     for index, entry in enumerate(entries.flat):
         array = np.asarray(entry)
         if isinstance(entry, int) and array.dtype == object:
+            # It has over 64 bits, so only a float could hold it.
             if not (dtypes.is_inexact(dtype) and abs(entry) < 2**1023 and float(entry) == entry):
-                raise _Unfit("holds an integer that the dtype cannot represent")
+                raise _CannotConvert("holds an integer that the dtype cannot represent")
             array = np.asarray(float(entry))
             if _cast(array, dtype).astype(np.complex128) != array:
-                raise _Unfit("holds an integer that the dtype cannot represent")
+                raise _CannotConvert("holds an integer that the dtype cannot represent")
         elif not (isinstance(entry, _NUMBERS) or _is_scalar(array)):
-            raise _Unfit(f"holds a value of type {type(entry).__name__}", entry)
+            raise _CannotConvert(f"holds a value of type {type(entry).__name__}", entry)
         converted[index] = _cast(array, dtype)
     return converted.reshape(entries.shape)
 
@@ -109,22 +115,22 @@ def _is_scalar(array: np.ndarray) -> bool:
 
 def _cast(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     if array.dtype.kind == "c" and dtype.kind != "c":
-        raise _Unfit("holds complex numbers")
+        raise _CannotConvert("holds complex numbers")
     with np.errstate(all="ignore"):
         converted = array.astype(dtype)
         if array.dtype == bool:
             return converted
         if dtypes.is_inexact(array.dtype) and dtypes.is_inexact(dtype):
-            unfit = np.isfinite(array) & ~np.isfinite(converted)
+            is_changed = np.isfinite(array) & ~np.isfinite(converted)
             reason = "holds a number too large for the dtype"
         elif dtypes.is_inexact(array.dtype):
-            unfit = ~_equals_integers(array, converted)
+            is_changed = ~_equals_integers(array, converted)
             reason = "holds a number that the dtype cannot represent. Round it, or declare a float"
         else:
-            unfit = ~_equals_integers(converted, array)
+            is_changed = ~_equals_integers(converted, array)
             reason = "holds an integer that the dtype cannot represent. Declare a wider one"
-    if unfit.any():
-        raise _Unfit(reason, array[unfit].flat[0].item())
+    if is_changed.any():
+        raise _CannotConvert(reason, array[is_changed].flat[0].item())
     return converted
 
 

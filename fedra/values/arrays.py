@@ -1,4 +1,7 @@
-"""Arrays as Fedra keeps them: read-only, and aligned so that backends need not copy them."""
+"""Helpers for the NumPy arrays that hold values, on a driver and on a worker.
+
+Those arrays are read-only, and are aligned so that backends can use them without a copy.
+"""
 
 import contextlib
 import math
@@ -18,6 +21,7 @@ _BYTES_FOR_A_THREAD = 2**25
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Like `np.empty`, but aligned unless the array is small."""
     size = math.prod(shape) * dtype.itemsize
     if size < WORTH_ALIGNING or dtype.hasobject:
         return np.empty(shape, dtype)
@@ -49,39 +53,40 @@ def freeze(array: np.ndarray) -> np.ndarray:
 
 
 def snapshot(array: np.ndarray) -> np.ndarray:
-    """A copy that later changes to `array` cannot reach."""
+    """A read-only copy, which later changes to `array` do not affect."""
     return freeze(writeable_copy(array))
 
 
 def writeable_copy(array: np.ndarray) -> np.ndarray:
+    """An aligned copy. Several threads share the work if the array is large."""
     copy = allocate(array.shape, array.dtype)
-    threads = min(copy.nbytes // _BYTES_FOR_A_THREAD, core_count())
-    if threads < 2 or copy.dtype.hasobject:
+    if copy.nbytes < 2 * _BYTES_FOR_A_THREAD or copy.dtype.hasobject:
         copy[...] = array
     else:
+        threads = min(copy.nbytes // _BYTES_FOR_A_THREAD, core_count())
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(np.copyto, np.array_split(copy, threads), np.array_split(array, threads)))
     return copy
 
 
 def concatenate(arrays: Sequence[np.ndarray], dtype: np.dtype | None = None) -> np.ndarray:
-    """A snapshot of at least one array, joined along the first axis."""
+    """A read-only copy of one or more arrays, joined along the first axis."""
     dtype = arrays[0].dtype if dtype is None else dtype
-    shape, last = (sum(map(len, arrays)), *arrays[0].shape[1:]), arrays[-1]
-    if last.shape == shape and last.dtype == dtype:
-        return snapshot(last)  # The others are empty.
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    if arrays[-1].shape == shape and arrays[-1].dtype == dtype:
+        return snapshot(arrays[-1])  # The others are empty.
     return freeze(np.concatenate(arrays, out=allocate(shape, dtype), casting="unsafe"))
 
 
 def offsets_of(lengths: Sequence[int] | np.ndarray) -> np.ndarray:
-    """Where each of consecutive runs starts, and where the last one ends."""
+    """Where consecutive runs of these lengths start, followed by where the last one ends."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(np.asarray(lengths, np.int64), out=offsets[1:])
     return offsets
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """Several `arange`s, one after the other."""
+    """`arange(start, start + length)` for each start and length, concatenated."""
     offsets = offsets_of(lengths)
     return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
 

@@ -1,4 +1,4 @@
-"""A value at each of several clients."""
+"""The values of a group of clients, as a driver or a worker holds them in memory."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from fedra.types import Type
 from fedra.values import packing
 from fedra.values.columns import Positions, Records
 
-# Clients that come as a plain list have only their positions to go by. Real ids are int64 or
-# bytes, so the dtype tells the two apart.
+# Clients that come as a plain list have no ids, so their positions are used instead. Real ids are
+# int64 or bytes, so the dtype tells the two apart.
 _POSITION = np.dtype(np.uint64)
 _ID_DTYPES = (_POSITION, np.dtype(np.int64), np.dtype(object))
 
@@ -27,6 +27,7 @@ class Clients:
 
     @classmethod
     def numbered(cls, records: Records) -> Clients:
+        """Clients that have no ids, and are known by their positions."""
         return cls(np.arange(records.count, dtype=_POSITION), records)
 
     @classmethod
@@ -40,13 +41,9 @@ class Clients:
     def concatenate(cls, parts: Sequence[Clients], member: Type) -> Clients:
         ids = [part.ids for part in parts]
         if len({array.dtype for array in ids}) > 1:
-            ids = [
-                array if array.dtype == object else array.astype(bytes).astype(object)
-                for array in ids
-            ]
-        return cls(
-            np.concatenate(ids), packing.concatenate([p.records for p in parts], member.atoms)
-        )
+            ids = list(map(_as_text, ids))
+        records = packing.concatenate([part.records for part in parts], member.atoms)
+        return cls(np.concatenate(ids), records)
 
     @property
     def has_ids(self) -> bool:
@@ -63,6 +60,10 @@ class Clients:
 
     def pack(self, member: Type) -> list[np.ndarray]:
         return [self.ids, *packing.pack(self.records, member.atoms)]
+
+
+def _as_text(ids: np.ndarray) -> np.ndarray:
+    return ids if ids.dtype == object else ids.astype(bytes).astype(object)
 
 
 def readable_id(stored: bytes | np.integer) -> int | str:

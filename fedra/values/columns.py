@@ -1,7 +1,11 @@
 """Columns: many values of one type, such as one per client, kept in a few large arrays.
 
 A column points into its arrays through indices, so that choosing, reordering and batching values
-copies no data, and a graph can loop over the values with no Python between them.
+copies no data, and a graph can loop over the values with no Python between them. Whichever machine
+runs the clients holds their values this way.
+
+Every column has `take`, which chooses values by position. A column of tensors also has `entries`
+and `shapes`, from which its packed form is made.
 """
 
 from __future__ import annotations
@@ -20,7 +24,7 @@ Positions = np.ndarray | slice
 
 @attrs.frozen(eq=False)
 class Stacked:
-    """Tensors of one shape. Value `i` is `data[index[i]]`."""
+    """A column of tensors that all have one shape. Value `i` is `data[index[i]]`."""
 
     data: np.ndarray
     index: np.ndarray
@@ -43,7 +47,10 @@ class Stacked:
 
 @attrs.frozen(eq=False)
 class Sliced:
-    """Tensors that differ in length. Value `i` is `data[order][starts[i]:stops[i]]`."""
+    """A column of tensors that differ only in their first dimension.
+
+    Value `i` is `data[order][starts[i]:stops[i]]`. An `order` of None leaves the rows as they are.
+    """
 
     data: np.ndarray
     starts: np.ndarray
@@ -84,7 +91,7 @@ class Sliced:
 
 @attrs.frozen(eq=False)
 class Reshaped:
-    """Tensors of any shapes. Value `i` is `flat[i]` in the shape `dims[i]`."""
+    """A column of tensors of any shapes. Value `i` is `flat[i]` in the shape `dims[i]`."""
 
     flat: Sliced
     dims: Sliced
@@ -108,7 +115,7 @@ class Reshaped:
 
 @attrs.frozen(eq=False)
 class Nested:
-    """Sequences. Value `i` is the elements `starts[i]:stops[i]`."""
+    """A column of sequences. Value `i` is the records `starts[i]:stops[i]` of `elements`."""
 
     elements: Records
     starts: np.ndarray
@@ -136,7 +143,10 @@ Column = TensorColumn | Nested
 
 @attrs.frozen(eq=False)
 class Records:
-    """Values of one type, with a column for each of its atoms. A sequence is held as this."""
+    """A table of `count` values of one type, with a column for each atom of the type.
+
+    It holds the elements of a sequence, or the values of a group of clients.
+    """
 
     count: int
     columns: tuple[Column, ...] = attrs.field(converter=as_tuple)
@@ -162,7 +172,10 @@ Atom = np.ndarray | Records
 
 
 def layout_of(part: Records | Column | np.ndarray | None) -> Hashable:
-    """All that a graph must know to read columns: everything but how many values they have."""
+    """The classes, dtypes and row shapes of columns, but not how many values they have.
+
+    That is all that a graph must know to read them, so it serves as a key for compiled graphs.
+    """
     if isinstance(part, Records):
         return tuple(map(layout_of, part.columns))
     if isinstance(part, np.ndarray):
@@ -173,4 +186,5 @@ def layout_of(part: Records | Column | np.ndarray | None) -> Hashable:
 
 
 def fields_of(column: Column) -> list[Any]:
+    """The arguments of a column's constructor, in order."""
     return [getattr(column, name) for name in column.__match_args__]

@@ -1,4 +1,8 @@
-"""Checks Python values against a type and makes `Value`s of them. Nothing is checked again."""
+"""Checks a Python value against a type, and makes a `Value` of it.
+
+The driver does this to the arguments of a call. The layers below rely on it, and do not check a
+`Value` again.
+"""
 
 import functools
 import sys
@@ -27,7 +31,8 @@ from fedra.values.columns import Column, Nested, Records, Stacked
 from fedra.values.sealing import seal_of
 from fedra.values.value import Value
 
-# Names the value at a position, for an error. Most conversions never call it.
+# Gives the text that an error uses for the value at a position. It is a function so that a
+# conversion that succeeds does not build text for each value.
 Where = Callable[[int], str]
 
 
@@ -38,6 +43,7 @@ def to_value(value: Any, type: Any = None, *, name: str = "The value") -> Value:
 
 
 def _parts(value: Any, type_: Type, where: str) -> Iterator[Any]:
+    """Converts a value, and yields an item for each of `part_types(type_)`."""
     match type_:
         case FederatedType(is_per_client=True) if isinstance(value, ClientSource):
             yield value._bind(type_.member, where)
@@ -50,7 +56,8 @@ def _parts(value: Any, type_: Type, where: str) -> Iterator[Any]:
             for index, field in enumerate(containers.match_fields(value, type_, where)):
                 yield from _parts(field, type_.children[index], where + type_.step(index))
         case SequenceType():
-            yield _columns([value], type_, lambda _: where)[0][0]
+            (column,) = _columns([value], type_, lambda _: where)
+            yield column[0]
         case FederatedType(all_equal=True):
             try:
                 yield from _parts(value, type_.member, where)
@@ -97,16 +104,15 @@ def _members(value: Any, type_: Type, where: str) -> Sequence[Any]:
 def _columns(values: Sequence[Any], type_: Type, where: Where) -> list[Column]:
     """Converts many values of one type at once."""
     if isinstance(type_, StructType):
-        rows = _each(values, lambda value, at: containers.match_fields(value, type_, at), where)
-        return [
-            column
-            for index, child in enumerate(type_.children)
-            for column in _columns(
-                [row[index] for row in rows], child, _within(where, type_, index)
-            )
-        ]
+        rows = _convert_each(
+            values, lambda value, at: containers.match_fields(value, type_, at), where
+        )
+        columns = []
+        for index, child in enumerate(type_.children):
+            columns += _columns([row[index] for row in rows], child, _within(where, type_, index))
+        return columns
     if isinstance(type_, SequenceType):
-        sequences = _each(values, lambda value, at: _members(value, type_, at), where)
+        sequences = _convert_each(values, lambda value, at: _members(value, type_, at), where)
         offsets = arrays.offsets_of([len(sequence) for sequence in sequences])
 
         def element_at(index: int) -> str:
@@ -120,7 +126,7 @@ def _columns(values: Sequence[Any], type_: Type, where: Where) -> list[Column]:
         raise TypeCheckError(f"{where(0)} should be {type_}, which no Python value can be.")
     if (stacked := _stack_at_once(values, type_)) is not None:
         return [Stacked(stacked, np.arange(len(values)))]
-    tensors = _each(values, lambda value, at: [to_tensor(value, type_, at)], where)
+    tensors = _convert_each(values, lambda value, at: [to_tensor(value, type_, at)], where)
     return list(packing.stack(tensors, [type_]).columns)
 
 
@@ -128,18 +134,21 @@ def _within(where: Where, struct: StructType, index: int) -> Where:
     return lambda position: where(position) + struct.step(index)
 
 
-def _each(values: Sequence[Any], convert: Callable[[Any, str], Any], where: Where) -> list[Any]:
+def _convert_each(
+    values: Sequence[Any], convert: Callable[[Any, str], Any], where: Where
+) -> list[Any]:
+    """Calls `convert(value, "")` on each value, and starts any error with where that value is."""
     converted = []
     try:
         for value in values:
-            converted.append(convert(value, ""))  # noqa: PERF401 - the length finds the culprit
+            converted.append(convert(value, ""))  # noqa: PERF401 - on failure, its length is used
     except TypeCheckError as error:
         raise TypeCheckError(where(len(converted)) + error.message, detail=error.detail) from None
     return converted
 
 
 def _stack_at_once(values: Sequence[Any], type_: TensorType) -> np.ndarray | None:
-    """Converts tensors of a known shape in one step, or leaves them to be done one by one."""
+    """Converts tensors of a known shape in one step. Gives None if they must go one by one."""
     if type_.static_shape is None or not len(values):
         return None
     if not isinstance(values, np.ndarray):

@@ -1,4 +1,8 @@
-"""How far Fedra reads a sequence that does not tell its length, before it takes it for endless."""
+"""Limits on reading a sequence of unknown length, beyond which it is assumed to be endless.
+
+They apply to the arguments of a call on the driver, and to the datasets that a leaf makes wherever
+it runs.
+"""
 
 from collections.abc import Iterable, Sized
 from typing import Any

@@ -1,7 +1,8 @@
 """The packed form of values: a list of flat arrays whose meaning follows from the type.
 
 Equal values pack to equal arrays however they were held, and the packed forms of several values
-join by concatenation. So this one form serves to store, send, hash and collect them.
+join by concatenation. So a driver and a worker use this one form to store, send, hash and collect
+them. Each atom of the type adds these arrays:
 
     tensors of a known shape   entries
     other tensors              entries, the sizes in their shapes, their ranks
@@ -24,14 +25,15 @@ _MAX_EMPTY_ELEMENTS = 2**24
 
 
 def packed_dtypes(types: Sequence[Type]) -> list[np.dtype]:
+    """The dtype of each array in the packed form of atoms of these types."""
     found = []
     for type_ in types:
         if isinstance(type_, SequenceType):
             found += [INDEX, *packed_dtypes(type_.element.atoms)]
         elif isinstance(type_, TensorType):
-            found += [dtypes.storage_of(type_.dtype)] + [INDEX, INDEX] * (
-                type_.static_shape is None
-            )
+            found.append(dtypes.storage_of(type_.dtype))
+            if type_.static_shape is None:
+                found += [INDEX, INDEX]
     return found
 
 
@@ -89,29 +91,34 @@ def concatenate(parts: Sequence[Records], types: Sequence[Type]) -> Records:
 
 
 def compact(records: Records, types: Sequence[Type]) -> Records:
-    """The same records in the usual layout for their types, without data that they leave out."""
+    """The same records in the usual layout for their types, without any unused rows."""
     return unpack(iter(pack(records, types)), types, records.count)
 
 
 def _join(packed: Sequence[Sequence[np.ndarray]], types: Sequence[Type], count: int) -> Records:
-    nothing = [np.empty(0, dtype) for dtype in packed_dtypes(types)]
-    return unpack(map(arrays.concatenate, zip(nothing, *packed, strict=True)), types, count)
+    # Starting from empty arrays gives the right dtypes even if there are no values.
+    empty = [np.empty(0, dtype) for dtype in packed_dtypes(types)]
+    return unpack(map(arrays.concatenate, zip(empty, *packed, strict=True)), types, count)
 
 
 def _unpack_column(packed: Iterator[np.ndarray], type_: Type, count: int) -> Column:
     if isinstance(type_, SequenceType):
         lengths = _next_counts(packed, count)
-        # Elements without content cost their sender nothing, so nothing else bounds their number.
-        _require(
-            lengths.sum() <= _MAX_EMPTY_ELEMENTS or not all(map(_is_empty, type_.element.atoms))
-        )
-        return Nested.of_lengths(unpack(packed, type_.element.atoms, int(lengths.sum())), lengths)
+        total = int(lengths.sum())
+        # Empty elements take no bytes, so the size of the input does not limit their number.
+        _require(total <= _MAX_EMPTY_ELEMENTS or not all(map(_is_empty, type_.element.atoms)))
+        return Nested.of_lengths(unpack(packed, type_.element.atoms, total), lengths)
     if not isinstance(type_, TensorType):
         raise FormatError(f"There are no stored values of type {type_}.")
-    dtype = dtypes.storage_of(type_.dtype)
     if (shape := type_.static_shape) is not None:
-        entries = _next(packed, dtype, count * math.prod(shape))
+        entries = _next(packed, dtypes.storage_of(type_.dtype), count * math.prod(shape))
         return Stacked(entries.reshape(count, *shape), np.arange(count))
+    return _unpack_varying_shapes(packed, type_, count)
+
+
+def _unpack_varying_shapes(packed: Iterator[np.ndarray], type_: TensorType, count: int) -> Column:
+    """Gives a `Sliced` if the type leaves only the first size open, and otherwise a `Reshaped`."""
+    dtype = dtypes.storage_of(type_.dtype)
     entries, sizes, ranks = _next(packed, dtype), _next(packed, INDEX), _next_counts(packed, count)
     _require(ranks.sum() == len(sizes) and (sizes >= 0).all())
     dims = Sliced.of_lengths(sizes, ranks)
@@ -126,7 +133,7 @@ def _unpack_column(packed: Iterator[np.ndarray], type_: Type, count: int) -> Col
     _require(volumes.sum() == len(entries))
     if type_.shape and (row := TensorType(dtype, type_.shape[1:]).static_shape) is not None:
         lengths = shapes[:, 0]
-        _require((lengths <= MAX_COUNT**2 // max(count, 1)).all())
+        _require((lengths <= MAX_COUNT**2 // max(count, 1)).all())  # Their sum must fit int64.
         return Sliced.of_lengths(entries.reshape(int(lengths.sum()), *row), lengths)
     return Reshaped(Sliced.of_lengths(entries, volumes.astype(INDEX)), dims)
 

@@ -1,4 +1,4 @@
-"""Makes Python values of `Value`s."""
+"""Turns a `Value` back into Python values, as the driver does with the result of a call."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +19,7 @@ def to_python(value: Value) -> Any:
 
 
 def to_python_list(type_: Type, records: Records) -> Iterator[Any]:
+    """Yields each record as a Python value of the given type."""
     return (_read(type_, iter(atoms)) for atoms in records)
 
 
@@ -32,7 +33,8 @@ def _read(type_: Type, parts: Iterator[Any]) -> Any:
             part = next(parts)
             if isinstance(part, ClientSource):
                 return part  # Such as a ClientState.
-            if not isinstance(part, Clients):  # A view gives its values, or says why it cannot.
+            if not isinstance(part, Clients):
+                # This is a view of client data. Packing it raises an error if it cannot be read.
                 part = Clients.unpack(iter(part.pack(type_.member)), type_.member)
             return list(to_python_list(type_.member, part.records))
         case FederatedType():
@@ -40,5 +42,5 @@ def _read(type_: Type, parts: Iterator[Any]) -> Any:
             return member if type_.all_equal else [member]
     tensor: np.ndarray = next(parts)
     if seal_of(tensor):
-        return tensor
+        return tensor  # Nobody can write to it, so it needs no copy.
     return tensor.copy() if tensor.ndim else tensor[()]

@@ -1,7 +1,7 @@
 """Sealed arrays, which nobody can change, and which Fedra therefore need not copy or hash twice.
 
-An ordinary argument is copied on its way into a call, because the caller may write to it later.
-That would double the memory of a large model, so training seals its weights.
+The driver copies an ordinary argument on its way into a call, because the caller may write to it
+later. That would double the memory of a large model, so training seals its weights.
 """
 
 import weakref
@@ -15,7 +15,7 @@ from fedra.values import arrays
 
 @attrs.define(eq=False)
 class Seal:
-    """What is known of one sealed array. It lives exactly as long as the array does.
+    """The record that marks one array as sealed. It lives exactly as long as the array does.
 
     Attributes:
         is_lasting: Whether the array will be passed to many calls, as frozen weights are.
@@ -48,7 +48,7 @@ def sealed(array: np.ndarray) -> np.ndarray:
 
 
 def lasting(array: np.ndarray) -> np.ndarray:
-    """Like `sealed`, for an array that many calls will get, so that workers should keep it."""
+    """Like `sealed`, and marks the array as one that many calls get, so that workers keep it."""
     array = sealed(np.asarray(array))
     if seal := seal_of(array):
         seal.is_lasting = True

@@ -1,4 +1,9 @@
-"""Typed values, in the form that executors exchange."""
+"""Typed values, in the form that the executors of a driver and a worker exchange.
+
+A value is a flat tuple of *parts*. A tensor is one part, a NumPy array, and so is a sequence, as
+`Records`. A `{T}@CLIENTS` value is one part as a whole: `Clients`, or a view of client data.
+Structs and other placements appear only in the type.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +26,6 @@ from fedra.values.digests import digest_of
 from fedra.values.sealing import Seal, seal_of
 
 _SMALL_BYTES = 2**18
-_TINY_BYTES = 2**8
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -30,7 +34,7 @@ class Value:
 
     type_signature: Type
     parts: tuple[Any, ...] = attrs.field(converter=as_tuple, repr=False)
-    # Kept only if that costs next to no memory.
+    # The packed form, which is kept only if the value is small or was unpacked from it.
     _packed: list[np.ndarray] = attrs.field(init=False, factory=list, repr=False)
 
     @classmethod
@@ -54,6 +58,7 @@ class Value:
         return value
 
     def pack(self) -> list[np.ndarray]:
+        """The flat arrays by which the value is hashed, sent and stored. See `packing`."""
         if self._packed:
             return self._packed
         packed = []
@@ -109,18 +114,13 @@ class Value:
         """Whether packing and hashing it costs less than handing that to another thread."""
         return self._footprint < _SMALL_BYTES
 
-    @property
-    def is_tiny(self) -> bool:
-        """Whether sending it again costs less than a handle of its own does."""
-        return self._footprint < _TINY_BYTES
-
     @cached_property
     def size(self) -> int:
         return sum(map(arrays.size_of, self.pack()))
 
     @property
     def least_size(self) -> int:
-        """As much of the size as is known without packing."""
+        """A lower bound on `size`, which is found without packing the value."""
         known = self._packed or self.parts
         return sum([part.nbytes for part in known if isinstance(part, np.ndarray)])
 
@@ -134,7 +134,7 @@ class Value:
 
 
 def _footprint(part: Any) -> float:
-    """About the most bytes that a part can pack to, if that is quick to tell."""
+    """A rough upper bound on the packed size of a part, or infinity if that is slow to find."""
     if isinstance(part, np.ndarray):
         return math.inf if part.dtype.hasobject else part.nbytes
     if isinstance(part, Clients):

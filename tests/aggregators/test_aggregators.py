@@ -20,7 +20,8 @@ def clipped(norm):
 
 def test_public_names():
     assert aggregators.__all__ == [
-        *("Aggregate", "Aggregator", "Inputs", "adaptive_clipping", "clipping"),
+        *("Aggregate", "Aggregator", "Inputs", "Sampling", "Wrapper"),
+        *("adaptive_clipping", "clipping"),
         *("differentially_private", "drop_non_finite", "mean", "median", "quantized"),
         *("secure_mean", "sum", "trimmed_mean"),
     ]

@@ -59,7 +59,7 @@ def test_fedras_own_backends_are_entry_points():
 
 
 def test_exactly_these_names_are_exported():
-    names = """ArmNN Backend BackendWarning Cancellation ExecuTorch Executable IREE LiteRT
+    names = """ArmNN Backend BackendWarning Cancellation ExecuTorch Executable IREE Leaf LiteRT
         TensorFlow XLA quantization_of"""
     assert sorted(fd.backends.__all__) == names.split()
 

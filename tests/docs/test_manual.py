@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pkgutil
 import re
 import signal
 import subprocess
@@ -18,7 +19,7 @@ PAGES = [
     *(f"docs/{name}.md" for name in ("language", "runtimes", "data", "errors")),
     *(f"docs/{name}.md" for name in ("tutorial", "migration", "extending", "formats")),
     *(f"docs/{name}.md" for name in ("learning", "aggregators", "backends", "secure-sums")),
-    *(f"docs/{name}.md" for name in ("models", "privacy", "compilation")),
+    *(f"docs/{name}.md" for name in ("models", "privacy", "compilation", "architecture")),
 ]
 
 
@@ -65,6 +66,15 @@ def test_the_deployment_guide(tmp_path):
     assert [line for line in output.splitlines() if line == "50.0"] == promised_output(script)
     assert "1 approved" in output
     assert '"driver": "hub"' in (tmp_path / "west.jsonl").read_text()
+
+
+def test_the_architecture_names_functions_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    packages = "language|runtime|executors|worker|backends|planner|values"
+    names = re.findall(rf"`((?:{packages})\.[\w.]+)`", page)
+    assert len(names) >= 12
+    for name in names:
+        assert pkgutil.resolve_name(f"fedra.{name}")
 
 
 def test_links_lead_somewhere():

@@ -48,16 +48,16 @@ def test_weights_that_the_user_writes_to_are_used_as_written(process, remote):
 
 
 def graph_calls(process, memory, monkeypatch):
-    monkeypatch.setattr("fedra.executors.device.memory_limit", lambda: memory)
+    monkeypatch.setattr("fedra.executors.device.executor.memory_limit", lambda: memory)
     calls = []
-    run_shard = fd.executors.device.StageRunner.run_shard
+    run_shard = fd.executors.device.stage_runs.StageRunner.run_shard
 
     def counting(self, *arguments):
         calls.append(None)
         return run_shard(self, *arguments)
 
     with monkeypatch.context() as patch, fd.local(threads=4):
-        patch.setattr(fd.executors.device.StageRunner, "run_shard", counting)
+        patch.setattr(fd.executors.device.stage_runs.StageRunner, "run_shard", counting)
         state, _ = process.next(process.initialize(), DATA.batch(3))
     assert_allclose(process.weights(state), POOLED_MEAN * SLOPES, rtol=1e-5)
     return len(calls)

@@ -68,11 +68,11 @@ def test_rounds_of_a_damaged_checkpoint_stay_counted(tmp_path):
     assert resumed["epsilon"][-1] == pytest.approx(plain_epsilon(0.5, 4))
 
 
-def test_the_ledger_is_the_owners_alone_and_is_never_guessed_at(tmp_path):
-    process, ledger = private(0.5), tmp_path / "privacy.json"
+def test_the_account_file_is_the_owners_alone_and_is_never_guessed_at(tmp_path):
+    process, account_file = private(0.5), tmp_path / "privacy.json"
     fit(process, DATA, 1, checkpoint_dir=tmp_path)
-    assert ledger.stat().st_mode & 0o077 == 0
-    ledger.write_text("{")
+    assert account_file.stat().st_mode & 0o077 == 0
+    account_file.write_text("{")
     with pytest.raises(fd.errors.FormatError, match="epsilon could be too low"):
         fit(process, DATA, 2, checkpoint_dir=tmp_path)
 

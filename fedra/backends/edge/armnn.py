@@ -1,4 +1,7 @@
-"""The Arm NN backend: .tflite models of fixed shapes, in a child process, since it may abort."""
+"""The Arm NN backend, on a driver or a worker.
+
+It runs .tflite models with fixed shapes. It does so in a child process, because Arm NN may abort.
+"""
 
 import functools
 import json
@@ -14,6 +17,7 @@ import numpy as np
 from fedra.backends import options
 from fedra.backends.agreement import agree
 from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of
+from fedra.backends.edge.isolated.engines import engine
 from fedra.backends.edge.litert import LiteRT, conversion
 from fedra.backends.options import option
 from fedra.backends.protocol import Cancellation, Executable
@@ -27,14 +31,19 @@ _DEVICES = ("CpuAcc", "GpuAcc", "CpuRef")
 _TOLERANCES = {"float32": 1e-3, "float16": 3e-2}
 
 
-def _in_order(given: Any) -> tuple[str, ...]:
+def _read_devices(given: Any) -> tuple[str, ...]:
     names = given.split("+") if isinstance(given, str) else given
-    return tuple(map(options.one_of(*_DEVICES).read, names or [None]))
+    if not names:
+        raise ValueError
+    return tuple(map(options.one_of(*_DEVICES).read, names))
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class ArmNN(CompilingBackend):
-    """Runs .tflite models and TensorFlow leaves. `fedra backends show armnn` has the options."""
+    """The backend that runs .tflite models and TensorFlow leaves on Arm NN.
+
+    `fedra backends show armnn` lists its options.
+    """
 
     name: ClassVar[str] = "armnn"
     formats: ClassVar[tuple[str, ...]] = (LITERT_FORMAT, TENSORFLOW_FORMAT)
@@ -42,7 +51,7 @@ class ArmNN(CompilingBackend):
     _run_time_options: ClassVar[tuple[str, ...]] = ("debug", "device", "precision")
 
     device: str | Sequence[str] = option(
-        options.Values(f"one or more of {', '.join(_DEVICES)}", _in_order),
+        options.Values(f"one or more of {', '.join(_DEVICES)}", _read_devices),
         ("CpuAcc", "CpuRef"),
         "Each layer runs on the first of these that has it.",
     )
@@ -67,7 +76,7 @@ class ArmNN(CompilingBackend):
         return {"armnn": _version_under(self.python), **super().versions()}
 
     def devices_present(self) -> list[str]:
-        """Debian ships each as a plug-in."""
+        """The devices that are installed. Debian ships each one as a plug-in."""
         return [name for name in _DEVICES if any(Path("/usr/lib").glob(f"*/armnn*/Arm_{name}_*"))]
 
     def why_not(self, leaf: Leaf) -> str | None:
@@ -100,13 +109,13 @@ class ArmNN(CompilingBackend):
         return rewriting.with_biases(rewriting.with_fixed_shapes(model, inputs))
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
-        from fedra.backends.edge.isolated.engines import engine
         from fedra.formats import litert_models
 
         float16 = self.precision == "float16"
         settings = {"devices": self.device, "float16": float16, "debug": self.debug}
         show = self._show_layer if self.debug else None
-        executable = engine(self.name, self.python, False, settings).load(artifact, show=show)
+        children = engine(self.name, self.python, settings, shares_modules=False)
+        executable = children.load(artifact, show=show)
         shapes = [port.type.shape for port in litert_models.ports_of(artifact)[1]]
 
         def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[np.ndarray]:
@@ -115,7 +124,8 @@ class ArmNN(CompilingBackend):
             return [array.reshape(shape) for array, shape in zip(results, shapes, strict=True)]
 
         if self.debug:
-            attrs.evolve(self, debug=False).load(artifact, leaf, inputs)  # Compares quietly.
+            # This makes the comparison without logging the layers for its sample inputs.
+            attrs.evolve(self, debug=False).load(artifact, leaf, inputs)
         else:
             self._compare_with_litert(run, artifact, leaf, inputs)
         return run
@@ -123,7 +133,7 @@ class ArmNN(CompilingBackend):
     def _compare_with_litert(
         self, run: Executable, artifact: bytes, leaf: Leaf, inputs: Inputs
     ) -> None:
-        """Arm NN passes over the options of an op that are newer than it is, and says nothing."""
+        """Checks the results for sample inputs, as Arm NN silently ignores newer options of ops."""
         random = np.random.default_rng(0)
         arguments = [random.standard_normal(t.static_shape or (), np.float32) for t in inputs]
         expected = LiteRT(kernels="builtin").load(artifact, leaf, inputs)(arguments, Cancellation())
@@ -143,7 +153,7 @@ class ArmNN(CompilingBackend):
 
 @functools.cache
 def _version_under(python: str) -> str:
-    """Empty if that Python has no Arm NN."""
+    """The version of Arm NN that a Python can import, or an empty string if it has none."""
     command = [python, "-I", "-c", "import pyarmnn; print(pyarmnn.GetVersion())"]
     try:
         done = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)

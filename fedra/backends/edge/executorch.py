@@ -1,4 +1,7 @@
-"""The ExecuTorch backend: .pte programs, in a child process, since a kernel may abort."""
+"""The ExecuTorch backend, on a driver or a worker.
+
+It runs .pte programs. It does so in a child process, because a kernel may abort.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -8,9 +11,11 @@ import attrs
 
 from fedra.backends import options
 from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of
+from fedra.backends.edge.isolated.engines import engine
 from fedra.backends.options import option
 from fedra.backends.protocol import Executable
 from fedra.formats.effects import EXECUTORCH_FORMAT, effects_of
+from fedra.formats.executorch_programs import METHOD
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types import dtypes
 from fedra.types.relations import tensors_of
@@ -18,7 +23,7 @@ from fedra.types.relations import tensors_of
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class ExecuTorch(CompilingBackend):
-    """Runs .pte programs. `fedra backends show executorch` has the options."""
+    """The backend that runs .pte programs. `fedra backends show executorch` lists its options."""
 
     name: ClassVar[str] = "executorch"
     formats: ClassVar[tuple[str, ...]] = (EXECUTORCH_FORMAT,)
@@ -40,12 +45,10 @@ class ExecuTorch(CompilingBackend):
         return leaf.payload
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
-        from fedra.backends.edge.isolated.engines import engine
-        from fedra.formats.executorch_programs import METHOD
 
         settings = {"method": METHOD, "threads": self.threads}
         is_stateful = bool(effects_of(leaf) & Effect.LOCAL_STATE)
-        return engine(self.name, sys.executable, True, settings).load(artifact, is_stateful)
+        return engine(self.name, sys.executable, settings).load(artifact, is_stateful)
 
     def _translated_for(self, leaf: Leaf, inputs: Inputs) -> Inputs:
         return inputs_of(leaf)

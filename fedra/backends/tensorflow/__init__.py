@@ -1,28 +1,30 @@
-"""The TensorFlow backend. TensorFlow itself is imported when something is first compiled."""
+"""The TensorFlow backend, on a driver or a worker.
 
-from __future__ import annotations
+TensorFlow itself is imported when something is first compiled.
+"""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
 
 import attrs
 
 from fedra.backends import options
 from fedra.backends.options import Configured, option
+from fedra.backends.protocol import Executable
 from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.ir.leaf import Effect, Leaf
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import Apply, Block, Loop, slots_for, types_of
 from fedra.types import StructType, TensorType
-
-if TYPE_CHECKING:
-    from fedra.backends.protocol import Executable
-    from fedra.values.columns import Records
+from fedra.values.columns import Records
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class TensorFlow(Configured):
-    """Runs TensorFlow leaves as traced. `fedra backends show tensorflow` has the options."""
+    """The backend that runs TensorFlow leaves as they were traced.
+
+    `fedra backends show tensorflow` lists its options.
+    """
 
     name: ClassVar[str] = "tensorflow"
 
@@ -42,16 +44,13 @@ class TensorFlow(Configured):
         return None if leaf.format == TENSORFLOW_FORMAT else f"it cannot read {leaf.format!r}"
 
     def compile(self, leaf: Leaf) -> Executable:
-        signature = leaf.type_signature
-        inputs, outputs = (
-            slots_for(signature.parameter or StructType([])),
-            slots_for(signature.result),
-        )
         from fedra.backends.tensorflow import fusion
 
-        return fusion.compile_block(
-            Block(inputs, [Apply(leaf, inputs, outputs)], outputs), self._first_device
-        )
+        signature = leaf.type_signature
+        inputs = slots_for(signature.parameter or StructType([]))
+        outputs = slots_for(signature.result)
+        block = Block(inputs, [Apply(leaf, inputs, outputs)], outputs)
+        return fusion.compile_block(block, self._first_device)
 
     def is_quick(self, leaf: Leaf) -> bool:
         from fedra.backends.tensorflow import quick_graphs
@@ -59,13 +58,14 @@ class TensorFlow(Configured):
         return quick_graphs.is_quick(leaf.payload)
 
     def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
-        loops = [step for block in stage.blocks for step in block.walk() if isinstance(step, Loop)]
-        carried = [slot for loop in loops if loop.initial for slot in loop.outputs]
-        carried += stage.state if isinstance(stage, ClientStage) else ()
         if not self.fuse:
-            return "it was told not to"
+            return "its option fuse is false"
         if stage.effects & (Effect.LOCAL_STATE | Effect.EXTERNAL):
             return "a leaf has variables or tables, or may reach outside the computation"
+        loops = [step for block in stage.blocks for step in block.walk() if isinstance(step, Loop)]
+        carried = [slot for loop in loops if loop.initial for slot in loop.outputs]
+        if isinstance(stage, ClientStage):
+            carried += stage.state
         if not all(isinstance(type_, TensorType) for type_ in types_of(carried)):
             return "the state of a loop holds a sequence"
         return None
@@ -86,7 +86,7 @@ class TensorFlow(Configured):
 
 
 def _device_count(kind: str) -> int:
-    """Counts logical devices without listing them, which would fix TensorFlow's settings."""
+    """Counts logical devices without listing them, as that would freeze TensorFlow's settings."""
     import tensorflow as tf
 
     return sum(

@@ -1,4 +1,8 @@
-"""The ways to build the loop over a shard. Each gives the state and the packed outputs."""
+"""The ways to build a graph's loop over the clients of a shard, on a driver or a worker.
+
+They are `one_by_one`, `summing_quickly` and `vectorized`. Each returns the final state, which is
+the partial aggregates, and the clients' packed outputs. A *lane* is one tensor of that state.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -21,7 +25,7 @@ from fedra.planner.steps import Block, Environment, Loop, Slots, holds_few_numbe
 from fedra.types import TensorType
 from fedra.values.columns import Records, Stacked
 
-# How many clients a vectorized step takes, and so the fewest for which building one pays.
+# How many clients one vectorized step takes. For fewer, it is not worth building one.
 VECTOR_WIDTH = 512
 
 _REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
@@ -35,8 +39,9 @@ class Shard:
     """A stage and its inputs, in a graph that is being built.
 
     Attributes:
-        lazy_lanes: The slots of the state that start as a scalar zero, and get their shape from
-            the first client. A loop keeps its first state to the end, so that saves a model's size.
+        lazy_lanes: The lanes that start as a scalar zero, and get their shape from the first
+            client. A loop keeps its initial state in memory to the end, so this saves one copy of
+            the model.
     """
 
     machine: GraphMachine
@@ -68,16 +73,16 @@ class Shard:
         ]
 
     def visit(
-        self, state: Sequence[Any], client: Sequence[Any], also: Slots = ()
+        self, state: Sequence[Any], client: Sequence[Any], extra_slots: Slots = ()
     ) -> tuple[Tensors, Tensors, Tensors]:
-        """One client's step: the next state, its packed outputs, and the values of `also`."""
-        step, count = self.stage.step, len(self.stage.state)
+        """Adds one client's step. Returns the next state, packed outputs, and the extra slots."""
+        step = self.stage.step
+        lanes, own_results = len(self.stage.state), len(step.results)
         self.values.update(zip(self.stage.inputs, client, strict=True))
-        results = Block(step.parameters, step.steps, step.results + also).evaluate(
-            self.machine, self.values, state
-        )
-        outputs = sequences.pack(results[count : len(step.results)], types_of(self.stage.outputs))
-        return results[:count], outputs, results[len(step.results) :]
+        block = Block(step.parameters, step.steps, step.results + extra_slots)
+        results = block.evaluate(self.machine, self.values, state)
+        outputs = sequences.pack(results[lanes:own_results], types_of(self.stage.outputs))
+        return results[:lanes], outputs, results[own_results:]
 
     def loop(
         self,
@@ -91,7 +96,7 @@ class Shard:
         return final, [list_.concat() for list_ in lists]
 
     def runs(self, length: int) -> GraphSequence:
-        """The clients in runs of at most `length`, each a sequence."""
+        """The clients, as a sequence of runs of at most `length` clients each."""
 
         def read(index: tf.Tensor) -> list[GraphSequence]:
             first = index * length
@@ -105,20 +110,25 @@ Strategy = Callable[[Shard], Built | None]
 
 
 def large_sums(stage: ClientStage) -> set[int]:
-    """The slots of the state that hold the float32 sum of a large model."""
+    """The lanes that hold the float32 sum of a large model."""
     operators = (fold.operator for fold in stage.folds for _ in fold.outputs)
     return {lane for lane, operator in enumerate(operators) if operator == FLOAT32_SUM}
 
 
 def one_by_one(shard: Shard) -> Built:
+    """The plain loop, which suits every stage: it adds each client to the state in turn."""
     return shard.loop(
         shard.clients, lambda state, client: shard.visit(state, client)[:2], shard.start()
     )
 
 
 def quick_sums(stage: ClientStage) -> dict[int, Addend]:
-    """The slots of the state that `summing_quickly` takes over: sums of large float32 tensors."""
-    found, first = {}, 0
+    """The lanes that `summing_quickly` takes over, which are sums of large float32 tensors."""
+    if stage.sums_in_float32:  # Beside the sum of a large model, the others take almost no time.
+        return {}
+    if Effect.RANDOM in stage.effects:  # A shard may be run again, and must not draw again.
+        return {}
+    found, first_lane = {}, 0
     for fold in stage.folds:
         for addend in fold.addends:
             type_ = addend.value.type
@@ -127,18 +137,16 @@ def quick_sums(stage: ClientStage) -> dict[int, Addend]:
                 and type_.dtype == np.float32
                 and not is_small(type_.shape)
             ):
-                found[first + addend.lane] = addend
-        first += len(fold.outputs)
-    if stage.sums_in_float32:  # Beside a large model, the other sums take no time to speak of.
-        return {}
-    # A shard that is run again must not get to draw again.
-    return {} if Effect.RANDOM in stage.effects else found
+                found[first_lane + addend.lane] = addend
+        first_lane += len(fold.outputs)
+    return found
 
 
 def summing_quickly(shard: Shard) -> Built:
-    """Widening each client's model to double precision would cost a third of a small round.
+    """A loop that sums each run of clients in float32, and widens only that sum to float64.
 
-    A sum that comes out infinite or NaN may be wrong. The caller then goes one by one.
+    Widening each client's model would cost a third of a small round. A sum that comes out infinite
+    or NaN may be wrong, so the caller must then use `one_by_one`.
     """
     addends = quick_sums(shard.stage)
     slots = tuple(dict.fromkeys(s for a in addends.values() for s in (a.value, a.weight) if s))
@@ -149,16 +157,16 @@ def summing_quickly(shard: Shard) -> Built:
 
     def add_run(wide: Tensors, run: list[GraphSequence]) -> tuple[Tensors, Tensors]:
         def add_client(state: Tensors, client: list[Any]) -> tuple[Tensors, Tensors]:
-            # What the step adds to the wide lanes is never read, so TensorFlow prunes it.
+            # What the step itself adds to the float64 lanes is never read, so TensorFlow prunes it.
             stand_ins = [wide[lane] if lane in addends else x for lane, x in enumerate(state)]
             following, outputs, values = shard.visit(stand_ins, client, slots)
             known = dict(zip(slots, values, strict=True))
             weights = {a.weight: _narrowed(known[a.weight]) for a in addends.values() if a.weight}
             for lane, addend in addends.items():
                 value = known[addend.value]
-                following[lane] = state[lane] + (
-                    value * weights[addend.weight] if addend.weight else value
-                )
+                if addend.weight:
+                    value = value * weights[addend.weight]
+                following[lane] = state[lane] + value
             return following, outputs
 
         zeros = [
@@ -173,8 +181,8 @@ def summing_quickly(shard: Shard) -> Built:
     return shard.loop(shard.runs(RUN_LENGTH), add_run, shard.start())
 
 
-def are_trusted(results: Sequence[Any], lanes: Iterable[int]) -> bool:
-    """Whether the sums that `summing_quickly` gave in these lanes are all finite."""
+def are_finite(results: Sequence[Any], lanes: Iterable[int]) -> bool:
+    """Whether these lanes are all finite, so that the sums of `summing_quickly` can be used."""
     return all(np.isfinite(results[lane]).all() for lane in lanes)
 
 
@@ -186,7 +194,7 @@ def _narrowed(weight: tf.Tensor) -> tf.Tensor:
 
 
 def may_vectorize(stage: ClientStage, example: Records) -> bool:
-    """Whether each client only puts small numeric tensors through straight-line code."""
+    """Whether each client only applies code without loops or effects to small numeric tensors."""
     slots = [*stage.inputs, *(slot for step in stage.step.steps for slot in step.outputs)]
     return (
         not stage.effects
@@ -199,13 +207,17 @@ def may_vectorize(stage: ClientStage, example: Records) -> bool:
 
 
 def vectorized(shard: Shard) -> Built | None:
-    """Each client folds itself into an empty state, and those states are then reduced."""
+    """A loop that takes many clients in each step, or None if some op cannot be vectorized.
+
+    Each client is added to an empty state of its own, and those states are then reduced to one.
+    """
     combiners = [fold.combiner for fold in shard.stage.folds for _ in fold.outputs]
     empty, machine = shard.start(), shard.machine
 
     def alone(client: list[Any]) -> tuple[Tensors, Tensors]:
         graph = tf.compat.v1.get_default_graph()
-        known, outer, machine.effects = len(graph.get_operations()), machine.effects, []
+        known = len(graph.get_operations())
+        outer, machine.effects = machine.effects, []
         state, outputs, _ = shard.visit(empty, client)
         if not all(is_small(t.shape) for op in graph.get_operations()[known:] for t in op.outputs):
             raise ValueError("The stage has a tensor that may be large.")

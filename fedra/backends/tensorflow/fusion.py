@@ -1,4 +1,4 @@
-"""Builds leaves and whole stages into graphs."""
+"""Builds a leaf or a whole stage into one TensorFlow graph, on a driver or a worker."""
 
 import contextlib
 import threading
@@ -34,7 +34,10 @@ def compile_block(block: Block, device: str) -> Executable:
 
 
 def compile_client_stage(stage: ClientStage, example: Records, device: str) -> Executable:
-    """The graphs are built when they are first needed. Which one runs depends only on the shard."""
+    """An executable that runs a stage on a shard, with the quickest loop that suits the shard.
+
+    Each kind of loop is built when it is first needed. Which one runs depends only on the shard.
+    """
 
     @cachetools.cached({}, condition=threading.Condition())
     def compiled(strategy: client_loops.Strategy) -> Executable | None:
@@ -49,7 +52,7 @@ def compile_client_stage(stage: ClientStage, example: Records, device: str) -> E
             return vectorized(arguments, cancellation)
         if quick_sums and (quick := compiled(client_loops.summing_quickly)):
             results = quick(arguments, cancellation)
-            if client_loops.are_trusted(results, quick_sums):
+            if client_loops.are_finite(results, quick_sums):
                 return results
         exact = compiled(client_loops.one_by_one)
         assert exact is not None
@@ -61,6 +64,7 @@ def compile_client_stage(stage: ClientStage, example: Records, device: str) -> E
 def _compile_loop(
     stage: ClientStage, example: Records, device: str, strategy: client_loops.Strategy
 ) -> Executable | None:
+    """An executable with one kind of loop over the clients, or None if the stage cannot have it."""
     shared, state = types_of(stage.shared), types_of(stage.state)
     outputs = types_of(stage.outputs)
     with _building(device) as graph:
@@ -71,7 +75,8 @@ def _compile_loop(
         built = strategy(shard)
         if built is None:
             return None
-        runner = graph.finish(shard.finish(built[0]) + built[1])
+        final_state, packed_outputs = built
+        runner = graph.finish(shard.finish(final_state) + packed_outputs)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         *atoms, shard = arguments
@@ -131,13 +136,14 @@ def _feeds(atoms: Sequence[Atom], types: Sequence[Type]) -> Iterator[np.ndarray]
 
 
 def _outputs(atoms: Sequence[Any], types: Sequence[Type]) -> list[tf.Tensor]:
-    return [
-        tensor
-        for atom, type_ in zip(atoms, types, strict=True)
-        for tensor in (
-            sequences.pack([atom], [type_]) if isinstance(type_, SequenceType) else [atom]
-        )
-    ]
+    """The tensors to fetch for these atoms. A sequence is fetched in its packed form."""
+    tensors = []
+    for atom, type_ in zip(atoms, types, strict=True):
+        if isinstance(type_, SequenceType):
+            tensors += sequences.pack([atom], [type_])
+        else:
+            tensors.append(atom)
+    return tensors
 
 
 def _read(fetched: Iterator[np.ndarray], types: Sequence[Type]) -> list[Atom]:

@@ -1,4 +1,10 @@
-"""A quicker import of TensorFlow, for processes that are Fedra's own."""
+"""Imports TensorFlow without Keras and JAX, which halves the time that it takes.
+
+Only processes that are Fedra's own do this: the command line, workers and their children.
+TensorFlow has no setting for it, so an import hook refuses those two while TensorFlow is being
+imported. That depends on TensorFlow treating them as optional, so pyproject.toml bounds its
+version, and tests/backends/tensorflow/test_importing.py checks it.
+"""
 
 import gc
 import importlib
@@ -10,18 +16,21 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# TensorFlow imports these if it can, and Keras then imports much else. That doubles the time.
+# TensorFlow imports these if it can, and Keras then imports much else.
 _OPTIONAL = ("jax", "keras")
 
 
 def keep_tensorflow_alone() -> None:
-    """Has a later import of TensorFlow leave out Keras and JAX. Other code can import them."""
-    if _WITHHOLDER not in sys.meta_path:
-        sys.meta_path.insert(0, _WITHHOLDER)
+    """Makes a later import of TensorFlow skip Keras and JAX. Other code can still import them."""
+    if _BLOCKER not in sys.meta_path:
+        sys.meta_path.insert(0, _BLOCKER)
 
 
 def import_tensorflow_alone() -> Any:
-    """Imports it now. The garbage collector then ignores all that the process has made so far."""
+    """Imports TensorFlow now, without Keras and JAX.
+
+    Afterwards, the garbage collector ignores all the objects that the process has made so far.
+    """
     if "tensorflow" not in sys.modules:
         keep_tensorflow_alone()
         # The import makes half a million lasting objects, which each full collection would visit.
@@ -34,8 +43,11 @@ def import_tensorflow_alone() -> Any:
     return importlib.import_module("tensorflow")
 
 
-class _Withholder(MetaPathFinder, Loader):
-    """TensorFlow can find them, which `import tensorflow.keras` needs, but cannot load them."""
+class _ImportBlocker(MetaPathFinder, Loader):
+    """An import hook that lets TensorFlow find Keras and JAX, but not load them.
+
+    They must still be found, or a later `import tensorflow.keras` would fail.
+    """
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -50,14 +62,14 @@ class _Withholder(MetaPathFinder, Loader):
         raise ImportError(f"{spec.name} is left out while TensorFlow is imported.")
 
     def exec_module(self, module: ModuleType) -> None:
-        """Is never reached, but a loader must have it."""
+        """This is never reached, but a loader must have it."""
 
 
-_WITHHOLDER = _Withholder()
+_BLOCKER = _ImportBlocker()
 
 
 def _is_importing_tensorflow() -> bool:
-    """On this thread, as another may want JAX at the same time."""
+    """Whether this thread is importing TensorFlow. Another thread may want JAX at the same time."""
     return any(
         frame.f_globals.get("__name__") == "tensorflow" for frame, _ in traceback.walk_stack(None)
     )

@@ -1,4 +1,4 @@
-"""The machine that evaluates steps by adding them to a graph."""
+"""Evaluates the steps of a plan by adding ops to a TensorFlow graph, on a driver or a worker."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,11 +17,8 @@ from fedra.types import SequenceType, Type
 from fedra.values.columns import Atom, Records
 
 
-class GraphMachine:
-    def __init__(self, is_on_cpu: bool = False) -> None:
-        self._is_on_cpu = is_on_cpu
-        # The ops of the current graph or loop body that must run even if nothing reads them.
-        self.effects: list[tf.Operation] = []
+class GraphArrays:
+    """The array operations that the planner's own steps use, as TensorFlow ops."""
 
     where = staticmethod(tf.where)
     minimum = staticmethod(tf.minimum)
@@ -39,6 +36,15 @@ class GraphMachine:
     def reshape(self, x: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
         return tf.reshape(x, shape)
 
+
+class GraphMachine(GraphArrays):
+    """A machine that evaluates steps by adding ops to the current graph."""
+
+    def __init__(self, is_on_cpu: bool) -> None:
+        self._is_on_cpu = is_on_cpu
+        # The ops of the current graph or loop body that must run even if nothing reads them.
+        self.effects: list[tf.Operation] = []
+
     def checked(
         self, x: tf.Tensor, condition: tf.Tensor, error: type[FedraError], message: str
     ) -> tf.Tensor:
@@ -55,9 +61,9 @@ class GraphMachine:
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
         quickened = pooling.with_quick_gradients(leaf) if self._is_on_cpu else leaf
         outputs, effects = graph_defs.inline(quickened, inputs)
-        given = [a.length for a in arguments if isinstance(a, GraphSequence)]
+        lengths = [a.length for a in arguments if isinstance(a, GraphSequence)]
         atoms = [
-            sequences.from_dataset(output, type_, given)
+            sequences.from_dataset(output, type_, lengths)
             if isinstance(type_, SequenceType)
             else output
             for output, type_ in zip(outputs, leaf.type_signature.result.atoms, strict=True)
@@ -86,7 +92,10 @@ class GraphMachine:
         types: Sequence[Type],
         collected: Sequence[tf.TensorSpec],
     ) -> tuple[Tensors, list[tf.TensorArray]]:
-        """Calls `body(state, element)`, which gives the next state and tensors to collect."""
+        """Adds a loop over a sequence, and returns the final state and the collected tensors.
+
+        `body(state, element)` returns the next state and the tensors to collect for that element.
+        """
         count = len(types)
         shapes = [graph_defs.spec_of(type_).shape for type_ in types]
 
@@ -94,10 +103,8 @@ class GraphMachine:
             outer, self.effects = self.effects, []
             state, tensors = body(carried[:count], sequence.read(index))
             effects, self.effects = self.effects, outer
-            return [
-                *_shaped(state, shapes),
-                *sequences.written(carried[count:], index, tensors),
-            ], effects
+            state = _shaped(state, shapes)
+            return [*state, *sequences.written(carried[count:], index, tensors)], effects
 
         lists = sequences.new_lists(collected, sequence.length)
         invariants = shapes + [tf.TensorShape(None)] * len(lists)

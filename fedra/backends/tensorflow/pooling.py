@@ -1,6 +1,7 @@
-"""A quicker gradient of max pooling, with the same result, for CPUs on which oneDNN is off.
+"""Replaces the gradient of max pooling by a quicker one, on a driver or a worker.
 
-TensorFlow's own kernel there takes one number at a time: a quarter of a small CNN's training.
+The result is the same. It is for CPUs on which oneDNN is off, where TensorFlow's own kernel handles
+one number at a time and takes a quarter of a small CNN's training.
 """
 
 from typing import Any
@@ -41,7 +42,10 @@ def is_onednn_on() -> bool:
 
 
 def _replacement(graph: OpGraph, node: Node) -> Leaf | None:
-    """A leaf of the images and the pooled gradient, if small windows tile large images."""
+    """A leaf to replace a `MaxPoolGrad` node, or None unless small windows tile large images.
+
+    The leaf takes the images and the gradient of the pooled images.
+    """
     images, settings = graph.type_of(node.inputs[0]), node.attributes
     if not isinstance(images, TensorType) or images.shape is None or None in images.shape[1:]:
         return None
@@ -78,22 +82,22 @@ def _gradient(images: tf.Tensor, pooled: tf.Tensor, rows: int, columns: int) -> 
     _, height, width, channels = images.shape
     kept_height, kept_width = height - height % rows, width - width % columns
     line = kept_width * channels
-    # Splitting and joining matrices copies whole runs, which strided slices would not.
+    # Splitting and joining matrices copies contiguous memory, which strided slices would not.
     lines = tf.split(tf.reshape(images[:, :kept_height, :kept_width], [-1, rows * line]), rows, 1)
     best, *others = (
         entries
         for each in lines
         for entries in tf.split(tf.reshape(each, [-1, columns * channels]), columns, 1)
     )
-    takeovers = []
+    is_new_best = []
     for entries in others:
-        takeovers.append(best < entries)
-        best = _select(takeovers[-1], entries, best)
+        is_new_best.append(best < entries)
+        best = _select(is_new_best[-1], entries, best)
     remaining = tf.reshape(pooled, [-1, channels])
     zeros, shares = tf.zeros_like(remaining), []
-    for takes_over in reversed(takeovers):
-        shares.append(_select(takes_over, remaining, zeros))
-        remaining = _select(takes_over, zeros, remaining)
+    for is_chosen in reversed(is_new_best):
+        shares.append(_select(is_chosen, remaining, zeros))
+        remaining = _select(is_chosen, zeros, remaining)
     shares = [remaining, *reversed(shares)]
     lines = [
         tf.reshape(tf.concat(shares[start : start + columns], 1), [-1, line])

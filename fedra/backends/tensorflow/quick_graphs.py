@@ -1,4 +1,4 @@
-"""Tells graphs that are sure to be over in a moment."""
+"""Recognizes graphs that are quick enough to run on the event loop of a driver or a worker."""
 
 import math
 from typing import Any
@@ -9,8 +9,8 @@ from fedra.formats.tensorflow import graph_defs
 from fedra.planner.steps import SMALL_TENSOR
 
 _MOST_BYTES = 2**14
-# Each takes a time that follows from the shapes of its tensors alone.
-_STEADY_OPS = frozenset(
+# The time that each of these takes depends only on the shapes of its tensors.
+_PREDICTABLE_OPS = frozenset(
     """
     Abs AddN AddV2 All Any ArgMax ArgMin BiasAdd Cast Ceil ClipByValue ConcatV2 Const Cos DivNoNan
     Equal Exp ExpandDims Fill Floor FloorDiv FloorMod GatherV2 Greater GreaterEqual Identity
@@ -23,13 +23,13 @@ _STEADY_OPS = frozenset(
 
 
 def is_quick(payload: bytes) -> bool:
-    """Whether a leaf's graph is a few steady ops on small tensors."""
+    """Whether a leaf's graph is only a few predictable ops on small tensors."""
     if len(payload) > _MOST_BYTES:
         return False
     definition = graph_defs.parse(payload)
     for node in definition.node:
-        # That attribute would take the place of the shapes that TensorFlow works out.
-        if node.op not in _STEADY_OPS or "_output_shapes" in node.attr:
+        # `_output_shapes` would override the shapes that TensorFlow infers, and it could be wrong.
+        if node.op not in _PREDICTABLE_OPS or "_output_shapes" in node.attr:
             return False
     with tf.Graph().as_default() as graph:
         tf.graph_util.import_graph_def(definition)

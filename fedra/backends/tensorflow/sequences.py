@@ -1,4 +1,4 @@
-"""Sequences and columns inside a graph."""
+"""Represents sequences and columns inside a TensorFlow graph, on a driver or a worker."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -24,14 +24,18 @@ _TOO_LONG = (
 
 @attrs.frozen
 class GraphSequence:
-    """`read(i)` adds the ops that give the atoms of element `i`. Indices are int64."""
+    """A sequence inside a graph.
+
+    Attributes:
+        read: Takes an int64 index, adds the ops that read that element, and returns its atoms.
+    """
 
     length: tf.Tensor
     read: Callable[[tf.Tensor], list["tf.Tensor | GraphSequence"]]
 
 
 def arrays_in(records: Records) -> Iterator[np.ndarray]:
-    """The arrays behind records, in the order in which `mirror` asks for them."""
+    """The arrays that hold some records, in the order in which `mirror` asks for them."""
     yield np.array(records.count, np.int64)
     for column in records.columns:
         yield from _column_arrays(column)
@@ -48,7 +52,10 @@ def _column_arrays(column: Column) -> Iterator[np.ndarray]:
 def mirror(
     example: Records, types: Sequence[Type], tensor_for: Callable[[np.ndarray], tf.Tensor]
 ) -> GraphSequence:
-    """Reads records that are laid out like `example` from tensors that stand for their arrays."""
+    """A sequence that reads records laid out like `example`.
+
+    `tensor_for` gets each array of the example, and returns a placeholder or a constant for it.
+    """
     length = tensor_for(np.array(example.count, np.int64))
     readers = [
         _reader(c, type_, tensor_for) for c, type_ in zip(example.columns, types, strict=True)
@@ -99,9 +106,10 @@ def loop(
     initial: Tensors,
     shapes: Sequence[tf.TensorShape],
 ) -> tuple[Tensors, tf.Operation]:
-    """Calls `body(i, state)` for each index in turn.
+    """Adds a loop that calls `body(index, state)` for each index below `length`.
 
-    The body gives the next state and the ops that must run, and the loop gives the same.
+    The body returns the next state and the ops that must run. This returns the final state, and an
+    op that makes the whole loop run.
     """
 
     def iterate(index: tf.Tensor, *state: tf.Tensor) -> Tensors:
@@ -130,11 +138,14 @@ def to_dataset(sequence: GraphSequence) -> tf.Tensor:
     return tf.data.experimental.to_variant(dataset.with_options(options))
 
 
-def from_dataset(dataset: tf.Tensor, type_: SequenceType, given: Tensors) -> GraphSequence:
+def from_dataset(
+    dataset: tf.Tensor, type_: SequenceType, argument_lengths: Tensors
+) -> GraphSequence:
     """Reads a dataset to its end, so that a random one gives the same elements to every reader.
 
-    One that is endless is an error, and so is one of unknown length that goes on past the limits.
-    Those count from the `given` lengths of the leaf's arguments, so that a filter is not refused.
+    An endless dataset is an error, and so is one of unknown length that goes past the limits in
+    `lengths`. As many elements as the leaf's arguments have do not count towards those limits, so
+    that a leaf which filters a long argument is not refused.
     """
     specs = element_specs(type_)
     signature = {
@@ -148,10 +159,12 @@ def from_dataset(dataset: tf.Tensor, type_: SequenceType, given: Tensors) -> Gra
     with tf.control_dependencies([tf.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)]):
         first = tf.raw_ops.IteratorGetNextAsOptional(iterator=iterator, **signature)
     zero = tf.constant(0, tf.int64)
-    uncounted = tf.maximum(declared, sum(given, zero))
+    uncounted = tf.maximum(declared, sum(argument_lengths, zero))
     most = uncounted + lengths.MAX_UNKNOWN_LENGTH
 
-    def goes_on(count: tf.Tensor, size: tf.Tensor, optional: tf.Tensor, *_: Any) -> tf.Tensor:
+    def should_continue(
+        count: tf.Tensor, size: tf.Tensor, optional: tf.Tensor, *_: Any
+    ) -> tf.Tensor:
         has_room = (count < most) & (size <= lengths.MAX_UNKNOWN_BYTES)
         return tf.raw_ops.OptionalHasValue(optional=optional) & has_room
 
@@ -163,7 +176,7 @@ def from_dataset(dataset: tf.Tensor, type_: SequenceType, given: Tensors) -> Gra
         return [count + 1, size, following, *written(lists, count, element)]
 
     length, _, rest, *lists = tf.while_loop(
-        goes_on, append, [zero, zero, first, *new_lists(specs)], parallel_iterations=1
+        should_continue, append, [zero, zero, first, *new_lists(specs)], parallel_iterations=1
     )
     has_ended = ~tf.raw_ops.OptionalHasValue(optional=rest)
     with tf.control_dependencies([tf.raw_ops.Assert(condition=has_ended, data=[_TOO_LONG])]):
@@ -196,6 +209,7 @@ def new_lists(
 def written(
     lists: Sequence[tf.TensorArray], index: tf.Tensor, tensors: Sequence[tf.Tensor]
 ) -> list[tf.TensorArray]:
+    """The lists after each of `tensors` has been written to its own list, at `index`."""
     position = tf.cast(index, tf.int32)
     return [list_.write(position, tensor) for list_, tensor in zip(lists, tensors, strict=True)]
 
@@ -209,7 +223,7 @@ def packed_specs(types: Sequence[Type]) -> list[tf.TensorSpec]:
 
 
 def pack(atoms: Sequence[tf.Tensor | GraphSequence], types: Sequence[Type]) -> Tensors:
-    """The packed form of atoms, as `fedra.data.packing` defines it."""
+    """The packed form of atoms, as `fedra.values.packing` defines it."""
     packed = []
     for atom, type_ in zip(atoms, types, strict=True):
         if isinstance(atom, GraphSequence):

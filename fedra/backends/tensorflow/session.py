@@ -1,12 +1,13 @@
-"""Runs a graph in a session of its own, apart from the user's TensorFlow state."""
+"""Runs a graph in a TensorFlow session of its own, on a driver or a worker.
 
-import ctypes
+The session is separate from any TensorFlow state that the user has.
+"""
+
 import functools
 import math
 import re
 import threading
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,19 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from fedra.backends.protocol import Cancellation
+from fedra.backends.tensorflow.thread_limit import limit_threads
 from fedra.cores import threads_per_op
 from fedra.errors import BackendError, ExecutionError, FedraError
-from fedra.formats.tensorflow.graph_defs import nodes_in
+from fedra.formats.tensorflow.protos import nodes_in
 
-_UNLIMITED = 10**6
 _WORTH_NOT_COPYING = 2**22
 _LARGEST_FOLDED_BYTES = 2**16
-_EXECUTORS_OWN = re.compile("Single-threaded executor", re.IGNORECASE)
-_OLD_OPS = re.compile(r"(Ref\w+|Switch|Merge|Enter|Variable(V2)?|TemporaryVariable)$")
+_EXECUTOR_FAILURE = re.compile("Single-threaded executor", re.IGNORECASE)
+_TENSORFLOW_1_OPS = re.compile(r"(Ref\w+|Switch|Merge|Enter|Variable(V2)?|TemporaryVariable)$")
 
 
 class GraphRunner:
-    """Feeds and fetches NumPy arrays, on the calling thread."""
+    """A runner of one graph, which feeds and fetches NumPy arrays on the calling thread."""
 
     def __init__(
         self,
@@ -51,12 +52,12 @@ class GraphRunner:
 
     def run(self, feeds: Sequence[np.ndarray], cancellation: Cancellation) -> list[np.ndarray]:
         run = object()
-        _limit_threads()(threads_per_op.get() or _UNLIMITED)
+        limit_threads(threads_per_op.get())
         with self._lock:
             if self._session.is_retired:
                 self._session = self._open()
             session = self._session
-            session.wanted.add(run)
+            session.live_runs.add(run)
         try:
             with cancellation.calling(functools.partial(self._leave, session, run, retire=True)):
                 fetched = session.call(*feeds)
@@ -71,11 +72,11 @@ class GraphRunner:
 
     def _leave(self, session: "_Session", run: object, retire: bool) -> None:
         # Closing a session is the only way to stop a run, and it stops them all. So a session with
-        # a cancelled run takes no new ones, and closes once those that are still wanted are over.
+        # a cancelled run takes no new ones, and closes once its other runs are over.
         with self._lock:
-            session.wanted.discard(run)
+            session.live_runs.discard(run)
             session.is_retired |= retire
-            if session.is_retired and not session.wanted:
+            if session.is_retired and not session.live_runs:
                 session.close()
 
     def _open(self) -> "_Session":
@@ -86,21 +87,21 @@ class GraphRunner:
 
 
 class _Session:
+    """A TensorFlow session, and the runs in it that have been neither cancelled nor finished."""
+
     def __init__(self, graph: tf.Graph, options: Any, device: str, has_large_results: bool) -> None:
         config = tf.compat.v1.ConfigProto(
             allow_soft_placement=True,
             # Ops run on the caller's thread. The parallelism comes from shards.
             inter_op_parallelism_threads=-1,
-            device_count={
-                "CPU": max(1, len(tf.config.get_logical_device_configuration(_cpu()) or ()))
-            },
+            device_count={"CPU": _cpu_count()},
         )
         config.gpu_options.allow_growth = True
-        # For a large model, this pass adds ops to swap memory, which the plain executor refuses.
+        # For a large model, this pass adds swap ops, which the single-threaded executor refuses.
         config.graph_options.rewrite_options.memory_optimization = RewriterConfig.NO_MEM_OPT
         # Otherwise the zeros that start a model's sum become constants that are never freed.
         config.graph_options.optimizer_options.max_folded_constant_in_bytes = _LARGEST_FOLDED_BYTES
-        if device == "CPU:0" and _suits_plain_executor(graph):
+        if device == "CPU:0" and _suits_single_threaded_executor(graph):
             # It has no scheduler, and keeps loops as functions, so small ops cost half as much.
             config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
         session = tf.compat.v1.Session(graph=graph, config=config)
@@ -114,58 +115,46 @@ class _Session:
             else session._make_callable_from_options(options)
         )
         self.close = session.close
-        self.wanted: set[object] = set()
+        self.live_runs: set[object] = set()
         self.is_retired = False
 
 
 def _run(session: Any, options: Any, *feeds: np.ndarray) -> list[np.ndarray]:
-    wanted = list(options.fetch), list(options.target)
-    return session.run(wanted, dict(zip(options.feed, feeds, strict=True)))[0]
+    fetches = list(options.fetch), list(options.target)
+    return session.run(fetches, dict(zip(options.feed, feeds, strict=True)))[0]
 
 
 def _least_bytes(tensor: tf.Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.size if tensor.shape.is_fully_defined() else 0
 
 
-def _suits_plain_executor(graph: tf.Graph) -> bool:
-    """Whether it has loops, but neither the control flow nor the variables of TensorFlow 1."""
+def _suits_single_threaded_executor(graph: tf.Graph) -> bool:
+    """Whether a graph has loops, but neither the control flow nor the variables of TensorFlow 1."""
     if not any(op.type in ("While", "StatelessWhile") for op in graph.get_operations()):
         return False
-    return not any(_OLD_OPS.match(node.op) for node in nodes_in(graph.as_graph_def()))
+    return not any(_TENSORFLOW_1_OPS.match(node.op) for node in nodes_in(graph.as_graph_def()))
 
 
-@functools.cache
-def _limit_threads() -> Callable[[int], Any]:
-    """Sets how many threads the ops that this thread runs may use.
-
-    TensorFlow's Python API has that only for a whole process, and only before its first op.
-    """
-    try:
-        library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")))
-        return library["_ZN10tensorflow26SetPerThreadMaxParallelismEi"]
-    except (OSError, AttributeError):  # Shards are then slower, but no less right.
-        return lambda _: None
-
-
-def _cpu() -> tf.config.PhysicalDevice:
-    return tf.config.list_physical_devices("CPU")[0]
+def _cpu_count() -> int:
+    """How many logical devices the user has divided the CPU into."""
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    return max(1, len(tf.config.get_logical_device_configuration(cpu) or ()))
 
 
 def _run_failure(error: Exception) -> FedraError:
-    """Tells a failure of the program's own ops from one of TensorFlow or of the machine."""
+    """An `ExecutionError` if the program's ops failed, or a `BackendError` if TensorFlow did."""
     if isinstance(error, tf.errors.ResourceExhaustedError):
         advice = "Use smaller batches, or fewer threads so that fewer clients run at once."
         return failure(f"There is not enough memory. {advice}", error)
-    if isinstance(error, tf.errors.InternalError) or _EXECUTORS_OWN.search(str(error)):
+    if isinstance(error, tf.errors.InternalError) or _EXECUTOR_FAILURE.search(str(error)):
         # The stage is then tried leaf by leaf, or on the next backend.
         return BackendError("TensorFlow itself failed", detail=failure("", error).detail)
     return failure("An op failed.", error)
 
 
 def failure(message: str, error: Exception) -> ExecutionError:
-    """TensorFlow's text, without the internals that it appends."""
-    text = re.split(r"=== Source Location Trace|\n\s*\[\[", getattr(error, "message", str(error)))[
-        0
-    ]
+    """An error whose detail is TensorFlow's text, without the internals that TensorFlow appends."""
+    text = getattr(error, "message", str(error))
+    text = re.split(r"=== Source Location Trace|\n\s*\[\[", text)[0]
     text = re.sub(r"\{\{(function_)?node [^}]*\}\}\s*", "", text)
     return ExecutionError(message, detail=text.strip())

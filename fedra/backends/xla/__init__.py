@@ -1,6 +1,4 @@
-"""The XLA backend: StableHLO, compiled by the XLA that comes with JAX."""
-
-from __future__ import annotations
+"""The XLA backend, on a driver or a worker. It compiles StableHLO with the XLA that JAX ships."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -9,10 +7,11 @@ from typing import Any, ClassVar, Self
 import attrs
 import numpy as np
 
-from fedra.backends import options
+from fedra.backends import mlir, options
 from fedra.backends.compiling import CompilingBackend, Inputs
 from fedra.backends.options import option
 from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.xla import fusion
 from fedra.formats.effects import STABLEHLO_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage
@@ -23,7 +22,10 @@ from fedra.values.columns import Records
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class XLA(CompilingBackend):
-    """Runs TensorFlow and JAX leaves on XLA. `fedra backends show xla` has the options."""
+    """The backend that runs TensorFlow and JAX leaves on XLA.
+
+    `fedra backends show xla` lists its options.
+    """
 
     name: ClassVar[str] = "xla"
     formats: ClassVar[tuple[str, ...]] = (TENSORFLOW_FORMAT, STABLEHLO_FORMAT)
@@ -61,16 +63,20 @@ class XLA(CompilingBackend):
     def translate(self, leaf: Leaf, inputs: Inputs) -> bytes:
         from fedra.backends import stablehlo
 
-        return self.compile_module(stablehlo.lower_leaf(leaf, inputs, self.precision))
+        return self.compile_module(stablehlo.lower_leaf(leaf, inputs))
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
         return self.load_module(artifact)
 
     def compile_module(self, module: str, is_serial: bool = False) -> bytes:
-        """An artifact: a byte that says whether the program takes stop flags, and the program."""
+        """Compiles a StableHLO module to an artifact.
+
+        Its first byte says whether the program takes stop flags, and the rest is the program.
+        """
         from fedra.backends.xla import engine, stopping
 
-        # Another kind of device would get a copy of the flags, which nobody can set.
+        module = mlir.with_precision(module, self.precision, engine.BUILDER)
+        # Any device but the CPU would get a copy of the flags, and never see them change.
         can_stop = self.device[0].startswith("CPU") and stopping.has_loops(module)
         if can_stop:
             module = stopping.with_flags(module)
@@ -99,27 +105,22 @@ class XLA(CompilingBackend):
 
     def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:
         if not self.fuse:
-            return "it was told not to"
-        is_server = isinstance(stage, ServerStage)
+            return "its option fuse is false"
         slots = [slot for block in stage.blocks for slot in (*block.parameters, *block.free)]
         slots += [slot for block in stage.blocks for step in block.walk() for slot in step.outputs]
         if any(_has_strings(type_) for type_ in types_of(slots)):
             return "the stage handles strings"
         for result in types_of(slot for block in stage.blocks for slot in block.results):
-            if not isinstance(result, TensorType) or not (
-                is_server or result.static_shape is not None
+            if not isinstance(result, TensorType) or (
+                isinstance(stage, ClientStage) and result.static_shape is None
             ):
                 return f"the stage gives {result}, whose size is not fixed"
         return None
 
     def fuse_server_stage(self, stage: ServerStage) -> Executable:
-        from fedra.backends.xla import fusion
-
         return fusion.fuse_server_stage(stage, self)
 
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
-        from fedra.backends.xla import fusion
-
         return fusion.fuse_client_stage(stage, self)
 
 

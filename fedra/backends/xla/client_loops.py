@@ -1,4 +1,7 @@
-"""The ways to build the loop over a shard. Each gives the state, and then the output columns."""
+"""The ways to build XLA's loop over the clients of a shard, on a driver or a worker.
+
+Each returns the final state, and then a column with `room` rows for each of the clients' outputs.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +11,8 @@ import tensorflow as tf
 
 from fedra.backends.tensorflow import client_loops
 from fedra.backends.tensorflow.client_loops import Built
-from fedra.backends.xla.machine import Span, StaticMachine, Tensors, with_row
+from fedra.backends.tensorflow.sequences import Tensors
+from fedra.backends.xla.machine import Span, StaticMachine, with_row
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import types_of
 from fedra.types import TensorType
@@ -17,16 +21,17 @@ from fedra.types.relations import tensors_of
 
 def one_by_one(stage: ClientStage, machine: StaticMachine, atoms: list[Any], room: int) -> Tensors:
     *shared, clients = atoms
-    values, cut = dict(zip(stage.shared, shared, strict=True)), len(stage.state)
+    values = dict(zip(stage.shared, shared, strict=True))
+    lanes = len(stage.state)
 
     def visit(index: tf.Tensor, carried: Tensors, client: list[Any]) -> Tensors:
         values.update(zip(stage.inputs, client, strict=True))
-        results = stage.step.evaluate(machine, values, carried[:cut])
-        pairs = zip(carried[cut:], results[cut:], strict=True)
-        return [*results[:cut], *(with_row(column, index, row) for column, row in pairs)]
+        results = stage.step.evaluate(machine, values, carried[:lanes])
+        pairs = zip(carried[lanes:], results[lanes:], strict=True)
+        return [*results[:lanes], *(with_row(column, index, row) for column, row in pairs)]
 
-    outputs = [tensor for slot in stage.outputs for tensor in tensors_of(slot.type)]
-    columns = [TensorType(tensor.dtype, (room, *(tensor.shape or ()))) for tensor in outputs]
+    outputs: list[Any] = [tensor for slot in stage.outputs for tensor in tensors_of(slot.type)]
+    columns: list[Any] = [TensorType(tensor.dtype, (room, *tensor.shape)) for tensor in outputs]
     start = stage.start.evaluate(machine, values, ())
     start += [machine.full(column.shape, 0, column.dtype) for column in columns]
     return machine.loop(clients, visit, start, [*types_of(stage.state), *columns])
@@ -35,7 +40,7 @@ def one_by_one(stage: ClientStage, machine: StaticMachine, atoms: list[Any], roo
 def summing_quickly(
     stage: ClientStage, machine: StaticMachine, atoms: list[Any], room: int
 ) -> Tensors:
-    """As on TensorFlow, for a stage whose clients have no outputs."""
+    """The TensorFlow backend's loop of the same name, for a stage whose clients have no outputs."""
     *shared, clients = atoms
     values = dict(zip(stage.shared, shared, strict=True))
     shard = _Shard(machine=machine, stage=stage, values=values, clients=clients)
@@ -44,7 +49,7 @@ def summing_quickly(
 
 @attrs.frozen(kw_only=True)
 class _Shard(client_loops.Shard):
-    """Loops over spans, where that of TensorFlow has its own sequences."""
+    """A shard that loops over a `Span`, where the base class loops over a `GraphSequence`."""
 
     machine: Any  # A StaticMachine.
     clients: Any  # A Span.
@@ -57,7 +62,11 @@ class _Shard(client_loops.Shard):
         types: Sequence[Any] | None = None,
     ) -> Built:
         types = types or types_of(self.stage.state)
-        return self.machine.loop(items, lambda _, *both: body(*both)[0], initial, types), []
+
+        def step(index: tf.Tensor, state: Tensors, item: list[Any]) -> Tensors:
+            return body(state, item)[0]
+
+        return self.machine.loop(items, step, initial, types), []
 
     def runs(self, length: int) -> Any:
         whole = self.clients

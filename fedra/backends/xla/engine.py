@@ -1,4 +1,4 @@
-"""Compiles and runs StableHLO through JAX's client for XLA."""
+"""Compiles and runs StableHLO through JAX's client for XLA, on a driver or a worker."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,9 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.backend import get_backend
+from jax.interpreters.mlir import ir, make_ir_context
 from jaxlib import xla_client
 
+from fedra.backends import mlir
 from fedra.errors import BackendError
+
+BUILDER = mlir.Builder(ir, make_ir_context)
 
 _FAST_MATH = {
     "xla_cpu_enable_fast_math": True,
@@ -22,13 +26,14 @@ def device_count(kind: str) -> int:
     return len(_devices(kind))
 
 
-def compiled(module: str, device_name: str, fast_math: bool, is_serial: bool = False) -> bytes:
+def compiled(module: str, device_name: str, fast_math: bool, is_serial: bool) -> bytes:
+    """The serialized executable of a module. If `is_serial`, it runs on one thread."""
     device = _device(device_name)
     options = _options_for(device)
     # With excess precision, XLA may leave out a cast that the program asks for.
     flags = {"xla_allow_excess_precision": False, **(_FAST_MATH if fast_math else {})}
     if is_serial:
-        # Runs that may use XLA's pool take turns, so shards would not run side by side.
+        # Runs that may use XLA's thread pool take turns, so shards would not run in parallel.
         flags["xla_cpu_multi_thread_eigen"] = False
     options.env_option_overrides = list(flags.items())
     executable = device.client.compile_and_load(module, [device], options)
@@ -61,7 +66,7 @@ class Program:
 
 
 def bytes_copied(arrays: Sequence[np.ndarray], buffers: Sequence[Any]) -> int:
-    """XLA copies an array that is not aligned to 64 bytes, and does not say so."""
+    """How many bytes were copied. XLA silently copies an array that is not aligned to 64 bytes."""
     pairs = zip(arrays, buffers, strict=True)
     return sum(a.nbytes for a, buffer in pairs if a.ctypes.data != buffer.unsafe_buffer_pointer())
 

@@ -1,9 +1,10 @@
-"""Compiles whole stages with XLA, once for each way in which their arguments are padded."""
+"""Compiles whole stages with XLA, on a driver or a worker.
 
-from __future__ import annotations
+A stage is compiled once for each way in which its arguments are padded.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import attrs
 import numpy as np
@@ -15,25 +16,39 @@ from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
 from fedra.cores import threads_per_op
 from fedra.errors import ExecutionError
+from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 from fedra.planner.steps import types_of
 from fedra.types import TensorType
 from fedra.values.columns import Atom, Records, Stacked
 
-if TYPE_CHECKING:
-    from fedra.backends.xla import XLA
-
+# Output columns have rows for at least this many clients, so that small shards share a program.
 _LEAST_ROOM = 16
+
+
+class ModuleCompiler(Protocol):
+    """The methods of the `XLA` backend that fusing uses."""
+
+    def checked_form(self, leaf: Leaf) -> Leaf | None: ...
+
+    def compile_module(self, module: str, is_serial: bool) -> bytes: ...
+
+    def load_module(self, artifact: bytes) -> Executable: ...
+
+    def artifact(
+        self, name: str, digest: str, variant: Any, build: Callable[[], bytes]
+    ) -> bytes: ...
 
 
 @attrs.frozen(cache_hash=True)
 class _Variant:
-    """All that one compiled form of a stage is specific to.
+    """The facts about a call that a stage is compiled for. Another variant is another program.
 
     Attributes:
-        layouts: For each argument, None if it is a tensor.
-        room: For how many clients there are outputs.
-        is_serial: Whether it has one core, beside other shards.
+        layouts: The layout of each argument that is records, and None for each tensor.
+        arrays: The dtype and shape of each array, after padding.
+        room: For how many clients the output columns have rows.
+        is_serial: Whether the program runs on one thread, because other shards use the other cores.
     """
 
     layouts: tuple[Layout | None, ...]
@@ -42,17 +57,17 @@ class _Variant:
     is_serial: bool
 
 
-def fuse_server_stage(stage: ServerStage, backend: XLA) -> Executable:
+def fuse_server_stage(stage: ServerStage, backend: ModuleCompiler) -> Executable:
     fused = _Fused(stage, backend, _evaluate)
     results = types_of(stage.block.results)
     return lambda arguments, cancellation: checked(fused(arguments, 0, cancellation), results)
 
 
-def fuse_client_stage(stage: ClientStage, backend: XLA) -> Executable:
-    from fedra.backends.tensorflow.client_loops import are_trusted, quick_sums
+def fuse_client_stage(stage: ClientStage, backend: ModuleCompiler) -> Executable:
+    from fedra.backends.tensorflow.client_loops import are_finite, quick_sums
     from fedra.backends.xla import client_loops
 
-    cut = len(stage.state)
+    lanes = len(stage.state)
     exact = _Fused(stage, backend, client_loops.one_by_one)
     quick = _Fused(stage, backend, client_loops.summing_quickly)
     quick_lanes = {} if stage.outputs else quick_sums(stage)
@@ -61,12 +76,12 @@ def fuse_client_stage(stage: ClientStage, backend: XLA) -> Executable:
         count = arguments[-1].count
         if quick_lanes:
             results = quick(arguments, 0, cancellation)
-            if are_trusted(results, quick_lanes):
+            if are_finite(results, quick_lanes):
                 return [*results, Records(count, ())]
         room = padding.capacity(max(count, _LEAST_ROOM)) if stage.outputs else 0
         results = exact(arguments, room, cancellation)
-        columns = [Stacked(column[:count], np.arange(count)) for column in results[cut:]]
-        return [*results[:cut], Records(count, columns)]
+        columns = [Stacked(column[:count], np.arange(count)) for column in results[lanes:]]
+        return [*results[:lanes], Records(count, columns)]
 
     return run
 
@@ -76,9 +91,15 @@ def _evaluate(stage: ServerStage, machine: Any, atoms: list[Any], room: int) -> 
 
 
 class _Fused:
-    """Runs `evaluate(stage, machine, atoms, room)`, which gives tensors."""
+    """A stage that is compiled for each variant of its arguments when that is first needed.
 
-    def __init__(self, stage: Stage, backend: XLA, evaluate: Callable[..., list[Any]]) -> None:
+    Args:
+        evaluate: Takes `(stage, machine, atoms, room)`, adds the stage's ops, and returns tensors.
+    """
+
+    def __init__(
+        self, stage: Stage, backend: ModuleCompiler, evaluate: Callable[..., list[Any]]
+    ) -> None:
         self._padder = Padder()
         name = f"stage {stage.index} of {stage.function.name}"
 
@@ -107,14 +128,14 @@ class _Fused:
         variant = _Variant(tuple(layouts), shapes, room, threads_per_op.get() == 1)
         executable = self._executable_for(variant)
         cancellation.check()
-        is_sound, *results = executable(arrays, cancellation)
-        if not is_sound:
+        checks_passed, *results = executable(arrays, cancellation)
+        if not checks_passed:
             raise ExecutionError("A check failed.")
         return results
 
 
 def _lowered(
-    stage: Stage, evaluate: Callable[..., list[Any]], variant: _Variant, backend: XLA
+    stage: Stage, evaluate: Callable[..., list[Any]], variant: _Variant, backend: ModuleCompiler
 ) -> str:
     from fedra.backends import stablehlo
     from fedra.backends.xla.machine import StaticMachine, span_of
@@ -126,8 +147,8 @@ def _lowered(
             for layout in variant.layouts
         ]
         results = evaluate(stage, machine, atoms, variant.room)
-        return [machine.is_sound, *results]
+        return [machine.checks_passed, *results]
 
     inputs = [TensorType(*array) for array in variant.arrays]
     leaves = [backend.checked_form(leaf) or leaf for leaf in stage.leaves]
-    return stablehlo.lower(function, inputs, leaves, backend.precision)
+    return stablehlo.lower(function, inputs, leaves)

@@ -1,4 +1,4 @@
-"""The machine that evaluates steps by adding them to a function whose shapes are all static."""
+"""Evaluates steps by adding ops to a function with static shapes, on a driver or a worker."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,8 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from fedra.backends import stablehlo
-from fedra.backends.tensorflow.machine import GraphMachine
+from fedra.backends.tensorflow.machine import GraphArrays
+from fedra.backends.tensorflow.sequences import Tensors
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
 from fedra.errors import FedraError
@@ -20,13 +21,15 @@ from fedra.planner.steps import Body
 from fedra.types import Type
 from fedra.values.columns import Atom, Records
 
-Tensors = list[tf.Tensor]
 Reader = Callable[[tf.Tensor], list[Any]]
 
 
 @attrs.frozen
 class Span:
-    """Records `start:stop`. Record `i` is read by `readers[kind_of[i]]`, or by the only one."""
+    """The records from `start` to `stop`, inside the function that is being built.
+
+    Record `i` is read by `readers[kind_of[i]]`. If `kind_of` is None, there is only one reader.
+    """
 
     start: tf.Tensor
     stop: tf.Tensor
@@ -35,7 +38,7 @@ class Span:
 
 
 def span_of(layout: Layout, tensors: Iterator[tf.Tensor]) -> Span:
-    """Takes the tensors that stand for the arrays of padded records."""
+    """The span of some padded records. It takes the tensors for their arrays from `tensors`."""
     count = next(tensors)
     kind_of = next(tensors) if len(layout.kinds) > 1 else None
     columns = [_column_reader(column, tensors) for column in layout.columns]
@@ -81,21 +84,21 @@ def _corner(tensor: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     return tf.stack([row, *[tf.zeros_like(row)] * (tensor.shape.rank - 1)])
 
 
-class StaticMachine:
-    """XLA has no assertions, so checks go into `is_sound`, which the caller must look at."""
+class StaticMachine(GraphArrays):
+    """A machine that evaluates steps by adding ops to a function that XLA will compile.
+
+    XLA has no assertions, so each check is combined into the tensor `checks_passed`. The caller
+    must return that tensor, and look at its value.
+    """
 
     def __init__(self, checked_form: Callable[[Leaf], Leaf | None]) -> None:
-        self.is_sound = tf.constant(True)
+        self.checks_passed = tf.constant(True)
         self._checked_form = checked_form
-        self._arrays = GraphMachine()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._arrays, name)
 
     def checked(
         self, x: tf.Tensor, condition: tf.Tensor, error: type[FedraError], message: str
     ) -> tf.Tensor:
-        self.is_sound &= tf.reduce_all(condition)
+        self.checks_passed &= tf.reduce_all(condition)
         return x
 
     def constant(self, atom: Atom, type_: Type) -> tf.Tensor | Span:
@@ -108,25 +111,28 @@ class StaticMachine:
         if (with_status := self._checked_form(leaf)) is None:
             return stablehlo.call(leaf, arguments)
         *results, status = stablehlo.call(with_status, arguments)
-        self.is_sound &= tf.equal(status, 0)
+        self.checks_passed &= tf.equal(status, 0)
         return results
 
     def map(self, body: Body, sequence: Span, types: Sequence[Type]) -> Span:
-        """Elements are computed as they are read. The body is traced now, while its slots last."""
+        """A span whose elements are computed as they are read.
+
+        The body is traced now, while the slots that it reads still have their values.
+        """
 
         def traced(read: Reader) -> Reader:
             def compute(index: tf.Tensor) -> Tensors:
-                outer, self.is_sound = self.is_sound, tf.constant(True)
+                outer, self.checks_passed = self.checks_passed, tf.constant(True)
                 element = body(read(index))
-                is_sound, self.is_sound = self.is_sound, outer
-                return [is_sound, *element]
+                checks_passed, self.checks_passed = self.checks_passed, outer
+                return [checks_passed, *element]
 
             function = tf.function(compute, autograph=False)
             concrete = function.get_concrete_function(tf.TensorSpec((), tf.int64))
 
             def read_mapped(index: tf.Tensor) -> Tensors:
-                is_sound, *element = concrete(index)
-                self.is_sound &= is_sound
+                checks_passed, *element = concrete(index)
+                self.checks_passed &= checks_passed
                 return element
 
             return read_mapped
@@ -145,21 +151,23 @@ class StaticMachine:
         initial: Sequence[Any],
         types: Sequence[Type],
     ) -> Tensors:
-        """Calls `body(index, state, element)`, which gives the next state."""
+        """Adds a loop over a span. `body(index, state, element)` returns the next state."""
         shapes = [tf.TensorShape(()), tf.TensorShape(()), *(spec_of(t).shape for t in types)]
 
-        def repeat(goes_on: Callable[[tf.Tensor], Any], step: Any, carried: Tensors) -> Tensors:
+        def repeat(
+            should_continue: Callable[[tf.Tensor], Any], step: Any, carried: Tensors
+        ) -> Tensors:
             return tf.while_loop(
-                lambda index, *_: goes_on(index),
+                lambda index, *_: should_continue(index),
                 lambda *current: list(map(tf.ensure_shape, step(*current), shapes)),
                 list(map(tf.ensure_shape, carried, shapes)),
                 shapes,
             )
 
-        def step(read: Reader, index: tf.Tensor, is_sound: tf.Tensor, *state: Any) -> Tensors:
-            self.is_sound = is_sound
+        def step(read: Reader, index: tf.Tensor, checks_passed: tf.Tensor, *state: Any) -> Tensors:
+            self.checks_passed = checks_passed
             following = body(index, list(state), read(index))
-            return [index + 1, self.is_sound, *following]
+            return [index + 1, self.checks_passed, *following]
 
         def has_more(index: tf.Tensor) -> tf.Tensor:
             return index < sequence.stop
@@ -167,13 +175,18 @@ class StaticMachine:
         def has_kind(kind: int, index: tf.Tensor) -> tf.Tensor:
             return has_more(index) & (_row(sequence.kind_of, index) == kind)
 
-        # A loop for each run of one kind updates the state in place, where a branch would copy it.
+        # Each run of records of one kind gets an inner loop, which updates the state in place.
+        # A branch on the kind would copy the state.
         def runs(*carried: tf.Tensor) -> Sequence[tf.Tensor]:
             for kind, read in reversed(list(enumerate(sequence.readers))):
-                goes_on = functools.partial(has_kind, kind)
-                carried = tuple(repeat(goes_on, functools.partial(step, read), list(carried)))
+                should_continue = functools.partial(has_kind, kind)
+                carried = tuple(
+                    repeat(should_continue, functools.partial(step, read), list(carried))
+                )
             return carried
 
         each = functools.partial(step, sequence.readers[0]) if sequence.kind_of is None else runs
-        _, self.is_sound, *final = repeat(has_more, each, [sequence.start, self.is_sound, *initial])
+        _, self.checks_passed, *final = repeat(
+            has_more, each, [sequence.start, self.checks_passed, *initial]
+        )
         return final

@@ -1,8 +1,8 @@
-"""Gives records a few fixed shapes, since XLA compiles anew for each.
+"""Pads records to a few fixed shapes, on a driver or a worker, as XLA compiles for each shape.
 
-Arrays are padded, and the count of records is an argument. Tensors themselves cannot be padded,
-as that would change results. So records are sorted into kinds by the lengths of their tensors, and
-a loop has a body for each kind.
+The arrays that hold records are padded, and the number of records is passed as an argument. A
+record's own tensors cannot be padded, as that would change results. So records are sorted into
+*kinds* by the lengths of their tensors, and a loop has a body for each kind.
 """
 
 from __future__ import annotations
@@ -22,34 +22,37 @@ Kind = tuple[int, ...]
 _MOST_KINDS = 32
 _LEAST_INDICES = 2**12
 _CHEAP_TO_COPY = 2**18
+# For up to this many sizes of large table, a stage is compiled for the exact size.
 _EXACT_SIZES = 4
 
 
 @attrs.frozen
 class Layout:
-    """How to read the arrays of padded records.
+    """A description of the arrays that hold some padded records.
 
-    They are the count, each record's kind if there are several, and then each column's arrays.
+    The arrays are the number of records, then each record's kind if there are several kinds, and
+    then the arrays of each column.
     """
 
     kinds: tuple[Kind, ...]
     columns: tuple[Layout | str, ...]
 
 
+# The layouts of a column of tensors. Each lists the column's arrays.
 STACKED = "data, index"
 SLICED = "data, starts"
 ORDERED = "data, starts, order"
 
 
 class Padder:
-    """Pads the arguments of one stage."""
+    """A padder for the arguments of one stage, which remembers the sizes of its large tables."""
 
     def __init__(self) -> None:
         self._exact_sizes: set[int] = set()
         self._lock = threading.Lock()
 
     def pad(self, records: Records, padded: list[np.ndarray]) -> Layout:
-        """Adds the arrays of `records` to a list."""
+        """Appends the arrays of `records` to `padded`, and returns their layout."""
         padded.append(np.array(records.count, np.int64))
         lengths = [column.lengths for column in records.columns if isinstance(column, Sliced)]
         kinds, kind_of = _kinds(lengths, records.count)
@@ -75,7 +78,7 @@ class Padder:
         raise CompileError("the data has tensors that differ in more than their first size")
 
     def _data(self, data: np.ndarray, least: int) -> np.ndarray:
-        """A large table is most likely the same each time, so it is read where it is."""
+        """Pads a table, unless it is large: that is likely the same each time, so is not copied."""
         if data.nbytes > _CHEAP_TO_COPY and len(data) >= least:
             with self._lock:
                 if len(self._exact_sizes) < _EXACT_SIZES:
@@ -100,12 +103,13 @@ def _indices(indices: np.ndarray, least: int = 0) -> np.ndarray:
 
 def _padded(array: np.ndarray, length: int) -> np.ndarray:
     padded = arrays.allocate((length, *array.shape[1:]), array.dtype)
-    padded[: len(array)], padded[len(array) :] = array, 0
+    padded[: len(array)] = array
+    padded[len(array) :] = 0
     return padded
 
 
 def _kinds(lengths: list[np.ndarray], count: int) -> tuple[tuple[Kind, ...], np.ndarray]:
-    """The kinds to compile for, and the position among them of each record's."""
+    """The kinds to compile for, and for each record the position of its kind among them."""
     if not count or not lengths:
         return ((1,) * len(lengths),), np.zeros(count, np.int64)
     first = lengths[0]
@@ -115,7 +119,7 @@ def _kinds(lengths: list[np.ndarray], count: int) -> tuple[tuple[Kind, ...], np.
     else:
         distinct = np.unique(first)
         if len(distinct) > 2 and distinct[-1] <= _MOST_KINDS:
-            # Last batches come in any length. Taking all of them spares a compile for each cohort.
+            # A last batch can have any length. Covering them all saves a compile for each cohort.
             distinct = np.arange(min(distinct[0], 1), distinct[-1] + 1)
         kinds = tuple((length,) * len(lengths) for length in distinct.tolist())
         kind_of = np.searchsorted(distinct, first)

@@ -1,24 +1,24 @@
-"""Lets another thread stop the loops of a running program, which XLA has no call for.
+"""Lets another thread stop the loops of a running XLA program, on a driver or a worker.
 
-The program gets one more argument: flags that it reads where they are, in the caller's memory.
-Each loop looks at them before each turn, and ends if they are set.
+XLA has no call for that. So the program gets one more argument: flags, which it reads directly from
+the caller's memory. Each loop checks them before each iteration, and ends if they are set.
 """
 
 from typing import Any
 
 import numpy as np
-from jax.interpreters.mlir import ir, make_ir_context
+from jax.interpreters.mlir import ir
 
 from fedra.backends import mlir
+from fedra.backends.xla.engine import BUILDER
 from fedra.errors import BackendError
 from fedra.values import arrays
 
-# Each turn reads the next flag. A compiler would read a single flag only once, before the loop.
-_FLAGS = arrays.WORTH_ALIGNING
+# Each iteration reads the next flag. The compiler would move the read of one flag out of the loop.
+_FLAG_COUNT = arrays.WORTH_ALIGNING
 _LOOP = "stablehlo.while"
+# The code inside these operations can use values from the function around them.
 _SEE_OUTER_VALUES = (_LOOP, "stablehlo.case", "stablehlo.if")
-
-_build = mlir.Builder(ir)
 
 
 def has_loops(module: str) -> bool:
@@ -27,23 +27,24 @@ def has_loops(module: str) -> bool:
 
 def new_flags() -> np.ndarray:
     """Flags that are not set. They are aligned, or XLA would read a copy."""
-    flags = arrays.allocate((_FLAGS,), np.dtype(np.int8))
+    flags = arrays.allocate((_FLAG_COUNT,), np.dtype(np.int8))
     flags.fill(0)
     return flags
 
 
 def with_flags(module: str) -> str:
-    """The same module, whose `main` takes the flags last."""
-    with make_ir_context(), ir.Location.unknown():
-        parsed = ir.Module.parse(module)
-        supply = _Supply(parsed.operation)
-        for loop in list(mlir.operations_named(parsed.operation, _LOOP)):
-            _watch_flags(loop, supply.flags_at(loop))
-        return str(parsed)
+    """The module with loops that check the flags, which `main` takes as its last argument."""
+
+    def watch_in_every_loop(root: Any) -> None:
+        flags = _FlagParameters(root)
+        for loop in list(mlir.operations_named(root, _LOOP)):
+            _watch_flags(loop, flags.flags_at(loop))
+
+    return BUILDER.edited(module, watch_in_every_loop)
 
 
-class _Supply:
-    """Passes the flags from `main` to each function that needs them."""
+class _FlagParameters:
+    """The parameters by which the flags pass from `main` to each function that needs them."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -51,6 +52,7 @@ class _Supply:
         self._flags_in(ir.SymbolTable(module)["main"].operation)
 
     def flags_at(self, op: Any) -> Any:
+        """The value that holds the flags in the function around `op`."""
         owner = op.parent
         while owner.name in _SEE_OUTER_VALUES:
             owner = owner.parent
@@ -61,7 +63,7 @@ class _Supply:
     def _flags_in(self, function: Any) -> Any:
         name = function.attributes["sym_name"].value
         if name not in self._flags:
-            self._flags[name] = _add_parameter(function, _build.tensor([_FLAGS], "i8"))
+            self._flags[name] = _add_parameter(function, BUILDER.tensor([_FLAG_COUNT], "i8"))
             calls = mlir.operations_named(self._module, "func.call")
             for call in [call for call in calls if call.attributes["callee"].value == name]:
                 operands = [*call.operands, self.flags_at(call)]
@@ -72,7 +74,7 @@ class _Supply:
 
 
 def _replace(old: Any, new: Any) -> None:
-    """The new operation may have more results than the old."""
+    """Puts one operation in the place of another. The new one may have more results."""
     ir.InsertionPoint(old).insert(new)
     for before, after in zip(old.results, new.results, strict=False):
         before.replace_all_uses_with(after)
@@ -91,9 +93,9 @@ def _add_parameter(function: Any, type_: Any) -> Any:
 
 def _watch_flags(loop: Any, flags: Any) -> None:
     """Replaces a loop by one that also carries the position of the flag to read next."""
-    position_type = _build.tensor([], "i32")
+    position_type = BUILDER.tensor([], "i32")
     with ir.InsertionPoint(loop):
-        state = [*loop.operands, _build.constant(position_type, 0)]
+        state = [*loop.operands, BUILDER.constant(position_type, 0)]
     types = [*(result.type for result in loop.results), position_type]
     watching = ir.Operation.create(_LOOP, types, state, regions=2)
     for old, new in zip(loop.regions, watching.regions, strict=True):
@@ -101,19 +103,21 @@ def _watch_flags(loop: Any, flags: Any) -> None:
     _replace(loop, watching)
     condition, body = (region.blocks[0] for region in watching.regions)
 
-    position, end = condition.add_argument(position_type, ir.Location.unknown()), [*condition][-1]
+    position = condition.add_argument(position_type, ir.Location.unknown())
+    end = list(condition)[-1]
     with ir.InsertionPoint(end):
-        one_flag = _build.tensor([1], "i8")
-        flag = _build.op("dynamic_slice", one_flag, flags, position, slice_sizes=mlir.array([1]))
-        is_clear = _build.equal(flag, _build.constant(one_flag, 0))
-        (goes_on,) = end.operands
-        is_clear = _build.op("reshape", goes_on.type, is_clear)
-        end.operands[0] = _build.op("and", goes_on.type, goes_on, is_clear)
+        one_flag = BUILDER.tensor([1], "i8")
+        flag = BUILDER.op("dynamic_slice", one_flag, flags, position, slice_sizes=mlir.array([1]))
+        is_clear = BUILDER.equal(flag, BUILDER.constant(one_flag, 0))
+        (should_continue,) = end.operands
+        is_clear = BUILDER.op("reshape", should_continue.type, is_clear)
+        end.operands[0] = BUILDER.op("and", should_continue.type, should_continue, is_clear)
 
-    position, end = body.add_argument(position_type, ir.Location.unknown()), [*body][-1]
+    position = body.add_argument(position_type, ir.Location.unknown())
+    end = list(body)[-1]
     with ir.InsertionPoint(end):
-        position = _build.op("add", position_type, position, _build.constant(position_type, 1))
-        count = _build.constant(position_type, _FLAGS)
-        position = _build.op("remainder", position_type, position, count)
+        position = BUILDER.op("add", position_type, position, BUILDER.constant(position_type, 1))
+        count = BUILDER.constant(position_type, _FLAG_COUNT)
+        position = BUILDER.op("remainder", position_type, position, count)
         ir.Operation.create("stablehlo.return", [], [*end.operands, position])
     end.erase()

@@ -1,4 +1,8 @@
-"""`fedra worker`: puts a worker together from its groups of options, and runs it until a signal."""
+"""`fedra worker`: the process that a site runs.
+
+It puts a `Worker` together from groups of options, each in a module of this package, and serves
+drivers until it gets a signal.
+"""
 
 import asyncio
 import gc
@@ -12,14 +16,14 @@ import click
 import uvloop
 
 from fedra.cli import terminal
-from fedra.cli.parameters import SECONDS, csv_options
+from fedra.cli.parameters import csv_options, seconds_option
 from fedra.cli.worker.datasets import DataFiles, data_options
 from fedra.cli.worker.device import Device, device_options
 from fedra.cli.worker.endpoint import Endpoint, endpoint_options
 from fedra.cli.worker.limits import Limits, limit_options
 from fedra.cli.worker.rules import Rules, rule_options
 from fedra.data.tables.files import CsvOptions
-from fedra.worker.service import Budget
+from fedra.worker.budget import Budget
 from fedra.worker.worker import Worker
 
 _log = logging.getLogger("fedra.worker")
@@ -32,13 +36,7 @@ _log = logging.getLogger("fedra.worker")
 @rule_options
 @device_options
 @limit_options
-@click.option(
-    "--drain-timeout",
-    type=SECONDS,
-    metavar="SECONDS",
-    default=60.0,
-    help="How long calls get to finish after SIGTERM.",
-)
+@seconds_option("--drain-timeout", 60.0, "How long calls get to finish after SIGTERM.")
 @click.option(
     "--log-level",
     type=click.Choice(["debug", "info", "warning", "error"]),
@@ -71,7 +69,6 @@ def command(
     worker = Worker(
         name=name,
         device=device.executor(datasets, limits.max_state_size, budget.programs),
-        datasets=datasets,
         policy=policy,
         budget=budget,
         audit_file=rules.audit_log,

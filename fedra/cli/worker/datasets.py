@@ -1,11 +1,11 @@
-"""The files that a worker serves."""
+"""The options that say which files a worker serves, and how they split into clients."""
 
 from collections.abc import Sequence
 
 import attrs
 import click
 
-from fedra.cli.parameters import bundled
+from fedra.cli.parameters import option_group
 from fedra.data.tables.duplicate_ids import ServedTables
 from fedra.data.tables.files import CsvOptions, read_table
 
@@ -16,6 +16,7 @@ class DataFiles:
     client_columns: Sequence[str]
 
     def read(self, csv: CsvOptions, worker: str | None) -> ServedTables:
+        """Reads each file. One without a client column is a single client, named after `worker`."""
         paths: dict[str, str] = {}
         for entry in self.files:
             name, _, path = entry.partition("=")
@@ -27,18 +28,20 @@ class DataFiles:
         columns: dict[str | None, str] = {}
         for entry in self.client_columns:
             name, _, column = entry.partition("=")
-            key, column = (name, column) if column and name in paths else (None, entry)
+            key: str | None = name
+            if not column or name not in paths:  # Then it is the column for every dataset.
+                key, column = None, entry
             if columns.setdefault(key, column) != column:
                 raise click.BadParameter(
-                    "A dataset can have only one. Write NAME=COLUMN for each.",
+                    "A dataset can have only one client column. Write NAME=COLUMN for each.",
                     param_hint="--client-column",
                 )
-        splits = {name: columns.get(name, columns.get(None)) for name in paths}
-        tables = {name: read_table(path, splits[name], csv, worker) for name, path in paths.items()}
-        return ServedTables(tables, [name for name in paths if splits[name] is None])
+        column_of = {name: columns.get(name, columns.get(None)) for name in paths}
+        tables = {name: read_table(paths[name], column_of[name], csv, worker) for name in paths}
+        return ServedTables(tables, [name for name in paths if column_of[name] is None])
 
 
-data_options = bundled(
+data_options = option_group(
     "data",
     DataFiles,
     click.option(

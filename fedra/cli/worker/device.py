@@ -1,4 +1,4 @@
-"""How a worker computes."""
+"""The options that say how a worker computes: its backends, threads and store of client state."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,7 @@ import attrs
 import click
 
 from fedra.backends import registry
-from fedra.cli.parameters import bundled, listed
+from fedra.cli.parameters import OUTPUT_FILE, OUTPUT_FOLDER, option_group, split_commas
 from fedra.data.tables.table import Table
 from fedra.executors.device.program_memory import ProgramMemory
 from fedra.executors.device.tuning import TuningLevel
@@ -27,7 +27,8 @@ class Device:
     def executor(
         self, datasets: Mapping[str, Table], max_state_size: int, programs: ProgramMemory
     ) -> SiteDevice:
-        backends = registry.to_backends(None if self.backends is None else listed(self.backends))
+        names = None if self.backends is None else split_commas(self.backends)
+        backends = registry.to_backends(names)
         if not registry.available(backends):
             raise click.BadParameter("None of these is available.", param_hint="--backends")
         return SiteDevice(
@@ -41,12 +42,12 @@ class Device:
         )
 
 
-device_options = bundled(
+device_options = option_group(
     "device",
     Device,
     click.option(
         "--state-dir",
-        type=click.Path(file_okay=False, path_type=Path),
+        type=OUTPUT_FOLDER,
         help="Keep clients' state here, so that it outlasts a restart.",
     ),
     click.option(
@@ -57,7 +58,7 @@ device_options = bundled(
     ),
     click.option(
         "--tuning-file",
-        type=click.Path(dir_okay=False, path_type=Path),
+        type=OUTPUT_FILE,
         help="Time each stage on each backend, and keep the winners here.",
     ),
     click.option(

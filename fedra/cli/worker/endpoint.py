@@ -1,4 +1,4 @@
-"""Where a worker meets its drivers, and as whom."""
+"""The options that say how a worker connects to drivers: its address, name and credentials."""
 
 import contextlib
 import secrets
@@ -9,7 +9,7 @@ import attrs
 import click
 
 from fedra.attributes import cached_property
-from fedra.cli.parameters import FOLDER, SECONDS, bundled
+from fedra.cli.parameters import FOLDER, option_group, seconds_option
 from fedra.executors.context import DEFAULT_TIMEOUT
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials, checked_name
@@ -43,35 +43,37 @@ class Endpoint:
             )
 
     def worker_name(self) -> str | None:
-        if self._keys and self.name not in (None, self._keys.name):
+        certified = self._tls.name if self._tls else None
+        if self._tls and self.name not in (None, certified):
             raise click.UsageError(
-                f"The certificate is for {self._keys.name}, not {self.name}. Leave out --name."
+                f"The certificate is for {certified}, not {self.name}. Leave out --name."
             )
-        name = self._keys.name if self._keys else self.name
-        # A driver knows a worker that dials by its name alone.
-        return name or (f"worker-{secrets.token_hex(4)}" if self.connect else None)
+        name = certified or self.name
+        if self.connect and not name:  # A driver knows a worker that dials by its name alone.
+            return f"worker-{secrets.token_hex(4)}"
+        return name
 
     @contextlib.asynccontextmanager
     async def serving(self, worker: Worker) -> AsyncIterator[None]:
         """Listens or dials within the block, and says so on stdout."""
         if self.connect:
-            async with serving.dialling(worker, self.connect, self._keys, self.timeout):
+            async with serving.dialling(worker, self.connect, self._tls, self.timeout):
                 click.echo(f"dialling {self.connect} as {worker.name}")
                 yield
         else:
             address = self.listen or _DEFAULT_ADDRESS
             async with serving.listening(
-                worker, address, self._keys, any_driver=self.any_driver, timeout=self.timeout
+                worker, address, self._tls, any_driver=self.any_driver, timeout=self.timeout
             ) as bound:
                 click.echo(f"{READY}{bound}")
                 yield
 
     @cached_property
-    def _keys(self) -> Credentials | None:
+    def _tls(self) -> Credentials | None:
         return Credentials.read(self.credentials, "worker") if self.credentials else None
 
 
-endpoint_options = bundled(
+endpoint_options = option_group(
     "endpoint",
     Endpoint,
     click.option(
@@ -103,11 +105,7 @@ endpoint_options = bundled(
     click.option(
         "--insecure", is_flag=True, help="Allow an address other than loopback without TLS."
     ),
-    click.option(
-        "--timeout",
-        type=SECONDS,
-        metavar="SECONDS",
-        default=DEFAULT_TIMEOUT,
-        help="The silence after which a driver counts as gone.",
+    seconds_option(
+        "--timeout", DEFAULT_TIMEOUT, "The silence after which a driver counts as gone."
     ),
 )

@@ -1,11 +1,11 @@
-"""How much of a worker its drivers may use."""
+"""The options that limit how much of a worker's memory and disk its drivers may use."""
 
 import attrs
 import click
 
-from fedra.cli.parameters import bundled, size
+from fedra.cli.parameters import Decorator, option_group, size
 from fedra.ir.program import MAX_NESTING
-from fedra.worker.service import Budget
+from fedra.worker.budget import Budget
 from fedra.worker.worker import DEFAULT_MAX_SESSIONS
 
 
@@ -21,45 +21,23 @@ class Limits:
     max_handles: int
 
 
-limit_options = bundled(
+def _size_option(flag: str, default: str, text: str) -> Decorator:
+    return click.option(flag, type=size, metavar="SIZE", default=default, help=text)
+
+
+limit_options = option_group(
     "limits",
     Limits,
-    click.option(
-        "--max-message-size",
-        type=size,
-        metavar="SIZE",
-        default="4GiB",
-        help="The largest message, either way.",
-    ),
-    click.option(
-        "--max-value-size",
-        type=size,
-        metavar="SIZE",
-        default="4GiB",
-        help="The largest argument or result.",
-    ),
-    click.option(
+    _size_option("--max-message-size", "4GiB", "The largest message, either way."),
+    _size_option("--max-value-size", "4GiB", "The largest argument or result."),
+    _size_option(
         "--max-memory",
-        type=size,
-        metavar="SIZE",
-        default="16GiB",
-        help="The most that all drivers together may keep here, compiled programs included. "
+        "16GiB",
+        "The most that all drivers together may keep here, compiled programs included. "
         "What an op needs is extra.",
     ),
-    click.option(
-        "--cache-size",
-        type=size,
-        metavar="SIZE",
-        default="1GiB",
-        help="What one driver may leave here between calls.",
-    ),
-    click.option(
-        "--max-state-size",
-        type=size,
-        metavar="SIZE",
-        default="16GiB",
-        help="The most client state that is kept.",
-    ),
+    _size_option("--cache-size", "1GiB", "What one driver may leave here between calls."),
+    _size_option("--max-state-size", "16GiB", "The most client state that is kept."),
     click.option(
         "--max-nesting",
         type=click.IntRange(1, MAX_NESTING),

@@ -1,4 +1,4 @@
-"""What a site lets drivers run, and lets out."""
+"""The options of a site's policy: what drivers may run at its worker, and what may come out."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import TextIO
 import attrs
 import click
 
-from fedra.cli.parameters import FILE, bundled, listed
+from fedra.cli.parameters import FILE, option_group, split_commas
 from fedra.cli.worker.limits import Limits
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS, MOST_WORKERS
 from fedra.language import storage
@@ -26,19 +26,20 @@ class Rules:
     audit_log: TextIO | None
 
     def policy(self, limits: Limits) -> Policy:
+        filterable = self.filterable
         return Policy(
-            release=Release.of_labels(listed(self.release)),
+            release=Release.of_labels(split_commas(self.release)),
             min_rows=self.min_rows,
             min_secure_workers=self.min_secure_workers,
             approved=frozenset(map(_digest_of_program, self.approve)) or None,
-            filterable=None if self.filterable is None else frozenset(listed(self.filterable)),
+            filterable=None if filterable is None else frozenset(split_commas(filterable)),
             allowed_ops=frozenset(self.allow_op),
             max_nesting=limits.max_nesting,
             max_value_bytes=limits.max_value_size,
         )
 
 
-rule_options = bundled(
+rule_options = option_group(
     "rules",
     Rules,
     click.option(

@@ -1,7 +1,8 @@
 """Works out the order in which a TFF graph keeps the tensors of a dataset's elements.
 
-tf.data sorts the fields of a dict but not those of a namedtuple, and TFF saves neither container.
-The dtypes and shapes that the graph's ops expect usually leave only one order.
+tf.data sorts the fields of a dict but not those of a namedtuple, and TFF does not save which one
+was used. The dtypes and shapes that the graph's ops expect usually leave only one order. The driver
+settles this once, when it loads the graph.
 """
 
 import itertools
@@ -12,15 +13,16 @@ from typing import Any
 import tensorflow as tf
 
 from fedra.errors import FormatError
-from fedra.formats.tensorflow import graph_defs
-from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, LOOPS, GraphDef, NodeDef
+from fedra.formats.tensorflow import graph_defs, protos
+from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, LOOPS
 from fedra.formats.tensorflow.nodes import node_of
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 from fedra.types import SequenceType, StructType, Type
 
 Order = tuple[int, ...]  # For each tensor in the graph, the atom of the type that it is.
 Specs = Sequence[tf.TensorSpec]
 
-_MOST_ORDERS = 256
+_MAX_ORDERS = 256
 _DATASETS_THAT_KEEP_ELEMENTS = (
     *("AssertCardinality", "Cache", "Concatenate", "Filter", "Finalize", "Model", "Options"),
     *("Prefetch", "Repeat", "Shard", "Shuffle", "Skip", "Take", "DatasetToSingleElement"),
@@ -28,6 +30,8 @@ _DATASETS_THAT_KEEP_ELEMENTS = (
 
 
 class Layouts:
+    """A converter of datasets between Fedra's order of tensors and that of one TFF graph."""
+
     def __init__(self, graph: GraphDef, field_order: str | None) -> None:
         self._graph = graph
         self._functions = {f.signature.name: f for f in graph.library.function}
@@ -35,25 +39,26 @@ class Layouts:
         self._settled: dict[SequenceType, Order] = {}
 
     def for_graph(self, dataset: tf.Tensor, type_: SequenceType, fed: Iterable[str]) -> tf.Tensor:
-        """Fedra's dataset, as the ops that read the tensors named `fed` expect it."""
+        """Rearranges Fedra's dataset for the ops that read the tensors named in `fed`."""
         seen = (specs for name in fed for specs in self._expected(self._graph.node, node_of(name)))
         return _rearranged(dataset, graph_defs.element_specs(type_), self._order(type_, seen))
 
     def from_graph(self, dataset: tf.Tensor, type_: SequenceType, name: str) -> tf.Tensor:
-        """The dataset that the graph calls `name`, as Fedra expects it."""
+        """Rearranges the graph's dataset called `name` into Fedra's order."""
         order = self._order(type_, self._produced(self._graph.node, name))
         specs = graph_defs.element_specs(type_)
         inverse = tuple(map(order.index, range(len(order))))
         return _rearranged(dataset, [specs[atom] for atom in order], inverse)
 
     def _order(self, type_: SequenceType, evidence: Iterable[Specs]) -> Order:
+        """The first possible order that fits every spec that the graph's ops give as evidence."""
         specs, seen = graph_defs.element_specs(type_), list(evidence)
         if not seen and type_ in self._settled:  # Such as a parameter that is also a result.
             return self._settled[type_]
         orders = _orders(type_.element, sorts_first=self._field_order != "declared")
         fitting = [
             order
-            for order in itertools.islice(orders, _MOST_ORDERS)
+            for order in itertools.islice(orders, _MAX_ORDERS)
             if all(_fits([specs[atom] for atom in order], other) for other in seen)
         ]
         if not fitting:
@@ -72,7 +77,7 @@ class Layouts:
         return fitting[0]
 
     def _expected(self, nodes: Sequence[NodeDef], source: str) -> Iterator[Specs]:
-        """What the readers of a dataset, here and in the functions that get it, take it for."""
+        """The element specs that each reader of a dataset expects, also inside called functions."""
         for node in nodes:
             edges = [node_of(edge) for edge in node.input if not edge.startswith("^")]
             if source not in edges:
@@ -81,43 +86,46 @@ class Layouts:
                 yield from self._expected(nodes, node.name)
             elif node.op in CALLS + LOOPS + BRANCHES:
                 # A branch's first input chooses the function, and is not passed to it.
-                position = edges.index(source) - (node.op in BRANCHES)
-                for reference in graph_defs.function_references(node):
+                position = edges.index(source) - (1 if node.op in BRANCHES else 0)
+                for reference in protos.function_references(node):
                     function = self._functions[reference.name]
                     argument = function.signature.input_arg[position]
                     yield from self._expected(function.node_def, argument.name)
             elif node.op == "MakeIterator":
-                yield from (_outputs(n) for n in nodes if n.name == edges[1] and _has_outputs(n))
+                yield from (
+                    _output_specs(n) for n in nodes if n.name == edges[1] and _has_output_specs(n)
+                )
             elif node.op.startswith(_DATASETS_THAT_KEEP_ELEMENTS):
-                yield _outputs(node)
-            elif edges[0] == source and _has_outputs(node):
+                yield _output_specs(node)
+            elif edges[0] == source and _has_output_specs(node):
                 yield from self._read_by(node)
 
     def _read_by(self, node: NodeDef) -> Iterator[Specs]:
+        """The element specs that an op which changes the elements expects of its input."""
         if "f" in node.attr:  # Its function takes a state, the element, and captured tensors.
             skipped, captured = (
                 len(node.attr[name].list.type) if name in node.attr else 0
                 for name in ("Tstate", "Targuments")
             )
-            arguments = _arguments(self._function_of(node))
+            arguments = _argument_specs(self._function_of(node))
             yield arguments[skipped : len(arguments) - captured]
         elif "BatchDataset" in node.op:
-            yield [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in _outputs(node)]
+            yield [tf.TensorSpec(spec.shape[1:], spec.dtype) for spec in _output_specs(node)]
         elif node.op == "UnbatchDataset":
-            yield [tf.TensorSpec(None, spec.dtype) for spec in _outputs(node)]
+            yield [tf.TensorSpec(None, spec.dtype) for spec in _output_specs(node)]
 
     def _produced(self, nodes: Sequence[NodeDef], edge: str) -> Iterator[Specs]:
+        """The element specs that the op which makes a dataset declares, if it declares any."""
         for node in (node for node in nodes if node.name == node_of(edge)):
             if node.op == "Identity":
                 yield from self._produced(nodes, node.input[0])
             elif node.op in CALLS:
                 function = self._function_of(node)
-                result = function.signature.output_arg[
-                    int(edge.rsplit(":", maxsplit=1)[-1]) if ":" in edge else 0
-                ]
+                index = int(edge.rpartition(":")[2]) if ":" in edge else 0
+                result = function.signature.output_arg[index]
                 yield from self._produced(function.node_def, function.ret[result.name])
             elif "output_shapes" in node.attr and "Dataset" in node.op:
-                yield _outputs(node)
+                yield _output_specs(node)
 
     def _function_of(self, node: NodeDef) -> Any:
         return self._functions[node.attr["f"].func.name]
@@ -130,15 +138,15 @@ def _orders(type_: Type, sorts_first: bool, start: int = 0) -> Iterator[Order]:
         return
     declared = [index for index, child in enumerate(type_.children) if child.atoms]
     by_name = sorted(declared, key=lambda i: str(type_.names[i])) if type_.is_named else declared
-    choices = (
-        [declared] if by_name == declared else [by_name, declared][:: 1 if sorts_first else -1]
-    )
+    choices = [by_name, declared] if sorts_first else [declared, by_name]
+    if by_name == declared:
+        choices = [declared]
     for choice in choices:
         inner = (
             _orders(type_.children[i], sorts_first, start + type_.atom_range(i).start)
             for i in choice
         )
-        for parts in itertools.product(*(itertools.islice(each, _MOST_ORDERS) for each in inner)):
+        for parts in itertools.product(*(itertools.islice(each, _MAX_ORDERS) for each in inner)):
             yield tuple(itertools.chain(*parts))
 
 
@@ -146,18 +154,18 @@ def _fits(specs: Specs, others: Specs) -> bool:
     return len(specs) == len(others) and all(map(tf.TensorSpec.is_compatible_with, specs, others))
 
 
-def _has_outputs(node: NodeDef) -> bool:
+def _has_output_specs(node: NodeDef) -> bool:
     return "output_types" in node.attr and "output_shapes" in node.attr
 
 
-def _outputs(node: NodeDef) -> Specs:
+def _output_specs(node: NodeDef) -> Specs:
     # TensorDataset and TensorSliceDataset spell it with a T.
     types = node.attr["output_types" if "output_types" in node.attr else "Toutput_types"].list.type
     shapes = node.attr["output_shapes"].list.shape
     return [tf.TensorSpec(tf.TensorShape(s), t) for s, t in zip(shapes, types, strict=True)]
 
 
-def _arguments(function: Any) -> Specs:
+def _argument_specs(function: Any) -> Specs:
     specs = []
     for index, argument in enumerate(function.signature.input_arg):
         notes = function.arg_attr[index].attr if index in function.arg_attr else {}

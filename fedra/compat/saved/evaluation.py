@@ -1,4 +1,4 @@
-"""Evaluates TFF's expressions on stand-ins, which records them as a flat program."""
+"""Evaluates TFF's nested expressions on traced values, which the driver records as a program."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from fedra.compat.saved.operands import Inlined, Operand, Struct, open_trace
 from fedra.errors import FormatError
 from fedra.extras import require
 from fedra.ir.leaf import Leaf, require_local_data
-from fedra.language.tracing import Closure, Trace, Traced
+from fedra.language.tracing import Closure, Traced
 from fedra.serialization import tff_pb2 as pb
 from fedra.types import FunctionType, StructType, Type
 
@@ -22,7 +22,7 @@ MAX_STEPS = 500_000
 
 @attrs.frozen(eq=False)
 class _Scope:
-    """One name, and the scope that it extends. A function keeps the scope of its definition."""
+    """A linked list of bound names, innermost first. A function keeps that of its definition."""
 
     name: str
     value: Operand
@@ -30,7 +30,7 @@ class _Scope:
 
 
 class Evaluator:
-    """Reads one computation."""
+    """The interpreter of one saved computation, which counts its steps and caches its leaves."""
 
     def __init__(self, field_order: str | None) -> None:
         self._field_order = field_order
@@ -52,7 +52,7 @@ class Evaluator:
             signature,
             lambda *argument: operands.call(self._evaluate(data, None), *argument),
         )
-        return operands.program_of(whole, Trace(whole.name))
+        return operands.program_of(whole, is_local=False)
 
     def _evaluate(self, data: bytes, scope: _Scope | None) -> Operand:
         self._steps += 1
@@ -72,10 +72,10 @@ class Evaluator:
             case "function":
                 return self._function(node, scope)
             case "call":
-                parts = [node.call.function, node.call.argument][
-                    : 1 + node.call.HasField("argument")
-                ]
-                return operands.call(*[self._evaluate(part, scope) for part in parts])
+                function = self._evaluate(node.call.function, scope)
+                if not node.call.HasField("argument"):
+                    return operands.call(function)
+                return operands.call(function, self._evaluate(node.call.argument, scope))
             case "struct":
                 fields = node.struct.fields
                 elements = [self._evaluate(field.value, scope) for field in fields]
@@ -129,7 +129,7 @@ def _as_function(type_: Type) -> FunctionType:
 
 
 def _name_of(function: pb.Lambda) -> str:
-    """TFF names a parameter after its Python function."""
+    """The name of the Python function that was traced, which TFF keeps in its parameter's name."""
     name, suffix, _ = function.parameter.rpartition("_arg")
     return name if suffix and name.isidentifier() else "computation"
 
@@ -145,8 +145,8 @@ def _look_up(name: str, scope: _Scope | None) -> Operand:
 def _select(source: Operand, index: int) -> Operand:
     if isinstance(source, Struct) and 0 <= index < len(source.elements):
         return source.elements[index]
-    struct = source.type_signature if isinstance(source, Traced) else None
-    if isinstance(struct, StructType) and 0 <= index < len(struct.children):
-        assert isinstance(source, Traced)
-        return source[index]
+    if isinstance(source, Traced):
+        struct = source.type_signature
+        if isinstance(struct, StructType) and 0 <= index < len(struct.children):
+            return source[index]
     raise damaged(f"it selects an element {index} that is not there")

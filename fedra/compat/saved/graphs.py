@@ -1,12 +1,13 @@
-"""Turns a TFF graph and its bindings into a leaf.
+"""Turns a TFF graph into a TensorFlow leaf, on the driver.
 
-TFF runs a graph twice in a fresh session: the initializer, and then the results. So the graph is
-imported once for each, around one set of resources that last for the call.
+TFF's bindings say which of the graph's tensors are its parameter and its result. TFF runs a graph
+twice in a fresh session: first the initializer, and then the results. So the graph is imported once
+for each of those, and both copies share one set of resources that last for the call.
 """
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -14,16 +15,19 @@ from fedra.compat.saved import dataset_layouts, messages, seeded_draws
 from fedra.compat.saved.messages import damaged
 from fedra.errors import FormatError
 from fedra.formats.effects import TENSORFLOW_FORMAT
-from fedra.formats.tensorflow import extraction, graph_defs
-from fedra.formats.tensorflow.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
-from fedra.formats.tensorflow.nodes import node_of
+from fedra.formats.tensorflow import extraction, graph_defs, protos
+from fedra.formats.tensorflow.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT
+from fedra.formats.tensorflow.nodes import node_of, tensor_named
 from fedra.formats.tensorflow.normalization import normalize
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 from fedra.ir.leaf import Leaf
+from fedra.ordering import breadth_first
 from fedra.serialization import tff_pb2 as pb
 from fedra.types import FunctionType, SequenceType, Type
 
 _ITERATORS = ("IteratorV2", "OneShotIterator")
 
+Binding: TypeAlias = pb.Graph.Binding
 Feeds = dict[str, tf.Tensor]
 
 
@@ -44,14 +48,15 @@ def leaf_of(message: pb.Graph, signature: FunctionType, field_order: str | None)
             "It is damaged, or has an op from a library that you must import first.",
             detail=str(error).strip().partition("\n")[0][:400],
         ) from None
-    for node in graph_defs.nodes_in(normal):
+    for node in protos.nodes_in(normal):
         _require_portable(node)
-    return Leaf(
-        "tff_graph", signature, TENSORFLOW_FORMAT, normal.SerializeToString(deterministic=True)
-    )
+    payload = normal.SerializeToString(deterministic=True)
+    return Leaf("tff_graph", signature, TENSORFLOW_FORMAT, payload)
 
 
 class _Importer:
+    """The builder of a leaf's graph from one saved graph."""
+
     def __init__(self, saved: GraphDef, field_order: str | None) -> None:
         self._saved = saved
         self._nodes = {node.name: node for node in saved.node}
@@ -59,7 +64,7 @@ class _Importer:
 
     def build(self, message: pb.Graph, signature: FunctionType) -> list[str]:
         """Adds the leaf to the graph being built, and gives the names of its inputs and outputs."""
-        parameters = _bound(message.parameter, signature.parameter)
+        parameters = _bindings_and_atoms(message.parameter, signature.parameter)
         inputs = []
         feeds: Feeds = {}
         for index, (binding, atom) in enumerate(parameters):
@@ -76,10 +81,13 @@ class _Importer:
             done = _import(ordered, feeds | resources, [initializer], "initializer")
         with tf.control_dependencies(done):
             feeds |= {name: tf.identity(handle) for name, handle in resources.items()}
-        results = _bound(message.result, signature.result)
+        results = _bindings_and_atoms(message.result, signature.result)
         names = [self._name_of_result(binding) for binding, _ in results]
-        fetched = _import(self._saved, feeds, [_with_index(name) for name in names], "body")
-        outputs = [self._result(*parts) for parts in zip(results, names, fetched, strict=True)]
+        fetched = _import(self._saved, feeds, [tensor_named(name) for name in names], "body")
+        outputs = [
+            self._result(binding, atom, name, tensor)
+            for (binding, atom), name, tensor in zip(results, names, fetched, strict=True)
+        ]
         with tf.control_dependencies([*done, *outputs]):
             effects = tf.no_op(EFFECTS)
         with tf.control_dependencies([effects]):
@@ -87,36 +95,41 @@ class _Importer:
         return [EFFECTS, *(tensor.op.name for tensor in inputs + named)]
 
     def _with_variables_set_first(self, initializer: str) -> GraphDef:
-        """A variable may start from another, and TFF leaves the order of the two to chance."""
-        setters, pending = {}, [initializer]
-        for name in pending:
+        """A copy of the graph in which each use of a variable waits for it to be initialized.
+
+        One variable may start from another's value, and TFF leaves the order of the two to chance.
+        """
+
+        def grouped_by(name: str) -> list[str]:
             node = self._nodes[name]
-            if node.op == "NoOp":
-                pending += sorted({*map(node_of, node.input)} - {*pending})
-            elif node.op == "AssignVariableOp":
-                setters[node.input[0]] = name
+            return sorted(map(node_of, node.input)) if node.op == "NoOp" else []
+
+        steps = {name: self._nodes[name] for name in breadth_first([initializer], grouped_by)}
+        setters = {n.input[0]: n.name for n in steps.values() if n.op == "AssignVariableOp"}
         graph = _copy(self._saved)
         for node in graph.node:
-            if node.op != "VarIsInitializedOp" and node.name not in pending:
+            if node.op != "VarIsInitializedOp" and node.name not in steps:
                 node.input.extend([f"^{setters[edge]}" for edge in node.input if edge in setters])
         return graph
 
-    def _feeds(self, binding: pb.Graph.Binding, atom: Type, tensor: tf.Tensor) -> Feeds:
+    def _feeds(self, binding: Binding, atom: Type, tensor: tf.Tensor) -> Feeds:
+        """The tensors of the saved graph to replace, so that it reads one of the leaf's inputs."""
         if not isinstance(atom, SequenceType):
             return {binding.tensor.text: tf.identity(tensor)}
         text = binding.sequence.serialized
         readers = [
             node.name
             for node in self._saved.node
-            if node.op == "DatasetFromGraph" and _with_index(node.input[0]) == _with_index(text)
+            if node.op == "DatasetFromGraph" and tensor_named(node.input[0]) == tensor_named(text)
         ]
         variants = readers if text else [binding.sequence.variant]
         dataset = tf.identity(self._layouts.for_graph(tensor, atom, variants))
-        feeds = dict.fromkeys(map(_with_index, variants), dataset)
+        feeds = dict.fromkeys(map(tensor_named, variants), dataset)
         # A worker refuses the op that serializes, so readers get the dataset itself.
         return feeds | ({text: tf.raw_ops.DatasetToGraphV2(input_dataset=dataset)} if text else {})
 
-    def _name_of_result(self, binding: pb.Graph.Binding) -> str:
+    def _name_of_result(self, binding: Binding) -> str:
+        """The tensor to fetch. For a serialized dataset, that is the dataset before serializing."""
         name = binding.sequence.serialized
         if not name:
             return binding.tensor.text or binding.sequence.variant
@@ -127,10 +140,7 @@ class _Importer:
             node = self._nodes[node_of(node.input[0])]
         return str(node.input[0]) if node.op.startswith("DatasetToGraph") else name
 
-    def _result(
-        self, bound: tuple[pb.Graph.Binding, Type], name: str, tensor: tf.Tensor
-    ) -> tf.Tensor:
-        binding, atom = bound
+    def _result(self, binding: Binding, atom: Type, name: str, tensor: tf.Tensor) -> tf.Tensor:
         if binding.sequence.serialized and tensor.dtype == tf.string:
             tensor = tf.raw_ops.DatasetFromGraph(graph_def=tensor)
         if not graph_defs.spec_of(atom).is_compatible_with(tensor):
@@ -141,9 +151,7 @@ class _Importer:
 
     def _resources(self, feeds: Feeds) -> Feeds:
         """A handle, made anew in each call, for each variable, table and iterator."""
-        users = collections.Counter(
-            filter(None, map(_shared_name, graph_defs.nodes_in(self._saved)))
-        )
+        users = collections.Counter(filter(None, map(_shared_name, protos.nodes_in(self._saved))))
         for function in self._saved.library.function:
             for node in function.node_def:
                 if users[_shared_name(node)] <= 1:
@@ -163,7 +171,10 @@ class _Importer:
         }
 
     def _started(self, node: NodeDef, handle: tf.Tensor) -> tf.Tensor:
-        """A one-shot iterator fills itself on first use, but its anonymous stand-in does not."""
+        """The handle of a resource, after filling it if it was a one-shot iterator.
+
+        Such an iterator fills itself on first use, but the anonymous one in its place does not.
+        """
         if node.op != "OneShotIterator":
             return handle
         factory = GraphDef(library=self._saved.library, versions=self._saved.versions)
@@ -179,13 +190,9 @@ def _import(graph: GraphDef, feeds: Feeds, wanted: Sequence[str], scope: str) ->
     return list(tf.graph_util.import_graph_def(graph, feeds | waits, wanted, scope) or ())
 
 
-def _bound(data: bytes, type_: Type | None) -> list[tuple[pb.Graph.Binding, Type]]:
-    bindings: Iterator[pb.Graph.Binding] = messages.bindings_of(pb.Graph.Binding, data, type_)
+def _bindings_and_atoms(data: bytes, type_: Type | None) -> list[tuple[Binding, Type]]:
+    bindings: Iterator[Binding] = messages.bindings_of(Binding, data, type_)
     return list(zip(bindings, type_.atoms if type_ else (), strict=True))
-
-
-def _with_index(name: str) -> str:
-    return name if ":" in name else f"{name}:0"
 
 
 def _shared_name(node: NodeDef) -> bytes:
@@ -194,7 +201,7 @@ def _shared_name(node: NodeDef) -> bytes:
 
 
 def _make_anonymous(node: NodeDef) -> bool:
-    """Whether the node is of a kind that can be."""
+    """Makes a node's resource a fresh one in each call. Returns whether that was possible."""
     original = node.op
     if original in _ITERATORS:
         node.op = "AnonymousIteratorV3"

@@ -1,4 +1,7 @@
-"""Turns a TFF computation of JAX code, which is an HLO module, into a StableHLO leaf."""
+"""Turns a TFF computation of JAX code, which is an HLO module, into a StableHLO leaf.
+
+Only the driver does this, when it loads the file.
+"""
 
 import jax
 from jax.extend import mlir
@@ -20,25 +23,25 @@ from fedra.types.relations import tensors_of
 
 
 def function_of(message: pb.Hlo, signature: FunctionType) -> Inlined:
-    """The leaf keeps the module's order of tensors, and the function around it arranges them."""
-    takes, inputs = _positions(message.parameter, signature.parameter)
-    gives, outputs = _positions(message.result, signature.result)
+    """A function that calls the module as a leaf, and puts its tensors in TFF's order."""
+    input_positions, inputs = _positions(message.parameter, signature.parameter)
+    output_positions, outputs = _positions(message.result, signature.result)
     payload = _converted(messages.unpack(message.module, "xla.HloModuleProto"), inputs, outputs)
     flat = FunctionType(StructType(inputs), StructType(outputs))
     leaf = Leaf("tff_module", flat, STABLEHLO_FORMAT, payload)
 
     def body(*argument: Operand) -> Operand:
         given = _atoms(argument[0], signature.children[0]) if argument else []
-        ordered = tuple(given[takes.index(position)] for position in range(len(takes)))
-        results = operands.elements_of(operands.call(leaf, Struct((None,) * len(takes), ordered)))
-        atoms = (results[position] for position in gives)
+        ordered = tuple(given[input_positions.index(i)] for i in range(len(inputs)))
+        results = operands.elements_of(operands.call(leaf, Struct((None,) * len(inputs), ordered)))
+        atoms = (results[position] for position in output_positions)
         return containers.nest(signature.result, atoms, lambda s, x: Struct(s.names, tuple(x)))
 
     return Inlined(leaf.name, signature, body)
 
 
 def _positions(data: bytes, type_: Type | None) -> tuple[list[int], list[TensorType]]:
-    """Where each atom is among the module's tensors, and the types of those in its order."""
+    """Each atom's position among the module's tensors, and those tensors' types in that order."""
     positions = [b.tensor.index for b in messages.bindings_of(pb.Hlo.Binding, data, type_)]
     if sorted(positions) != list(range(len(positions))):
         raise damaged("a leaf does not bind each tensor of its module once")

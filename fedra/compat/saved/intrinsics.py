@@ -1,4 +1,4 @@
-"""TFF's intrinsics, in terms of Fedra's operators."""
+"""Translates TFF's built-in operators, or intrinsics, into Fedra's, on the driver."""
 
 import functools
 import itertools
@@ -30,7 +30,7 @@ from fedra.types.relations import member_of, tensors_of
 def federated_secure_select(
     client_keys: object, max_key: object, server_val: object, select_fn: object
 ) -> Traced:
-    """`federated_select`, since Fedra cannot hide the keys from the server."""
+    """Runs as `federated_select`, with a warning, since Fedra cannot hide keys from the server."""
     warnings.warn(
         "federated_secure_select runs as federated_select, so the server sees each client's keys.",
         stacklevel=2,
@@ -43,7 +43,7 @@ def _emit(name: str, attribute: object = None) -> Callable[..., Traced]:
 
 
 def _combine(name: str, left: Traced, right: Traced) -> Traced:
-    """Arithmetic on each tensor of `left`, with the like part of `right` or its one scalar."""
+    """Arithmetic on each tensor of `left`, with the matching part of `right` or its one scalar."""
     trace, own, other = open_trace(), left.type_signature, right.type_signature
     if isinstance(own, StructType):
         return trace.struct(own.names, [_combine(name, *pair) for pair in _paired(left, right)])
@@ -70,9 +70,8 @@ def _secure_modular_sum(value: Traced, modulus: Traced) -> Traced:
         def remainder(x: tf.Tensor, divisor: tf.Tensor) -> tf.Tensor:
             return tf.cast(tf.cast(x, tf.int64) % tf.cast(divisor, tf.int64), dtype)
 
-        placed = operators.federated_value(
-            modulus, requirements.one_placement(numbers.type_signature)
-        )
+        placement = requirements.one_placement(numbers.type_signature)
+        placed = operators.federated_value(modulus, placement)
         return operators.federated_map(tf_computation(remainder), (numbers, placed))
 
     total = operators.federated_secure_sum(residue(value, tf.int64), modulus)
@@ -80,7 +79,7 @@ def _secure_modular_sum(value: Traced, modulus: Traced) -> Traced:
 
 
 def _paired(struct: Traced, other: Traced) -> Iterator[tuple[Traced, Traced]]:
-    """Each element of a struct, with the like element of `other`, or else with all of it."""
+    """Each element of a struct, with the matching element of `other`, or else with all of it."""
     is_alike = isinstance(member_of(other.type_signature), StructType) and len(other) == len(struct)
     return zip(struct, other if is_alike else itertools.repeat(other), strict=False)
 
@@ -129,6 +128,7 @@ _INTRINSICS: dict[str, tuple[int, Callable[..., Traced]]] = {
 
 
 def operand_for(name: str, type_: Type) -> Operand:
+    """The function that an intrinsic stands for, or for `generic_zero` the value."""
     if name == "generic_zero":
         return _zero(type_)
     if name not in _INTRINSICS:
@@ -146,7 +146,7 @@ def operand_for(name: str, type_: Type) -> Operand:
         if len(operands) != count:
             raise damaged(f"{name} has {len(operands)} operands")
         if "_zip_" in name and not result.atoms:
-            return _zero(result)  # With nothing in it, only the type says where it goes.
+            return _zero(result)  # An empty struct has no placed value to take a placement from.
         return apply(*map(traced, operands))
 
     return Inlined(name, type_, body)

@@ -1,4 +1,4 @@
-"""`load_tff`."""
+"""`load_tff`, which reads a saved TFF computation on the driver and says why if it cannot."""
 
 import os
 from pathlib import Path
@@ -38,8 +38,7 @@ def load_tff(
             f"load_tff takes a path or bytes, not a {type(source).__name__}. "
             "For a protocol buffer, pass its SerializeToString()."
         )
-    is_path = isinstance(source, str | os.PathLike)
-    where = str(source) if is_path else "the data"
+    where = str(source) if isinstance(source, str | os.PathLike) else "the data"
     try:
         data = _read(source) if isinstance(source, str | os.PathLike) else bytes(source)
         if not data:

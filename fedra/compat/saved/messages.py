@@ -1,4 +1,4 @@
-"""TFF's messages for types, arrays and bindings, as Fedra's own objects."""
+"""Reads TFF's protocol buffers for types, arrays and bindings, on the driver."""
 
 import math
 from collections.abc import Iterator
@@ -45,7 +45,7 @@ _DTYPES = {
     22: "uint32",
     23: "uint64",
 }
-# The dtypes whose entries are listed as something else: bit patterns, or pairs of parts.
+# TFF lists 16-bit floats as their bit patterns, and complex numbers as pairs of floats.
 _LISTED_AS = {
     "float16": "uint16",
     "bfloat16": "uint16",
@@ -84,8 +84,8 @@ def read_type(data: bytes, depth: int = 1) -> Type:
             return SequenceType(read_type(message.sequence.element, depth + 1))
         case "function":
             function = message.function
-            takes = function.HasField("parameter")
-            parameter = read_type(function.parameter, depth + 1) if takes else None
+            has_parameter = function.HasField("parameter")
+            parameter = read_type(function.parameter, depth + 1) if has_parameter else None
             return FunctionType(parameter, read_type(function.result, depth + 1))
         case "federated":
             federated = message.federated

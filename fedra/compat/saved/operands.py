@@ -1,4 +1,4 @@
-"""What a TFF expression evaluates to while it is traced into a program.
+"""The values that a TFF expression evaluates to, while the driver traces it into a program.
 
 TFF's functions can return functions, and Fedra's cannot. So functions, and the structs that may
 hold them, stay Python objects, and become equations only where an operator needs them.
@@ -21,13 +21,18 @@ from fedra.types import FunctionType, Placement, StructType, Type
 
 @attrs.frozen(eq=False)
 class Struct:
+    """A struct whose elements are not in the trace yet, and may be functions."""
+
     names: tuple[str | None, ...]
     elements: tuple[Operand, ...]
 
 
 @attrs.frozen(eq=False)
 class Inlined:
-    """A function whose `body` takes the argument, if there is one, and adds to the open trace."""
+    """A function that is inlined at each call.
+
+    Its `body` takes the argument, if there is one, and adds equations to the open trace.
+    """
 
     name: str
     type_signature: FunctionType
@@ -52,7 +57,7 @@ def elements_of(operand: Operand) -> tuple[Operand, ...]:
 def call(function: Operand, *argument: Operand) -> Operand:
     """Applies a function to one argument, or to none."""
     signature = None if isinstance(function, Struct | Placement) else function.type_signature
-    if not isinstance(signature, FunctionType) or len(argument) != len(signature.children) - 1:
+    if not isinstance(signature, FunctionType) or bool(argument) != bool(signature.parameter):
         raise damaged("a call does not fit its function")
     if not isinstance(function, Inlined):
         return open_trace().emit("call", traced(function), *map(traced, argument))
@@ -61,7 +66,7 @@ def call(function: Operand, *argument: Operand) -> Operand:
 
 
 def traced(operand: Operand) -> Traced:
-    """A variable of the open trace."""
+    """Converts an operand to a variable of the open trace."""
     trace = open_trace()
     match operand:
         case Traced():
@@ -71,19 +76,19 @@ def traced(operand: Operand) -> Traced:
         case Leaf():
             return trace.emit("function", attribute=operand)
         case Inlined():
-            closure = program_of(operand, Trace(operand.name, is_local=True))
-            return trace.emit("function", *closure.captured, attribute=closure.function)
+            return trace.function(program_of(operand, is_local=True))
     raise FormatError(
         f"It has {operand} as a value. In Fedra a placement is only part of a type, "
         "so save a computation that does not return it."
     )
 
 
-def program_of(function: Inlined, trace: Trace) -> Closure:
+def program_of(function: Inlined, *, is_local: bool) -> Closure:
     return trace_program(
         lambda *argument: traced(call(function, *argument)),
         Arguments.of_parameter(function.type_signature.parameter),
-        trace,
+        function.name,
+        is_local=is_local,
     )
 
 

@@ -1,7 +1,8 @@
-"""Makes the random ops that have a seed of their own start afresh in each call, as in TFF.
+"""Rewrites a TFF graph's seeded random ops, on the driver, so that they restart in each call.
 
-TFF opens a session for each call, and Fedra keeps one, in which such an op would draw on. Its first
-draw is what the stateless op gives for the same key and counter, so that takes its place.
+TFF opens a new session for each call, so such an op draws the same numbers every time. Fedra keeps
+one session, where the op would continue its stream. Its first draw equals what the stateless op
+gives for the same key and counter, so the stateless op takes its place.
 """
 
 from collections.abc import Iterable
@@ -9,14 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fedra.formats.tensorflow.graph_defs import (
-    BRANCHES,
-    CALLS,
-    GraphDef,
-    NodeDef,
-    function_references,
-    nodes_in,
-)
+from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef, function_references, nodes_in
 from fedra.graph.rewriting import constant_node
 from fedra.ordering import breadth_first
 
@@ -30,7 +25,7 @@ _PHILOX = 1
 
 
 def restart(graph: GraphDef) -> None:
-    """Leaves the ops in loops and datasets as they are, since they must draw on within a call."""
+    """Rewrites the ops in place, except in loops and datasets, where each pass must draw anew."""
     bodies = {function.signature.name: function.node_def for function in graph.library.function}
     loops = (node for node in nodes_in(graph) if node.op not in (*CALLS, *BRANCHES, *bodies))
     repeated = set(breadth_first(_callees(loops), lambda name: _callees(bodies.get(name, ()))))
@@ -40,13 +35,14 @@ def restart(graph: GraphDef) -> None:
 
 
 def _callees(nodes: Iterable[NodeDef]) -> list[str]:
-    """An op may be the name of a function too."""
+    """The names of the functions that these nodes may call. An op's own name may be one."""
     return [
         name for node in nodes for name in (node.op, *(f.name for f in function_references(node)))
     ]
 
 
 def _replace_draws(nodes: Any, edge: str) -> None:
+    """`edge` is the format in which these nodes name a constant's output."""
     for node in [node for node in nodes if node.op in _STATELESS]:
         seeds = np.array([node.attr[name].i for name in ("seed", "seed2")]).astype(np.uint64)
         if not seeds.any():

@@ -1,13 +1,14 @@
-"""TensorFlow Federated 0.87's Federated Core, under its own spellings.
+"""The Federated Core of TensorFlow Federated 0.87, under its own names, for use on the driver.
 
-Write `from fedra.compat import tff` in place of `import tensorflow_federated as tff`. What comes
-out are Fedra's own types and computations, so the two spellings can be mixed.
+Write `from fedra.compat import tff` in place of `import tensorflow_federated as tff`. It makes
+Fedra's own types and computations, so the two sets of names can be mixed. Importing it adds TFF's
+methods to Fedra's types.
 """
 
 from typing import Any
 
 from fedra import CLIENTS, SERVER, Computation
-from fedra.compat import specs, type_methods, uncovered
+from fedra.compat import missing_names, specs, type_methods
 from fedra.compat.saved.intrinsics import federated_secure_select
 from fedra.compat.tff import backends, framework, jax, structure, templates, tensorflow, types
 from fedra.compat.tff.tensorflow import computation as tf_computation
@@ -56,9 +57,9 @@ __all__ = [
     "types",
 ]
 __all__ += operators.__all__
-__getattr__ = uncovered.pointing_to_fedra(__name__)
+__getattr__ = missing_names.getattr_for(__name__)
 
-federated_computation = specs.decorator_like_tffs(decorators.federated_computation)
+federated_computation = specs.tff_style_decorator(decorators.federated_computation)
 
 
 def to_value(arg: Any, type_spec: Any = None) -> Value:

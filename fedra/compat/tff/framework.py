@@ -1,15 +1,16 @@
-"""`tff.framework`."""
+"""`tff.framework`, of which Fedra has only the reading of saved computations."""
 
 from typing import Any
 
 import fedra as fd
-from fedra.compat import uncovered
+from fedra.compat import missing_names
 
 __all__ = ["deserialize_computation"]
-__getattr__ = uncovered.pointing_to_fedra(__name__)
+__getattr__ = missing_names.getattr_for(__name__)
 
 
 def deserialize_computation(computation_proto: Any) -> fd.Computation:
-    """Takes the message or, since its class comes with TFF, its bytes."""
-    serialize = getattr(computation_proto, "SerializeToString", lambda: computation_proto)
-    return fd.load_tff(serialize())
+    """Reads TFF's protocol buffer, or its bytes, since the message's class comes only with TFF."""
+    if hasattr(computation_proto, "SerializeToString"):
+        return fd.load_tff(computation_proto.SerializeToString())
+    return fd.load_tff(computation_proto)

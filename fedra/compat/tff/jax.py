@@ -1,9 +1,9 @@
-"""`tff.jax`."""
+"""`tff.jax`: TFF's decorator for JAX code."""
 
 import fedra as fd
-from fedra.compat import specs, uncovered
+from fedra.compat import missing_names, specs
 
 __all__ = ["computation"]
-__getattr__ = uncovered.pointing_to_fedra(__name__)
+__getattr__ = missing_names.getattr_for(__name__)
 
-computation = specs.decorator_like_tffs(fd.jax_computation)
+computation = specs.tff_style_decorator(fd.jax_computation)

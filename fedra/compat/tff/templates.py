@@ -1,13 +1,13 @@
-"""`tff.templates`: pairs of computations whose types fit together."""
+"""`tff.templates`: processes, each a pair of computations that the driver calls in a loop."""
 
 import collections
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import attrs
 
 import fedra as fd
-from fedra.compat import uncovered
+from fedra.compat import missing_names
 from fedra.errors import TypeCheckError
 from fedra.types.relations import require_assignable
 
@@ -20,11 +20,14 @@ __all__ = [
     "chain_measured_processes",
     "concatenate_measured_processes",
 ]
-__getattr__ = uncovered.pointing_to_fedra(__name__)
+__getattr__ = missing_names.getattr_for(__name__)
 
 
 class IterativeProcess:
-    """`initialize()` gives a state. `next` takes one and gives one, alone or first in a struct."""
+    """A pair of computations: `initialize()` makes a state, and `next` makes the next state.
+
+    `next` takes the state and returns it, either alone or as the first element of a struct.
+    """
 
     def __init__(
         self,
@@ -49,7 +52,9 @@ class IterativeProcess:
         )
         if not state.is_assignable_from(step.result):
             require_assignable(state, _first(step.result), "The state that next_fn returns")
-        self._initialize, self._next, self._state_type = initialize_fn, next_fn, state
+        self._initialize = initialize_fn
+        self._next = next_fn
+        self._state_type = state
 
     @property
     def initialize(self) -> fd.Computation:
@@ -88,7 +93,7 @@ class MeasuredProcess(IterativeProcess):
 
 
 class AggregationProcess(MeasuredProcess):
-    """A measured process from the clients' values, and perhaps weights, to the server."""
+    """A measured process that aggregates the clients' values, perhaps weighted, at the server."""
 
     def __init__(self, initialize_fn: fd.Computation, next_fn: fd.Computation) -> None:
         super().__init__(initialize_fn, next_fn, next_is_multi_arg=True)
@@ -103,8 +108,7 @@ class AggregationProcess(MeasuredProcess):
         ]:
             if not (isinstance(type_, fd.FederatedType) and type_.placement is placement):
                 raise TypeCheckError(f"{what} must be at {placement}, but is {type_}.")
-        for part in _unplaced_parts(fd.StructType(arguments)):
-            raise TypeCheckError(f"next_fn must take only placed values, but takes {part}.")
+        _require_placed(fd.StructType(arguments))
 
     @property
     def is_weighted(self) -> bool:
@@ -156,11 +160,11 @@ def chain_measured_processes(measured_processes: Mapping[str, MeasuredProcess]) 
 def concatenate_measured_processes(
     measured_processes: Mapping[str, MeasuredProcess],
 ) -> MeasuredProcess:
-    """One process that gives each of these the value of its name."""
+    """One process that runs these side by side, giving each the value under its name."""
 
     def run(state: Any, values: Any) -> tuple[dict[str, Any], Any]:
         outputs = {n: p.next(state[n], values[n]) for n, p in measured_processes.items()}
-        return outputs, _each(outputs, lambda output: output.result)
+        return outputs, _map_values(outputs, lambda output: output.result)
 
     return _composed(measured_processes, fd.to_type, run)
 
@@ -170,27 +174,30 @@ def _composed(
     type_of_values: Callable[[Mapping[str, fd.Type]], fd.Type],
     run: Callable[[Any, Any], tuple[dict[str, Any], Any]],
 ) -> MeasuredProcess:
+    """One process of several. `run` steps them, and returns their outputs and the joint result."""
     if not processes or any(len(_arguments(process)) != 2 for process in processes.values()):
         raise TypeCheckError("Give at least one process, each taking a state and one value.")
 
     def initialize() -> Any:
-        return fd.federated_zip(_each(processes, lambda process: process.initialize()))
+        return fd.federated_zip(_map_values(processes, lambda process: process.initialize()))
 
     def step(state: Any, values: Any) -> MeasuredProcessOutput:
         outputs, result = run(state, values)
         return MeasuredProcessOutput(
-            fd.federated_zip(_each(outputs, lambda output: output.state)),
+            fd.federated_zip(_map_values(outputs, lambda output: output.state)),
             result,
-            fd.federated_zip(_each(outputs, lambda output: output.measurements)),
+            fd.federated_zip(_map_values(outputs, lambda output: output.measurements)),
         )
 
     start = fd.federated_computation(initialize)
-    state = fd.FederatedType(_each(processes, lambda process: process.state_type.member), fd.SERVER)
-    values = type_of_values(_each(processes, lambda process: _arguments(process)[1]))
+    state = fd.FederatedType(
+        _map_values(processes, lambda process: process.state_type.member), fd.SERVER
+    )
+    values = type_of_values(_map_values(processes, lambda process: _arguments(process)[1]))
     return MeasuredProcess(start, fd.federated_computation(step, state, values))
 
 
-def _each(named: Mapping[str, Any], part: Callable[[Any], Any]) -> Mapping[str, Any]:
+def _map_values(named: Mapping[str, Any], part: Callable[[Any], Any]) -> Mapping[str, Any]:
     return collections.OrderedDict((name, part(value)) for name, value in named.items())
 
 
@@ -212,9 +219,9 @@ def _first(type_: fd.Type) -> fd.Type:
     return type_.children[0] if isinstance(type_, fd.StructType) and type_.children else type_
 
 
-def _unplaced_parts(type_: fd.Type) -> Iterator[fd.Type]:
+def _require_placed(type_: fd.Type) -> None:
     if isinstance(type_, fd.StructType):
         for child in type_.children:
-            yield from _unplaced_parts(child)
+            _require_placed(child)
     elif not isinstance(type_, fd.FederatedType):
-        yield type_
+        raise TypeCheckError(f"next_fn must take only placed values, but takes {type_}.")

@@ -1,4 +1,4 @@
-"""`tff.types`."""
+"""`tff.types`: TFF's constructors of types, and its functions that inspect them."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -6,7 +6,7 @@ from typing import Any
 
 import fedra as fd
 from fedra import AbstractType, PlacementType, TensorType, Type
-from fedra.compat import specs, uncovered
+from fedra.compat import missing_names, specs
 from fedra.compat.specs import to_type
 from fedra.compat.specs import to_type as tensorflow_to_type
 from fedra.errors import TypeCheckError
@@ -46,7 +46,7 @@ __all__ = [
     "type_to_py_container",
     "type_to_tf_tensor_specs",
 ]
-__getattr__ = uncovered.pointing_to_fedra(__name__)
+__getattr__ = missing_names.getattr_for(__name__)
 
 Predicate = Callable[[Type], bool]
 
@@ -54,19 +54,21 @@ TypeNotAssignableError = TypesNotEquivalentError = TypeCheckError
 TypesNotIdenticalError = UnexpectedTypeError = TypeCheckError
 
 
-class _Spelling(type):
-    """A class that makes, and counts as its instances, types of one of Fedra's classes."""
+class _Constructor(type):
+    """The metaclass of TFF's type classes, which only make instances of Fedra's class `kind`.
+
+    `isinstance` accepts any instance of `kind` for them.
+    """
 
     kind: type[Type]
 
     def __instancecheck__(cls, instance: Any) -> bool:
-        needs_container = cls is StructWithPythonType
-        return isinstance(instance, cls.kind) and not (
-            needs_container and not instance.containers[0]
-        )
+        if cls is StructWithPythonType:
+            return isinstance(instance, fd.StructType) and instance.container is not None
+        return isinstance(instance, cls.kind)
 
 
-class StructType(metaclass=_Spelling):
+class StructType(metaclass=_Constructor):
     kind = fd.StructType
 
     def __new__(cls, elements: Any) -> Any:
@@ -78,21 +80,21 @@ class StructWithPythonType(StructType):
         return specs.to_struct(elements, container_type)
 
 
-class SequenceType(metaclass=_Spelling):
+class SequenceType(metaclass=_Constructor):
     kind = fd.SequenceType
 
     def __new__(cls, element: Any) -> Any:
         return fd.SequenceType(to_type(element))
 
 
-class FunctionType(metaclass=_Spelling):
+class FunctionType(metaclass=_Constructor):
     kind = fd.FunctionType
 
     def __new__(cls, parameter: Any, result: Any) -> Any:
         return fd.FunctionType(None if parameter is None else to_type(parameter), to_type(result))
 
 
-class FederatedType(metaclass=_Spelling):
+class FederatedType(metaclass=_Constructor):
     kind = fd.FederatedType
 
     def __new__(cls, member: Any, placement: Any, all_equal: Any = None) -> Any:

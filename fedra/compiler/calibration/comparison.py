@@ -1,4 +1,7 @@
-"""How far a model's tensors move when it is quantized. Only sums leave a site."""
+"""Measures how much quantization changes a model's tensors.
+
+The driver builds the computation and workers run it. Only sums leave a site.
+"""
 
 from typing import Any
 
@@ -13,7 +16,10 @@ from fedra.language.operators import federated_map, federated_sum, sequence_redu
 
 
 def errors_of(exact: Computation, simulated: Computation) -> Computation:
-    """A federated computation, for two computations from a batch to like tuples of tensors."""
+    """A federated computation of each tensor's relative error.
+
+    `exact` and `simulated` each take a batch, and return the same tuple of the model's tensors.
+    """
 
     def squares(x: tf.Tensor, rounded: tf.Tensor) -> tf.Tensor:
         is_finite = tf.math.is_finite(x)

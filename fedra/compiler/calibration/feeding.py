@@ -1,4 +1,4 @@
-"""Feeds the clients' rows to a model, a batch at a time."""
+"""Arranges the clients' rows in the batches that a model takes. It runs on the driver."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _BATCH_SIZE = 64
 
 
 def at_clients(model: Computation) -> Type:
-    """The type of client data that is batches of what a model takes."""
+    """The type of data that holds, at each client, a sequence of batches for the model."""
     parameter = model.type_signature.parameter
     if parameter is None or parameter.contains(SequenceType):
         raise TypeCheckError(
@@ -22,7 +22,7 @@ def at_clients(model: Computation) -> Type:
 
 
 def in_batches(data: Any, model: Computation) -> Viewable:
-    """Leaves data that is in batches already as it is."""
+    """The data in batches that suit the model, or unchanged if it is batched already."""
     if not isinstance(data, Viewable):
         raise TypeCheckError(
             f"The data is a {type(data).__name__}. Pass fd.held(name).select(...), or "

@@ -1,4 +1,7 @@
-"""Histograms of a model's tensors over the clients' data. Only extremes and sums leave a site."""
+"""Gathers histograms of a model's tensors over the clients' data.
+
+The driver builds the computation and workers run it. Only extremes and sums leave a site.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +26,7 @@ from fedra.language.operators import (
 
 @attrs.frozen(eq=False)
 class Histogram:
-    """What `np.histogram` would give for a tensor's finite values on the pooled data.
+    """A histogram of a tensor's finite values, as `np.histogram` would give on the pooled data.
 
     Attributes:
         zeros: How many of the values are exactly zero.
@@ -46,21 +49,22 @@ class Histogram:
         return counts
 
 
-def histograms_of(taps: Computation, bins: int) -> Computation:
-    """A federated computation, for a computation from a batch to a tuple of float32 tensors.
+def histograms_of(probe: Computation, bins: int) -> Computation:
+    """A federated computation of a histogram for each tensor that `probe` returns.
 
-    It takes two exchanges: one for each tensor's extremes, and one for the counts between them.
+    `probe` takes a batch and returns a tuple of float32 tensors. The computation takes two
+    exchanges: one for each tensor's extremes, and one for the counts between them.
     """
-    count = len(taps.type_signature.result.atoms)
+    count = len(probe.type_signature.result.atoms)
 
     @leaf
     def widen(ends: Any, batch: Any) -> Any:
-        lows, highs = zip(*map(_extremes, taps(batch)), strict=True)
+        lows, highs = zip(*map(_extremes, probe(batch)), strict=True)
         return tf.minimum(ends[0], tf.stack(lows)), tf.maximum(ends[1], tf.stack(highs))
 
     @leaf
     def tally(counts: tf.Tensor, batch: Any, ends: Any) -> tf.Tensor:
-        rows = zip(taps(batch), *map(tf.unstack, ends), strict=True)
+        rows = zip(probe(batch), *map(tf.unstack, ends), strict=True)
         return counts + tf.stack([_counts(x, low, high, bins) for x, low, high in rows])
 
     def extremes_at_client(batches: Any) -> Any:
@@ -72,7 +76,7 @@ def histograms_of(taps: Computation, bins: int) -> Computation:
         zero = np.zeros((count, bins + 1), np.int64)
         return sequence_reduce(batches, zero, lambda counts, batch: tally(counts, batch, ends))
 
-    @federated_computation(at_clients(taps))
+    @federated_computation(at_clients(probe))
     def histograms(data: Any) -> Any:
         """The extremes of each tensor, and its counts in each bin and then of zeros."""
         lows, highs = federated_map(extremes_at_client, data)
@@ -104,7 +108,7 @@ def _counts(tensor: tf.Tensor, low: tf.Tensor, high: tf.Tensor, bins: int) -> tf
     margin = tf.cast(low == high, tf.float64) / 2
     low, high = low - margin, high + margin
     step = (high - low) / bins
-    # A guess, which rounding can put one bin off, and then NumPy's test against the edges.
+    # Rounding can put the first guess one bin off, so it is checked against the edges, as in NumPy.
     index = tf.floor(tf.math.divide_no_nan(x - low, step))
     index += tf.cast(x >= (index + 1) * step + low, tf.float64)
     index -= tf.cast(x < index * step + low, tf.float64)

@@ -1,4 +1,4 @@
-"""Runs a configuration's stages on a model, with data that may never leave the clients."""
+"""Runs the compiler's stages on a model, on the driver. The data can stay with the clients."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from fedra.compiler.calibration import comparison, feeding, histograms, ranges, 
 from fedra.compiler.calibration.histograms import Histogram
 from fedra.compiler.config import Config
 from fedra.compiler.models import to_computation
-from fedra.compiler.quantization.layers import Plan
+from fedra.compiler.quantization.layers import QuantizationPlan
 from fedra.compiler.quantization.rounding import Rounding, rounded_weights
 from fedra.compiler.quantization.schemes import Grid, Quantize, Scheme
 from fedra.compiler.transforms import cleanup, constants, products, replacing
@@ -27,13 +27,16 @@ from fedra.types import FunctionType, StructType
 
 @attrs.frozen(slots=False, eq=False, repr=False)
 class Calibration:
-    """A model after the stages. `compile` takes it. Tensors go by their names in `fd.graph`.
+    """A model that has been through the compiler's stages, which `compile` accepts.
+
+    Tensors are named as in `fd.graph`.
 
     Attributes:
-        config: What it was made with.
-        histograms: Of each activation, in the float model. Each has `counts`, `edges`, `minimum`
-            and `maximum`.
-        output_histograms: Of what each product accumulates, from quantized inputs and weights.
+        config: The configuration that it was made with.
+        histograms: A histogram of each activation in the float model. Each has `counts`, `edges`,
+            `minimum` and `maximum`.
+        output_histograms: A histogram of what each matrix product or convolution accumulates
+            from quantized inputs and weights.
     """
 
     _model: Computation
@@ -54,7 +57,7 @@ class Calibration:
 
     @property
     def weight_scales(self) -> Mapping[str, np.ndarray]:
-        """For each node with quantized weights: a scalar, one for each channel, or each tile."""
+        """The scales of each node's quantized weights: one in all, or one per channel or tile."""
         weights = self._rounding.weights
         return {each.node.name: each.scales for each in weights if each.scales is not None}
 
@@ -67,17 +70,17 @@ class Calibration:
         return self._model._derived(graph.leaf)
 
     def errors(self, data: Any) -> dict[str, float]:
-        """The error in each layer's output, relative to its size, as root mean squares.
+        """The root mean square of the error in each layer's output, over that of the output.
 
-        That includes what the layers before it have passed on. It runs on the current runtime.
+        It includes the error that earlier layers pass on. It is measured on the current runtime.
         """
         plan = self._rounding.plan
         if not (outputs := {layer.node.name: layer.output for layer in plan.layers}):
             return {}
         graph, latest = self._rounding.simulated()
         program = comparison.errors_of(
-            _taps(self._model, plan.graph, list(outputs.values())),
-            _taps(self._model, graph, [latest.get(tensor, tensor) for tensor in outputs.values()]),
+            _probe(self._model, plan.graph, list(outputs.values())),
+            _probe(self._model, graph, [latest.get(tensor, tensor) for tensor in outputs.values()]),
         )
         errors = _run(program, "errors", feeding.in_batches(data, self._model), self.config)
         return dict(zip(outputs, errors.tolist(), strict=True))
@@ -98,11 +101,13 @@ def calibrate(model: Any, data: Any = None, config: Config | None = None) -> Cal
     """
     config, computation = to_config(config), to_computation(model)
     plan = plan_for(computation, config)
-    warn_if_idle(plan, data, config, stacklevel=3)
+    warn_if_nothing_to_quantize(plan, data, config, stacklevel=3)
     return calibrated(computation, plan, data, config)
 
 
-def warn_if_idle(plan: Plan, data: Any, config: Config, stacklevel: int) -> None:
+def warn_if_nothing_to_quantize(
+    plan: QuantizationPlan, data: Any, config: Config, stacklevel: int
+) -> None:
     if data is not None and config.quantize and not plan.layers:
         warnings.warn(
             f"{plan.graph.leaf.name} has nothing to quantize: no float32 matrix product or "
@@ -118,23 +123,27 @@ def to_config(config: Config | None) -> Config:
 
 
 def without_default_quantization(config: Config) -> Config:
-    """What holds when there is no data. Quantization that was asked for is not dropped."""
+    """The configuration to use without data. Quantization that was asked for is kept."""
     is_default = config.quantize == Quantize() and "activation_calibration" in config.stages
     return attrs.evolve(config, quantize=None) if is_default else config
 
 
-def plan_for(model: Computation, config: Config) -> Plan:
-    """All that can be settled without data."""
+def plan_for(model: Computation, config: Config) -> QuantizationPlan:
+    """Does the work that needs no data: users' transforms, cleanup and finding the layers."""
     original = OpGraph(tensorflow_leaf(model))
     graph = replacing.transformed(original, config)
     for filter_ in (config.leave_alone, *(filter_ for filter_, _ in config.transforms)):
         spelling.check(filter_, original, graph)
     if "cleanup" in config.stages:
         graph = cleanup.cleaned(graph, config.leave_alone)
-    return Plan(graph, config)
+    return QuantizationPlan(graph, config)
 
 
-def calibrated(model: Computation, plan: Plan, data: Any, config: Config) -> Calibration:
+def calibrated(
+    model: Computation, plan: QuantizationPlan, data: Any, config: Config
+) -> Calibration:
+    """Runs the stages that need data, and writes the report if there is a `debug_dir`."""
+
     def measured(
         stage: str, graph: OpGraph, schemes: Mapping[str, Scheme]
     ) -> tuple[dict[str, Histogram], dict[str, Grid]]:
@@ -142,7 +151,7 @@ def calibrated(model: Computation, plan: Plan, data: Any, config: Config) -> Cal
             raise DataError(
                 f"The stage {stage} needs data. Pass some, skip that stage, or set quantize=None."
             )
-        program = histograms.histograms_of(_taps(model, graph, list(schemes)), config.bins)
+        program = histograms.histograms_of(_probe(model, graph, list(schemes)), config.bins)
         result = _run(program, stage, feeding.in_batches(data, model), config)
         found = dict(zip(schemes, histograms.read(result), strict=True))
         return found, _grids(found, schemes, config.ignore_empty)
@@ -160,17 +169,23 @@ def calibrated(model: Computation, plan: Plan, data: Any, config: Config) -> Cal
     if config.debug_dir is not None:
         errors = {} if data is None else calibration.errors(data)
         config.debug_dir.mkdir(parents=True, exist_ok=True)
-        report.write(config.debug_dir / "report.html", calibration, errors)
+        sections = {
+            "Activations": (seen, rounding.activations),
+            "Accumulated outputs": (accumulated, rounding.outputs),
+        }
+        path = config.debug_dir / "report.html"
+        report.write(path, model.__name__, config, plan.layers, errors, sections)
     return calibration
 
 
-def output_schemes(plan: Plan, config: Config) -> dict[str, Scheme]:
+def output_schemes(plan: QuantizationPlan, config: Config) -> dict[str, Scheme]:
+    """The scheme for what each product accumulates, where the configuration asks for one."""
+    if "output_calibration" not in config.stages:
+        return {}
     return {
-        layer.node.outputs[0]: layer.how.outputs
+        layer.node.outputs[0]: layer.quantize.outputs
         for layer in plan.layers
-        if layer.how.outputs
-        and products.factors_of(layer.node)
-        and "output_calibration" in config.stages
+        if layer.quantize.outputs and products.factors_of(layer.node)
     }
 
 
@@ -186,14 +201,16 @@ def _grids(
     return {t: ranges.grid_for(found[t], schemes[t]) for t in found if t not in empty}
 
 
-def _taps(model: Computation, graph: OpGraph, tensors: Sequence[str]) -> Computation:
+def _probe(model: Computation, graph: OpGraph, tensors: Sequence[str]) -> Computation:
+    """A computation that takes the model's input and returns these tensors of the graph."""
     result = StructType(list(map(graph.type_of, tensors)))
     signature = FunctionType(model.type_signature.parameter, result)
     return model._derived(pruning.cut(graph, graph.inputs, tensors, signature=signature), (None,))
 
 
 def _run(program: Computation, name: str, data: Any, config: Config) -> Any:
-    if config.debug_dir is not None:  # First, so that a site that refuses it can approve the file.
+    # The program is saved before it runs, so that a site that refuses it can approve the file.
+    if config.debug_dir is not None:
         config.debug_dir.mkdir(parents=True, exist_ok=True)
         storage.save(program, config.debug_dir / f"{name}.fedra")
     return program(data)

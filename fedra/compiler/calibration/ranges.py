@@ -1,4 +1,4 @@
-"""Chooses the range of a tensor from its histogram."""
+"""Chooses the range of a tensor from its histogram, on the driver."""
 
 import functools
 
@@ -7,10 +7,10 @@ import numpy as np
 from fedra.compiler.calibration.histograms import Histogram
 from fedra.compiler.quantization.schemes import Grid, Scheme
 
-# The shares of the whole range at which to try clipping. The small ones are for far outliers.
-_SHARES = np.union1d(np.arange(1, 129) / 128, 2.0 ** np.linspace(-10, -2, 65))
-# What a bin is taken to hold if quantizing leaves it empty, so that a divergence stays finite.
-_TRACE = 1e-4
+# The fractions of the whole range at which to try clipping. The small ones are for far outliers.
+_FRACTIONS = np.union1d(np.arange(1, 129) / 128, 2.0 ** np.linspace(-10, -2, 65))
+# The count given to a bin that quantizing leaves empty, so that the KL divergence stays finite.
+_SMOOTHING = 1e-4
 
 
 def grid_for(histogram: Histogram, scheme: Scheme) -> Grid:
@@ -20,15 +20,16 @@ def grid_for(histogram: Histogram, scheme: Scheme) -> Grid:
 
     @functools.cache
     def loss(low: float, high: float) -> float:
-        # Rounding makes ties of equal losses. The narrowest range, which comes first, wins them.
+        # Rounding makes nearly equal losses tie. The narrowest range comes first, so it wins.
         return round(divergence(histogram, Grid.covering(low, high, scheme), scheme.method), 12)
 
     best = (low, high)
     if scheme.symmetric:
-        best = min(((low * s, high * s) for s in _SHARES), key=lambda ends: loss(*ends))
-    for _ in range(0 if scheme.symmetric else 2):
-        best = min(((best[0], high * s) for s in _SHARES), key=lambda ends: loss(*ends))
-        best = min(((low * s, best[1]) for s in _SHARES), key=lambda ends: loss(*ends))
+        best = min(((low * s, high * s) for s in _FRACTIONS), key=lambda ends: loss(*ends))
+    else:
+        for _ in range(2):  # Each pass tunes one end of the range, and then the other.
+            best = min(((best[0], high * s) for s in _FRACTIONS), key=lambda ends: loss(*ends))
+            best = min(((low * s, best[1]) for s in _FRACTIONS), key=lambda ends: loss(*ends))
     return Grid.covering(*best, scheme)
 
 
@@ -58,7 +59,7 @@ def divergence(histogram: Histogram, grid: Grid, method: str) -> float:
         return float(np.abs(real[inside] - quantized).sum() / 2 + clipped.sum()) / total
     # What is clipped counts as lying in the grid's end bins, which the quantized values leave out.
     reference = np.concatenate([clipped[:1], real[inside], clipped[1:]])
-    quantized = np.concatenate([[_TRACE], quantized, [_TRACE]])
+    quantized = np.concatenate([[_SMOOTHING], quantized, [_SMOOTHING]])
     gaps = left[inside][0] - grid.low, grid.high - right[inside][-1]
     for end, inner, gap in zip((0, -1), (1, -2), gaps, strict=True):
         if gap < max(grid.scale, edges[1] - edges[0]):

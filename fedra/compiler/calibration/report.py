@@ -1,42 +1,42 @@
-"""The HTML report of a calibration: one file, with no scripts and nothing to fetch."""
-
-from __future__ import annotations
+"""Writes a calibration's report on the driver, as a self-contained HTML file without scripts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from fedra.compiler.calibration.histograms import Histogram
+from fedra.compiler.config import Config
 from fedra.compiler.quantization.layers import Layer
 from fedra.compiler.quantization.schemes import Grid
 from fedra.serialization.writing import write_atomically
-
-if TYPE_CHECKING:
-    from fedra.compiler.calibration.pipeline import Calibration
 
 _BARS = 256
 _HEIGHT = 64
 
 
-def write(path: Path, calibration: Calibration, errors: Mapping[str, float]) -> None:
+def write(
+    path: Path,
+    model_name: str,
+    config: Config,
+    layers: Sequence[Layer],
+    errors: Mapping[str, float],
+    sections: Mapping[str, tuple[Mapping[str, Histogram], Mapping[str, Grid]]],
+) -> None:
+    """Writes the report. `sections` maps each title to its histograms and grids, by tensor."""
     import jinja2
 
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     template = jinja2.Template(
         source, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    sections = {
-        "Activations": (calibration.histograms, calibration.ranges),
-        "Accumulated outputs": (calibration.output_histograms, calibration.output_ranges),
-    }
     page = template.render(
-        name=calibration._model.__name__,
-        config=calibration.config,
-        layers=[_layer(each, errors) for each in calibration._rounding.plan.layers],
+        name=model_name,
+        config=config,
+        layers=[_layer(each, errors) for each in layers],
         sections={
             title: [_chart(name, each, grids.get(name)) for name, each in found.items()]
             for title, (found, grids) in sections.items()
@@ -49,12 +49,12 @@ def write(path: Path, calibration: Calibration, errors: Mapping[str, float]) -> 
 
 
 def _layer(layer: Layer, errors: Mapping[str, float]) -> dict[str, Any]:
-    how, error = layer.how, errors.get(layer.node.name)
-    is_quantized = layer.weights is not None and how.weight_bits
+    quantize, error = layer.quantize, errors.get(layer.node.name)
+    weights = f"{quantize.weight_bits} bits, by {quantize.weight_scales}"
     return {
         "node": layer.node,
         "output": layer.output,
-        "weights": f"{how.weight_bits} bits, by {how.weight_scales}" if is_quantized else "",
+        "weights": weights if layer.has_quantized_weights else "",
         "error": "not measured" if error is None else f"{error:.2%}",
         "ratio": f"{-20 * math.log10(error):.1f} dB" if error and math.isfinite(error) else "",
     }

@@ -1,1 +1,1 @@
-"""Compiles a model to a file for a target, and checks that file."""
+"""Compiles a model to a file for a target, and checks that file. It runs on the driver."""

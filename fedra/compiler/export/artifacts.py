@@ -1,4 +1,4 @@
-"""Compiles a model ahead of time to a file, which is checked before it is written."""
+"""Compiles a model ahead of time on the driver, and checks the file before writing it."""
 
 import os
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ import attrs
 from fedra.backends.compiling import inputs_of
 from fedra.backends.edge.iree import IREE
 from fedra.backends.edge.litert import rewriting
+from fedra.backends.offloading import SubgraphReport
 from fedra.backends.protocol import Backend
-from fedra.backends.splitting import SubgraphReport
-from fedra.compiler.calibration import pipeline as stages
+from fedra.compiler.calibration import pipeline
 from fedra.compiler.calibration.pipeline import Calibration
 from fedra.compiler.config import Config
 from fedra.compiler.export import checking, for_iree, for_litert, vendors
@@ -20,7 +20,7 @@ from fedra.compiler.export.builds import Build, Runner
 from fedra.compiler.export.logs import logging_failure, write_log
 from fedra.compiler.export.targets import Target, target_of
 from fedra.compiler.models import to_computation
-from fedra.compiler.quantization.layers import Plan
+from fedra.compiler.quantization.layers import QuantizationPlan
 from fedra.errors import BackendError, TypeCheckError
 from fedra.formats import litert_models
 from fedra.formats.effects import LITERT_FORMAT, TENSORFLOW_FORMAT
@@ -33,7 +33,8 @@ from fedra.types import FunctionType
 from fedra.values.reading import to_python
 from fedra.values.value import Value
 
-# Relative to the largest result. One step of an early int8 layer can tip steps in later ones.
+# These are relative to the largest result. In int8, a difference of one step in an early layer can
+# change the rounding in later ones.
 _TOLERANCES = {"float32": 0.0, "float16": 0.03, "bfloat16": 0.1, "int8": 0.1}
 
 
@@ -42,14 +43,14 @@ class Artifact:
     """A file that `compile` has written.
 
     Attributes:
-        path: Where it is.
-        size: In bytes.
+        path: Where the file is.
+        size: Its size in bytes.
         type_signature: The file takes and gives the tensors of these types, in order.
         precision: "int8" if any of it is quantized, and otherwise the float type.
         is_compared: Whether it ran here and agreed with the model. If not, it was only read back.
         subgraphs: For a chip, the partition statistics of the vendor's plugin, in the form of
             `Partitioning.subgraphs`.
-        calibration: What the stages made of the model, if that is a TensorFlow graph.
+        calibration: The result of the compiler's stages, if the model is a TensorFlow graph.
     """
 
     path: Path
@@ -63,7 +64,7 @@ class Artifact:
     _run: Runner | None
 
     def run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs what was compiled, once, on the arguments that the model takes. It is for trials."""
+        """Runs the compiled model once, as a trial, on the arguments that the original takes."""
         if self._run is None:
             raise BackendError(f"{self.path} is for other hardware, so it cannot run here.")
         call = self._source._prepare(args, kwargs)
@@ -100,7 +101,7 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
         model: A leaf, a file of one, anything that `from_model` takes, or a `Calibration`.
         path: The file to write.
         backend: "litert" or "iree", with any options.
-        data: What to `calibrate` on, which gives int8. Without it the model stays in float.
+        data: The data to `calibrate` on, for an int8 model. Without it the model stays in float.
         config: The stages and transforms.
         input_type: A narrower type for the parameter. IREE and chips need fixed shapes, and take
             an open first size to be 1.
@@ -110,14 +111,14 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
         chip_model: The chip, as its maker names it, such as "LNL" or "SM8650".
         sdk: The folder of the vendor's libraries.
         subgraphs: The numbers of the subgraphs that the plugin may take. By default, all.
-        flags: More for the command line of IREE or of the plugin.
+        flags: More flags for the command line of IREE or of the plugin.
         check: Whether to run the result on made-up inputs and compare, where this machine can.
     """
     output = _output(path, model)
     if isinstance(model, Calibration) and (data is not None or config is not None):
         raise ValueError("A calibration has had its data and config already. Leave those out.")
     calibration = model if isinstance(model, Calibration) else None
-    settings = calibration.config if calibration else stages.to_config(config)
+    settings = calibration.config if calibration else pipeline.to_config(config)
     target = target_of(
         backend,
         settings.float_type,
@@ -147,32 +148,42 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
         built = _built(leaf, marked, target, integer_ports)
         tolerance = max(built.tolerance, _TOLERANCES[precision])
         seen = calibration.histograms if calibration else {}
-        is_compared = bool(
-            check and built.run and checking.compare(built.run, leaf, seen, tolerance)
-        )
+        is_compared = False
+        if check and built.run is not None:
+            is_compared = checking.compare(built.run, leaf, seen, tolerance)
     if built.log and settings.debug_dir is not None:
         write_log(built.log, settings.debug_dir)
     write_atomically(output, [built.content])
     if not isinstance(target.backend, IREE):
         signature = for_litert.signature_of(built.content, signature)
-    facts = (len(built.content), signature, precision, is_compared, built.subgraphs, calibration)
-    return Artifact(output, *facts, source._derived(leaf), built.run)
+    return Artifact(
+        path=output,
+        size=len(built.content),
+        type_signature=signature,
+        precision=precision,
+        is_compared=is_compared,
+        subgraphs=built.subgraphs,
+        calibration=calibration,
+        source=source._derived(leaf),
+        run=built.run,
+    )
 
 
 def _calibration_for(
     source: Computation, data: Any, config: Config, target: Target
 ) -> Calibration | None:
-    """None for a model of another format, which is compiled as it is."""
+    """Calibrates a TensorFlow model. Any other format is compiled as it is, and gives None."""
     if (leaf := _leaf_of(source)).format != TENSORFLOW_FORMAT:
         if data is not None or config.transforms:
-            tensorflow_leaf(source)  # It says why that cannot be done.
+            tensorflow_leaf(source)  # This raises the error that explains why.
         _require_supported(leaf, target)
         return None
-    config = stages.without_default_quantization(config) if data is None else config
-    plan = stages.plan_for(source, config)
-    _require_possible(plan, config, target)  # Before any client is troubled.
-    stages.warn_if_idle(plan, data, config, stacklevel=4)
-    return stages.calibrated(source, plan, data, config)
+    if data is None:
+        config = pipeline.without_default_quantization(config)
+    plan = pipeline.plan_for(source, config)
+    _require_possible(plan, config, target)  # This fails before any client does work.
+    pipeline.warn_if_nothing_to_quantize(plan, data, config, stacklevel=4)
+    return pipeline.calibrated(source, plan, data, config)
 
 
 def _built(leaf: Leaf, marked: Leaf | None, target: Target, integer_ports: bool) -> Build:
@@ -196,7 +207,7 @@ def _require_supported(leaf: Leaf, target: Target) -> None:
         raise BackendError(f"Cannot compile {leaf.name} for {target.backend.name}: {reason}.")
 
 
-def _require_possible(plan: Plan, config: Config, target: Target) -> None:
+def _require_possible(plan: QuantizationPlan, config: Config, target: Target) -> None:
     _require_supported(plan.graph.leaf, target)
     if not isinstance(target.backend, IREE):
         for_litert.require_int8(plan, config)

@@ -1,21 +1,21 @@
-"""What compiling for any target gives, before it is checked and written."""
+"""The result of compiling for any target, before the driver checks and writes it."""
 
 from collections.abc import Callable, Sequence
 
 import attrs
 import numpy as np
 
-from fedra.backends.splitting import SubgraphReport
+from fedra.backends.offloading import SubgraphReport
 
 Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 @attrs.frozen
 class Build:
-    """The bytes of a file.
+    """The bytes of a compiled file, with what is needed to check it.
 
     Attributes:
-        run: Runs it on the parameter's tensors, if this machine can.
+        run: A function that runs it on the parameter's tensors, or None if this machine cannot.
         tolerance: How far the target's own arithmetic may move a result, relative to the largest.
     """
 

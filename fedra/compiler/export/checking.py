@@ -1,4 +1,4 @@
-"""Compares what a compiled file gives for made-up inputs with what its source gives."""
+"""Compares a compiled file's results with its source's on made-up inputs, on the driver."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,12 +16,12 @@ from fedra.formats.tensorflow.graph_defs import INPUT
 from fedra.ir.leaf import Leaf
 from fedra.types import dtypes
 
-# Below this, a tolerance is for the order of additions, and integer results must be equal.
+# A tolerance up to this allows only for the order of additions, so integer results must be equal.
 _EXACT = 2e-3
 
 
 def compare(run: Runner, source: Leaf, seen: Mapping[str, Histogram], tolerance: float) -> bool:
-    """Raises an error if they differ. Gives False if the source itself cannot be run like this."""
+    """Raises an error if the results differ. Returns False if the source itself cannot be run."""
     arguments = _samples(source, seen)
     engine = next((b for b in registry.to_backends(None) if not b.why_not(source)), None)
     if engine is None:
@@ -47,13 +47,14 @@ def _is_close(actual: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
         return False
     if dtypes.is_inexact(wanted.dtype):
         is_defined = np.isfinite(wanted)
-        narrow = wanted.dtype.itemsize < 4
-        return agree(actual[is_defined], wanted[is_defined], max(tolerance, 0.05 * narrow))
+        if wanted.dtype.itemsize < 4:
+            tolerance = max(tolerance, 0.05)
+        return agree(actual[is_defined], wanted[is_defined], tolerance)
     return tolerance > _EXACT or agree(actual, wanted, 0)
 
 
 def _samples(source: Leaf, seen: Mapping[str, Histogram]) -> Sequence[np.ndarray]:
-    """Floats are drawn from their histogram, or else from 0 to 1. Integers are 0."""
+    """Made-up inputs. Floats come from their histogram, or else from 0 to 1. Integers are 0."""
     random, samples = np.random.default_rng(0), []
     for index, type_ in enumerate(inputs_of(source)):
         shape = [2 if size is None else size for size in type_.shape or ()]
@@ -61,5 +62,7 @@ def _samples(source: Leaf, seen: Mapping[str, Histogram]) -> Sequence[np.ndarray
         if histogram is not None and histogram.counts.any():
             shares = np.append(0, histogram.counts.cumsum()) / histogram.counts.sum()
             values = np.interp(values, shares, histogram.edges)
-        samples.append(np.asarray(values * dtypes.is_inexact(type_.dtype)).astype(type_.dtype))
+        if not dtypes.is_inexact(type_.dtype):
+            values = np.zeros(shape)
+        samples.append(np.asarray(values).astype(type_.dtype))
     return samples

@@ -1,4 +1,8 @@
-"""The process that runs a vendor's compiled model once, on the files in a folder."""
+"""A script that runs a vendor's compiled model once, in a child process of the driver.
+
+It reads the models and the inputs from a folder that `dispatching` has filled, and writes the
+outputs there.
+"""
 
 import sys
 from pathlib import Path

@@ -1,7 +1,8 @@
-"""Runs a model that a vendor's plugin has compiled, in a child process that finds its libraries.
+"""Runs a model that a vendor's plugin has compiled, in a child process of the driver.
 
-Even in CPU mode, Intel's plugin asks an NPU for every buffer that it is not given. So each tensor
-that it touches is made a port, and gets a buffer that is borrowed from a plain model.
+The child's environment lets it find the vendor's libraries. Even in CPU mode, Intel's plugin asks
+an NPU for every buffer that it is not given. So each tensor that it touches is made an input or
+output of the model, and gets a buffer borrowed from a plain model, the lender.
 """
 
 import subprocess
@@ -60,7 +61,8 @@ def _with_boundaries_exposed(model: bytes) -> bytes:
         return model
     graph.outputs += hidden
     editor.tree.signatureDefs = None
-    # The vendor's code lies outside the flatbuffer, at offsets. So the whole old file follows.
+    # The vendor's code lies outside the flatbuffer, and is found by its offset in the file. So the
+    # whole old file is appended to the new one, and the offsets are moved to match.
     start = (2 * len(model) // _PAGE + 1) * _PAGE
     for op in (op for each in editor.tree.subgraphs for op in each.operators or ()):
         if editor.name_of(op) == OP:
@@ -68,7 +70,8 @@ def _with_boundaries_exposed(model: bytes) -> bytes:
             options["bytecode_offset"] += start
             op.customOptions = np.frombuffer(flexbuffers.Dumps(options), np.uint8)
     for buffer in editor.tree.buffers:
-        buffer.offset += start * (buffer.offset > 1)
+        if buffer.offset > 1:
+            buffer.offset += start
     return editor.to_bytes().ljust(start, b"\0") + model
 
 

@@ -1,4 +1,4 @@
-"""Compiles a leaf to an IREE module, for this machine or for another."""
+"""Compiles a leaf to an IREE module on the driver, for this machine or for another."""
 
 import platform
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def _linux(machine: str, cpu: str = "generic", *more: str) -> tuple[str, list[st
     return "llvm-cpu", [f"--iree-llvmcpu-target-{setting}" for setting in settings]
 
 
-# For each, IREE's target backend and its flags.
+# For each architecture, IREE's target backend and its flags.
 ARCHITECTURES: dict[str, tuple[str, list[str]]] = {
     "host": ("llvm-cpu", ["--iree-llvmcpu-target-cpu=host"]),
     "x86_64": _linux("x86_64"),
@@ -29,7 +29,7 @@ ARCHITECTURES: dict[str, tuple[str, list[str]]] = {
 
 
 def build(leaf: Leaf, backend: IREE, architecture: str, flags: Sequence[str]) -> Build:
-    """The user's flags take the place of Fedra's own of the same name."""
+    """Compiles a leaf. The user's flags replace Fedra's own flags of the same name."""
     from iree import runtime
 
     target, usual = ARCHITECTURES[architecture]
@@ -42,7 +42,7 @@ def build(leaf: Leaf, backend: IREE, architecture: str, flags: Sequence[str]) ->
         raise ToolError("What IREE wrote is not a module.", str(error)) from None
     if "main" not in names:
         raise ToolError("IREE's module has no function main.", f"It has {names}.")
-    # Code for a processor with other features would end this process.
+    # Code for a processor with other features would crash this process.
     is_retargeted = any("target" in name for name in given)
     if is_retargeted or architecture not in ("host", "vmvx", platform.machine()):
         return Build(module, None)

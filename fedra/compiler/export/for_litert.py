@@ -1,4 +1,4 @@
-"""Compiles a leaf to a .tflite file, in floating point or in int8."""
+"""Compiles a leaf to a .tflite file, in floating point or in int8, on the driver."""
 
 import itertools
 import warnings
@@ -14,7 +14,7 @@ from fedra.compiler.calibration.pipeline import output_schemes
 from fedra.compiler.config import Config
 from fedra.compiler.export.builds import Build
 from fedra.compiler.quantization import int8
-from fedra.compiler.quantization.layers import Plan
+from fedra.compiler.quantization.layers import QuantizationPlan
 from fedra.errors import BackendError
 from fedra.formats import litert_models
 from fedra.formats.effects import LITERT_FORMAT
@@ -23,25 +23,21 @@ from fedra.types import FunctionType
 from fedra.types.relations import map_tensors
 
 
-def require_int8(plan: Plan, config: Config) -> None:
+def require_int8(plan: QuantizationPlan, config: Config) -> None:
     """Refuses the schemes that LiteRT has no kernels for."""
-    weights = [
-        layer for layer in plan.layers if layer.weights is not None and layer.how.weight_bits
-    ]
     lacking = [
-        *(
-            f"{a.scheme.bits} bits for {t}"
-            for t, a in plan.activations.items()
-            if a.scheme.bits != 8
-        ),
-        *(
-            f"{w.how.weight_bits}-bit weights for {w.node.name}"
-            for w in weights
-            if w.how.weight_bits != 8
-        ),
-        *(f"scales by tile for {w.node.name}" for w in weights if w.how.tile),
-        *(f"a range for what {tensor} accumulates" for tensor in output_schemes(plan, config)),
+        f"{activation.scheme.bits} bits for {tensor}"
+        for tensor, activation in plan.activations.items()
+        if activation.scheme.bits != 8
     ]
+    layers = [layer for layer in plan.layers if layer.has_quantized_weights]
+    lacking += [
+        f"{layer.quantize.weight_bits}-bit weights for {layer.node.name}"
+        for layer in layers
+        if layer.quantize.weight_bits != 8
+    ]
+    lacking += [f"scales by tile for {layer.node.name}" for layer in layers if layer.quantize.tile]
+    lacking += [f"a range for what {tensor} accumulates" for tensor in output_schemes(plan, config)]
     if lacking:
         raise BackendError(
             f"LiteRT cannot have {lacking[0]}. It has 8 bits, with weight scales by tensor or by "
@@ -69,13 +65,12 @@ def build(model: bytes, leaf: Leaf, backend: LiteRT) -> Build:
 
 
 def signature_of(model: bytes, declared: FunctionType) -> FunctionType:
-    """The types of a model's inputs and outputs, in the structs of another type."""
+    """The types of a model's inputs and outputs, nested in the same structs as `declared`."""
     ports = itertools.chain(*litert_models.ports_of(model))
-    parameter, result = (
-        side and map_tensors(lambda _: next(ports).type, side)
-        for side in (declared.parameter, declared.result)
-    )
-    return FunctionType(parameter, result)
+    parameter = declared.parameter
+    if parameter is not None:
+        parameter = map_tensors(lambda _: next(ports).type, parameter)
+    return FunctionType(parameter, map_tensors(lambda _: next(ports).type, declared.result))
 
 
 def with_float_ports(built: Build, model: bytes) -> Build:

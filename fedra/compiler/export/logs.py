@@ -1,4 +1,4 @@
-"""What tools say, which goes into a file so that an error can be short."""
+"""Saves the output of compiler tools to a file on the driver, so that errors can be short."""
 
 import contextlib
 import tempfile
@@ -12,7 +12,7 @@ from fedra.serialization.writing import write_atomically
 
 
 class ToolError(BackendError):
-    """A tool has failed. `log` is all that it said."""
+    """The failure of a compiler tool. `log` is the tool's whole output."""
 
     def __init__(self, message: str, log: str) -> None:
         super().__init__(message)
@@ -24,7 +24,7 @@ def logging_failure(what: str, folder: Path | None) -> Iterator[None]:
     """Turns a tool's failure, whose text may go on for pages, into a short error and a log."""
     try:
         yield
-    except Exception as error:  # Each library has its own kinds.
+    except Exception as error:  # Each library raises its own kinds of error.
         if isinstance(error, ToolError):
             cause, log = error.message, error.log
         elif isinstance(error, FedraError):

@@ -1,4 +1,4 @@
-"""What to compile for: a backend, and the choices that go with it, checked against each other."""
+"""Checks the user's choices of what to compile for against each other, on the driver."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -21,6 +21,8 @@ from fedra.types.relations import map_tensors, require_assignable, tensors_of
 
 @attrs.frozen
 class Target:
+    """A backend to compile for, with the architecture or chip and the flags that go with it."""
+
     backend: LiteRT | IREE
     architecture: str
     chip: Chip | None
@@ -31,7 +33,7 @@ class Target:
         return isinstance(self.backend, IREE) or self.chip is not None
 
     def signature_for(self, leaf: Leaf, input_type: Any) -> FunctionType:
-        """The leaf's own, with a parameter that is as narrow as was asked for or is needed."""
+        """The leaf's type, with its parameter narrowed to `input_type` and as the target needs."""
         parameter, result = leaf.type_signature.parameter, leaf.type_signature.result
         if input_type is not None and leaf.format == LITERT_FORMAT and self.chip is None:
             raise ValueError(
@@ -69,37 +71,28 @@ def target_of(
     if float_type != "float32":
         backend = attrs.evolve(backend, precision=float_type)
     is_iree = isinstance(backend, IREE)
-    flags, subgraphs = (flags,) if isinstance(flags, str) else tuple(flags), tuple(subgraphs)
+    flags = (flags,) if isinstance(flags, str) else tuple(flags)
+    subgraphs = tuple(subgraphs)
     has_chip = chip_maker is not None or chip_model is not None
-    problems = {
-        f"architecture must be one of {', '.join(ARCHITECTURES)}, not {architecture!r}.": (
-            architecture not in (None, *ARCHITECTURES)
-        ),
-        "A .tflite file suits any architecture. That choice is for iree.": (
-            architecture and not is_iree
-        ),
-        "Chips are compiled for through litert. For iree, give an architecture.": (
-            has_chip and is_iree
-        ),
-        "Give both the chip's maker and its model, such as intel and LNL.": (
-            has_chip and not (chip_maker and chip_model)
-        ),
-        "An SDK and subgraphs are for a chip. Give its maker and its model.": (
-            not has_chip and (sdk is not None or subgraphs)
-        ),
-        "Flags are for iree, or for a chip's compiler.": flags and not (has_chip or is_iree),
-        "Write each flag by itself, as --name=value.": (
-            not all(isinstance(flag, str) and flag.startswith("--") for flag in flags)
-        ),
-    }
-    if problem := next((text for text, holds in problems.items() if holds), None):
-        raise ValueError(problem)
-    folder = None if sdk is None else Path(sdk).expanduser().absolute()
-    chip = (
-        Chip(str(chip_maker).lower(), str(chip_model), folder, subgraphs, flags)
-        if has_chip
-        else None
-    )
+    if architecture not in (None, *ARCHITECTURES):
+        known = ", ".join(ARCHITECTURES)
+        raise ValueError(f"architecture must be one of {known}, not {architecture!r}.")
+    if architecture and not is_iree:
+        raise ValueError("A .tflite file suits any architecture. That choice is for iree.")
+    if has_chip and is_iree:
+        raise ValueError("Chips are compiled for through litert. For iree, give an architecture.")
+    if has_chip and not (chip_maker and chip_model):
+        raise ValueError("Give both the chip's maker and its model, such as intel and LNL.")
+    if not has_chip and (sdk is not None or subgraphs):
+        raise ValueError("An SDK and subgraphs are for a chip. Give its maker and its model.")
+    if flags and not (has_chip or is_iree):
+        raise ValueError("Flags are for iree, or for a chip's compiler.")
+    if not all(isinstance(flag, str) and flag.startswith("--") for flag in flags):
+        raise ValueError("Write each flag by itself, as --name=value.")
+    chip = None
+    if has_chip:
+        folder = None if sdk is None else Path(sdk).expanduser().absolute()
+        chip = Chip(str(chip_maker).lower(), str(chip_model), folder, subgraphs, flags)
     return Target(backend, architecture or "host", chip, flags)
 
 
@@ -112,5 +105,6 @@ def _narrowed(parameter: Type | None, given: Type) -> Type:
 
 
 def _with_one_row(tensor: TensorType) -> TensorType:
-    is_open = bool(tensor.shape) and (tensor.shape or ())[0] is None
-    return TensorType(tensor.dtype, (1, *(tensor.shape or ())[1:])) if is_open else tensor
+    if tensor.shape and tensor.shape[0] is None:
+        return TensorType(tensor.dtype, (1, *tensor.shape[1:]))
+    return tensor

@@ -1,4 +1,4 @@
-"""Compiles a .tflite model for a vendor's chip, with LiteRT's apply-plugin tool."""
+"""Compiles a .tflite model for a vendor's chip with LiteRT's apply-plugin tool, on the driver."""
 
 import collections
 import contextlib
@@ -14,7 +14,7 @@ from pathlib import Path
 import attrs
 
 from fedra.backends.edge.litert.editing import Editor
-from fedra.backends.splitting import SubgraphReport
+from fedra.backends.offloading import SubgraphReport
 from fedra.compiler.export import dispatching
 from fedra.compiler.export.builds import Build
 from fedra.compiler.export.logs import ToolError
@@ -26,7 +26,7 @@ from fedra.types import TensorType
 
 @attrs.frozen
 class _Vendor:
-    """What the tool calls a maker, the folder of its plugin, and the package of its SDK."""
+    """A chip maker: the tool's name for it, the folder of its plugin and the package of its SDK."""
 
     name: str
     folder: str
@@ -60,7 +60,7 @@ _TOLERANCE = 0.05
 
 @attrs.frozen
 class Chip:
-    """A vendor's chip, and how to run the tool for it."""
+    """A vendor's chip, with the settings for running the tool for it."""
 
     maker: str
     model: str
@@ -143,7 +143,7 @@ def _sdk_folders(chip: Chip) -> list[Path]:
 
 
 def _package(name: str) -> Path:
-    """Where it is, without importing it: OpenVINO's Python package sends telemetry."""
+    """The folder of a package, found without importing it, since OpenVINO's sends telemetry."""
     spec = importlib.util.find_spec(name)
     assert spec is not None
     return Path(str(spec.origin)).parent
@@ -172,8 +172,8 @@ def _reports(log: str, compiled: bytes) -> tuple[SubgraphReport, ...]:
         index, offloaded, total, partitions = map(int, found)
         ops = editor.tree.subgraphs[index].operators if index < len(editor.tree.subgraphs) else ()
         names = (name for name in map(editor.name_of, ops or ()) if name != dispatching.OP)
-        stayed = collections.Counter(f"the plugin did not select op {name}" for name in names)
+        reasons = collections.Counter(f"the plugin did not select op {name}" for name in names)
         reports.append(
-            SubgraphReport(f"subgraph {index}", offloaded, total, partitions, {**stayed})
+            SubgraphReport(f"subgraph {index}", offloaded, total, partitions, dict(reasons))
         )
     return tuple(reports)

@@ -1,1 +1,1 @@
-"""Rounds a model's weights and tensors to integers."""
+"""Rounds a model's weights and activations to integers. It runs on the driver."""

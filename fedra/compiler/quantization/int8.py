@@ -1,8 +1,9 @@
-"""Turns a float .tflite model whose values lie on grids into one that computes in int8.
+"""Turns a float .tflite model whose values lie on grids into an int8 model, on the driver.
 
-The converter has kept each activation's grid as a QUANTIZE and a DEQUANTIZE, and the weights are
-multiples of their scales. So each op can be made integer, or left in float, with the same result.
-The converter's own quantizer would pick ranges and ops by itself.
+LiteRT's converter has kept each activation's grid as a QUANTIZE op, called a marker here, and a
+DEQUANTIZE op. The weights are multiples of their scales. So each op gives the same result whether
+it is made integer or left in float. The converter's own quantizer is not used, because it would
+choose the ranges and ops by itself.
 """
 
 import collections
@@ -23,11 +24,12 @@ _WITH_WEIGHTS = (*_PRODUCTS, "BATCH_MATMUL", "CONV_3D", "TRANSPOSE_CONV")
 _DEQUANTIZE_VERSIONS = {"int8": 2, "float16": 3, "by channel": 5}
 _LEVELS = 127
 
+# A scale and a zero point.
 Grid = tuple[float, int]
 
 
 def integer_model(marked: bytes, *, float16: bool, integer_ports: bool) -> bytes:
-    """With `float16`, weights that are on no int8 grid are stored as that."""
+    """The int8 model. With `float16`, weights that fit no int8 grid are stored as float16."""
     editor = Editor(marked)
     _restore_markers(editor)
     _Rewriter(editor, float16).run(integer_ports)
@@ -40,13 +42,15 @@ def _restore_markers(editor: Editor) -> None:
     graph, ops = editor.graph, []
     markers = {op.outputs[0] for op in graph.operators if _is_marker(editor, op)}
     for op in graph.operators:
-        is_bypassing = editor.name_of(op) != "DEQUANTIZE" and markers.intersection(op.inputs)
-        for position, tensor in enumerate(op.inputs if is_bypassing else ()):
+        if editor.name_of(op) == "DEQUANTIZE" or markers.isdisjoint(op.inputs):
+            ops.append(op)
+            continue
+        for position, tensor in enumerate(op.inputs):
             if tensor in markers:
                 op.inputs[position] = editor.new_tensor(tensor, np.float32)
                 ops.append(editor.new_op("DEQUANTIZE", [tensor], op.inputs[position]))
         ops.append(op)
-        for position, tensor in enumerate(op.outputs if is_bypassing else ()):
+        for position, tensor in enumerate(op.outputs):
             if graph.tensors[tensor].type == schema.TensorType.UINT8:
                 op.outputs[position] = editor.new_tensor(tensor, np.float32)
                 ops.append(editor.new_op("QUANTIZE", [op.outputs[position]], tensor))
@@ -63,6 +67,8 @@ def _is_marker(editor: Editor, op: Any) -> bool:
 
 
 class _Rewriter:
+    """One pass over a model's ops, which makes each one integer if it can."""
+
     def __init__(self, editor: Editor, float16: bool) -> None:
         self._editor, self._graph, self._float16 = editor, editor.graph, float16
         self._ops: list[Any] = []
@@ -70,8 +76,9 @@ class _Rewriter:
         self._integers: dict[int, int] = {}
         self._readers = collections.defaultdict(list)
         for op in self._graph.operators:
-            for tensor in set(op.inputs) if editor.name_of(op) != "SHAPE" else ():
-                self._readers[tensor].append(op)
+            if editor.name_of(op) != "SHAPE":
+                for tensor in set(op.inputs):
+                    self._readers[tensor].append(op)
 
     def run(self, integer_ports: bool) -> None:
         graph = self._graph
@@ -81,8 +88,8 @@ class _Rewriter:
         for op in graph.operators:
             if grid := self._grid_of_marker(op):
                 absorbed.update(map(id, self._round(op, grid)))
-            elif id(op) not in absorbed and not self._in_integers(op):
-                self._in_floats(op)
+            elif id(op) not in absorbed and not self._add_as_integer_op(op):
+                self._add_as_float_op(op)
         if integer_ports:
             graph.outputs = [self._port(t, self._integers.get(t), "output") for t in graph.outputs]
         needed, kept = set(graph.outputs), []
@@ -94,7 +101,8 @@ class _Rewriter:
 
     def _integer_input(self, tensor: int) -> int:
         grid = next(filter(None, map(self._grid_of_marker, self._readers[tensor])), None)
-        return self._port(tensor, grid and self._held_as_integers(tensor, grid), "input")
+        integers = None if grid is None else self._held_as_integers(tensor, grid)
+        return self._port(tensor, integers, "input")
 
     def _port(self, tensor: int, integers: int | None, side: str) -> int:
         if integers is None and self._is_float(tensor):
@@ -105,13 +113,15 @@ class _Rewriter:
         return tensor if integers is None else integers
 
     def _round(self, marker: Any, grid: Grid) -> list[Any]:
-        """Gives the ops that turned the marker's output back into floats."""
+        """Replaces a marker by rounding to int8. Returns its DEQUANTIZE ops, now replaced too."""
         integers = self._on_grid(marker.inputs[0], grid)
-        for reader in (readers := self._readers[marker.outputs[0]]):
+        readers = self._readers[marker.outputs[0]]
+        for reader in readers:
             self._dequantize(integers, reader.outputs[0])
         return readers
 
-    def _in_integers(self, op: Any) -> bool:
+    def _add_as_integer_op(self, op: Any) -> bool:
+        """Adds an op in its int8 form if it has one here, and returns whether it did."""
         name = self._editor.name_of(op)
         floats = [tensor for tensor in op.inputs if self._is_float(tensor)]
         varying = floats[:1] if name in _PRODUCTS else floats
@@ -125,11 +135,9 @@ class _Rewriter:
         inputs = [self._integers.get(tensor, tensor) for tensor in op.inputs]
         if name in _SAME_GRID and (name != "AVERAGE_POOL_2D" or after == own):
             version, after = _SAME_GRID[name], own
-            if (
-                getattr(op.builtinOptions, "fusedActivationFunction", 0)
-                > schema.ActivationFunctionType.RELU
-            ):
-                return False  # Its bound is not on the grid.
+            activation = getattr(op.builtinOptions, "fusedActivationFunction", 0)
+            if activation > schema.ActivationFunctionType.RELU:
+                return False  # The limit that it clips at, such as 6, is not on the grid.
         elif after and name in _JOINS:
             version = _JOINS[name]
             if name == "CONCATENATION":
@@ -160,14 +168,16 @@ class _Rewriter:
         bias_scales = scales * np.float32(scale_in)
         return [
             self._constant(op.inputs[1], weights, scales, axis, np.int8),
-            self._constant(op.inputs[1 + has_bias], bias, bias_scales, 0, np.int32),
+            self._constant(op.inputs[2 if has_bias else 1], bias, bias_scales, 0, np.int32),
         ]
 
-    def _in_floats(self, op: Any) -> None:
-        """It still gets to store its weights in few bits."""
+    def _add_as_float_op(self, op: Any) -> None:
+        """Adds an op that computes in float. Its weights are still stored in few bits."""
         editor = self._editor
-        for position in (0, 1) if editor.name_of(op) in _WITH_WEIGHTS else ():
-            if (weights := editor.value_of(tensor := op.inputs[position])) is None:
+        positions = (0, 1) if editor.name_of(op) in _WITH_WEIGHTS else ()
+        for position in positions:
+            tensor = op.inputs[position]
+            if (weights := editor.value_of(tensor)) is None:
                 continue
             grids = ((axis, _scales_of(weights, axis)) for axis in range(weights.ndim))
             axis, scales = next((grid for grid in grids if grid[1] is not None), (0, None))
@@ -227,7 +237,8 @@ class _Rewriter:
     def _constant(self, like: int, value: Any, scales: np.ndarray, axis: int, dtype: Any) -> int:
         steps = np.rint(value.astype(np.float64) / _along(scales, axis, value.ndim))
         tensor = self._editor.new_tensor(like, dtype, steps)
-        return self._quantized(tensor, scales.tolist(), [0] * len(scales), axis * (len(scales) > 1))
+        channel_axis = axis if len(scales) > 1 else 0
+        return self._quantized(tensor, scales.tolist(), [0] * len(scales), channel_axis)
 
     def _quantized(self, tensor: int, scales: list[float], zeros: list[int], axis: int) -> int:
         self._graph.tensors[tensor].quantization = grid = schema.QuantizationParametersT()
@@ -239,7 +250,7 @@ class _Rewriter:
 
 
 def _scales_of(weights: np.ndarray, axis: int) -> np.ndarray | None:
-    """One scale, or one for each place on an axis, of which all weights are int8 multiples."""
+    """Scales of which all weights are int8 multiples: one, or one per index of `axis`, or None."""
     if not weights.size or not np.isfinite(weights).all():
         return None
     largest = np.abs(np.moveaxis(weights, axis, 0)).reshape(weights.shape[axis], -1).max(1)

@@ -1,4 +1,4 @@
-"""Finds the layers to quantize, and the tensors between them that need a range."""
+"""Finds the layers to quantize, and the tensors between them that need a range, on the driver."""
 
 import attrs
 
@@ -8,28 +8,33 @@ from fedra.compiler.transforms import constants, products
 from fedra.formats.tensorflow.nodes import Node, node_of
 from fedra.graph.structure import OpGraph
 
-# These are layers too, if all that they read is quantized already.
+# These ops count as layers too, if all their float inputs are quantized already.
 _JOINS = ("Add", "AddV2", "ConcatV2", "Mean", "Mul", "Sub")
 _BIASES = ("Add", "AddV2", "BiasAdd", "Sub")
 _ACTIVATIONS = ("Relu", "Relu6")
 _RESHAPES = ("ExpandDims", "Identity", "Reshape", "Squeeze")
-# What these give lies on the grid of their first input, if need be after rounding.
+# The output of these ops uses the grid of their first input. Only an average needs rounding again.
 _SAME_GRID = (*_RESHAPES, "AvgPool", "MaxPool", "Pad", "Transpose")
 
 
 @attrs.frozen
 class Layer:
-    """An op with the bias and ReLU that a device runs as part of it.
+    """An op, together with the bias and ReLU that a device runs as part of it.
 
     Attributes:
-        weights: The position of its input that is constant, if any is.
+        quantize: The transform that applies to it.
+        weights: The position of its constant input, if it has one.
         output: The tensor after the bias and ReLU.
     """
 
     node: Node
-    how: Quantize
+    quantize: Quantize
     weights: int | None
     output: str
+
+    @property
+    def has_quantized_weights(self) -> bool:
+        return self.weights is not None and self.quantize.weight_bits is not None
 
 
 @attrs.define
@@ -37,8 +42,8 @@ class Activation:
     """A tensor to round, and the nodes that are to read the rounded one.
 
     Attributes:
-        row: Where in the table of transforms the scheme comes from.
-        averages: Later tensors that need rounding to the same grid.
+        row: The index of the row of `Config.transforms` that the scheme comes from, or -1.
+        averages: The outputs of later average pools, which need rounding to the same grid.
     """
 
     scheme: Scheme
@@ -47,11 +52,11 @@ class Activation:
     averages: list[str] = attrs.field(factory=list)
 
 
-class Plan:
-    """What a configuration asks for in a graph.
+class QuantizationPlan:
+    """The layers and activations of a graph that a configuration asks to quantize.
 
     Attributes:
-        float_weights: The products whose weights stay in floating point, with their positions.
+        float_weights: The products whose weights stay in floating point, with that input's index.
     """
 
     def __init__(self, graph: OpGraph, config: Config) -> None:
@@ -70,35 +75,36 @@ class Plan:
     def _visit(self, node: Node) -> None:
         if node.op in _SAME_GRID and (origin := self._origins.get(node.inputs[0])):
             self._origins[node.outputs[0]] = origin
-            self.activations[origin].averages += node.outputs * (node.op == "AvgPool")
+            if node.op == "AvgPool":
+                self.activations[origin].averages += node.outputs
             return
-        row, how = transform_of(node, self._config, lambda each: isinstance(each, Quantize))
+        row, quantize = transform_of(node, self._config, lambda each: isinstance(each, Quantize))
         factors = products.factors_of(node)
         weights = next((i for i in factors if node.inputs[i] in self._constant), None)
-        if weights is not None and (how is None or how.weight_bits is None):
+        if weights is not None and (quantize is None or quantize.weight_bits is None):
             self.float_weights.append((node, weights))
         floats = [t for t in node.inputs if self.graph.dtype_of(t) == "float32"]
         inputs = [node.inputs[i] for i in factors if i != weights] if factors else floats
         is_join = node.op in _JOINS and inputs and all(map(self._origins.__contains__, inputs))
-        if how is None or not (factors or (is_join and how.activations)):
+        if quantize is None or not (factors or (is_join and quantize.activations)):
             return
         output = self._output_of(node, has_bias=bool(factors))
-        self.layers.append(Layer(node, how, weights, output))
-        if how.activations is not None and "activation_calibration" in self._config.stages:
+        self.layers.append(Layer(node, quantize, weights, output))
+        if quantize.activations is not None and "activation_calibration" in self._config.stages:
             for tensor in inputs:
-                self._round(*self._source_of(tensor, node), how.activations, row)
-            self._round(output, self.graph.readers(output), how.activations, row)
+                self._round(*self._source_of(tensor, node), quantize.activations, row)
+            self._round(output, self.graph.readers(output), quantize.activations, row)
             self._origins[output] = output
 
     def _round(self, tensor: str, readers: list[Node], scheme: Scheme, row: int) -> None:
-        """Where two layers meet, the scheme of the later row holds."""
+        """Records a tensor to round. If two layers share it, the later row's scheme wins."""
         activation = self.activations.setdefault(tensor, Activation(scheme, row, []))
         activation.readers += readers
         if row > activation.row:
             activation.scheme, activation.row = scheme, row
 
     def _source_of(self, tensor: str, reader: Node) -> tuple[str, list[Node]]:
-        """Where to round an input: as early as makes no difference to any other node."""
+        """The earliest tensor at which an input can be rounded without affecting other nodes."""
         if tensor in self._origins:
             return self._origins[tensor], []
         while (node := self.graph.nodes[node_of(tensor)]).op in _RESHAPES:
@@ -108,6 +114,7 @@ class Plan:
         return tensor, [reader]
 
     def _output_of(self, node: Node, has_bias: bool) -> str:
+        """The tensor after the bias and ReLU that follow a node, if it has them."""
         last = node
         while (reader := self._only_reader(node)) and not self._config.leave_alone(reader):
             varying = [tensor for tensor in reader.inputs if tensor not in self._constant]
@@ -121,6 +128,6 @@ class Plan:
         return last.outputs[0]
 
     def _only_reader(self, node: Node) -> Node | None:
-        """Reading a tensor's shape does not count."""
+        """The one node that reads a node's output, if there is only one besides `Shape` ops."""
         readers = [reader for reader in self.graph.readers(node.outputs[0]) if reader.op != "Shape"]
         return readers[0] if len(readers) == 1 else None

@@ -1,4 +1,7 @@
-"""Builds a model's graph with its weights and tensors rounded, to simulate it or to convert it."""
+"""Builds a model's graph with its weights and activations rounded, on the driver.
+
+One form of the graph simulates the device in floating point. The other is for LiteRT's converter.
+"""
 
 import functools
 from collections.abc import Mapping
@@ -9,7 +12,7 @@ import tensorflow as tf
 
 from fedra.aggregators import tensors
 from fedra.compiler.quantization import weights
-from fedra.compiler.quantization.layers import Plan
+from fedra.compiler.quantization.layers import QuantizationPlan
 from fedra.compiler.quantization.schemes import Grid
 from fedra.compiler.transforms import constants, products
 from fedra.errors import InvalidValueError
@@ -33,9 +36,9 @@ class Weights:
 
 @attrs.frozen(eq=False)
 class Rounding:
-    """All that changes in a graph. Grids go by tensor."""
+    """The rounded weights of a graph, and the grid for each tensor that is to be rounded."""
 
-    plan: Plan
+    plan: QuantizationPlan
     weights: list[Weights]
     activations: Mapping[str, Grid] = attrs.field(factory=dict)
     outputs: Mapping[str, Grid] = attrs.field(factory=dict)
@@ -45,7 +48,7 @@ class Rounding:
         return self._built(is_marked=False)
 
     def marked(self) -> OpGraph:
-        """The graph with an op at each activation from which LiteRT's converter keeps the grid."""
+        """The graph with a fake-quantization op at each activation, for LiteRT's converter."""
         return self._built(is_marked=True)[0]
 
     def _built(self, is_marked: bool) -> tuple[OpGraph, dict[str, str]]:
@@ -66,22 +69,27 @@ class Rounding:
             leaf = _marker() if is_marked else _simulator()
             (latest[tensor],) = draft.call(leaf, [latest.get(tensor, tensor), *settings], scope)
             draft.redirect(tensor, latest[tensor], readers)
-        return (draft.finish() if places or self.weights else graph), latest
+        if places or self.weights:
+            graph = draft.finish()
+        return graph, latest
 
 
-def rounded_weights(plan: Plan, float_type: str) -> list[Weights]:
+def rounded_weights(plan: QuantizationPlan, float_type: str) -> list[Weights]:
     quantized = [
-        (layer.node, layer.weights, layer.how)
+        (layer.node, layer.weights, layer.quantize)
         for layer in plan.layers
-        if layer.weights is not None and layer.how.weight_bits is not None
+        if layer.weights is not None and layer.quantize.weight_bits is not None
     ]
     narrowed = [] if float_type == "float32" else plan.float_weights
-    read = (node.inputs[position] for node, position in [q[:2] for q in quantized] + narrowed)
-    values, found = constants.evaluate(plan.graph, read), []
-    for node, position, how in quantized:
-        if (exact := _finite(values[node.inputs[position]], node, "float32")).size:
+    read = [node.inputs[position] for node, position, _ in quantized]
+    read += [node.inputs[position] for node, position in narrowed]
+    values = constants.evaluate(plan.graph, read)
+    found = []
+    for node, position, quantize in quantized:
+        exact = _finite(values[node.inputs[position]], node, "float32")
+        if exact.size:
             axes = products.output_axes(node, position, exact.ndim)
-            found.append(Weights(node, position, *weights.rounded(exact, axes, how)))
+            found.append(Weights(node, position, *weights.rounded(exact, axes, quantize)))
     for node, position in narrowed:
         with np.errstate(over="ignore"):
             narrow = values[node.inputs[position]].astype(dtypes.to_dtype(float_type))

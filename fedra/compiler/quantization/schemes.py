@@ -1,6 +1,5 @@
-"""The ways to quantize: what users choose, and the grid of integers that a range leads to."""
+"""The quantization settings that users choose, and the grids they lead to, on the driver."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -34,7 +33,7 @@ def none_or(kind: type) -> Validator:
 
 @attrs.frozen(kw_only=True)
 class Scheme:
-    """How to turn the histogram of a tensor into a grid of integers. Zero is always on the grid.
+    """A rule for turning a tensor's histogram into a grid of integers, which always includes zero.
 
     Args:
         bits: From 2 to 16.
@@ -68,12 +67,12 @@ def _as_tile(given: Any) -> Any:
 
 @attrs.frozen(kw_only=True)
 class Quantize:
-    """The transform that quantizes a layer. Whatever is None stays in floating point.
+    """The transform that quantizes a layer. A setting of None leaves that part in floating point.
 
     Args:
-        activations: For the tensors that go into the layer, and the one that comes out after its
-            bias and ReLU.
-        outputs: For what a matrix product or convolution has accumulated, before its bias.
+        activations: The scheme for the tensors that go into the layer, and for the one that comes
+            out after its bias and ReLU.
+        outputs: The scheme for what a matrix product or convolution accumulates, before its bias.
         weight_bits: From 2 to 16. Weights are signed and symmetric.
         weight_scales: Whether one scale serves the whole "tensor", an output "channel" or a "tile".
         tile: How many inputs and outputs a tile has, when the weights are seen as a matrix.
@@ -103,14 +102,20 @@ class Grid:
 
     @classmethod
     def covering(cls, low: float, high: float, scheme: Scheme) -> "Grid":
-        least = -(2 ** (scheme.bits - 1)) * scheme.signed
-        most = least + 2**scheme.bits - 1
-        low, high = min(low, 0) * (scheme.signed or not scheme.symmetric), max(high, 0)
+        """The grid of a scheme that covers a range, and zero."""
+        least = -(2 ** (int(scheme.bits) - 1)) if scheme.signed else 0
+        most = least + 2 ** int(scheme.bits) - 1
+        low, high = min(low, 0), max(high, 0)
+        if scheme.symmetric and not scheme.signed:
+            low = 0
         if high - low < _NARROWEST:  # Any grid holds a tensor of zeros.
             low, high = 0, 1
-        scale = max(high, -low) / most if scheme.symmetric else (high - low) / (most - least)
-        grid = functools.partial(cls, float(np.float32(scale)), least=int(least), most=int(most))
-        return grid(0 if scheme.symmetric else int(least + round(-low / scale)))
+        if scheme.symmetric:
+            scale, zero_point = max(high, -low) / most, 0
+        else:
+            scale = (high - low) / (most - least)
+            zero_point = least + round(-low / scale)
+        return cls(float(np.float32(scale)), zero_point, least, most)
 
     @property
     def low(self) -> float:

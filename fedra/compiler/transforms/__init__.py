@@ -1,1 +1,1 @@
-"""Changes to a model's graph that come before quantization."""
+"""Changes to a model's graph other than quantization. They run on the driver."""

@@ -1,4 +1,7 @@
-"""The first stage: drops identities, and folds batch normalization into the weights before it."""
+"""The cleanup stage, which runs first, on the driver.
+
+It removes identities, and folds batch normalization into the weights of the layer before it.
+"""
 
 from collections.abc import Mapping
 
@@ -20,22 +23,24 @@ def cleaned(graph: OpGraph, leave_alone: Filter) -> OpGraph:
 
 
 def _without_identities(graph: OpGraph, leave_alone: Filter) -> OpGraph:
-    """One that waits for something, or is waited for, orders effects. It stays."""
+    """Removes identities, except those with control edges, which keep effects in order."""
     draft, origins = Draft(graph), dict[str, str]()
     staying = {name for node in graph.nodes.values() for name in node.control_inputs}
     staying.update(map(node_of, graph.outputs))
-    idle = set()
+    empty_no_ops = set()
     for node in graph.nodes.values():
         for index, tensor in enumerate(node.inputs):
             draft.set_input(node, index, origins.get(tensor, tensor))
-        waits = [name for name in node.control_inputs if name not in idle]
-        draft.set_waits(node, waits)
-        if node.op == "NoOp" and not waits:
-            idle.add(node.name)
-        if node.op in _IDENTITIES and not (waits or node.name in staying or leave_alone(node)):
+        control_inputs = [name for name in node.control_inputs if name not in empty_no_ops]
+        draft.set_control_inputs(node, control_inputs)
+        if node.op == "NoOp" and not control_inputs:
+            empty_no_ops.add(node.name)
+        if node.op in _IDENTITIES and not (
+            control_inputs or node.name in staying or leave_alone(node)
+        ):
             origins.update(zip(node.outputs, (origins.get(t, t) for t in node.inputs), strict=True))
     for port in map(node_of, graph.outputs):
-        draft.set_waits(graph.nodes[port], graph.nodes[port].control_inputs)
+        draft.set_control_inputs(graph.nodes[port], graph.nodes[port].control_inputs)
     return draft.finish()
 
 
@@ -59,7 +64,7 @@ def _with_scales_folded(graph: OpGraph, leave_alone: Filter) -> OpGraph:
 
 
 def _affine_reader(graph: OpGraph, node: Node, constant: set[str]) -> Node | None:
-    """The only reader of a node, if that scales or shifts it by constants."""
+    """The only reader of a node, if that reader just scales or shifts it by constants."""
     if len(graph.consumers[node.name]) != 1:
         return None
     reader = graph.nodes[graph.consumers[node.name][0]]
@@ -77,7 +82,11 @@ def _affine_reader(graph: OpGraph, node: Node, constant: set[str]) -> Node | Non
 def _fold(
     graph: OpGraph, draft: Draft, node: Node, steps: list[Node], values: Mapping[str, np.ndarray]
 ) -> None:
-    """Folds the steps up to the first whose constants do not go by channel."""
+    """Folds the steps that follow a product into its weights and one bias.
+
+    It stops at the first step that has a constant which is neither a scalar nor one value for each
+    channel.
+    """
     weights, output = values[node.inputs[1]], graph.type_of(node.outputs[0])
     assert isinstance(output, TensorType)
     axes = products.output_axes(node, 1, weights.ndim)
@@ -102,9 +111,14 @@ def _is_by_channel(operand: np.ndarray, channels: int, rank: int) -> bool:
 
 
 def _affine(step: Node, operands: list[np.ndarray]) -> tuple[np.ndarray | int, np.ndarray | int]:
+    """The factor and the offset that a step applies."""
     if step.op == "FusedBatchNormV3":
         gamma, beta, mean, variance = operands
         factor = gamma / np.sqrt(variance + step.attributes["epsilon"])
         return factor, beta - mean * factor
     (operand,) = operands
-    return (operand, 0) if step.op == "Mul" else (1, -operand if step.op == "Sub" else operand)
+    if step.op == "Mul":
+        return operand, 0
+    if step.op == "Sub":
+        return 1, -operand
+    return 1, operand

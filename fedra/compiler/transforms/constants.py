@@ -1,4 +1,4 @@
-"""The nodes whose values do not depend on a model's inputs, and the stage that folds them."""
+"""Finds and folds the tensors that do not depend on a model's inputs. It runs on the driver."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -19,14 +19,14 @@ from fedra.types import TensorType, dtypes
 _SMALL = 1024
 
 
-def constant_tensors(graph: OpGraph, barred: Iterable[str] = ()) -> set[str]:
-    """Those that follow from constants alone, by way of no `barred` node."""
+def constant_tensors(graph: OpGraph, excluded: Iterable[str] = ()) -> set[str]:
+    """The tensors that can be computed from constants alone, without any `excluded` node."""
     found: set[str] = set()
-    excluded = {*barred, *map(node_of, graph.outputs)}
+    skipped = {*excluded, *map(node_of, graph.outputs)}
     for node in graph.nodes.values():
         if node.op == "Const" or (
             node.inputs
-            and node.name not in excluded
+            and node.name not in skipped
             and found.issuperset(node.inputs)
             and set(dtypes.NAMES) >= set(node.dtypes)
             and not graph_defs.effect_of(node.op)
@@ -45,17 +45,19 @@ def evaluate(graph: OpGraph, tensors: Iterable[str]) -> dict[str, np.ndarray]:
 
 
 def folded(graph: OpGraph, leave_alone: Filter) -> OpGraph:
-    """With a constant for each tensor that follows from constants, unless that is much larger."""
+    """The graph with constant tensors precomputed, except those much larger than their inputs."""
     constant = constant_tensors(graph)
-    barred = [
+    excluded = [
         node.name
         for node in graph.nodes.values()
         if constant.intersection(node.outputs) and (leave_alone(node) or _grows(graph, node))
     ]
-    constant = constant_tensors(graph, barred)
+    constant = constant_tensors(graph, excluded)
     readers: dict[str, list[Node]] = {}
     for node in graph.nodes.values():
-        for tensor in () if constant.intersection(node.outputs) else node.inputs:
+        if constant.intersection(node.outputs):
+            continue
+        for tensor in node.inputs:
             if tensor in constant and graph.nodes[node_of(tensor)].op != "Const":
                 readers.setdefault(tensor, []).append(node)
     draft = Draft(graph)

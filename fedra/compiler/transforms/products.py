@@ -1,4 +1,8 @@
-"""Matrix products and convolutions: which inputs they multiply, and how weights are laid out."""
+"""Describes matrix products and convolutions for the compiler, on the driver.
+
+The compiler calls both kinds of op products. This module knows which inputs they multiply, and how
+their weights are laid out.
+"""
 
 from fedra.formats.tensorflow.nodes import Node
 
@@ -13,7 +17,7 @@ _CONVOLUTIONS = {
 
 
 def factors_of(node: Node) -> tuple[int, ...]:
-    """The positions of the inputs that it multiplies. Other ops, and other dtypes, have none."""
+    """The positions of the inputs that a node multiplies. Only a float32 product has any."""
     is_product = node.op in (*_MATRIX_PRODUCTS, *_CONVOLUTIONS, "Einsum") and len(node.inputs) > 1
     if not is_product or node.dtypes != ("float32",):
         return ()
@@ -21,7 +25,7 @@ def factors_of(node: Node) -> tuple[int, ...]:
 
 
 def has_channels_last(node: Node) -> bool:
-    """Whether the last axis of its output goes by the output channels of its second input."""
+    """Whether the last axis of a product's output holds its second input's output channels."""
     if not factors_of(node) or node.op == "Einsum":
         return False
     return str(node.attributes.get("data_format", "C")).endswith("C")
@@ -37,6 +41,8 @@ def output_axes(node: Node, position: int, rank: int) -> tuple[int, ...]:
         labels = operands.split(",")[position]
         labels = labels.replace("...", "." * (rank - len(labels) + 3))
         return tuple(axis for axis, label in enumerate(labels) if label in result)
-    flags = [("transpose_a", "adj_x"), ("transpose_b", "adj_y")][position]
-    is_last = any(map(settings.get, flags)) != bool(position)
+    if position == 0:
+        is_last = settings.get("transpose_a") or settings.get("adj_x")
+    else:
+        is_last = not (settings.get("transpose_b") or settings.get("adj_y"))
     return (rank - 1 if is_last else rank - 2,)

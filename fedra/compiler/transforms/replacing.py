@@ -1,4 +1,4 @@
-"""Applies the transforms that users write, each of which takes the place of a node."""
+"""Applies the transforms that users write, each of which replaces a node, on the driver."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ from fedra.types import TensorType
 
 @attrs.frozen
 class Op:
-    """What a transform gets first. Calling it runs the node that is being replaced."""
+    """The first argument of a user's transform. Calling it runs the node that is being replaced."""
 
     node: Node
     _graph: OpGraph
@@ -45,7 +45,7 @@ def transformed(graph: OpGraph, config: Config) -> OpGraph:
         if callable(transform) and node.op not in PLUMBING and node.outputs:
             leaf = _traced(graph, node, transform)
             results = draft.call(leaf, node.inputs, node.name, node.control_inputs)
-            draft.replace(node, "IdentityN" if results[1:] else "Identity", results)
+            draft.replace(node, "IdentityN" if len(results) > 1 else "Identity", results)
             is_changed = True
     return draft.finish() if is_changed else graph
 

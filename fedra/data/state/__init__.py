@@ -1,1 +1,1 @@
-"""What clients remember between calls, at the driver or at the workers."""
+"""The values that clients keep between calls, which are stored at the driver or at the workers."""

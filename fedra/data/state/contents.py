@@ -1,4 +1,8 @@
-"""What clients remember between calls: kept by the driver, or in versions at the workers."""
+"""The contents of a `ClientState`, and the functions that read and write them.
+
+For data in memory, the driver keeps each client's value itself. For held data the values stay at
+the workers: the driver has only a `Version` for each, and sends it `Recall` and `Remember`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedra.data.site_functions.base import ANSWER, Reach, SiteFunction
+from fedra.data.site_functions.base import ANSWER, Reach, Reveals, SiteFunction
 from fedra.data.site_functions.client_keyed import KeyedByClient
 from fedra.data.state.persistent_map import Key, PersistentMap
 from fedra.data.state.versions import Version, backlogs
@@ -26,9 +30,10 @@ _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 
 
 def key_of(id_: bytes | str | int | np.integer) -> Key:
-    """What a client's state is filed under.
+    """The key under which a client's state is stored.
 
-    The id 7 and the id "7" have one key, because one new id that is text turns all into text.
+    The id 7 and the id "7" have the same key, because a single new id that is text turns all of a
+    dataset's ids into text.
     """
     key = readable_id(id_) if isinstance(id_, bytes | np.integer) else id_
     if isinstance(key, str) and _INTEGER.fullmatch(key) and -(2**63) <= int(key) < 2**63:
@@ -38,16 +43,17 @@ def key_of(id_: bytes | str | int | np.integer) -> Key:
 
 @attrs.frozen(eq=False)
 class Memory:
-    """All that a `ClientState` has besides its default. Either `local` or `versions` is empty.
+    """The contents of a `ClientState`, apart from its default. `local` or `versions` is empty.
 
     Attributes:
         member: The type of a client's value, once something is written.
         local: The values that the driver keeps.
-        writes: For each of those, an object that stands for the call that wrote it. With these
-            alone, a checkpoint can tell what has changed, and it keeps no old value alive.
+        writes: For each of those, a marker of the call that wrote it. By comparing markers, a
+            checkpoint can tell what has changed without keeping any old value alive.
         versions: The version at each worker that keeps some values.
-        numbers_namesakes: False for a run that began before sites whose files have one name got
-            different ids. Calls with this state go on with the ids that the run had.
+        numbers_namesakes: Whether clients that are named after files with the same name get
+            distinct ids; see `tables.duplicate_ids`. It is False for a run that began before Fedra
+            told them apart, so that calls with this state keep the ids that the run had.
     """
 
     member: Type | None = None
@@ -57,7 +63,7 @@ class Memory:
     numbers_namesakes: bool = True
 
     def with_clients(self, clients: Clients, member: Type) -> Memory:
-        # Copies, so that one client's value does not keep all of its round's alive.
+        # Without a copy, one client's value would keep the arrays of its whole round alive.
         copies = (tuple(map(_copied, atoms, member.atoms)) for atoms in clients.records)
         return self.with_values(dict(zip(map(key_of, clients.ids), copies, strict=True)), member)
 
@@ -75,14 +81,17 @@ def _copied(atom: Atom, type_: Type) -> Atom:
 def recalled(
     is_stored: Sequence[bool], read: Callable[[int], Atoms], default: Atoms, member: Type
 ) -> Records:
-    """A cohort's states, given which clients have one and how to read it by their position.
+    """The states of a cohort, as columns.
 
+    `is_stored` says which clients have a state, and `read` gives that of the client at a position.
     All the other clients share one copy of the default.
     """
     stored = np.flatnonzero(is_stored)
     index = np.full(len(is_stored), len(stored))
     index[stored] = np.arange(len(stored))
-    count = len(stored) + (len(stored) < len(is_stored))
+    count = len(stored)
+    if count < len(is_stored):
+        count += 1  # The last row is the default.
 
     def row(number: int) -> Atoms:
         return read(int(stored[number])) if number < len(stored) else default
@@ -101,7 +110,7 @@ def recalled(
 
 @attrs.frozen(eq=False)
 class StateArgument(KeyedByClient):
-    """A `ClientState` in an argument.
+    """A `ClientState` that has been passed to a call, and bound to its parameter's type.
 
     Attributes:
         target: The path to the part of the result that updates it, if one does.
@@ -139,7 +148,12 @@ class StateArgument(KeyedByClient):
 
 @attrs.frozen(slots=False)
 class Recall(SiteFunction):
-    """From a cohort and a default to each client's state in a version."""
+    """The function with which a worker reads client state.
+
+    It takes a cohort and a default, and gives each client's value in the version `token`.
+    """
+
+    reveals = Reveals.VALUES_OF_COHORT
 
     cohort: Type
     member: Type
@@ -154,9 +168,14 @@ class Recall(SiteFunction):
 
 @attrs.frozen(slots=False)
 class Remember(SiteFunction):
-    """Makes the version `token` of the version `parent` and some clients' new values."""
+    """The function with which a worker writes client state.
+
+    It makes the version `token` from the version `parent` and some clients' new values. `forget`
+    has the tokens of the versions that the driver no longer refers to.
+    """
 
     reach = Reach.CHANGES_SITE
+    reveals = Reveals.RECEIPT
 
     written: Type
     member: Type

@@ -1,4 +1,7 @@
-"""An immutable map that is cheap to update, and cheap to compare with its earlier versions."""
+"""An immutable map that is cheap to update, and cheap to compare with its earlier versions.
+
+The driver keeps client state in it, so that a round and a checkpoint cost only what has changed.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +25,7 @@ _MAX_ENTRIES = 32
 
 @attrs.frozen(eq=False, repr=False)
 class PersistentMap(Mapping[Key, V], Generic[V]):
-    """An update copies only the nodes above the keys that it sets, and shares all others."""
+    """A hash trie. An update copies only the nodes above the keys it sets, and shares the rest."""
 
     _root: _Node = attrs.field(factory=dict)
     _count: int = 0
@@ -71,7 +74,7 @@ def _updated(node: _Node, entries: Mapping[Key, Any], depth: int) -> _Node:
 
 
 def _unshared(node: _Node, other: _Node | None) -> Iterator[dict[Key, Any]]:
-    """The entries under a node, but for those under the nodes that it shares with another."""
+    """The entries under a node, except those under the nodes that it shares with `other`."""
     if node is other:
         return
     if isinstance(node, dict):

@@ -14,15 +14,16 @@ from collections.abc import Iterable
 
 import attrs
 
-from fedra.data.site_functions.base import ANSWER, Reach, SiteFunction
+from fedra.data.site_functions.base import ANSWER, Reach, Reveals, SiteFunction
 from fedra.types import FunctionType
 
 
 @attrs.frozen(slots=False)
 class Pin(SiteFunction):
-    """Keeps a version for the sake of one saved file, or stops doing so."""
+    """The function that has a worker keep a version for one saved file, or stop keeping it."""
 
     reach = Reach.CHANGES_SITE
+    reveals = Reveals.NOTHING
 
     token: str
     pin: str
@@ -35,13 +36,16 @@ class Pin(SiteFunction):
 
 @attrs.frozen(eq=False, slots=False)
 class Version:
-    """The state of one worker's clients. Only those who know the token can reach it."""
+    """A reference to one version of a worker's client state. Its secret token gives access."""
 
     token: str
 
     @classmethod
     def at(cls, worker: str, token: str | None = None) -> Version:
-        """The one object for a token, by default a new one."""
+        """The only `Version` object for a token, so that its finalizer tells when nothing uses it.
+
+        Without a token, it is a new version.
+        """
         token = token or secrets.token_hex(16)
         if (version := _versions.get(token)) is None:
             version = _versions[token] = cls(token)
@@ -51,7 +55,7 @@ class Version:
 
 @attrs.define(eq=False)
 class Backlog:
-    """What one worker has yet to be told. It learns with its next write.
+    """The news that one worker has yet to get, which goes along with its next write of state.
 
     Attributes:
         dropped: The tokens of the versions that nothing in this process refers to any more.
@@ -65,12 +69,15 @@ class Backlog:
         return tuple(token for token in self.dropped.copy() if token not in _versions)
 
     def add_pin(self, pin: Pin, version: Version) -> None:
-        """It replaces an earlier request for the same pin."""
+        """Queues a request to set or release a pin, in place of any earlier one for that pin."""
         self._pins.pop(attrs.evolve(pin, is_kept=not pin.is_kept), None)
         self._pins[pin] = version
 
     def pins_due(self, token: str | None) -> list[Pin]:
-        """What to send to a worker that has a version. Another of its name may lack the rest."""
+        """The requests to send to a worker that has the version `token`.
+
+        Pins on other versions wait, since another worker of the same name may not have those.
+        """
         return [pin for pin in self._pins.copy() if pin.token == token or not pin.is_kept]
 
     def remove_pins(self, pins: Iterable[Pin]) -> None:

@@ -1,1 +1,4 @@
-"""Tables of all clients' rows, and how they are read from files. They live where the data is."""
+"""Tables of clients' rows, and the reading of them from files.
+
+A table stays on the machine that read it: a worker for held data, and the driver for `ClientData`.
+"""

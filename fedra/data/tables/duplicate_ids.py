@@ -1,9 +1,9 @@
-"""Tells apart clients at different sites that are named after files with the same name.
+"""Gives distinct ids to clients at different sites that are named after files with the same name.
 
 A file with no client column is one client, which a worker without a name calls by the file's stem.
-Only the driver can see that two sites have the same one, such as `data`. It asks the second site
-for the dataset under an alias, and the client there is then `data/2`. All other ids stay as they
-are, and so does the id that a client's state is filed under.
+Only the driver can see that two sites have the same id, such as `data`. It works out `aliases`, and
+asks the second site for the dataset under one. That worker's `ServedTables` then calls the client
+`data/2`. All other ids stay as they are, and so does the key of each client's state.
 """
 
 import collections
@@ -17,7 +17,7 @@ import numpy as np
 from fedra.data.tables.table import Table
 from fedra.values.digests import digest_of
 
-# No dataset has = in its name, and no file has / in its own.
+# An alias is NAME=2 and its client's id is STEM/2, since no dataset's name has = and no stem has /.
 _ALIAS = re.compile(r"([^=]+)=([1-9][0-9]{0,5})")
 _NUMBERED_ID = re.compile(rb"([^/]+)/[0-9]+")
 _ALIASES_KEPT = 8
@@ -41,7 +41,7 @@ class ServedTables(Mapping[str, Table]):
         return {name: digest_of(id_) for name, id_ in self._lone_ids.items()}
 
     def without_number(self, id_: bytes | np.integer) -> bytes | np.integer:
-        """The id that a client has when no other site has its namesake."""
+        """The id that a client would have if no other site had the same one."""
         match = _NUMBERED_ID.fullmatch(id_) if isinstance(id_, bytes) else None
         return match[1] if match and match[1] in self._lone_ids.values() else id_
 
@@ -69,9 +69,9 @@ def dataset_of(name: str) -> str:
 
 
 def aliases(workers: Sequence[tuple[str, Mapping[str, str]]]) -> list[dict[str, str]]:
-    """For each worker, given as its name and its `lone_clients`, the aliases to ask it for.
+    """The aliases to ask each worker for, by dataset. A worker is its name and its `lone_clients`.
 
-    The id stays with a worker that has it as its own name, or else with the first that has it.
+    A shared id stays with the worker that has it as its own name, or else with the first one.
     """
     found: list[dict[str, str]] = [{} for _ in workers]
     holders: dict[tuple[str, str], list[int]] = collections.defaultdict(list)

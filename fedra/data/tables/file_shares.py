@@ -1,4 +1,7 @@
-"""Deals out the clients in a list of files to readers that can all reach those files."""
+"""Divides the clients in a list of files among readers, such as Ray's actors.
+
+The driver works out each reader's share, and the reader then reads it.
+"""
 
 import glob
 import math
@@ -21,7 +24,7 @@ from fedra.values.clients import readable_id
 
 @attrs.frozen
 class FileShare:
-    """The clients of a file from the fraction `start` of their number up to `stop`."""
+    """A part of a file's clients, from the fraction `start` of them up to the fraction `stop`."""
 
     path: Path
     client_column: str | None
@@ -48,14 +51,15 @@ def paths_of(given: FilePath | Iterable[FilePath]) -> list[Path]:
 def share_of(
     paths: Sequence[Path], client_column: str | None, reader: int, readers: int
 ) -> list[FileShare]:
-    """One of equal, consecutive stretches of the files. Two readers may split a file."""
-    start, stop = (Fraction(bound * len(paths), readers) for bound in (reader, reader + 1))
-    return [
-        FileShare(
-            paths[at], client_column, max(start - at, Fraction(0)), min(stop - at, Fraction(1))
-        )
-        for at in range(int(start), math.ceil(stop))
-    ]
+    """One reader's part, of equal and consecutive parts. Two readers may split a file."""
+    # These count in files, so 2.5 is halfway through the third.
+    start = Fraction(reader * len(paths), readers)
+    stop = Fraction((reader + 1) * len(paths), readers)
+    shares = []
+    for index in range(int(start), math.ceil(stop)):
+        first, last = max(start - index, Fraction(0)), min(stop - index, Fraction(1))
+        shares.append(FileShare(paths[index], client_column, first, last))
+    return shares
 
 
 def read_shares(shares: Sequence[FileShare]) -> Table:
@@ -79,7 +83,7 @@ def read_shares(shares: Sequence[FileShare]) -> Table:
 
 
 def require_distinct(ids: Sequence[np.ndarray], dataset: str) -> None:
-    """Takes the ids that each reader has."""
+    """Checks that no client is in two places, given an array of the ids at each reader."""
     if len({own.dtype for own in ids}) > 1:
         raise DataError(f"Some files of {dataset!r} have numbers for ids, and others have text.")
     distinct, counts = np.unique(np.concatenate(ids), return_counts=True)
@@ -96,14 +100,13 @@ def _read(share: FileShare) -> Table:
     if stop - start == len(table.ids):
         return table
     offsets = table.offsets[start : stop + 1]
-    # Copies, so that the rest of the file does not stay in memory.
+    # These are copies, so that the rest of the file does not stay in memory.
     columns = {
         name: tabulation.stored_column(column[offsets[0] : offsets[-1]])
         for name, column in table.columns.items()
     }
-    return Table(
-        arrays.snapshot(table.ids[start:stop]), offsets - offsets[0], columns, table.layout
-    )
+    ids = arrays.snapshot(table.ids[start:stop])
+    return Table(ids, offsets - offsets[0], columns, table.layout)
 
 
 def _column(name: str, shares: Sequence[FileShare], tables: Sequence[Table]) -> np.ndarray:

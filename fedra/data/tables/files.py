@@ -1,4 +1,4 @@
-"""Reads a data file into a table."""
+"""Reads a CSV, Parquet, JSON Lines or NPZ file into a table, on the machine that has the file."""
 
 import collections
 import contextlib
@@ -35,24 +35,14 @@ _FORMATS = {
 # DuckDB would otherwise fetch an extension from the network when a path calls for one.
 _OFFLINE = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
 _DECIMALS = ("decimal", "hugeint", "uhugeint")
-_NUMBERS = (
-    "boolean",
-    "tinyint",
-    "smallint",
-    "integer",
-    "bigint",
-    "utinyint",
-    "usmallint",
-    "uinteger",
-    "ubigint",
-    "float",
-    "double",
-)
+_SIGNED = ("tinyint", "smallint", "integer", "bigint")
+_UNSIGNED = ("utinyint", "usmallint", "uinteger", "ubigint")
+_NUMBERS = ("boolean", *_SIGNED, *_UNSIGNED, "float", "double")
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen
 class CsvOptions:
-    """What DuckDB does not work out by itself, or may get wrong."""
+    """The settings for reading CSV that DuckDB does not detect by itself, or may get wrong."""
 
     delimiter: str | None = None
     decimal: str = attrs.field(default=".", validator=attrs.validators.in_((".", ",")))
@@ -67,7 +57,10 @@ def read_table(
     csv: CsvOptions | None = None,
     client: str | None = None,
 ) -> Table:
-    """One client for each value of `client_column`, or else one: `client`, or the file's stem."""
+    """Reads a file as one client for each value of `client_column`.
+
+    Without that column, the whole file is one client, whose id is `client` or the file's stem.
+    """
     path = Path(path).expanduser()
     if not path.is_file():
         raise DataError(f"There is no file {path}.")
@@ -82,17 +75,19 @@ def read_table(
             raise DataError("It is empty: it has no header and no rows.")
         if format_ == "csv":
             columns = _read_csv(path, csv or CsvOptions())
+        elif format_ == "npz":
+            columns = _read_npz(path)
         else:
-            columns = _read_npz(path) if format_ == "npz" else _read_with_duckdb(path, format_)
+            columns = _read_with_duckdb(path, format_)
         table = table_of_columns(columns, client_column, client or path.stem)
         if format_ == "csv" and table.ids.dtype.hasobject:
-            _require_distinct(table.ids, str(client_column))
+            _require_distinct_ids(table.ids, str(client_column))
         return table
     except FedraError as error:
         raise DataError(f"Cannot read {path}. {error.message}", detail=error.detail) from None
 
 
-def _require_distinct(ids: np.ndarray, column: str) -> None:
+def _require_distinct_ids(ids: np.ndarray, column: str) -> None:
     spellings: dict[str, bytes] = {}
     for id_ in ids:
         if (other := spellings.setdefault(fold(id_), id_)) != id_:
@@ -121,7 +116,8 @@ def _read_csv(path: Path, csv: CsvOptions) -> dict[str, np.ndarray]:
         csv = attrs.evolve(csv, delimiter="\t" if ".tsv" in path.name.lower() else ";")
     with _as_utf8(path, csv.encoding) as readable:
         columns = _read_with_duckdb(readable, "csv", csv)
-    marks = ";\t" + "," * (len(columns) == 1)
+    # A name may have a comma in it, so that is a sign of trouble only if it is the one name.
+    marks = ";\t," if len(columns) == 1 else ";\t"
     if given is None and any(mark in name for name in columns for mark in marks):
         raise DataError(
             "Its header does not split into columns. Check that each row has the same number of "
@@ -134,7 +130,7 @@ def _read_csv(path: Path, csv: CsvOptions) -> dict[str, np.ndarray]:
 
 @contextlib.contextmanager
 def _as_utf8(path: Path, encoding: str) -> Iterator[Path]:
-    """DuckDB needs an extension from the network for most other encodings."""
+    """Yields the file, or a copy in UTF-8. For most encodings DuckDB would need a download."""
     if encoding == "utf-8":
         yield path
         return
@@ -158,22 +154,17 @@ def _read_with_duckdb(
     try:
         with duckdb.connect(config=_OFFLINE) as connection:
             found = _query(connection, path, format_, options)
-            # DuckDB calls the second of two columns of one name, such as age, age_1.
+            # If two columns are both called age, DuckDB silently renames the second to age_1.
             if format_ == "csv" and any(re.search(r"_\d+$", name) for name in found.columns):
                 as_text = options | {"header": False, "all_varchar": True}
                 (header,) = _query(connection, path, format_, as_text).limit(1).fetchall()
                 _require_distinct_names(header)
-            plain = (
-                f"{_as_plain(f'#{n}', type_, format_)} AS c{n}"
-                for n, type_ in enumerate(found.types, 1)
+            expressions = (
+                _cast_to_plain_type(f"#{number}", type_, format_) + f" AS c{number}"
+                for number, type_ in enumerate(found.types, 1)
             )
-            columns = dict(
-                zip(
-                    found.columns,
-                    found.project(", ".join(plain)).fetchnumpy().values(),
-                    strict=True,
-                )
-            )
+            fetched = found.project(", ".join(expressions)).fetchnumpy()
+            columns = dict(zip(found.columns, fetched.values(), strict=True))
     except duckdb.Error as error:
         message = f"It is not a {format_.upper()} table that DuckDB can read."
         if format_ == "csv":
@@ -220,7 +211,7 @@ def _reader_options(format_: str, csv: CsvOptions) -> dict[str, Any]:
     }
 
 
-def _as_plain(column: str, type_: Any, format_: str) -> str:
+def _cast_to_plain_type(column: str, type_: Any, format_: str) -> str:
     """SQL for a column as numbers, lists of numbers, bytes or text."""
     entry, brackets = (type_.children[0][1], "[]") if type_.id in ("list", "array") else (type_, "")
     if entry.id in _DECIMALS:
@@ -236,13 +227,13 @@ def _without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]
         raise DataError("It has no rows below its header.")
     if len(columns) == 1:  # Then a blank row is also how a missing value looks, except at the end.
         is_blank[: np.flatnonzero(~is_blank)[-1]] = False
-    return (
-        {name: column[~is_blank] for name, column in columns.items()} if is_blank.any() else columns
-    )
+    if not is_blank.any():
+        return columns
+    return {name: column[~is_blank] for name, column in columns.items()}
 
 
 def _stacked(name: str, column: np.ndarray) -> np.ndarray:
-    """DuckDB gives a column of lists as an array of arrays."""
+    """Makes a matrix of a column of lists, which DuckDB gives as an array of arrays."""
     if not column.dtype.hasobject:
         return column
     is_missing = np.ma.getmaskarray(column)

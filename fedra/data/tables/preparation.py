@@ -1,4 +1,7 @@
-"""Applies a `Preparation` to a table's columns: fills, drops, filters, encodes and converts."""
+"""Applies a `Preparation` to a table's columns, on the machine that has the table.
+
+It fills and drops missing values, filters rows, encodes categories and converts dtypes.
+"""
 
 import difflib
 import operator
@@ -15,19 +18,21 @@ from fedra.types import StructType, TensorType, Type, containers, dtypes
 from fedra.types.tensors import to_tensor
 from fedra.values import arrays
 
-_IF_NUMBERS = (
+_ADVICE_IF_NUMBERS = (
     "If these are numbers, look for decimal commas (read the file with the decimal option), words "
     "that stand for a missing value (the missing option), or units."
 )
-_TRUTHS = {"false": False, "true": True}
+_BOOLEANS = {"false": False, "true": True}
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class PreparedColumns:
-    """The columns that a layout uses, reduced to the rows that are kept.
+    """The columns that a layout uses, with only the rows that the steps keep.
+
+    With `no_rows`, the steps after filling see no row, which is enough to find the row's type.
 
     Attributes:
-        kept: Which of the table's rows are kept, or None if all are.
+        kept: A mask of the table's rows that are kept, or None if all are.
     """
 
     def __init__(
@@ -41,14 +46,10 @@ class PreparedColumns:
         self._table = table
         self._layout = layout
         used = self._names([*views.columns_in(layout), *(test.column for test in steps.filters)])
-        named = [
-            *steps.drops,
-            *(f.column for f in steps.fills),
-            *(e.column for e in steps.encodings),
-        ]
-        self._columns = {
-            name: table[name] for name in used + self._names(list(filter(None, named)))
-        }
+        named = [*steps.drops, *(fill.column for fill in steps.fills)]
+        named += [encoding.column for encoding in steps.encodings]
+        needed = used + self._names([column for column in named if column])
+        self._columns = {name: table[name] for name in needed}
         self.kept: np.ndarray | None = None
         # A value for one column wins over a value for all.
         for fill in sorted(steps.fills, key=lambda fill: fill.column is None):
@@ -60,10 +61,10 @@ class PreparedColumns:
             for name in used if drop is None else self._names([drop]):
                 self._keep(~_missing_rows(self._columns[name]))
         for test in steps.filters:
-            self._keep(_passes(test, self._complete(test.column)))
+            self._keep(_passes(test, self._without_gaps(test.column)))
         for encoding in steps.encodings:
             if (name := find_column(table, encoding.column)) in used:
-                self._columns[name] = _encoded(encoding, self._complete(name))
+                self._columns[name] = _encoded(encoding, self._without_gaps(name))
 
     def row_type(self, layout: Layout | None = None) -> Type:
         """The type that one row has, with no conversion."""
@@ -74,9 +75,9 @@ class PreparedColumns:
         if isinstance(layout, Single):
             return TensorType(columns[0].dtype, columns[0].shape[1:])
         width = sum(int(np.prod(column.shape[1:])) for column in columns)
-        # Text among numbers is a mistake, which converting it will explain.
+        # Text among numbers is a mistake, which `convert` reports with better advice.
         numbers = [column.dtype for column in columns if not column.dtype.hasobject]
-        return TensorType(np.result_type(*numbers or [dtypes.STRING]), [width])
+        return TensorType(np.result_type(*numbers) if numbers else dtypes.STRING, [width])
 
     def convert(self, row: Type, layout: Layout | None = None) -> Iterator[np.ndarray]:
         """An array of all kept rows for each tensor in the type of one row."""
@@ -115,7 +116,8 @@ class PreparedColumns:
         else:
             self.kept[self.kept.copy()] = rows
 
-    def _complete(self, column: str) -> np.ndarray:
+    def _without_gaps(self, column: str) -> np.ndarray:
+        """A column as a plain array. It is an error if any value is still missing."""
         values = self._columns[find_column(self._table, column)]
         if np.ma.is_masked(values):
             raise DataError(
@@ -125,13 +127,13 @@ class PreparedColumns:
         return np.ma.getdata(values)
 
     def _converted(self, column: str, dtype: np.dtype) -> np.ndarray:
-        values = self._complete(column)
+        values = self._without_gaps(column)
         if values.dtype.hasobject and dtype != dtypes.STRING and values.size:
-            if dtype == np.bool_ and all(fold(text) in _TRUTHS for text in values.flat):
-                return np.vectorize(lambda text: _TRUTHS[fold(text)], [bool])(values)
+            if dtype == np.bool_ and all(fold(text) in _BOOLEANS for text in values.flat):
+                return np.vectorize(lambda text: _BOOLEANS[fold(text)], [bool])(values)
             raise TypeCheckError(
                 f"Column {column!r} should be {dtypes.name_of(dtype)}, but holds text. Map "
-                f"categories to numbers with encode(). {_IF_NUMBERS}"
+                f"categories to numbers with encode(). {_ADVICE_IF_NUMBERS}"
             )
         return to_tensor(values, TensorType(dtype, None), f"Column {column!r}")
 
@@ -144,7 +146,7 @@ def find_column(table: Mapping[str, Any], column: str) -> str:
     if len(matches) > 1:
         raise DataError(f"Column {column!r} could be any of {matches}. Give its exact name.")
     if not matches:
-        # In a file without a header, the names are data.
+        # In a file without a header the names are data, so only the error's detail has them.
         names = difflib.get_close_matches(column, table, n=20, cutoff=0)
         raise DataError(
             f"There is no column {column!r}. Check the name, and that no title or wrong delimiter "
@@ -155,7 +157,7 @@ def find_column(table: Mapping[str, Any], column: str) -> str:
 
 
 def fold(text: str | bytes) -> str:
-    """Text without the differences that people do not mean: case, outer spaces, Unicode forms."""
+    """Normalizes text for comparison, so that case, outer spaces and Unicode forms do not count."""
     decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
     return unicodedata.normalize("NFKC", decoded).strip().casefold()
 
@@ -166,15 +168,14 @@ def with_nans_missing(column: np.ndarray) -> np.ndarray:
 
 
 def _missing_rows(column: np.ndarray) -> np.ndarray:
-    return np.asarray(
-        np.ma.getmaskarray(with_nans_missing(column)).any(axis=tuple(range(1, column.ndim)))
-    )
+    is_missing = np.ma.getmaskarray(with_nans_missing(column))
+    return np.asarray(is_missing.any(axis=tuple(range(1, column.ndim))))
 
 
 def _require_alike(name: str, column: np.ndarray, values: tuple[Scalar, ...]) -> None:
     is_text = column.dtype.hasobject
     if column.size and any(isinstance(value, str) != is_text for value in values):
-        holds, fix = ("text", _IF_NUMBERS) if is_text else ("numbers", "Pass numbers.")
+        holds, fix = ("text", _ADVICE_IF_NUMBERS) if is_text else ("numbers", "Pass numbers.")
         raise DataError(f"Column {name!r} holds {holds}, unlike {list(values)!r:.80}. {fix}")
 
 
@@ -194,11 +195,12 @@ def _filled(name: str, column: np.ndarray, value: Scalar) -> np.ndarray:
 def _comparable(
     name: str, column: np.ndarray, values: tuple[Scalar, ...]
 ) -> tuple[np.ndarray, list[Any]]:
+    """A column and some values, in forms that compare as a user expects."""
     if column.ndim != 1:
         raise DataError(f"Column {name!r} has several values in a row, so it cannot be compared.")
     _require_alike(name, column, values)
     if not column.dtype.hasobject:
-        # So that 0.1 equals the float32 that was stored for it.
+        # Round the values as the column was rounded, so that 0.1 equals its stored float32.
         return column, [column.dtype.type(v) if column.dtype.kind == "f" else v for v in values]
     return np.array([fold(text) for text in column], object), [fold(str(v)) for v in values]
 

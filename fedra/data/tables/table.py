@@ -1,4 +1,7 @@
-"""The base that views look at: the rows of all clients, in one array for each column."""
+"""The tables behind views: the rows of all of a dataset's clients, in one array for each column.
+
+A table is in a worker for held data, and in the driver for `ClientData`.
+"""
 
 from __future__ import annotations
 
@@ -25,9 +28,10 @@ _PROJECTIONS_KEPT = 8
 
 @attrs.frozen(eq=False, slots=False)
 class Table:
-    """Client `i` has the id `ids[i]` and the rows `offsets[i]:offsets[i + 1]`.
+    """The columns of a dataset, with each client's rows next to each other.
 
-    Columns are read-only. Text is held as bytes objects, and missing values are masked.
+    Client `i` has the id `ids[i]` and the rows `offsets[i]:offsets[i + 1]`. Columns are read-only.
+    Text is held as bytes objects, and missing values are masked.
     """
 
     ids: np.ndarray
@@ -48,7 +52,10 @@ class Table:
         }
 
     def row_type(self, preparation: Preparation) -> Type:
-        """It looks at no row, since whether that failed could tell a driver what the row holds."""
+        """The type of one prepared row.
+
+        No row is looked at, because an error caused by one could tell a driver what it holds.
+        """
         layout = preparation.layout or self.layout
         return PreparedColumns(self.columns, preparation, layout, no_rows=True).row_type()
 
@@ -60,7 +67,7 @@ class Table:
             return self._projections[preparation, row]
 
     def choose(self, positions: np.ndarray, choice: Choice) -> np.ndarray:
-        """Those of the clients at `positions` that a choice keeps. There may be too few."""
+        """The clients among `positions` that a choice keeps. They may be fewer than it asks."""
         match choice:
             case views.Sample():
                 if choice.count >= len(positions):
@@ -72,21 +79,21 @@ class Table:
                     draws = seeds.secret_draws(len(self.ids), choice.seed)[positions]
                 else:
                     draws = self.draws(positions, choice.seed)
-                return positions[(draws >> np.uint64(11)) * 2.0**-53 < choice.rate]
+                uniform = (draws >> np.uint64(11)) * 2.0**-53  # A float64 holds 53 bits exactly.
+                return positions[uniform < choice.rate]
         found = self.locate(positions, choice)
         return found[found >= 0]
 
     def draws(self, positions: np.ndarray, seed: int) -> np.ndarray:
+        """A random number for each client at `positions`, made from its id and the seed."""
         return seeds.mix(self._keys[positions], seed)
 
     def locate(self, positions: np.ndarray, subset: views.Subset) -> np.ndarray:
         """The position of each id of a subset, or -1 if it is not among `positions`."""
         found = np.array([self._positions.get(id_, -1) for id_ in subset.ids], np.int64)
-        return (
-            found
-            if len(positions) == len(self.ids)
-            else np.where(np.isin(found, positions), found, -1)
-        )
+        if len(positions) == len(self.ids):
+            return found
+        return np.where(np.isin(found, positions), found, -1)
 
     @cached_property
     def _keys(self) -> np.ndarray:
@@ -97,9 +104,8 @@ class Table:
         return {readable_id(id_): position for position, id_ in enumerate(self.ids)}
 
     def _project(self, preparation: Preparation, row: Type) -> Projection:
-        prepared = PreparedColumns(
-            self.columns, preparation, preparation.layout or self._layout_for(row)
-        )
+        layout = preparation.layout or self._layout_for(row)
+        prepared = PreparedColumns(self.columns, preparation, layout)
         offsets = self.offsets
         if prepared.kept is not None:
             offsets = arrays.offsets_of(prepared.kept)[offsets]
@@ -111,22 +117,21 @@ class Table:
         return Projection(FederatedType(member, CLIENTS), clients)
 
     def _layout_for(self, row: Type) -> Layout:
-        """With nothing selected, a named struct takes the columns that it names."""
+        """The layout to use if none is selected. A named struct takes the columns it names."""
         layout = self.layout
         if not isinstance(layout, Group) or None in layout.names:
             return layout
         if isinstance(row, StructType) and row.is_named:
             children = dict(zip(map(str, layout.names), layout.children, strict=True))
-            return Group(
-                row.names, tuple(children[find_column(children, n)] for n in row.positions)
-            )
+            named = tuple(children[find_column(children, name)] for name in row.positions)
+            return Group(row.names, named)
         is_lone_column = len(layout.children) == 1 and isinstance(layout.children[0], Single)
         return layout.children[0] if is_lone_column and isinstance(row, TensorType) else layout
 
 
 @attrs.frozen(eq=False, slots=False)
 class Projection:
-    """A table's rows in the dtypes that a computation needs, ready to stay with executors."""
+    """A table's prepared rows in the dtypes that a computation needs, which executors can cache."""
 
     type_signature: Type
     clients: Clients
@@ -144,13 +149,12 @@ class Projection:
         return sum(column.data.nbytes for column in columns if isinstance(column, Sliced))
 
     def shares(self, count: int) -> list[tuple[slice, Value]]:
-        """The clients that each of `count` executors keeps. Each is hashed at most once."""
+        """Splits the clients among `count` executors. Shares are cached, so each is hashed once."""
         if count not in self._shares:
-            whole = [slice(0, len(self.clients))]
+            cuts = [slice(0, len(self.clients))]
+            if count > 1:
+                cuts = arrays.balanced_cuts(self.row_counts + 1, count)
             self._shares[count] = [
-                (cut, Value(self.type_signature, [self.clients.take(cut)]))
-                for cut in (
-                    arrays.balanced_cuts(self.row_counts + 1, count) if count > 1 else whole
-                )
+                (cut, Value(self.type_signature, [self.clients.take(cut)])) for cut in cuts
             ]
         return self._shares[count]

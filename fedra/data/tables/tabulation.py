@@ -1,4 +1,4 @@
-"""Builds tables, from each client's own arrays or from whole columns."""
+"""Builds a table from each client's own arrays, or from whole columns, wherever those are."""
 
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
         raise DataError("There are no clients. Give at least one, so that the columns are known.")
     clients = list(map(with_named_columns, clients))
     layout = _layout_of(clients[0], "")
-    stored_ids = _stored_ids(ids)
+    id_column = _stored_ids(ids)
     per_client = []
     for id_, client in zip(ids, clients, strict=True):
         try:
@@ -32,7 +32,7 @@ def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
         name: joined_column(name, [c[name] for c in per_client], ids) for name in per_client[0]
     }
     lengths = [len(next(iter(client.values()))) for client in per_client]
-    return Table(stored_ids, arrays.offsets_of(lengths), columns, layout)
+    return Table(id_column, arrays.offsets_of(lengths), columns, layout)
 
 
 def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: str) -> Table:
@@ -52,7 +52,7 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
 
 
 def with_named_columns(rows: Any) -> Any:
-    """A pandas DataFrame by itself is named columns. In a tuple or dict, it stays a matrix."""
+    """Turns a pandas DataFrame into a dict of columns. One in a tuple or dict stays a matrix."""
     return {str(name): rows[name] for name in rows.columns} if hasattr(rows, "columns") else rows
 
 
@@ -74,9 +74,8 @@ def _columns_of(client: Any, layout: Layout) -> Iterator[tuple[str, np.ndarray]]
         yield layout.column, _as_column(layout.column, client)
         return
     assert isinstance(layout, Group)
-    fields = {
-        name or i: field for i, (name, field) in enumerate(containers.fields_of(client) or [])
-    }
+    given = containers.fields_of(client) or []
+    fields = {name or index: field for index, (name, field) in enumerate(given)}
     keys = [name or index for index, name in enumerate(layout.names)]
     if fields.keys() != set(keys):
         raise DataError(f"The fields should be {keys}, as at the first client, not {list(fields)}.")
@@ -117,7 +116,7 @@ def _as_column(name: str, rows: Any) -> np.ndarray:
 
 
 def _unboxed(column: np.ndarray, rows: Any) -> np.ndarray:
-    """Python objects with their gaps masked, and as numbers if that is all that they are."""
+    """Masks the gaps in a column of Python objects, and converts it if the rest are numbers."""
     is_gap = np.frompyfunc(lambda x: x is None or (isinstance(x, float) and np.isnan(x)), 1, 1)
     missing = np.asarray(rows.isna() if hasattr(rows, "isna") else is_gap(column), bool)
     if column.size and all(isinstance(x, numbers.Number | np.bool_) for x in column[~missing]):
@@ -137,6 +136,7 @@ def _require_equal_lengths(columns: Mapping[str, np.ndarray]) -> None:
 
 
 def joined_column(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | str]) -> np.ndarray:
+    """Concatenates the parts of a column, in their common dtype. Errors name a part by its id."""
     # A client without rows says nothing about the shape or dtype: `[]` is float64 to NumPy.
     filled = [(id_, part) for id_, part in zip(ids, parts, strict=True) if len(part)]
     first = filled[0][1] if filled else parts[0]
@@ -149,34 +149,32 @@ def joined_column(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | st
     parts = [part for _, part in filled] or [first]
     dtype = np.result_type(*{part.dtype for part in parts})
     column = TensorType(dtype, None)
-    joined = arrays.concatenate(
-        [
-            p if p.dtype == dtype else to_tensor(np.ma.getdata(p), column, f"Column {name!r}")
-            for p in parts
-        ]
-    )
+    converted = [
+        part if part.dtype == dtype else to_tensor(np.ma.getdata(part), column, f"Column {name!r}")
+        for part in parts
+    ]
+    joined = arrays.concatenate(converted)
     if any(isinstance(part, np.ma.MaskedArray) for part in parts):
         return np.ma.MaskedArray(joined, np.concatenate(list(map(np.ma.getmaskarray, parts))))
     return joined
 
 
 def stored_column(column: np.ndarray) -> np.ndarray:
+    """A read-only copy of a column, which has a mask only if some value is missing."""
     data = arrays.snapshot(np.ma.getdata(column))
-    return (
-        np.ma.MaskedArray(data, np.ma.getmaskarray(column).copy())
-        if np.ma.is_masked(column)
-        else data
-    )
+    if not np.ma.is_masked(column):
+        return data
+    return np.ma.MaskedArray(data, np.ma.getmaskarray(column).copy())
 
 
 def _owners(name: str, column: np.ndarray) -> np.ndarray:
+    """The id of each row's client, from the client column."""
     if np.ma.is_masked(column) or column.ndim != 1:
         raise DataError(f"The client column {name!r} must have one value in every row.")
-    if column.dtype.hasobject:
-        return np.ma.getdata(column)
-    return to_tensor(
-        np.ma.getdata(column), TensorType("int64", [None]), f"The client column {name!r}"
-    )
+    ids = np.ma.getdata(column)
+    if ids.dtype.hasobject:
+        return ids
+    return to_tensor(ids, TensorType("int64", [None]), f"The client column {name!r}")
 
 
 def _stored_ids(ids: Sequence[int | str]) -> np.ndarray:

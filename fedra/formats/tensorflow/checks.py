@@ -1,7 +1,8 @@
-"""Has a TensorFlow leaf check the preconditions of its ops, on engines that cannot raise errors.
+"""Makes a TensorFlow leaf check its ops' preconditions, for engines that cannot raise errors.
 
-The checked leaf has one more result, its status: 0, or a code for an op that got a bad value.
-Loops, branches and calls hand the status on, and a loop stops once it is not 0.
+The checked leaf has one more result, its status: 0, or the code of the first op that got a bad
+value. Loops, branches and calls pass the status on, and a loop stops once it is not 0. This runs on
+the driver or worker that compiles the leaf.
 """
 
 import functools
@@ -13,21 +14,14 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
 from fedra.errors import ExecutionError
-from fedra.formats.tensorflow import graph_defs
-from fedra.formats.tensorflow.graph_defs import (
-    BRANCHES,
-    CALLS,
-    EFFECTS,
-    FUNCTION,
-    LOOPS,
-    OUTPUT,
-    NodeDef,
-)
+from fedra.formats.tensorflow import graph_defs, protos
+from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, EFFECTS, LOOPS, OUTPUT
+from fedra.formats.tensorflow.normalization import name_from_content
 from fedra.formats.tensorflow.preconditions import PRECONDITIONS, Precondition, precondition_of
+from fedra.formats.tensorflow.protos import NodeDef
 from fedra.formats.tensorflow.scopes import Scope, Tensor
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, TensorType
-from fedra.values.digests import digest_of
 
 _INT32, _BOOL = tf.int32.as_datatype_enum, tf.bool.as_datatype_enum
 _STATUS = "fedra_status"
@@ -45,8 +39,7 @@ def with_status(leaf: Leaf) -> Leaf | None:
     if not nodes:
         return None
     status, _ = checker.check(scope, nodes)
-    output = scope.add(NodeDef(name=OUTPUT.format(count), op="Identity", input=[status]))
-    output.attr["T"].type = _INT32
+    scope.add(protos.identity(OUTPUT.format(count), [status], _INT32))
     result = StructType([signature.result, TensorType("int32")])
     return attrs.evolve(
         leaf,
@@ -61,16 +54,19 @@ def error_for(status: int) -> ExecutionError:
 
 
 class _Checker:
-    """Adds checks to one graph. A function is copied first, since other nodes may call it too."""
+    """An editor that adds checks to one graph.
 
-    def __init__(self, graph: graph_defs.GraphDef) -> None:
+    It changes only copies of the graph's functions, since other nodes may call the originals.
+    """
+
+    def __init__(self, graph: protos.GraphDef) -> None:
         self._graph = graph
-        self._functions = {function.signature.name: function for function in graph.library.function}
+        self._functions = protos.functions_in(graph)
         self._has_checks = functools.cache(lambda name: bool(self._copy(name)[1]))
         self._giving_status = functools.cache(self._copy_giving_status)
 
     def to_check(self, scope: Scope, roots: Sequence[str]) -> list[NodeDef]:
-        """The nodes that have a precondition, or call some that do. Unused ones never run."""
+        """The nodes needed by `roots` that have a precondition, or call a function with one."""
         return [
             node
             for node in scope.needed_by(roots)
@@ -79,7 +75,7 @@ class _Checker:
         ]
 
     def check(self, scope: Scope, nodes: Sequence[NodeDef], status: Tensor | None = None) -> Tensor:
-        """Checks some nodes of a scope, and gives the status after them."""
+        """Adds checks for some nodes of a scope, and returns the status after them."""
         if status is None:
             (status,) = scope.apply(_all_is_well, [], _STATUS)
         for node in nodes:
@@ -104,13 +100,17 @@ class _Checker:
         if node.op in self._functions:
             node.op = self._giving_status(node.op)
         else:
-            for callee in graph_defs.function_references(node):
+            for callee in protos.function_references(node):
                 callee.name = self._giving_status(callee.name)
             node.attr["Tout"].list.type.append(_INT32)
         _add_scalar_output(node)
 
     def _check_loop(self, scope: Scope, loop: NodeDef) -> None:
-        """A condition can give only one result, so it is checked on each state before it runs."""
+        """Adds the status to a loop's state, and makes the loop stop once the status is not 0.
+
+        A loop's condition can have only one result, so it cannot return a status. Its checks run
+        instead wherever a state is made: before the loop, and at the end of the body.
+        """
         condition, body = loop.attr["cond"].func, loop.attr["body"].func
 
         def status_of_condition(scope: Scope, state: Sequence[str]) -> Tensor:
@@ -136,15 +136,14 @@ class _Checker:
         status, (result,) = _add_parameter(function), function.signature.output_arg
         if result.type == _BOOL:
             goes_on = (function.ret[result.name], _BOOL)
-            function.ret[result.name] = inner.apply(_unless_failed, [goes_on, status], _STATUS)[0][
-                0
-            ]
+            ((checked, _),) = inner.apply(_unless_failed, [goes_on, status], _STATUS)
+            function.ret[result.name] = checked
         condition.name = self._register(function)
 
     def _callees(self, node: NodeDef) -> list[str]:
-        """Leaves out the functions of datasets, which only TensorFlow can run."""
+        """The functions that a node calls, except a dataset's, which only TensorFlow can run."""
         is_control_flow = node.op in (*CALLS, *BRANCHES, *LOOPS)
-        references = graph_defs.function_references(node) if is_control_flow else ()
+        references = protos.function_references(node) if is_control_flow else ()
         names = [node.op, *(reference.name for reference in references)]
         return [name for name in names if name in self._functions]
 
@@ -162,7 +161,7 @@ class _Checker:
 
     def _register(self, function: Any) -> str:
         """Adds a function to the library under a name that follows from its content."""
-        name = FUNCTION.format(digest_of(function.SerializeToString(deterministic=True))[:24])
+        name = name_from_content(function)
         if name not in self._functions:
             function.signature.name = name
             self._functions[name] = function
@@ -171,9 +170,11 @@ class _Checker:
 
 
 def _reads_a_shape(scope: Scope, node: NodeDef) -> bool:
-    """Whether it is like `tf.shape(x)[0]`, which is everywhere, and which compilers work out."""
+    """Whether a node is like `tf.shape(x)[0]`, which is common and which compilers evaluate."""
+    if node.op != "StridedSlice":
+        return False
     sources = (scope.source_of(edge) for edge in node.input[:2])
-    return node.op == "StridedSlice" and [s and s.op for s in sources] == ["Shape", "Const"]
+    return [source.op for source in sources if source is not None] == ["Shape", "Const"]
 
 
 def _add_parameter(function: Any) -> Tensor:
@@ -215,7 +216,7 @@ def _status_after(
 
 
 def _first_failure(earlier: tf.Tensor, later: tf.Tensor) -> tf.Tensor:
-    """A later failure may only follow from an earlier one."""
+    """The earlier status unless it is 0, since a later failure may be only a consequence."""
     return tf.where(tf.equal(earlier, 0), later, earlier)
 
 

@@ -1,4 +1,4 @@
-"""cuDNN's recurrent ops, written in ordinary ops.
+"""cuDNN's recurrent ops, rewritten in ordinary ops wherever a leaf runs: driver or worker.
 
 Keras traces an LSTM or a GRU with cuDNN's ops whenever it sees a GPU. They have no kernel for a
 CPU, so the leaf would run nowhere else. These functions take the same inputs and give the same
@@ -16,7 +16,7 @@ _GATES = {b"lstm": 4, b"gru": 3}
 
 
 def is_portable(node: Any) -> bool:
-    """Whether a `NodeDef` is one of cuDNN's ops, with settings that are written here."""
+    """Whether a `NodeDef` is one of cuDNN's ops, with settings that this module can replace."""
 
     def setting(name: str, kind: str, default: Any) -> Any:
         return getattr(node.attr[name], kind) if name in node.attr else default
@@ -32,9 +32,9 @@ def is_portable(node: Any) -> bool:
 
 
 def portable_form(node: Any) -> tuple[Callable[..., Tensors], dict[str, Hashable]]:
-    """A function of the node's inputs, and the keywords to call it with.
+    """A function that replaces the node, and the keywords to pass it after the node's inputs.
 
-    It may give more outputs than the node has.
+    The function may return more outputs than the node has.
     """
     settings = {
         "gates": _GATES[node.attr["rnn_mode"].s if "rnn_mode" in node.attr else b"lstm"],
@@ -45,14 +45,14 @@ def portable_form(node: Any) -> tuple[Callable[..., Tensors], dict[str, Hashable
 
 
 def _forward(*inputs: tf.Tensor, has_lengths: bool, **settings: Any) -> Tensors:
-    """The last two outputs are cuDNN's notes for the gradient, which needs none here."""
-    outputs = _layer(*inputs[: 4 + has_lengths], **settings)
+    """The forward op. Its last two outputs are cuDNN's reserve space, which is empty here."""
+    outputs = _layer(*inputs[: 5 if has_lengths else 4], **settings)
     return [*outputs, tf.zeros([0], inputs[0].dtype), tf.zeros([0], tf.int8)]
 
 
 def _backward(*inputs: tf.Tensor, has_lengths: bool, **settings: Any) -> Tensors:
-    """After the inputs of the forward op come its three outputs, and then their gradients."""
-    count = 4 + has_lengths
+    """The gradient op. It takes the forward op's inputs, its three outputs and their gradients."""
+    count = 5 if has_lengths else 4
     outputs = _layer(*inputs[:count], **settings)
     gradients = list(inputs[count + 3 : count + 6])
     return tf.gradients(outputs, list(inputs[:4]), gradients, unconnected_gradients="zero")
@@ -101,15 +101,15 @@ def _layer(
 
 
 def _lstm_step(from_input: tf.Tensor, from_state: tf.Tensor, cell: tf.Tensor) -> Tensors:
-    admit, keep, candidate, emit = tf.split(from_input + from_state, 4, 1)
-    cell = tf.sigmoid(keep) * cell + tf.sigmoid(admit) * tf.tanh(candidate)
-    return [tf.sigmoid(emit) * tf.tanh(cell), cell]
+    input_gate, forget_gate, candidate, output_gate = tf.split(from_input + from_state, 4, 1)
+    cell = tf.sigmoid(forget_gate) * cell + tf.sigmoid(input_gate) * tf.tanh(candidate)
+    return [tf.sigmoid(output_gate) * tf.tanh(cell), cell]
 
 
 def _gru_step(from_input: tf.Tensor, from_state: tf.Tensor, hidden: tf.Tensor) -> Tensors:
     inputs, states = tf.split(from_input, 3, 1), tf.split(from_state, 3, 1)
-    reset, keep = tf.sigmoid(inputs[0] + states[0]), tf.sigmoid(inputs[1] + states[1])
-    return [keep * hidden + (1 - keep) * tf.tanh(inputs[2] + reset * states[2])]
+    reset, update = tf.sigmoid(inputs[0] + states[0]), tf.sigmoid(inputs[1] + states[1])
+    return [update * hidden + (1 - update) * tf.tanh(inputs[2] + reset * states[2])]
 
 
 _FORMS = {

@@ -1,4 +1,4 @@
-"""Turns a traced TensorFlow function into a leaf's payload, which depends on nothing outside it."""
+"""Turns a traced TensorFlow function into a self-contained leaf payload, on the driver."""
 
 import collections
 import functools
@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from fedra.errors import TypeCheckError
-from fedra.formats.tensorflow import graph_defs
-from fedra.formats.tensorflow.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT, GraphDef, NodeDef
+from fedra.formats.tensorflow import protos
+from fedra.formats.tensorflow.graph_defs import ANONYMOUS, EFFECTS, INPUT, OUTPUT
 from fedra.formats.tensorflow.nodes import node_of
 from fedra.formats.tensorflow.normalization import normalize
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 
 PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 # The names of the variables in which Keras's and TensorFlow's random generators keep their state.
@@ -25,7 +26,7 @@ _ANONYMOUS_TABLES = {
 
 
 def extract(function: tf.types.experimental.ConcreteFunction, input_count: int) -> bytes:
-    """The function's inputs must have the payload's names already."""
+    """The payload for a function, whose inputs must already be named as `INPUT` says."""
     traced = function.graph
     graph = traced.as_graph_def()
     _embed_captures(graph, traced)
@@ -33,12 +34,12 @@ def extract(function: tf.types.experimental.ConcreteFunction, input_count: int) 
     roots = [EFFECTS, *map(INPUT.format, range(input_count))]
     for index, tensor in enumerate(traced.outputs):
         roots.append(OUTPUT.format(index))
-        output = graph.node.add(name=roots[-1], op="Identity", input=[tensor.name, f"^{EFFECTS}"])
-        output.attr["T"].type = tensor.dtype.as_datatype_enum
-    for node in graph_defs.nodes_in(graph):
+        edges = [tensor.name, f"^{EFFECTS}"]
+        graph.node.append(protos.identity(roots[-1], edges, tensor.dtype.as_datatype_enum))
+    for node in protos.nodes_in(graph):
         make_anonymous(node)
     graph = normalize(graph, roots)
-    if any(node.op in PYTHON_OPS for node in graph_defs.nodes_in(graph)):
+    if any(node.op in PYTHON_OPS for node in protos.nodes_in(graph)):
         raise TypeCheckError(
             "A leaf cannot call back into Python, as tf.py_function, tf.numpy_function and "
             "Dataset.from_generator do. Use TensorFlow ops, or do that work before the call."
@@ -48,6 +49,7 @@ def extract(function: tf.types.experimental.ConcreteFunction, input_count: int) 
 
 
 def make_anonymous(node: NodeDef) -> None:
+    """Makes a variable or table private to one call, so that no other call can reach it by name."""
     if node.op == "VarHandleOp":
         node.attr["shared_name"].s = ANONYMOUS
         node.attr["container"].s = b""
@@ -96,7 +98,8 @@ def _embed_captures(graph: GraphDef, traced: tf.Graph) -> None:
                 reader.attr.clear()
                 reader.attr["T"].type = variable.dtype.as_datatype_enum
         elif variable.dtype == tf.int64 and any(n in variable.name for n in _GENERATOR_STATES):
-            # Generators that are in step stay so, as for layers that flip an image and its mask.
+            # Generators with equal states share one new state, so they stay in step. Two layers
+            # that flip an image and its mask rely on that.
             state = variable.numpy().tobytes()
             if state not in fresh_states:
                 fresh_states[state] = graph.node.add(name=f"{placeholder.name}/fresh")
@@ -110,11 +113,12 @@ def _embed_captures(graph: GraphDef, traced: tf.Graph) -> None:
 
 
 def _replace(placeholder: NodeDef, build: Callable[[], tf.Tensor], graph: GraphDef) -> None:
+    """Adds the ops that `build` creates to the graph, and puts their result in the placeholder."""
     with tf.Graph().as_default() as scratch, scratch.name_scope(f"{placeholder.name}/captured"):
         result = build()
     graph.node.extend(node for node in scratch.as_graph_def().node if node.op != "Placeholder")
-    placeholder.CopyFrom(NodeDef(name=placeholder.name, op="Identity", input=[result.name]))
-    placeholder.attr["T"].type = result.dtype.as_datatype_enum
+    dtype = result.dtype.as_datatype_enum
+    placeholder.CopyFrom(protos.identity(placeholder.name, [result.name], dtype))
 
 
 def _constant(tensor: tf.Tensor) -> Callable[[], tf.Tensor]:
@@ -123,7 +127,7 @@ def _constant(tensor: tf.Tensor) -> Callable[[], tf.Tensor]:
 
 
 def _output_of(source: NodeDef) -> Callable[[], tf.Tensor]:
-    """Its placeholder has the name of a node of the leaf's graph, and so stands for that node."""
+    """A builder that refers to a node of the leaf's graph, through a placeholder of that name."""
 
     def build() -> tf.Tensor:
         with tf.compat.v1.get_default_graph().name_scope(None):
@@ -147,10 +151,10 @@ def _table(handle: tf.Tensor, graph: GraphDef) -> Callable[[], tf.Tensor]:
     exported = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key, Tvalues=value)
     order = exported.keys.numpy().argsort()  # A hash table's own order differs between processes.
     keys, values = (_constant(tf.gather(tensor, order)) for tensor in exported)
-    changes = any(
-        n.op in ("LookupTableInsertV2", "LookupTableRemoveV2") for n in graph_defs.nodes_in(graph)
+    is_mutated = any(
+        n.op in ("LookupTableInsertV2", "LookupTableRemoveV2") for n in protos.nodes_in(graph)
     )
-    create = tf.raw_ops.AnonymousMutableHashTable if changes else tf.raw_ops.AnonymousHashTable
+    create = tf.raw_ops.AnonymousMutableHashTable if is_mutated else tf.raw_ops.AnonymousHashTable
 
     def build() -> tf.Tensor:
         table = create(key_dtype=key, value_dtype=value)
@@ -162,10 +166,13 @@ def _table(handle: tf.Tensor, graph: GraphDef) -> Callable[[], tf.Tensor]:
 
 
 def _probe_table(handle: tf.Tensor, graph: GraphDef) -> tuple[tf.DType, tf.DType, bool]:
-    """A handle does not tell a table's dtypes, so this tries those that the graph looks up."""
+    """A table's key dtype and value dtype, and whether it has been initialized.
+
+    A handle does not reveal the dtypes, so this tries each pair that the graph's lookups use.
+    """
     candidates = {
         (tf.as_dtype(node.attr["Tin"].type), tf.as_dtype(node.attr["Tout"].type))
-        for node in graph_defs.nodes_in(graph)
+        for node in protos.nodes_in(graph)
         if node.op.startswith("LookupTable") and "Tin" in node.attr and "Tout" in node.attr
     }
     for key, value in candidates:

@@ -1,7 +1,8 @@
-"""The payload of a TensorFlow leaf: a `GraphDef` whose inputs and outputs have fixed names.
+"""Reads the payload of a TensorFlow leaf and prepares it to run, on the driver or on a worker.
 
-There is an input and an output for each atom. A sequence is a dataset whose elements are tuples
-of the element's atoms. All outputs wait for one node, which waits for every op with an effect.
+The payload is a `GraphDef` with one input or output node, of a fixed name, for each atom of the
+leaf's type: each tensor or sequence. A sequence is a dataset whose elements are flat tuples of
+tensors. All outputs depend on the node `EFFECTS`, which depends on every op that has an effect.
 """
 
 import collections
@@ -10,24 +11,21 @@ import re
 import tomllib
 from collections.abc import Iterator, Sequence
 from importlib import resources
-from typing import TypeAlias
 
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
 from fedra.errors import FormatError
-from fedra.formats.tensorflow import cudnn
+from fedra.formats.tensorflow import cudnn, protos, repairs
+from fedra.formats.tensorflow.normalization import FUNCTION
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef, function_references, nodes_in
 from fedra.ir.leaf import Effect, Leaf
 from fedra.types import SequenceType, TensorType, Type, dtypes
 from fedra.types.relations import tensors_of
 
-GraphDef: TypeAlias = tf.compat.v1.GraphDef
-NodeDef: TypeAlias = tf.compat.v1.NodeDef
-
 INPUT = "fedra_input_{}"
 OUTPUT = "fedra_output_{}"
 EFFECTS = "fedra_effects"
-FUNCTION = "fedra_function_{}"
 
 # TensorFlow's name for a resource that is made afresh each time, and freed with its last handle.
 ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -36,7 +34,7 @@ CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("If", "StatelessIf", "Case", "StatelessCase")
 LOOPS = ("While", "StatelessWhile")
 
-# Their second input names a file, or is empty for a cache in memory.
+# The second input of these ops names a file, or is empty for a cache in memory.
 _CACHES = ("CacheDataset", "CacheDatasetV2")
 _PARSERS = ("Const", "DeserializeSparse", "ParseTensor")
 
@@ -48,30 +46,12 @@ def parse(payload: bytes) -> GraphDef:
         raise FormatError("A leaf is damaged: it is not a TensorFlow graph.") from None
 
 
-def nodes_in(graph: GraphDef) -> Iterator[NodeDef]:
-    """All nodes, those of loop bodies, dataset functions and other functions included."""
-    yield from graph.node
-    for function in graph.library.function:
-        yield from function.node_def
-
-
-def function_references(node: NodeDef) -> Iterator[tf.compat.v1.NameAttrList]:
-    """The attributes by which a node names functions."""
-    pending = [value for _, value in sorted(node.attr.items())]
-    for value in pending:
-        for reference in [value.func] if value.HasField("func") else value.list.func:
-            yield reference
-            pending.extend(reference.attr.values())
-
-
 def effectful_ops(payload: bytes) -> dict[str, Effect]:
     graph = parse(payload)
-    # A function with another kind of name could pass for an op, or an op for a function.
-    functions = {
-        function.signature.name
-        for function in graph.library.function
-        if re.fullmatch(FUNCTION.format("[0-9a-f]+"), function.signature.name)
-    }
+    # Only functions with Fedra's own kind of name count. Any other could be mistaken for an op, or
+    # an op for it.
+    pattern = FUNCTION.format("[0-9a-f]+")
+    functions = {name for name in protos.functions_in(graph) if re.fullmatch(pattern, name)}
     found = {}
     for nodes, empty in _scopes(graph):
         for node in nodes:
@@ -87,13 +67,12 @@ def effectful_ops(payload: bytes) -> dict[str, Effect]:
 
 
 def effect_of(op: str) -> Effect:
+    """The effect of an op. An op that `tensorflow_ops.toml` does not list counts as external."""
     return _op_effects().get(op, Effect.EXTERNAL)
 
 
 def runnable(leaf: Leaf) -> GraphDef:
     """The graph of a leaf as it is run: on no fixed device, and with its unsafe ops repaired."""
-    from fedra.formats.tensorflow import repairs
-
     graph = parse(leaf.payload)
     for node in nodes_in(graph):
         node.device = ""
@@ -102,7 +81,7 @@ def runnable(leaf: Leaf) -> GraphDef:
 
 
 def inline(leaf: Leaf, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Operation]:
-    """Adds a leaf to the graph being built. Gives its outputs, and the op that runs its effects."""
+    """Adds a leaf to the current graph. Returns its outputs and the op that runs its effects."""
     results = leaf.type_signature.result.atoms
     effects, *outputs = tf.graph_util.import_graph_def(
         runnable(leaf),
@@ -129,14 +108,15 @@ def element_specs(sequence: SequenceType) -> tuple[tf.TensorSpec, ...]:
 
 
 def _scopes(graph: GraphDef) -> Iterator[tuple[Sequence[NodeDef], set[str]]]:
-    """The nodes of the graph and of each function, with the edges that are surely empty text."""
-    yield graph.node, _empty_texts(graph.node)
+    """The nodes of the graph and of each function, with their tensors that are surely `""`."""
+    yield graph.node, _empty_strings(graph.node)
     for function in graph.library.function:
-        edges = {f"{name}:output:0" for name in _empty_texts(function.node_def)}
+        edges = {f"{name}:output:0" for name in _empty_strings(function.node_def)}
         yield function.node_def, edges - {arg.name for arg in function.signature.input_arg}
 
 
-def _empty_texts(nodes: Sequence[NodeDef]) -> set[str]:
+def _empty_strings(nodes: Sequence[NodeDef]) -> set[str]:
+    """The names of the nodes that are certain to give an empty string."""
     empty = tf.make_tensor_proto("")
     found = {
         node.name
@@ -152,14 +132,15 @@ def _empty_texts(nodes: Sequence[NodeDef]) -> set[str]:
 
 
 def _outlives_the_call(node: NodeDef) -> bool:
+    """Whether a node can reach a resource that persists between calls."""
     if node.op == "VarHandleOp":
         return "shared_name" not in node.attr or node.attr["shared_name"].s != ANONYMOUS
-    # These could spell out the handle of a named resource.
+    # A constant or a parser could forge the handle of a named resource.
     opaque = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
     return node.op in _PARSERS and any(
         value.type in opaque or value.tensor.dtype in opaque
         for name, value in node.attr.items()
-        if name != "Tserialized"  # That is what goes in.
+        if name != "Tserialized"  # That is the dtype of the input, not of the output.
     )
 
 

@@ -1,4 +1,7 @@
-"""Removes from a traced graph all that differs between two traces of the same code."""
+"""Removes from a graph everything that differs between two traces of the same code.
+
+The same code then always has the same digest. This runs on the driver and on workers.
+"""
 
 import collections
 import functools
@@ -7,10 +10,11 @@ from collections.abc import Callable, Iterable, Mapping
 
 from tensorflow.core.framework.function_pb2 import FunctionDef
 
-from fedra.formats.tensorflow.graph_defs import FUNCTION, GraphDef, NodeDef, function_references
-from fedra.formats.tensorflow.nodes import node_of, renamed
-from fedra.ordering import breadth_first
+from fedra.formats.tensorflow.nodes import needed_names, renamed
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef, function_references, functions_in
 from fedra.values.digests import digest_of
+
+FUNCTION = "fedra_function_{}"
 
 # These hold counters of the tracing process, or facts about its machine.
 _DROPPED_ATTRIBUTES = (
@@ -27,7 +31,7 @@ _EMPTIED_ATTRIBUTES = ("config_proto", "metadata")
 
 def normalize(graph: GraphDef, roots: Iterable[str]) -> GraphDef:
     """Keeps what the `roots` need, and names each function after its content."""
-    originals = {function.signature.name: function for function in graph.library.function}
+    originals = functions_in(graph)
     functions: dict[str, FunctionDef] = {}
 
     @functools.cache
@@ -36,12 +40,12 @@ def normalize(graph: GraphDef, roots: Iterable[str]) -> GraphDef:
             return name
         function = originals[name]
         _normalize_function(function, rename)
-        digest = digest_of(function.SerializeToString(deterministic=True))
-        function.signature.name = FUNCTION.format(digest[:24])
+        function.signature.name = name_from_content(function)
         functions[function.signature.name] = function
         return str(function.signature.name)
 
-    nodes = _needed(graph, roots)
+    needed = needed_names({node.name: node for node in graph.node}, roots)
+    nodes = [node for node in graph.node if node.name in needed]
     _rename_nodes(nodes, _renumbered_scopes(nodes))
     for node in nodes:
         _normalize_node(node, rename)
@@ -50,38 +54,31 @@ def normalize(graph: GraphDef, roots: Iterable[str]) -> GraphDef:
     return normal
 
 
-def _needed(graph: GraphDef, roots: Iterable[str]) -> list[NodeDef]:
-    nodes = {node.name: node for node in graph.node}
-    needed = set(breadth_first(roots, lambda name: map(node_of, nodes[name].input)))
-    return [node for node in graph.node if node.name in needed]
+def name_from_content(function: FunctionDef) -> str:
+    return FUNCTION.format(digest_of(function.SerializeToString(deterministic=True))[:24])
 
 
 def _renumbered_scopes(nodes: Iterable[NodeDef]) -> dict[str, str]:
-    """New names for nodes. Keras numbers layers across the process, and this within the graph.
+    """New names for nodes, with name scopes numbered within this graph alone.
 
-    A scope that is alone of its kind gets no number, and others are counted from 1.
+    Keras numbers layers across the whole process, as in `dense_7`. Here a scope that is the only
+    one of its kind under its parent gets no number, and others are counted from 1.
     """
-    kinds: dict[tuple[str, ...], dict[str, int]] = collections.defaultdict(dict)
-    paths = {}
+    # A kind is the path of the parent scope, followed by a scope's name without its number.
+    numbers: dict[tuple[str, ...], dict[str, int]] = collections.defaultdict(dict)
+    paths: dict[str, list[tuple[tuple[str, ...], int]]] = {}
     for node in nodes:
-        *scopes, last = node.name.split("/")
-        keys = [
-            (*scopes[:depth], re.sub(r"(?<=.)(_\d+)+$", "", scope))
-            for depth, scope in enumerate(scopes)
-        ]
-        paths[node.name] = (
-            [
-                (key, kinds[key].setdefault(scope, len(kinds[key]) + 1))
-                for key, scope in zip(keys, scopes, strict=True)
-            ],
-            last,
-        )
-    return {
-        name: "/".join(
-            [*(f"{key[-1]}_{n}" if len(kinds[key]) > 1 else key[-1] for key, n in path), last]
-        )
-        for name, (path, last) in paths.items()
-    }
+        scopes = node.name.split("/")[:-1]
+        paths[node.name] = []
+        for depth, scope in enumerate(scopes):
+            kind = (*scopes[:depth], re.sub(r"(?<=.)(_\d+)+$", "", scope))
+            number = numbers[kind].setdefault(scope, len(numbers[kind]) + 1)
+            paths[node.name].append((kind, number))
+    names = {}
+    for name, path in paths.items():
+        scopes = [f"{kind[-1]}_{n}" if len(numbers[kind]) > 1 else kind[-1] for kind, n in path]
+        names[name] = "/".join([*scopes, name.rpartition("/")[2]])
+    return names
 
 
 def _rename_nodes(nodes: Iterable[NodeDef], names: Mapping[str, str]) -> None:
@@ -103,8 +100,8 @@ def _normalize_node(node: NodeDef, rename: Callable[[str], str]) -> None:
     for name in _EMPTIED_ATTRIBUTES:
         if name in node.attr:
             node.attr[name].s = b""
-    # A custom gradient is Python code, and is left behind. Under this name, asking for it fails,
-    # where otherwise it would silently be replaced.
+    # A custom gradient is Python code, which a payload cannot hold. With this unregistered name,
+    # asking for the gradient fails. Without it, the op's usual gradient would silently be used.
     if "_gradient_op_type" in node.attr:
         if node.attr["_gradient_op_type"].s.startswith(b"CustomGradient"):
             node.attr["_gradient_op_type"].s = b"CustomGradientInsideAnotherLeaf"
@@ -113,9 +110,10 @@ def _normalize_node(node: NodeDef, rename: Callable[[str], str]) -> None:
 
 
 def _drop_rewrite(node: NodeDef) -> None:
-    """`Dataset.enumerate` and others add a hint for the tf.data service, which workers refuse.
+    """Disables a hint for the tf.data service, which `Dataset.enumerate` and others add.
 
-    Empty options change nothing, and unlike an identity, they give their output the same name.
+    Workers refuse the hint. It becomes an empty `OptionsDataset`, which changes nothing and, unlike
+    an `Identity`, has an output of the same name.
     """
     node.op, node.attr["serialized_options"].s = "OptionsDataset", b""
     del node.input[1]

@@ -1,4 +1,4 @@
-"""What TensorFlow's definition of an op says about a node: its outputs and its attributes."""
+"""Looks up a node's dtypes and attributes in TensorFlow's op registry, on a driver or worker."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -7,7 +7,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from fedra.errors import FormatError
-from fedra.formats.tensorflow.graph_defs import NodeDef
+from fedra.formats.tensorflow.protos import NodeDef
 
 
 def outputs_of(node: NodeDef, functions: Mapping[str, Any]) -> Iterator[tuple[str, list[int]]]:
@@ -51,6 +51,7 @@ def dtype_number(name: str) -> int:
 
 
 def attributes_of(node: NodeDef) -> dict[str, Any]:
+    """A node's attributes as Python values, with defaults and without TensorFlow's private ones."""
     definition = op_def_registry.get(node.op)
     fields = () if definition is None else definition.attr
     settings = {f.name: f.default_value for f in fields if f.HasField("default_value")}
@@ -62,7 +63,9 @@ def _decoded(value: Any) -> Any:
     kind = value.WhichOneof("value")
     if kind == "list":
         return [_plain(f.name, item) for f, items in value.list.ListFields() for item in items]
-    return kind and _plain(kind, getattr(value, kind))
+    if kind is None:
+        return None
+    return _plain(kind, getattr(value, kind))
 
 
 def _plain(kind: str, value: Any) -> Any:

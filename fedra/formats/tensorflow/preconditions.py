@@ -1,8 +1,9 @@
-"""What TensorFlow's CPU kernels require of the values that they get.
+"""What TensorFlow's CPU kernels require of their inputs, for the driver and for workers.
 
-Other engines clamp a bad index, drop it, or give -1 for a division by zero. So each requirement is
-written here as TensorFlow code, which they can compile beside the op. Requirements on shapes are
-left out where a compiler checks them anyway.
+TensorFlow raises an error for a bad input, but other engines clamp a bad index, drop it, or return
+-1 for a division by zero. So each requirement is written here as TensorFlow code, which those
+engines can compile beside the op. Requirements on shapes are left out where a compiler checks them
+anyway.
 """
 
 from collections.abc import Callable, Hashable
@@ -11,17 +12,18 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from fedra.formats.tensorflow.graph_defs import NodeDef
 from fedra.formats.tensorflow.op_definitions import attributes_of
+from fedra.formats.tensorflow.protos import NodeDef
 
 
 @attrs.frozen
 class Precondition:
-    """What one kind of op requires.
+    """A requirement that one kind of op has of its inputs.
 
     Attributes:
-        problem: What the op got if the requirement is not met.
-        holds: Takes the op's inputs and `attributes`, and gives booleans that must all be true.
+        problem: A description of the bad input, which completes the message "The op got ...".
+        holds: Takes the op's inputs and `attributes`, and returns booleans that must all be true.
+        attributes: The names of the op's attributes that `holds` takes as keywords.
         applies: Tells from all the op's attributes whether there is anything to check.
     """
 
@@ -40,42 +42,42 @@ def precondition_of(node: NodeDef) -> Precondition | None:
     return precondition if precondition and precondition.applies(attributes_of(node)) else None
 
 
-def _wide(integers: Any) -> tf.Tensor:
+def _int64(integers: Any) -> tf.Tensor:
     return tf.cast(integers, tf.int64)
 
 
 def _within(indices: tf.Tensor, limit: Any) -> tf.Tensor:
-    return (_wide(indices) >= 0) & (_wide(indices) < _wide(limit))
+    return (_int64(indices) >= 0) & (_int64(indices) < _int64(limit))
 
 
 def _size_along(tensor: tf.Tensor, axis: Any) -> tf.Tensor:
     return tf.gather(tf.shape(tensor), tf.cast(axis, tf.int32) % tf.rank(tensor))
 
 
-def _gathers(params: tf.Tensor, indices: tf.Tensor, axis: Any = 0) -> tf.Tensor:
+def _can_gather(params: tf.Tensor, indices: tf.Tensor, axis: Any = 0) -> tf.Tensor:
     return _within(indices, _size_along(params, axis))
 
 
-def _addresses(indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+def _can_gather_nd(indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
     return _within(indices, shape[: _size_along(indices, -1)])
 
 
-def _scatters(indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
-    """Unlike a gather, a scatter takes a vector for a list of indices into the first axis."""
+def _can_scatter(indices: tf.Tensor, shape: tf.Tensor) -> tf.Tensor:
+    """Unlike a gather, a scatter reads a vector as a list of indices into the first axis."""
     depth = tf.where(tf.rank(indices) > 1, _size_along(indices, -1), 1)
     return _within(indices, shape[:depth])
 
 
 def _sorted_segments(_: tf.Tensor, ids: tf.Tensor) -> tf.Tensor:
-    return _wide(ids) >= tf.pad(_wide(ids), [[1, 0]])[:-1]
+    return _int64(ids) >= tf.pad(_int64(ids), [[1, 0]])[:-1]
 
 
-def _slices(tensor: tf.Tensor, begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
-    end = _wide(begin) + tf.maximum(_wide(size), 0)  # A size of -1 takes the rest.
-    return (_wide(begin) >= 0) & (end <= _wide(tf.shape(tensor)))
+def _can_slice(tensor: tf.Tensor, begin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
+    end = _int64(begin) + tf.maximum(_int64(size), 0)  # A size of -1 takes the rest.
+    return (_int64(begin) >= 0) & (end <= _int64(tf.shape(tensor)))
 
 
-def _subscripts(
+def _can_subscript(
     shape: tf.Tensor,
     begin: tf.Tensor,
     shrink_axis_mask: int,
@@ -84,15 +86,16 @@ def _subscripts(
 ) -> tf.Tensor:
     """In `x[a:b, i]` the range is cut to fit, but the single index must exist."""
     holds = tf.constant(True)
+    single_indices = shrink_axis_mask & ~new_axis_mask & ~ellipsis_mask
     for entry in range(shrink_axis_mask.bit_length()):
-        if not (shrink_axis_mask & ~new_axis_mask & ~ellipsis_mask) >> entry & 1:
+        if not single_indices & (1 << entry):
             continue
         earlier = (1 << entry) - 1
         if ellipsis_mask & earlier:
             axis = tf.size(shape) - tf.size(begin) + entry + (new_axis_mask >> entry).bit_count()
         else:
             axis = entry - (new_axis_mask & earlier).bit_count()
-        index, size = _wide(begin[entry]), _wide(tf.gather(shape, axis))
+        index, size = _int64(begin[entry]), _int64(tf.gather(shape, axis))
         holds &= (-size <= index) & (index < size)
     return holds
 
@@ -101,14 +104,14 @@ def _in_list(handle: tf.Tensor, indices: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
     return _within(indices, tf.raw_ops.TensorListLength(input_handle=handle))
 
 
-def _permutes(positions: tf.Tensor) -> tf.Tensor:
-    return tf.equal(tf.sort(_wide(positions)), _wide(tf.range(tf.size(positions))))
+def _is_permutation(positions: tf.Tensor) -> tf.Tensor:
+    return tf.equal(tf.sort(_int64(positions)), _int64(tf.range(tf.size(positions))))
 
 
-def _fills_in(
+def _can_densify(
     indices: tf.Tensor, shape: tf.Tensor, *_: tf.Tensor, validate_indices: bool
 ) -> tf.Tensor:
-    rows, sizes = tf.reshape(_wide(indices), [-1, tf.size(shape)]), _wide(shape)
+    rows, sizes = tf.reshape(_int64(indices), [-1, tf.size(shape)]), _int64(shape)
     holds = tf.reduce_all(_within(rows, sizes))
     if not validate_indices:
         return holds
@@ -120,8 +123,8 @@ def _fills_in(
 
 
 def _has_diagonals(matrices: tf.Tensor, lower: tf.Tensor, upper: tf.Tensor) -> tf.Tensor:
-    rows, columns = (_wide(_size_along(matrices, axis)) for axis in (-2, -1))
-    return (_wide(lower) <= rows) & (_wide(upper) <= columns)
+    rows, columns = (_int64(_size_along(matrices, axis)) for axis in (-2, -1))
+    return (_int64(lower) <= rows) & (_int64(upper) <= columns)
 
 
 def _is_invertible(matrices: tf.Tensor, *_: tf.Tensor) -> tf.Tensor:
@@ -146,7 +149,7 @@ def _has_integers(attributes: dict[str, Any]) -> bool:
     return bool(attributes["T"].startswith(("int", "uint")))
 
 
-def _minds_bad_indices(attributes: dict[str, Any]) -> bool:
+def _checks_indices(attributes: dict[str, Any]) -> bool:
     return bool(attributes.get("bad_indices_policy") != "IGNORE")
 
 
@@ -158,32 +161,32 @@ _INDEX = "an index that is out of range"
 _MASKS = ("shrink_axis_mask", "ellipsis_mask", "new_axis_mask")
 
 _BY_OPS = {
-    "Gather GatherV2": Precondition(_INDEX, _gathers),
+    "Gather GatherV2": Precondition(_INDEX, _can_gather),
     "GatherNd": Precondition(
         _INDEX,
-        lambda params, indices: _addresses(indices, tf.shape(params)),
-        applies=_minds_bad_indices,
+        lambda params, indices: _can_gather_nd(indices, tf.shape(params)),
+        applies=_checks_indices,
     ),
     "ScatterNd": Precondition(
-        _INDEX, lambda indices, _, shape: _scatters(indices, shape), applies=_minds_bad_indices
+        _INDEX, lambda indices, _, shape: _can_scatter(indices, shape), applies=_checks_indices
     ),
     "TensorScatterAdd TensorScatterMax TensorScatterMin TensorScatterSub TensorScatterUpdate": (
         Precondition(
             _INDEX,
-            lambda tensor, indices, _: _scatters(indices, tf.shape(tensor)),
-            applies=_minds_bad_indices,
+            lambda tensor, indices, _: _can_scatter(indices, tf.shape(tensor)),
+            applies=_checks_indices,
         )
     ),
-    "Slice": Precondition("a range that does not fit", _slices),
+    "Slice": Precondition("a range that does not fit", _can_slice),
     "StridedSlice TensorStridedSliceUpdate": Precondition(
         _INDEX,
-        lambda tensor, begin, *_, **masks: _subscripts(tf.shape(tensor), begin, **masks),
+        lambda tensor, begin, *_, **masks: _can_subscript(tf.shape(tensor), begin, **masks),
         _MASKS,
         _has_single_index,
     ),
     "StridedSliceGrad": Precondition(
         _INDEX,
-        lambda shape, begin, *_, **masks: _subscripts(shape, begin, **masks),
+        lambda shape, begin, *_, **masks: _can_subscript(shape, begin, **masks),
         _MASKS,
         _has_single_index,
     ),
@@ -192,11 +195,13 @@ _BY_OPS = {
         _INDEX, lambda indices, sizes: _within(indices, tf.reduce_prod(sizes))
     ),
     "SparseToDense": Precondition(
-        "indices that are out of range, out of order or repeated", _fills_in, ("validate_indices",)
+        "indices that are out of range, out of order or repeated",
+        _can_densify,
+        ("validate_indices",),
     ),
-    # These leave out the rows whose id is negative.
+    # A negative id is allowed, since these ops skip the rows that have one.
     "UnsortedSegmentMax UnsortedSegmentMin UnsortedSegmentProd UnsortedSegmentSum": Precondition(
-        "a segment id that is out of range", lambda _, ids, count: _wide(ids) < _wide(count)
+        "a segment id that is out of range", lambda _, ids, count: _int64(ids) < _int64(count)
     ),
     "SegmentMax SegmentMean SegmentMin SegmentProd SegmentSum": Precondition(
         "segment ids that are negative or out of order", _sorted_segments
@@ -207,10 +212,10 @@ _BY_OPS = {
         ("num_partitions",),
     ),
     "SparseSoftmaxCrossEntropyWithLogits": Precondition(
-        "a label that is out of range", lambda logits, labels: _gathers(logits, labels, -1)
+        "a label that is out of range", lambda logits, labels: _can_gather(logits, labels, -1)
     ),
     "Bincount DenseBincount": Precondition("a negative value", lambda values, *_: values >= 0),
-    "InvertPermutation": Precondition("numbers that are no permutation", _permutes),
+    "InvertPermutation": Precondition("numbers that are no permutation", _is_permutation),
     "ReverseSequence": Precondition(
         "a length that is out of range",
         lambda tensor, lengths, seq_dim: _within(lengths, _size_along(tensor, seq_dim) + 1),
@@ -224,12 +229,12 @@ _BY_OPS = {
     "MatrixInverse MatrixSolve": Precondition("a matrix that has no inverse", _is_invertible),
     "Div FloorDiv FloorMod Mod TruncateDiv TruncateMod": Precondition(
         "an integer divisor of zero",
-        lambda _, divisor: tf.not_equal(_wide(divisor), 0),
+        lambda _, divisor: tf.not_equal(_int64(divisor), 0),
         applies=_has_integers,
     ),
     "Pow": Precondition(
         "a negative integer exponent",
-        lambda _, exponent: _wide(exponent) >= 0,
+        lambda _, exponent: _int64(exponent) >= 0,
         applies=_has_integers,
     ),
     "QuantizeAndDequantizeV2 QuantizeAndDequantizeV3 QuantizeAndDequantizeV4": Precondition(

@@ -1,4 +1,4 @@
-"""Edits the nodes of a graph, or of one of its functions, in place.
+"""Edits the nodes of a graph, or of one of its functions, in place, on a driver or worker.
 
 New nodes are written as ordinary TensorFlow code, which is traced once and then copied in.
 """
@@ -12,19 +12,19 @@ from tensorflow.python.framework import op_def_registry
 
 from fedra import ordering
 from fedra.formats.tensorflow import op_definitions
-from fedra.formats.tensorflow.graph_defs import GraphDef, NodeDef
-from fedra.formats.tensorflow.inlining import unused_name
-from fedra.formats.tensorflow.nodes import node_of, tensor_named
+from fedra.formats.tensorflow.nodes import node_of, tensor_named, unused_name
 from fedra.formats.tensorflow.normalization import normalize
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef, functions_in
 
-# An edge, as its scope spells it, and the number of its dtype.
+# A tensor's name within its scope, and TensorFlow's number for its dtype.
 Tensor = tuple[str, int]
 
 
 class Scope:
-    """The main graph, or else `function`, whose callees are in the library of the graph.
+    """An editable set of nodes: those of `function` if it is given, or else the main graph's.
 
-    The two spell their edges differently: `add:0` in a graph is `add:z:0` in a function.
+    The two name their tensors differently: `add:0` in a graph is `add:z:0` in a function. In both
+    cases, the functions that nodes call are in the library of `graph`.
     """
 
     def __init__(self, graph: GraphDef, function: Any = None) -> None:
@@ -51,7 +51,7 @@ class Scope:
 
     def outputs_of(self, node: NodeDef) -> list[Tensor]:
         is_op = op_def_registry.get(node.op) is not None
-        functions = {} if is_op else {f.signature.name: f for f in self._graph.library.function}
+        functions = {} if is_op else functions_in(self._graph)
         places = [
             (f"{argument}:{index}", dtype)
             for argument, dtypes in op_definitions.outputs_of(node, functions)
@@ -63,7 +63,7 @@ class Scope:
         ]
 
     def add(self, node: NodeDef) -> NodeDef:
-        """Adds a copy of a node, under a name that is free, and gives the copy."""
+        """Adds a copy of a node under an unused name, and returns the copy."""
         added = self._definitions.add()
         added.CopyFrom(node)
         added.name = unused_name(node.name, self.nodes)
@@ -73,13 +73,13 @@ class Scope:
     def apply(
         self, code: Callable[..., Any], inputs: Sequence[Tensor], name: str, /, **settings: Hashable
     ) -> list[Tensor]:
-        """Adds the ops of `code(*inputs, **settings)`, and gives its results.
+        """Adds the ops of `code(*inputs, **settings)`, and returns its results.
 
         The code sees tensors of unknown shape. The names of the new nodes start with `name`.
         """
         dtypes = tuple(dtype for _, dtype in inputs)
         template, parameters, results = _traced(code, dtypes, tuple(settings.items()))
-        known = {function.signature.name for function in self._graph.library.function}
+        known = functions_in(self._graph)
         self._graph.library.function.extend(
             function
             for function in template.library.function
@@ -101,7 +101,7 @@ class Scope:
         return [tensors[result] for result in results]
 
     def redirect(self, changes: dict[str, str], readers: Iterable[NodeDef]) -> None:
-        """Has some nodes, and the function's results, read other edges than they do."""
+        """Replaces old tensors by new ones in the `readers` and in the function's results."""
         for node in readers:
             node.input[:] = [changes.get(tensor_named(edge), edge) for edge in node.input]
         if self.function is not None:

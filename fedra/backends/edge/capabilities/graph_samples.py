@@ -1,4 +1,4 @@
-"""Small calls of TensorFlow ops, and what TensorFlow gives for them."""
+"""Sample calls of TensorFlow ops and their expected results, for the probe's child process."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from fedra.types import FunctionType, StructType, TensorType
 
 @attrs.frozen
 class _Dtype:
-    """The value of a type attribute that no input shows."""
+    """A placeholder for a type attribute that is not the dtype of any input, such as `DstT`."""
 
     attribute: str
 
@@ -89,22 +89,23 @@ def attributes_of(op: str) -> list[str] | None:
     """The type attributes that the op's sample varies, or None if there is no sample."""
     if (sample := _sample_of(op)) is None:
         return None
-    return sorted({p.attribute for p in _leaves(sample) if isinstance(p, Input | _Dtype)})
+    return sorted({p.attribute for p in _flattened(sample) if isinstance(p, Input | _Dtype)})
 
 
 def cases_of(op: str, dtypes: Mapping[str, str]) -> Iterator[Case]:
-    """None at all if TensorFlow itself does not run the op with these dtypes."""
+    """The cases to try. There are none if TensorFlow does not run the op with these dtypes."""
     sample = _sample_of(op)
     if sample and (case := _case(op, sample, dtypes)):
         yield case
         if op in _HAVE_WEIGHTS:
-            first, weights = sample[0]
-            fixed = [first, weights.draw(dtypes["T"], seed=1)]
-            yield from filter(None, [_case(op, (fixed, sample[1]), dtypes)])
+            (first, weights), attributes = sample
+            with_constant = [first, weights.draw(dtypes["T"], seed=1)]
+            if case := _case(op, (with_constant, attributes), dtypes):
+                yield case
 
 
 def _case(op: str, sample: _Sample, dtypes: Mapping[str, str]) -> Case | None:
-    inputs = [part for part in _leaves(sample) if isinstance(part, Input)]
+    inputs = [part for part in _flattened(sample) if isinstance(part, Input)]
     arguments = [input_.draw(dtypes[input_.attribute], seed) for seed, input_ in enumerate(inputs)]
     if any(argument is None for argument in arguments):
         return None
@@ -139,7 +140,7 @@ def _case(op: str, sample: _Sample, dtypes: Mapping[str, str]) -> Case | None:
 
 
 def _sample_of(op: str) -> _Sample | None:
-    """An op without a sample of its own is taken to be elementwise, if it looks so."""
+    """An op's own sample. If it has none, and all its inputs have one dtype, an elementwise one."""
     definition = op_def_registry.get(op) if hasattr(tf.raw_ops, op) else None
     if op in _BY_OP or definition is None:
         return _BY_OP.get(op)
@@ -149,8 +150,8 @@ def _sample_of(op: str) -> _Sample | None:
     return None
 
 
-def _leaves(part: Any) -> list[Any]:
+def _flattened(part: Any) -> list[Any]:
     if isinstance(part, list | tuple | dict):
         children = part.values() if isinstance(part, dict) else part
-        return [leaf for child in children for leaf in _leaves(child)]
+        return [item for child in children for item in _flattened(child)]
     return [part]

@@ -1,4 +1,4 @@
-"""The inputs that ops are probed with."""
+"""The inputs that ops are probed with, in the probe's child process."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from fedra.types import dtypes
 
 @attrs.frozen
 class Case:
-    """One op as a leaf, its arguments, and the results of the framework that it comes from."""
+    """One trial of an op: a leaf, its arguments, and the results that its own framework gives."""
 
     leaf: Leaf
     arguments: Sequence[Any]
@@ -21,7 +21,12 @@ class Case:
 
 
 class Input:
-    """A tensor whose dtype is that of a type attribute. With `below`, it holds indices."""
+    """A description of one input of an op, from which an array of any dtype can be drawn.
+
+    Args:
+        attribute: The op's type attribute that sets the dtype of this input.
+        below: If given, the input holds indices that are less than this.
+    """
 
     def __init__(
         self, *shape: int, attribute: str = "T", is_positive: bool = False, below: int | None = None
@@ -32,13 +37,15 @@ class Input:
         self._below = below
 
     def draw(self, dtype_name: str, seed: int) -> np.ndarray | None:
-        """Numbers that are not zero, and seldom equal. None if indices cannot have the dtype."""
+        """An array whose numbers are seldom equal, and are not zero unless they are indices.
+
+        It is None if the input holds indices, and those cannot have this dtype.
+        """
         dtype, random = dtypes.to_dtype(dtype_name), np.random.default_rng(seed)
         if self._below is not None:
-            is_index = dtype_name in ("int32", "int64")
-            return (
-                random.integers(self._below, size=self._shape).astype(dtype) if is_index else None
-            )
+            if dtype_name not in ("int32", "int64"):
+                return None
+            return random.integers(self._below, size=self._shape).astype(dtype)
         size = math.prod(self._shape)
         ranks = random.permutation(size)
         if dtype.kind == "b":

@@ -1,4 +1,7 @@
-"""Fills a capability table by running each op, in a process that may crash without harm."""
+"""Fills a capability table, for `fedra backends probe`.
+
+Each op is run in a child process, which may crash without harm.
+"""
 
 import itertools
 import sys
@@ -15,7 +18,7 @@ DEFAULT_TIMEOUT = 120.0
 
 
 class Prober:
-    """Probes the backend that `spec` names, as `--backends` would."""
+    """A prober of one backend, which `spec` names in the way that `--backends` does."""
 
     def __init__(self, spec: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._command = [sys.executable, "-P", "-m", f"{__package__}.trials", spec]
@@ -27,37 +30,38 @@ class Prober:
         return self._ask({})["ops"]
 
     def extend(self, table: Table, ops: Sequence[str], dtypes: Sequence[str]) -> Iterator[Table]:
-        """Gives the table after each op. What it has already is not probed again."""
+        """Yields the table after each op. Verdicts that it has already are not probed again."""
         for op in ops:
             verdicts = dict(table.ops.get(op, {}))
-            attributes = None if op in table.blocked else self._ask({"op": op})["attributes"]
-            for chosen in itertools.product(dtypes, repeat=len(attributes)) if attributes else ():
-                combination = tuple(zip(attributes or (), chosen, strict=True))
-                if combination not in verdicts and (verdict := self._verdict(op, combination)):
-                    verdicts[combination] = verdict
             unprobed = {name: why for name, why in table.unprobed.items() if name != op}
             if op in table.blocked:
                 unprobed[op] = "it is blocked"
+            elif attributes := self._ask({"op": op})["attributes"]:
+                for chosen in itertools.product(dtypes, repeat=len(attributes)):
+                    combination = tuple(zip(attributes, chosen, strict=True))
+                    if combination not in verdicts and (verdict := self._verdict(op, combination)):
+                        verdicts[combination] = verdict
+                if not verdicts:
+                    unprobed[op] = (
+                        "its sample does not run in its own framework with any of the dtypes"
+                    )
             elif not verdicts:
-                unprobed[op] = (
-                    "its sample does not run in its own framework with any of the dtypes"
-                    if attributes
-                    else "there are no sample inputs for it"
-                )
+                unprobed[op] = "there are no sample inputs for it"
             ops_now = {**table.ops, op: verdicts} if verdicts else table.ops
-            yield (table := attrs.evolve(table, ops=ops_now, unprobed=unprobed))
+            table = attrs.evolve(table, ops=ops_now, unprobed=unprobed)
+            yield table
 
     def close(self) -> None:
         if self._child is not None:
             self._child.close()
 
     def _verdict(self, op: str, combination: Combination) -> Verdict | None:
-        self._started()  # A failure to start is not the op's.
+        self._started()  # If the child fails to start, that must not count as the op's crash.
         try:
             verdict = self._ask({"op": op, "dtypes": dict(combination)})["verdict"]
         except ChildDiedError:
             return Verdict.CRASHES
-        return verdict and Verdict(verdict)
+        return None if verdict is None else Verdict(verdict)
 
     def _ask(self, request: dict[str, Any]) -> dict[str, Any]:
         return self._started().ask(request, timeout=self._timeout)[0]

@@ -1,7 +1,7 @@
-"""Capability tables, and their YAML form.
+"""Reads and writes capability tables, on a driver or a worker.
 
-There, the dtypes that go together are folded into constraints: `{SrcT: T0, DstT: T1}` stands for
-every pairing of a dtype of the alias T0 with one of T1.
+In a table's YAML form, the combinations of dtypes are folded into constraints. For example, `{SrcT:
+T0, DstT: T1}` stands for every pair of a dtype of the alias T0 and one of the alias T1.
 """
 
 import collections
@@ -26,6 +26,8 @@ Constraint = dict[str, tuple[str, ...]]
 
 
 class Verdict(enum.StrEnum):
+    """The outcome of running one op with one combination of dtypes."""
+
     WORKS = "works"
     FAILS = "fails"
     WRONG = "wrong"
@@ -41,12 +43,12 @@ _REASONS = {
 
 @attrs.frozen
 class Table:
-    """What came of running each op with each combination of dtypes.
+    """A record of what happened when each op was run with each combination of dtypes.
 
     Attributes:
-        versions: Those of the libraries that were probed.
+        versions: The versions of the libraries that were probed.
         unprobed: The ops that were asked for but not run, each with the reason.
-        blocked: The ops that probing leaves alone, and that the backend is never given.
+        blocked: The ops that are never probed, and that the backend is never given.
     """
 
     backend: str
@@ -56,7 +58,7 @@ class Table:
     blocked: frozenset[str] = frozenset()
 
     def why_not(self, operation: Operation) -> str | None:
-        """None for what works, and for what the table does not list."""
+        """The reason not to run an operation, or None if it works or the table does not list it."""
         if operation.op in self.blocked:
             return f"op {operation.op} is blocked on {self.backend}"
         for combination, verdict in self.ops.get(operation.op, {}).items():
@@ -130,15 +132,15 @@ def fold(combinations: Iterable[Combination]) -> list[Constraint]:
     for key in sorted({key for constraint in constraints for key in constraint}):
         groups = collections.defaultdict(list)
         for constraint in constraints:
-            groups[tuple((k, () if k == key else v) for k, v in constraint.items())].append(
-                constraint
-            )
-        constraints = [
-            {**group[0], key: tuple(dtype for member in group for dtype in member[key])}
-            if key in group[0]
-            else group[0]
-            for group in groups.values()
-        ]
+            others = tuple((k, () if k == key else v) for k, v in constraint.items())
+            groups[others].append(constraint)
+        # The constraints that differ only in this key become one.
+        constraints = []
+        for group in groups.values():
+            merged = dict(group[0])
+            if key in merged:
+                merged[key] = tuple(dtype for member in group for dtype in member[key])
+            constraints.append(merged)
     return constraints
 
 
@@ -164,6 +166,7 @@ def _from_document(document: dict[str, Any]) -> Table:
 
 
 def _as(kind: type, value: Any, what: str) -> Any:
+    """A part of the document, which must be of this kind. A missing part counts as empty."""
     if value is not None and not isinstance(value, kind):
         raise ValueError(f"{what} should be a {kind.__name__}, not {value!r:.60}.")
     return kind() if value is None else value

@@ -1,4 +1,4 @@
-"""Small calls of PyTorch ops as ExecuTorch programs, and what PyTorch gives for them."""
+"""Sample calls of PyTorch ops and their expected results, for the probe's child process."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -49,7 +49,10 @@ def attributes_of(op: str) -> list[str] | None:
 
 
 def cases_of(op: str, dtypes: Mapping[str, str]) -> list[Case]:
-    """Empty if PyTorch does not run the op with this dtype, or does not export it as that op."""
+    """The cases to try, as ExecuTorch programs.
+
+    There are none if PyTorch does not run the op with this dtype, or does not export it as that op.
+    """
     function, inputs = _SAMPLES[op.removeprefix(_NAMESPACE)]
     arguments: list[Any] = [input_.draw(dtypes["T"], seed) for seed, input_ in enumerate(inputs)]
     try:
@@ -58,7 +61,7 @@ def cases_of(op: str, dtypes: Mapping[str, str]) -> list[Case]:
         unchecked = exir.EdgeCompileConfig(_check_ir_validity=False)
         edge = exir.to_edge(torch.export.export(_Call(function), tensors), compile_config=unchecked)
         payload = edge.to_executorch().buffer
-    except Exception:  # PyTorch has many kinds.
+    except Exception:  # PyTorch has many exception classes.
         return []
     parameter = StructType(TensorType(array.dtype, array.shape) for array in arguments)
     signature = FunctionType(parameter, TensorType(expected.dtype, expected.shape))

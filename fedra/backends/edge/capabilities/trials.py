@@ -1,4 +1,4 @@
-"""The process in which ops are tried. Its arguments are a backend and a file descriptor."""
+"""The probe's child process, which tries ops. Its arguments are a backend and a file descriptor."""
 
 import importlib
 import json
@@ -18,15 +18,15 @@ from fedra.backends.protocol import Backend, Cancellation
 from fedra.backends.tensorflow.importing import keep_tensorflow_alone
 from fedra.formats.effects import EXECUTORCH_FORMAT
 
-# By the size of a real number. Each is tight enough to notice the next smaller dtype in its place.
+# The tolerance for each size of real number, in bytes. Each is tight enough to notice a backend
+# that computes in the next smaller dtype.
 _TOLERANCES = {2: 6e-2, 4: 1e-4, 8: 1e-9}
 
 
 def serve(backend: Backend, connection: Connection) -> None:
     reads_torch = EXECUTORCH_FORMAT in getattr(backend, "formats", ())
-    samples = importlib.import_module(
-        f"{__package__}.{'torch' if reads_torch else 'graph'}_samples"
-    )
+    module = "torch_samples" if reads_torch else "graph_samples"
+    samples = importlib.import_module(f"{__package__}.{module}")
     while True:
         match json.loads(connection.recv_bytes()):
             case {"op": op, "dtypes": chosen}:
@@ -43,7 +43,7 @@ def serve(backend: Backend, connection: Connection) -> None:
 
 
 def verdict_of(backend: Backend, case: Case) -> Verdict:
-    """Runs the op, since some compile and then fail."""
+    """Compiles the op and also runs it, since some ops compile and then fail."""
     try:
         results = backend.compile(case.leaf)(case.arguments, Cancellation())
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The IREE backend: StableHLO, compiled for this CPU once for each shape."""
+"""The IREE backend, on a driver or a worker. It compiles StableHLO for this CPU and each shape."""
 
 import functools
 import sys
@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 
 import attrs
 
-from fedra.backends import options
+from fedra.backends import mlir, options
 from fedra.backends.compiling import CompilingBackend, Inputs
+from fedra.backends.edge.isolated.engines import engine
 from fedra.backends.options import option
 from fedra.backends.protocol import Executable
 from fedra.backends.reuse import pooled
@@ -20,7 +21,10 @@ from fedra.types.relations import tensors_of
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class IREE(CompilingBackend):
-    """Runs TensorFlow and JAX leaves on IREE. `fedra backends show iree` has the options."""
+    """The backend that runs TensorFlow and JAX leaves on IREE.
+
+    `fedra backends show iree` lists its options.
+    """
 
     name: ClassVar[str] = "iree"
     formats: ClassVar[tuple[str, ...]] = (TENSORFLOW_FORMAT, STABLEHLO_FORMAT)
@@ -52,15 +56,17 @@ class IREE(CompilingBackend):
         return self.translate_for("llvm-cpu", ["--iree-llvmcpu-target-cpu=host"], leaf, inputs)
 
     def translate_for(self, target: str, flags: Sequence[str], leaf: Leaf, inputs: Inputs) -> bytes:
-        """A module for one of IREE's target backends."""
+        """Compiles a leaf for one of IREE's target backends, with more flags for the compiler."""
         from iree import compiler
 
         from fedra.backends import stablehlo
         from fedra.backends.edge.iree import indexing
 
+        module = stablehlo.lower_leaf(leaf, inputs)
+        module = mlir.with_precision(module, self.precision, indexing.BUILDER)
         demotion = f"--iree-input-demote-f64-to-f32={options.as_text('float64' in self.allow)}"
         return compiler.compile_str(
-            indexing.kept_in_bounds(stablehlo.lower_leaf(leaf, inputs, self.precision)),
+            indexing.kept_in_bounds(module),
             target_backends=[target],
             input_type="stablehlo",
             extra_args=[demotion, *flags],
@@ -73,10 +79,8 @@ class IREE(CompilingBackend):
             "results": [tensor.dtype.name for tensor in tensors_of(leaf.type_signature.result)],
         }
         if has_loops(leaf):
-            from fedra.backends.edge.isolated.engines import engine
-
-            # Only the end of its process stops a loop.
-            return engine(self.name, sys.executable, True, {}).load(artifact, settings=settings)
+            # A loop can be stopped only by ending its process, so it runs in a child.
+            return engine(self.name, sys.executable, {}).load(artifact, settings=settings)
         from fedra.backends.edge.iree.runner import Runner
 
         return pooled(functools.partial(Runner, artifact, **settings))
@@ -86,5 +90,6 @@ class IREE(CompilingBackend):
         return self.table().why_not(Operation(operation.op, computed))
 
     def _as_computed(self, dtype: str) -> str:
+        """The dtype that IREE computes in, which is narrower if `allow` has float64."""
         narrower = {"float64": "float32", "complex128": "complex64"}
         return narrower.get(dtype, dtype) if "float64" in self.allow else dtype

@@ -1,4 +1,4 @@
-"""Runs an IREE module."""
+"""Runs a compiled IREE module, on a driver, a worker or a child process."""
 
 import functools
 import threading
@@ -13,11 +13,11 @@ _flags_lock = threading.Lock()
 
 
 class Runner:
-    """An executable for one thread at a time.
+    """An executable for an IREE module, which only one thread may use at a time.
 
     Args:
         fed: The names of the dtypes that the module takes.
-        results: The names of the dtypes to give.
+        results: The names of the dtypes to convert its results to.
     """
 
     def __init__(
@@ -32,16 +32,19 @@ class Runner:
 
     def __call__(self, arguments: Sequence[Any], _: Any = None) -> list[np.ndarray]:
         outputs = self._main(*map(np.asarray, arguments, self._fed))
-        listed = [outputs] if len(self._results) == 1 else outputs or ()
+        if len(self._results) == 1:
+            outputs = [outputs]
+        elif outputs is None:
+            outputs = []
         # The copy outlives IREE's buffer, and restores the sign of unsigned integers.
-        return [a.to_host().astype(t) for a, t in zip(listed, self._results, strict=True)]
+        return [a.to_host().astype(t) for a, t in zip(outputs, self._results, strict=True)]
 
 
 @functools.cache
 def _device(threads: int) -> Any:
     if threads == 1:
         return _binding.create_hal_driver("local-sync").create_default_device()
-    # A driver reads the size of its pool from a flag that the whole process shares.
+    # IREE's HAL driver reads the size of its pool from a flag that the whole process shares.
     with _flags_lock:
         flags.parse_flags(f"--task_topology_group_count={threads}")
         try:

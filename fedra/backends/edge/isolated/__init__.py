@@ -1,1 +1,4 @@
-"""Runs engines in child processes, so that one that aborts takes nothing else down."""
+"""Runs engines in child processes of a driver or a worker, so that a crash ends only the child.
+
+`engines` and `children` run in the parent. `server` and the `*_engine` files run in the child.
+"""

@@ -1,4 +1,7 @@
-"""A child process that answers messages, each some JSON and some byte strings."""
+"""Starts a child process of a driver or a worker, and exchanges messages with it.
+
+A message is some JSON, followed by any number of byte strings.
+"""
 
 import json
 import os
@@ -18,11 +21,17 @@ Blob = bytes | memoryview
 
 
 class ChildDiedError(BackendError):
-    """The child crashed, or was stopped for taking too long."""
+    """The error for a child that crashed, or that was stopped for taking too long."""
 
 
 class Child:
-    """The command gets the descriptor of a socket as its last argument, and ends when it closes."""
+    """A child process that answers requests.
+
+    Args:
+        command: It gets the descriptor of a socket as one more argument, and must end when that
+            socket is closed.
+        shares_modules: Whether the child gets this process's `sys.path`.
+    """
 
     def __init__(self, command: Sequence[str], shares_modules: bool) -> None:
         near, far = socket.socketpair()
@@ -48,6 +57,7 @@ class Child:
     def ask(
         self, request: dict[str, Any], blobs: Sequence[Blob] = (), timeout: float | None = None
     ) -> tuple[dict[str, Any], list[bytes]]:
+        """Sends a request, and waits for the answer and the byte strings that come with it."""
         connection = self._connection
         try:
             for part in (json.dumps({**request, "blobs": len(blobs)}).encode(), *blobs):
@@ -58,12 +68,12 @@ class Child:
             answer = json.loads(connection.recv_bytes())
             return answer, [connection.recv_bytes() for _ in range(answer.pop("blobs", 0))]
         except (EOFError, OSError):
-            status, last_words = self._process.wait(), self.new_output()[-500:]
+            status, last_output = self._process.wait(), self.new_output()[-500:]
             self.close()
             how = f"by {signal.Signals(-status).name}" if status < 0 else f"with status {status}"
-            raise ChildDiedError(f"its process ended {how}", detail=last_words.strip()) from None
+            raise ChildDiedError(f"its process ended {how}", detail=last_output.strip()) from None
         except BaseException:
-            self.close()  # After a Ctrl-C, its answer would pass for that to the next request.
+            self.close()  # After a Ctrl-C, its answer would be taken for the next request's.
             raise
 
     @property
@@ -71,15 +81,15 @@ class Child:
         return not self._is_interrupted and self._process.poll() is None
 
     def new_output(self) -> str:
-        """What it has printed since this was last asked."""
+        """What the child has printed since the last call of this method."""
         self._output.seek(self._shown)
         output = self._output.read()
         self._shown += len(output)
         return output.decode(errors="replace")
 
     def interrupt(self) -> None:
-        """Makes an `ask` on another thread fail."""
-        self._is_interrupted = True  # It takes a moment to die.
+        """Kills the child, which makes an `ask` on another thread fail."""
+        self._is_interrupted = True  # The process takes a moment to end.
         self._process.kill()
 
 

@@ -1,4 +1,4 @@
-"""The parent's end: executables whose models live in a pool of children."""
+"""Makes executables whose models run in a pool of child processes, on a driver or a worker."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _MODELS_PER_CHILD = 64
 
 
 class Engine:
-    """The file `NAME_engine.py` of this folder, under one Python, with fixed options."""
+    """A pool of children that run `NAME_engine.py`, with one Python and fixed options."""
 
     def __init__(self, name: str, python: str, shares_modules: bool, options: str) -> None:
         command = [python, "-P", str(_FOLDER / "server.py"), str(_FOLDER / f"{name}_engine.py")]
@@ -87,17 +87,23 @@ class Engine:
                 child.close()
 
     def _take(self) -> tuple[Child, set[str]]:
-        with contextlib.suppress(IndexError):
-            while not (idle := self._idle.pop())[0].is_alive:
-                idle[0].close()
-            return idle
+        """An idle or new child, and the keys of the models that it has loaded."""
+        with contextlib.suppress(IndexError):  # Other threads may empty the list at any time.
+            while True:
+                child, loaded = self._idle.pop()
+                if child.is_alive:
+                    return child, loaded
+                child.close()
         child = self._start()
         child.ask({})
         child.new_output()  # What its imports print would crowd out the text of an error.
         return child, set()
 
 
-def engine(name: str, python: str, shares_modules: bool, options: Mapping[str, Any]) -> Engine:
+def engine(
+    name: str, python: str, options: Mapping[str, Any], *, shares_modules: bool = True
+) -> Engine:
+    """The pool for these settings. A forked process gets its own, not its parent's."""
     return _engine(os.getpid(), name, python, shares_modules, json.dumps(options))
 
 

@@ -1,7 +1,7 @@
-"""The child's end: `python server.py ENGINE.py DESCRIPTOR`.
+"""The main program of a child process: `python server.py ENGINE.py DESCRIPTOR`.
 
-It may run under another Python, so it does not import Fedra. An engine defines
-`load(model, **options)`, which gives a function from a list of arrays to a list of arrays.
+It may run under another Python, so it does not import Fedra. The engine's file defines `load(model,
+**options)`, which returns a function from a list of arrays to a list of arrays.
 """
 
 import json
@@ -43,7 +43,7 @@ def _array(blob: bytes, spec: tuple[str, list[int]]) -> np.ndarray:
 
 
 def _end_with_parent(descriptor: int) -> None:
-    """A model that never finishes would otherwise outlive a parent that is killed."""
+    """Exits when the socket closes, so that an endless model cannot outlive a killed parent."""
     hang_up = select.poll()
     hang_up.register(descriptor, select.POLLHUP)
     hang_up.poll()

@@ -1,10 +1,10 @@
-"""The LiteRT backend: .tflite models as they are, and TensorFlow leaves once converted."""
+"""The LiteRT backend, on a driver or a worker.
 
-from __future__ import annotations
+It runs .tflite models as they are, and converts TensorFlow leaves to such models.
+"""
 
 import functools
 import logging
-import operator
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -13,21 +13,27 @@ import attrs
 
 from fedra.backends import options
 from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of
+from fedra.backends.edge.isolated.engines import engine
+from fedra.backends.edge.litert import conversion
 from fedra.backends.options import option
 from fedra.backends.protocol import Executable
-from fedra.backends.reuse import pooled
+from fedra.backends.reuse import fresh_each_call, pooled
 from fedra.errors import TypeCheckError
 from fedra.formats.effects import LITERT_FORMAT, TENSORFLOW_FORMAT, effects_of
 from fedra.ir.leaf import Effect, Leaf
-from fedra.types import containers
+from fedra.types import Type, containers
 
-# Only the end of its process stops a loop, and REVERSE_SEQUENCE crashes on a bad length.
+# A model with one of these ops runs in a child process. A loop can be stopped only by ending its
+# process, and REVERSE_SEQUENCE crashes on a bad length.
 _RUN_IN_A_CHILD = {"REVERSE_SEQUENCE", "STABLEHLO_WHILE", "WHILE"}
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
 class LiteRT(CompilingBackend):
-    """Runs .tflite models and TensorFlow leaves. `fedra backends show litert` has the options."""
+    """The backend that runs .tflite models and TensorFlow leaves on LiteRT.
+
+    `fedra backends show litert` lists its options.
+    """
 
     name: ClassVar[str] = "litert"
     formats: ClassVar[tuple[str, ...]] = (LITERT_FORMAT, TENSORFLOW_FORMAT)
@@ -75,7 +81,6 @@ class LiteRT(CompilingBackend):
         return super().why_not(leaf)
 
     def translate(self, leaf: Leaf, inputs: Inputs) -> bytes:
-        from fedra.backends.edge.litert import conversion
 
         return conversion.model_of(leaf, inputs, self.precision)
 
@@ -92,20 +97,15 @@ class LiteRT(CompilingBackend):
         show = functools.partial(self.show, logging.INFO) if self.debug else None
         is_stateful = bool(effects_of(leaf) & Effect.LOCAL_STATE)
         if litert_models.ops_in(artifact) & _RUN_IN_A_CHILD:
-            from fedra.backends.edge.isolated.engines import engine
-
-            children = engine(self.name, sys.executable, True, {"debug": self.debug})
+            children = engine(self.name, sys.executable, {"debug": self.debug})
             return children.load(artifact, is_stateful, show, settings)
         from fedra.backends.edge.litert.interpreter import Interpreter
 
         make = functools.partial(Interpreter, artifact, show=show, **settings)
-        if is_stateful:
-            # Otherwise one client's state would reach the next.
-            return lambda *call: operator.call(make(), *call)
-        return pooled(make)
+        return fresh_each_call(make) if is_stateful else pooled(make)
 
     def _translated_for(self, leaf: Leaf, inputs: Inputs) -> Inputs:
-        """One model serves all sizes, though not all ranks."""
+        """The declared types, as one model serves all sizes. An unknown rank must be filled in."""
         pairs = zip(inputs_of(leaf), inputs, strict=True)
         return tuple(given if declared.shape is None else declared for declared, given in pairs)
 
@@ -122,12 +122,11 @@ def quantization_of(computation: Any) -> tuple[Any, Any]:
     if not isinstance(leaf, Leaf) or leaf.format != LITERT_FORMAT:
         raise TypeCheckError("Only a .tflite model has scales. Pass what from_model gave for one.")
     signature = leaf.type_signature
-    parameter, result = (
-        type_ and containers.nest(type_, (port.quantization for port in ports))
-        for type_, ports in zip(
-            (signature.parameter, signature.result),
-            litert_models.ports_of(leaf.payload),
-            strict=True,
-        )
-    )
-    return parameter, result
+    inputs, outputs = litert_models.ports_of(leaf.payload)
+    return _scales(signature.parameter, inputs), _scales(signature.result, outputs)
+
+
+def _scales(type_: Type | None, ports: Sequence[Any]) -> Any:
+    if type_ is None:
+        return None
+    return containers.nest(type_, (port.quantization for port in ports))

@@ -1,4 +1,4 @@
-"""Converts TensorFlow leaves to .tflite models that use only built-in ops."""
+"""Converts TensorFlow leaves to .tflite models of built-in ops, on a driver or a worker."""
 
 import threading
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ def model_of(leaf: Leaf, inputs: Sequence[TensorType], precision: str = "float32
 
     function = tf.function(lambda *tensors: graph_defs.inline(leaf, tensors)[0], autograph=False)
     traced = function.get_concrete_function(*map(graph_defs.spec_of, inputs))
-    # With a module in place of the function, there would be a signature, which sorts the inputs.
+    # Passing a tf.Module as the second argument would add a signature, which sorts the inputs.
     converter = tf.lite.TFLiteConverter.from_concrete_functions([traced], function)
     if precision == "float16":
         converter.optimizations = [tf.lite.Optimize.DEFAULT]

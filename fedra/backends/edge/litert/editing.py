@@ -1,4 +1,4 @@
-"""Edits the main graph of a .tflite model."""
+"""Edits the main graph of a .tflite model, for the compiler on the driver."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,31 +9,29 @@ from tensorflow.lite.tools import flatbuffer_utils
 
 from fedra.formats.litert_models import OP_NAMES
 
-# For a built-in op whose number does not fit the byte that older readers look at.
+# Older readers take an op's number from one byte, which holds this if the number does not fit.
 _LARGE_CODE = 127
 
 
 class Editor:
-    """Tensors go by their index in `graph.tensors`."""
+    """An editable copy of a model. A tensor is referred to by its index in `graph.tensors`."""
 
     def __init__(self, model: bytes) -> None:
         self.tree = schema.ModelT.InitFromPackedBuf(bytearray(model), 0)
         self.graph = graph = self.tree.subgraphs[0]
         graph.operators = graph.operators or []
         for owner in (graph, *graph.operators):
-            owner.inputs, owner.outputs = (
-                [] if side is None else list(map(int, side))
-                for side in (owner.inputs, owner.outputs)
-            )
+            owner.inputs = [] if owner.inputs is None else list(map(int, owner.inputs))
+            owner.outputs = [] if owner.outputs is None else list(map(int, owner.outputs))
 
     def name_of(self, op: Any) -> str:
-        """The name of a built-in op, or that which a custom one has."""
+        """The name of an op, whether it is built in or custom."""
         code = self.tree.operatorCodes[op.opcodeIndex]
         builtin = OP_NAMES.get(max(code.builtinCode, code.deprecatedBuiltinCode), "unknown")
         return code.customCode.decode(errors="replace") if code.customCode else builtin
 
     def value_of(self, tensor: int) -> np.ndarray | None:
-        """That of a float32 constant."""
+        """The value of a tensor if it is a float32 constant, and otherwise None."""
         found = self.graph.tensors[tensor]
         data = self.tree.buffers[found.buffer].data
         if data is None or not len(data) or found.type != schema.TensorType.FLOAT32:
@@ -41,7 +39,7 @@ class Editor:
         return np.frombuffer(bytes(data), "<f4").reshape(() if found.shape is None else found.shape)
 
     def new_tensor(self, like: int, dtype: Any, value: np.ndarray | None = None) -> int:
-        """With the shape of another, or of its own constant value."""
+        """Adds a tensor with the shape of the tensor `like`, or a constant if `value` is given."""
         original, tensor = self.graph.tensors[like], schema.TensorT()
         name = np.dtype(dtype).name
         tensor.name = b"%s/%s" % (original.name or b"", name.encode())
@@ -56,7 +54,7 @@ class Editor:
         return len(self.graph.tensors) - 1
 
     def new_op(self, name: str, inputs: Sequence[int], output: int, version: int = 1) -> Any:
-        """It is not in the graph yet."""
+        """Makes an op, which the caller must add to `graph.operators`."""
         op = schema.OperatorT()
         op.opcodeIndex, op.inputs, op.outputs = self._code(name, version), list(inputs), [output]
         return op
@@ -79,7 +77,7 @@ class Editor:
         graph.tensors = [graph.tensors[index] for index in used]
         for tensors in lists:
             tensors[:] = [positions.get(tensor, -1) for tensor in tensors]
-        # It names the oldest runtime that had the ops as they were.
+        # This entry names the oldest runtime for the ops before the edit, so it may now be wrong.
         tree.metadata = [m for m in tree.metadata or () if m.name != b"min_runtime_version"]
         owners = [*tree.metadata, *(tensor for each in tree.subgraphs for tensor in each.tensors)]
         for index in set(range(len(tree.buffers))) - {owner.buffer for owner in owners}:
@@ -94,6 +92,7 @@ class Editor:
         return bytes(flatbuffer_utils.convert_object_to_bytearray(self.tree))
 
     def _code(self, name: str, version: int) -> int:
+        """The index of an op's entry in the model's operator codes. It is added if missing."""
         number, codes = getattr(schema.BuiltinOperator, name), self.tree.operatorCodes or []
         for index, code in enumerate(codes):
             if (code.builtinCode, code.version) == (number, version):

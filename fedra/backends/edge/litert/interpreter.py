@@ -1,4 +1,4 @@
-"""Runs a .tflite model on inputs of fixed shapes."""
+"""Runs a .tflite model on inputs of fixed shapes, on a driver, a worker or a child process."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,7 +17,11 @@ _RESOLVERS = {
 
 
 class Interpreter:
-    """An executable for one thread at a time. `show` gets a line for each op that has run."""
+    """An executable for a .tflite model, which only one thread may use at a time.
+
+    Args:
+        show: If given, it gets a line about the output of each op that has run.
+    """
 
     def __init__(
         self,
@@ -31,13 +35,12 @@ class Interpreter:
         show: Callable[[str], None] | None,
     ) -> None:
         self._show = show
+        if show and kernels == "xnnpack":
+            kernels = "builtin"  # XNNPACK does not expose the tensors between its ops.
         self._engine = engine = litert.Interpreter(
             model_content=model,
             num_threads=threads,
-            # XNNPACK keeps what is between its ops to itself.
-            experimental_op_resolver_type=_RESOLVERS[
-                "builtin" if show and kernels == "xnnpack" else kernels
-            ],
+            experimental_op_resolver_type=_RESOLVERS[kernels],
             experimental_delegates=[_delegate(delegate, delegate_options)] if delegate else None,
             experimental_preserve_all_tensors=show is not None,
         )

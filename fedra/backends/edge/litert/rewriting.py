@@ -1,4 +1,7 @@
-"""Changes to .tflite models that leave their meaning alone, for engines that read only some."""
+"""Rewrites .tflite models for engines that accept only some forms, on a driver or a worker.
+
+A rewritten model computes the same results.
+"""
 
 from collections.abc import Sequence
 
@@ -10,7 +13,10 @@ from fedra.types import TensorType
 
 
 def with_fixed_shapes(model: bytes, inputs: Sequence[TensorType]) -> bytes:
-    """Writes down the shape that every tensor has for these inputs. A model has 1 for any size."""
+    """A model in which each tensor has the shape that it gets for these inputs.
+
+    The original records a size of 1 wherever any size is allowed.
+    """
     tree = flatbuffer_utils.convert_bytearray_to_object(model)
     graph = tree.subgraphs[0]
     shapes = {index: list(t.shape or ()) for index, t in zip(graph.inputs, inputs, strict=True)}

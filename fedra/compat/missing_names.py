@@ -1,4 +1,4 @@
-"""The errors for names of TensorFlow Federated that `fedra.compat.tff` does not have."""
+"""The errors for TFF names that `fedra.compat.tff` lacks. Each says what to use in Fedra."""
 
 from collections.abc import Callable
 from typing import NoReturn
@@ -7,7 +7,7 @@ _SAVE = "fedra.save and fedra.load, which take types, computations and values"
 _RUNTIMES = "fedra.local(), fedra.connect(addresses) or fedra.listen(address) in a `with` block"
 _ASYNC = "`await runtime.call(computation, ...)` on a runtime such as fedra.local()"
 
-# By prefix, of which the longest counts.
+# A missing name gets the advice of its longest prefix here.
 _EQUIVALENTS = {
     "tff": "the same name in fedra, if it has one",
     "tff.aggregators": "fedra.aggregators",
@@ -41,8 +41,8 @@ _EQUIVALENTS = {
 }
 
 
-def pointing_to_fedra(module: str) -> Callable[[str], NoReturn]:
-    """A `__getattr__` for one of the layer's modules."""
+def getattr_for(module: str) -> Callable[[str], NoReturn]:
+    """The `__getattr__` for a module of `fedra.compat.tff`, which raises such an error."""
 
     def refuse(name: str) -> NoReturn:
         spelled = f"{module.removeprefix('fedra.compat.')}.{name}"

@@ -5,6 +5,7 @@ import pytest
 
 import fedra as fd
 from fedra.errors import BackendError, TypeCheckError
+from fedra.formats.effects import effects_of
 from tests.backends import models
 from tests.backends.models import assert_close, at_clients, backends_in, run
 from tests.support.comparing import assert_same
@@ -63,7 +64,7 @@ def test_seeded_draws_and_linear_algebra_are_jaxs_own():
 
     computation = fd.jax_computation(draw, "int32")
     assert_same(computation(7), tuple(map(np.asarray, draw(7))), 1e-5)
-    assert not fd.graph.effects.effects_of(computation.definition)
+    assert not effects_of(computation.definition)
 
 
 def test_it_is_fused_with_its_loop_and_mixes_with_tensorflow():

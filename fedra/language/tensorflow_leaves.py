@@ -1,4 +1,4 @@
-"""Traces Python functions into TensorFlow leaves, and calls leaves from within leaves."""
+"""Traces TensorFlow functions into leaves, and calls one leaf from another, on the driver."""
 
 import contextlib
 import functools
@@ -12,18 +12,12 @@ from tensorflow.python.ops.resource_variable_ops import default_variable_creator
 from fedra.errors import TypeCheckError
 from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.formats.tensorflow import extraction, graph_defs
+from fedra.formats.tensorflow.graph_defs import INPUT
 from fedra.ir.leaf import Leaf, require_local_data
 from fedra.language import keras_seeds
 from fedra.language.arguments import Arguments, name_of
-from fedra.language.python_draws import warning_of_draws
-from fedra.language.tracing import (
-    Closure,
-    OperatorInLeafError,
-    Traced,
-    current_leaf,
-    escaped,
-    type_of,
-)
+from fedra.language.python_draws import warn_of_python_draws
+from fedra.language.tracing import Closure, OperatorInLeafError, Traced, current_leaf, type_of
 from fedra.types import (
     FunctionType,
     SequenceType,
@@ -54,10 +48,8 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
             require_local_data(result_types[-1], f"The tf_computation {name}")
             return list(_flattened(result, result_types[-1], f"The result of {name}"))
 
-    specs = [
-        graph_defs.spec_of(atom, graph_defs.INPUT.format(i)) for i, atom in enumerate(own.atoms)
-    ]
-    with warning_of_draws(function, "To draw anew each time, use tf.random."):
+    specs = [graph_defs.spec_of(atom, INPUT.format(i)) for i, atom in enumerate(own.atoms)]
+    with warn_of_python_draws(function, "To draw anew each time, use tf.random."):
         traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
     with tf.init_scope():
         payload = extraction.extract(traced, len(specs) + len(scope.captured))
@@ -65,12 +57,12 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
     if scope.captured:
         captured = StructType(member_of(value.type_signature) for value in scope.captured)
         leaf_type = FunctionType(StructType([own, captured]), signature.result)
-    return Closure(
-        Leaf(name, leaf_type, TENSORFLOW_FORMAT, payload), signature, tuple(scope.captured)
-    )
+    leaf = Leaf(name, leaf_type, TENSORFLOW_FORMAT, payload)
+    return Closure(leaf, signature, tuple(scope.captured))
 
 
 def call_in_leaf(closure: Closure, argument: Any) -> Any:
+    """Adds a leaf's ops to the graph being built: another leaf's, or a user's `tf.function`'s."""
     leaf = closure.function
     if not isinstance(leaf, Leaf) or leaf.format != TENSORFLOW_FORMAT:
         raise OperatorInLeafError(
@@ -78,9 +70,9 @@ def call_in_leaf(closure: Closure, argument: Any) -> Any:
             "Call it from a federated_computation."
         )
     parameter = closure.type_signature.parameter
-    inputs = (
-        list(_flattened(argument, parameter, f"The argument of {leaf.name}")) if parameter else []
-    )
+    inputs: list[tf.Tensor] = []
+    if parameter is not None:
+        inputs += _flattened(argument, parameter, f"The argument of {leaf.name}")
     inputs += [tf.convert_to_tensor(value) for value in closure.captured]
     if current_leaf.get() is None:
         # The user's own tf.function will run this, and looks functions up in the eager context.
@@ -93,7 +85,7 @@ def call_in_leaf(closure: Closure, argument: Any) -> Any:
 
 
 class _Scope:
-    """The leaf being traced."""
+    """The leaf that is being traced, with a placeholder for each value that it has captured."""
 
     def __init__(self, input_count: int) -> None:
         self.captured: dict[Traced, tf.Tensor] = {}
@@ -108,15 +100,14 @@ class _Scope:
         try:
             with (
                 tf.variable_creator_scope(_local_variable),
-                keras_seeds.global_generator_kept_outside(),
+                keras_seeds.restoring_global_generator(),
             ):
                 yield
         finally:
             current_leaf.reset(token)
 
     def capture(self, value: Traced) -> tf.Tensor:
-        if not value._trace.is_open:
-            raise escaped(value)
+        value._owner()  # This raises an error if the value's computation has been traced already.
         type_ = member_of(value.type_signature)
         if not isinstance(type_, TensorType):
             raise TypeCheckError(
@@ -125,7 +116,7 @@ class _Scope:
             )
         if value not in self.captured:
             spec = graph_defs.spec_of(type_)
-            name = graph_defs.INPUT.format(self._input_count + len(self.captured))
+            name = INPUT.format(self._input_count + len(self.captured))
             with (
                 self._graph.as_default(),
                 self._graph.name_scope(None),
@@ -137,7 +128,7 @@ class _Scope:
 
 @_unconverted
 def _local_variable(_: Any, *, initial_value: Any = None, **kwargs: Any) -> tf.Variable:
-    """Makes a variable part of the graph, where tf.function would lift it out to last."""
+    """Makes a variable inside the graph. `tf.function` would lift it out, to outlast the call."""
     kwargs["experimental_enable_variable_lifting"] = False
     initializer = initial_value if callable(initial_value) else lambda: initial_value
     is_generator = kwargs.get("name") == extraction.KERAS_GENERATOR_STATE
@@ -161,6 +152,7 @@ def _with_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _structured(type_: Type, tensors: Sequence[tf.Tensor]) -> Any:
+    """Arranges flat tensors as the Python value of a type, with a dataset for each sequence."""
     atoms = (
         _to_dataset(tensor, atom) if isinstance(atom, SequenceType) else tensor
         for tensor, atom in zip(tensors, type_.atoms, strict=True)
@@ -178,13 +170,14 @@ def _to_dataset(variant: tf.Tensor, sequence: SequenceType) -> tf.data.Dataset:
 
 
 def _build_element(struct: StructType, values: Sequence[Any]) -> Any:
-    """tf.data takes a list for a tensor, and knows no dataclasses."""
+    """Builds a struct for tf.data, which mistakes a list for a tensor and knows no dataclasses."""
     if struct.container is not None and not issubclass(struct.container, tuple | dict):
         struct = StructType(struct.elements)
     return containers.build_for_leaf(struct, values)
 
 
 def _flattened(value: Any, type_: Type, where: str) -> Iterator[tf.Tensor]:
+    """The inverse of `_structured`, which also checks the value against the type."""
     if isinstance(type_, StructType):
         if isinstance(value, Traced):
             require_assignable(type_, unplaced(value.type_signature), where)
@@ -203,9 +196,8 @@ def _to_variant(dataset: Any, sequence: SequenceType, where: str) -> tf.Tensor:
     is_spread = type(dataset.element_spec) is tuple  # tf.data passes a tuple as several arguments.
 
     def flatten(*parts: Any) -> tuple[tf.Tensor, ...]:
-        return tuple(
-            _flattened(parts if is_spread else parts[0], sequence.element, f"{where}[element]")
-        )
+        element = parts if is_spread else parts[0]
+        return tuple(_flattened(element, sequence.element, f"{where}[element]"))
 
     return tf.data.experimental.to_variant(dataset.map(_unconverted(flatten)))
 

@@ -1,6 +1,7 @@
 """`fedra.compat.tff`."""
 
 import collections
+import collections.abc
 import copy
 import functools
 import pickle
@@ -12,12 +13,24 @@ import pytest
 import tensorflow as tf
 
 import fedra as fd
-from fedra.compat import tff
+from fedra.compat import tff, type_methods
 from fedra.serialization import tff_pb2
 from tests.support.workers import run_python
 
 HERE = Path(__file__).parent
 Named = collections.OrderedDict
+
+
+@pytest.fixture(autouse=True)
+def _tffs_type_methods():
+    """Gives the types the methods that a user's import of `tff` does, for one test."""
+    with pytest.MonkeyPatch.context() as patch:
+        for kind, name, method in type_methods.additions():
+            patch.setattr(kind, name, method, raising=False)
+        yield
+    # Otherwise `isinstance` would remember that a struct type had `__iter__` and `__len__`.
+    collections.abc.Iterable._abc_caches_clear()
+    collections.abc.Sized._abc_caches_clear()
 
 
 def test_a_program_prints_what_it_did_with_tff():
