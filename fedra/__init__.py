@@ -8,7 +8,13 @@ from fedra import errors
 from fedra.data.site_functions.client_keyed import client_seeds
 from fedra.language import calling, operators
 from fedra.language.computation import Computation
-from fedra.language.decorators import federated_computation, jax_computation, tf_computation
+from fedra.language.decorators import (
+    array_computation,
+    federated_computation,
+    jax_computation,
+    tf_computation,
+    torch_computation,
+)
 from fedra.language.operators import *  # noqa: F403 - it lists them
 from fedra.types import (
     CLIENTS,
@@ -55,6 +61,7 @@ __all__ = [
     "Type",
     "__version__",
     "aggregators",
+    "array_computation",
     "backends",
     "client_seeds",
     "compiler",
@@ -78,6 +85,7 @@ __all__ = [
     "save",
     "tf_computation",
     "to_type",
+    "torch_computation",
 ]
 __all__ += operators.__all__
 

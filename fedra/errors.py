@@ -114,6 +114,10 @@ class SumOverflowError(ExecutionError, OverflowError):
     """An integer sum does not fit its dtype."""
 
 
+class OutOfMemoryError(ExecutionError, MemoryError):
+    """A device ran out of memory, through no fault of any one client."""
+
+
 class BackendError(FedraError, RuntimeError):
     """No backend can run a computation."""
 

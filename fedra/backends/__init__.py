@@ -8,6 +8,7 @@ from fedra.backends.edge.armnn import ArmNN
 from fedra.backends.edge.executorch import ExecuTorch
 from fedra.backends.edge.iree import IREE
 from fedra.backends.edge.litert import LiteRT, quantization_of
+from fedra.backends.numpy import NumPy
 from fedra.backends.protocol import Backend, Cancellation, Executable
 from fedra.backends.registry import BackendWarning
 from fedra.backends.tensorflow import TensorFlow
@@ -25,6 +26,7 @@ __all__ = [
     "Executable",
     "Leaf",
     "LiteRT",
+    "NumPy",
     "TensorFlow",
     "quantization_of",
 ]

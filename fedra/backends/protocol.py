@@ -114,6 +114,14 @@ class SpreadingBackend(Backend, Protocol):
         """Maps the name of each device to a copy of this backend that uses only that device."""
 
 
+def holds_values(backend: Backend | None) -> bool:
+    """Whether a backend computes in memory of its own, as on a GPU.
+
+    Its fused stages then take and give `DeviceArray`s, and a stage has a shard for each device.
+    """
+    return getattr(backend, "holds_values", False)
+
+
 @runtime_checkable
 class QuickBackend(Backend, Protocol):
     """A backend that can tell when a leaf is quick enough to run on the event loop."""

@@ -16,6 +16,7 @@ from fedra.backends.edge.armnn import ArmNN
 from fedra.backends.edge.executorch import ExecuTorch
 from fedra.backends.edge.iree import IREE
 from fedra.backends.edge.litert import LiteRT
+from fedra.backends.numpy import NumPy
 from fedra.backends.protocol import Backend, Executable, OptionalBackend, label_of
 from fedra.backends.tensorflow import TensorFlow
 from fedra.backends.xla import XLA
@@ -28,9 +29,11 @@ BackendSpec = str | Backend | Iterable[str | Backend] | None
 Factory = Callable[..., Backend]
 
 # These are entry points too, but listing them here saves a search of every installed package.
-_OWN: dict[str, Factory] = {c.name: c for c in (TensorFlow, XLA, LiteRT, IREE, ArmNN, ExecuTorch)}
+_OWN: dict[str, Factory] = {
+    c.name: c for c in (NumPy, TensorFlow, XLA, LiteRT, IREE, ArmNN, ExecuTorch)
+}
 # By default, each format of leaf goes to the engine that it was made for.
-_DEFAULTS = (TensorFlow, XLA, LiteRT, ExecuTorch)
+_DEFAULTS = (NumPy, TensorFlow, XLA, LiteRT, ExecuTorch)
 # The options that affect which backend a leaf or a stage goes to.
 _ANNOUNCED = ("allow", "fuse", "partition", "precision")
 

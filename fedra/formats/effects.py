@@ -11,6 +11,7 @@ import cachetools
 
 from fedra.ir.leaf import Effect, Leaf
 
+ARRAY_FORMAT = "fedra.array/1"
 TENSORFLOW_FORMAT = "tensorflow.graph/1"
 STABLEHLO_FORMAT = "stablehlo.module/1"
 LITERT_FORMAT = "litert.model/1"
@@ -19,6 +20,7 @@ EXECUTORCH_FORMAT = "executorch.program/1"
 # For each format, the module with its `effectful_ops(payload)`. A module is imported on first use,
 # since it may import a framework.
 _INSPECTORS = {
+    ARRAY_FORMAT: "fedra.formats.array_graphs",
     TENSORFLOW_FORMAT: "fedra.formats.tensorflow.graph_defs",
     STABLEHLO_FORMAT: "fedra.formats.stablehlo_modules",
     LITERT_FORMAT: "fedra.formats.litert_models",

@@ -18,11 +18,10 @@ from fedra.ir.printing import describe
 from fedra.ir.program import Function
 from fedra.language import calling, display, operands
 from fedra.language.arguments import Arguments, Names, name_of, named_arguments
+from fedra.language.front_ends import TENSORFLOW, Tracer, front_end
 from fedra.language.tracing import Closure, current_leaf, current_trace, type_of
 from fedra.types import FunctionType, StructType, Type, containers, to_type
 from fedra.values.conversion import to_value
-
-Tracer = Callable[[Callable[..., Any], Arguments], Closure]
 
 
 class Computation(operands.Traceable):
@@ -56,11 +55,12 @@ class Computation(operands.Traceable):
         """The computation for arguments of these types, traced for them if it has no type yet."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_in_leaf_or_tf_function():
-            from fedra.language import tensorflow_leaves
-
+        if (scope := current_leaf.get()) is not None:
             typed, argument = self._resolve(args, kwargs)
-            return tensorflow_leaves.call_in_leaf(typed.closure, argument)
+            return scope.call(typed.closure, argument)
+        if _is_in_tf_function():
+            typed, argument = self._resolve(args, kwargs)
+            return front_end(TENSORFLOW).call_in_graph(typed.closure, argument)
         if current_trace.get() is not None:
             typed, argument = self._resolve(args, kwargs)
             return operands.call_closure(typed.closure, argument)
@@ -202,10 +202,8 @@ class PolymorphicComputation(Computation):
         )
 
 
-def _is_in_leaf_or_tf_function() -> bool:
+def _is_in_tf_function() -> bool:
     """Whether the caller is building a graph, so that a call must become ops of that graph."""
-    if current_leaf.get() is not None:
-        return True
     tf: Any = sys.modules.get("tensorflow")  # Another thread may be halfway through importing it.
     return current_trace.get() is None and hasattr(tf, "inside_function") and tf.inside_function()
 

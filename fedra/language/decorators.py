@@ -4,14 +4,46 @@ import inspect
 from collections.abc import Callable
 from typing import Any, overload
 
-from fedra.extras import require
 from fedra.language import operands
 from fedra.language.arguments import Arguments
-from fedra.language.computation import Computation, PolymorphicComputation, Tracer, TypedComputation
-from fedra.language.tracing import Closure
+from fedra.language.computation import Computation, PolymorphicComputation, TypedComputation
+from fedra.language.front_ends import ARRAYS, JAX, TENSORFLOW, TORCH, Tracer, tracer_of
 from fedra.types import to_type
 
 Decorator = Callable[[Callable[..., Any]], Computation]
+
+
+@overload
+def array_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+@overload
+def array_computation(function: Callable[..., Any], /, *types: Any) -> Computation: ...
+@overload
+def array_computation(*types: Any) -> Decorator: ...
+def array_computation(*args: Any) -> Computation | Decorator:
+    """Makes a computation of array code, which runs with any framework or with none.
+
+    It is used like `tf_computation`. The function gets arrays of the Python array API standard, so
+    it uses operators and the functions of `x.__array_namespace__()`. An unknown size is None. A
+    leaf of any framework can call it.
+    """
+    return _decorate(tracer_of(ARRAYS), args)
+
+
+@overload
+def torch_computation(dtype: type, /, *types: Any) -> Decorator: ...  # type: ignore[overload-overlap]
+@overload
+def torch_computation(function: Callable[..., Any], /, *types: Any) -> Computation: ...
+@overload
+def torch_computation(*types: Any) -> Decorator: ...
+def torch_computation(*args: Any) -> Computation | Decorator:
+    """Makes a computation of PyTorch code, which works on one participant's tensors.
+
+    It is used like `tf_computation`. Tensors from outside, such as a module's parameters, are
+    stored with the values that they have now. The code may not branch on the contents of a tensor
+    or on an unknown size. If it needs two unknown sizes to be equal, then all those of the same
+    axis must be.
+    """
+    return _decorate(tracer_of(TORCH), args)
 
 
 @overload
@@ -29,7 +61,7 @@ def tf_computation(*args: Any) -> Computation | Decorator:
     Tensors arrive as tensors, and sequences as `tf.data.Dataset`s. Variables and lookup tables
     start afresh on each call; those from outside start with the value that they had when traced.
     """
-    return _decorate(operands.trace_leaf, args)
+    return _decorate(tracer_of(TENSORFLOW), args)
 
 
 @overload
@@ -44,7 +76,7 @@ def jax_computation(*args: Any) -> Computation | Decorator:
     It is used like `tf_computation`. An unknown size is symbolic, and must be at least 1 in a call.
     If the code needs two unknown sizes to be equal, then all those of the same axis must be.
     """
-    return _decorate(_trace_jax, args)
+    return _decorate(tracer_of(JAX), args)
 
 
 @overload
@@ -60,13 +92,6 @@ def federated_computation(*args: Any) -> Computation | Decorator:
     arguments, so that its steps can be recorded.
     """
     return _decorate(operands.trace_program, args)
-
-
-def _trace_jax(function: Callable[..., Any], arguments: Arguments) -> Closure:
-    require("jax", extra="xla", purpose="jax_computation")
-    from fedra.language import jax_leaves
-
-    return jax_leaves.trace_leaf(function, arguments)
 
 
 def split_function(args: tuple[Any, ...]) -> tuple[Callable[..., Any] | None, tuple[Any, ...]]:

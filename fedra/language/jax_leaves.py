@@ -77,6 +77,9 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
 class _Scope:
     """The JAX leaf that is being traced. Unlike a TensorFlow leaf, it cannot capture values."""
 
+    def call(self, closure: Closure, argument: Any) -> NoReturn:
+        raise TypeCheckError(f"A jax_computation cannot call {closure.function.name}.")
+
     def capture(self, value: Traced) -> NoReturn:
         raise TypeCheckError(
             f"A jax_computation cannot use {value!r} from outside itself. Pass it as an argument."

@@ -13,7 +13,7 @@ from fedra.errors import FormatError, TypeCheckError
 from fedra.formats import executorch_programs
 from fedra.formats.effects import EXECUTORCH_FORMAT, LITERT_FORMAT, effectful_ops
 from fedra.ir.leaf import Leaf
-from fedra.language import operands
+from fedra.language import front_ends
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
 from fedra.types import FunctionType, StructType, Type, containers, to_type
@@ -213,7 +213,9 @@ def _traced(name: str, call: Callable[..., Any], inputs: Fields) -> Computation:
         return unconverted(*values, *named.values())
 
     model.__name__ = name
-    return TypedComputation(operands.trace_leaf(model, arguments), arguments, None)
+    return TypedComputation(
+        front_ends.tracer_of(front_ends.TENSORFLOW)(model, arguments), arguments, None
+    )
 
 
 def _order(

@@ -12,6 +12,7 @@ from typing import Any
 from fedra.errors import TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.program import Program
+from fedra.language import front_ends
 from fedra.language.arguments import Arguments, name_of
 from fedra.language.python_draws import warn_of_python_draws
 from fedra.language.tracing import (
@@ -193,13 +194,6 @@ def trace_program(
         return trace.finish(to_traced(trace, result, where=f"The result of {name_of(function)}"))
 
 
-def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
-    """Traces TensorFlow code. TensorFlow is imported only when this is first called."""
-    from fedra.language import tensorflow_leaves
-
-    return tensorflow_leaves.trace_leaf(function, arguments)
-
-
 def declared_parameter(function: Any) -> Type | None:
     """The parameter type of a function that was given to an operator, if it has one already."""
     if isinstance(function, Traceable):
@@ -242,11 +236,13 @@ def _trace_plain(
     try:
         return trace_program(function, arguments, is_local=True, at=at)
     except Exception as error:
-        # TensorFlow and Keras raise errors of all kinds when they are given a traced value.
+        # Frameworks raise errors of all kinds when they are given a traced value.
         if isinstance(error, TypeCheckError) and not isinstance(error, NeedsLeafError):
             raise
         program_error = error
     try:
-        return trace_leaf(function, arguments)
+        return front_ends.first_that_works(front_ends.frameworks_for([function]))(
+            function, arguments
+        )
     except OperatorInLeafError:
         raise program_error from None

@@ -9,15 +9,17 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
 
+from fedra.arrays.graph import Graph
+from fedra.backends.tensorflow import array_ops
 from fedra.errors import TypeCheckError
 from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.formats.tensorflow import extraction, graph_defs
 from fedra.formats.tensorflow.graph_defs import INPUT
 from fedra.ir.leaf import Leaf, require_local_data
-from fedra.language import keras_seeds
+from fedra.language import keras_seeds, leaves
 from fedra.language.arguments import Arguments, name_of
 from fedra.language.python_draws import warn_of_python_draws
-from fedra.language.tracing import Closure, OperatorInLeafError, Traced, current_leaf, type_of
+from fedra.language.tracing import Closure, Traced, current_leaf, in_leaf, type_of
 from fedra.types import (
     FunctionType,
     SequenceType,
@@ -27,7 +29,7 @@ from fedra.types import (
     containers,
     to_type,
 )
-from fedra.types.relations import member_of, require_assignable, unplaced
+from fedra.types.relations import require_assignable
 from fedra.types.tensors import to_tensor
 
 _unconverted = tf.autograph.experimental.do_not_convert
@@ -53,27 +55,20 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
         traced = tf.function(flat, autograph=False).get_concrete_function(*specs)
     with tf.init_scope():
         payload = extraction.extract(traced, len(specs) + len(scope.captured))
-    signature = leaf_type = FunctionType(parameter, result_types[-1])
-    if scope.captured:
-        captured = StructType(member_of(value.type_signature) for value in scope.captured)
-        leaf_type = FunctionType(StructType([own, captured]), signature.result)
-    leaf = Leaf(name, leaf_type, TENSORFLOW_FORMAT, payload)
-    return Closure(leaf, signature, tuple(scope.captured))
+    signature = FunctionType(parameter, result_types[-1])
+    return leaves.closure_of(name, signature, TENSORFLOW_FORMAT, payload, scope.captured)
 
 
-def call_in_leaf(closure: Closure, argument: Any) -> Any:
+def run_graph(graph: Graph, arguments: Sequence[Any]) -> list[tf.Tensor]:
+    return graph.run(array_ops.OPS, map(tf.convert_to_tensor, arguments))
+
+
+def call_in_graph(closure: Closure, argument: Any) -> Any:
     """Adds a leaf's ops to the graph being built: another leaf's, or a user's `tf.function`'s."""
     leaf = closure.function
     if not isinstance(leaf, Leaf) or leaf.format != TENSORFLOW_FORMAT:
-        raise OperatorInLeafError(
-            f"A leaf can call only tf_computations, and {leaf.name} is not one. "
-            "Call it from a federated_computation."
-        )
-    parameter = closure.type_signature.parameter
-    inputs: list[tf.Tensor] = []
-    if parameter is not None:
-        inputs += _flattened(argument, parameter, f"The argument of {leaf.name}")
-    inputs += [tf.convert_to_tensor(value) for value in closure.captured]
+        return leaves.call_array_leaf(closure, argument, _to_atom, run_graph)
+    inputs = leaves.inputs_of(closure, argument, _to_atom)
     if current_leaf.get() is None:
         # The user's own tf.function will run this, and looks functions up in the eager context.
         for function in graph_defs.runnable(leaf).library.function:
@@ -96,24 +91,18 @@ class _Scope:
         self._graph = tf.compat.v1.get_default_graph()
         # A global seed would be stored in the leaf, and give every worker the same draws.
         self._graph.seed = None
-        token = current_leaf.set(self)
-        try:
-            with (
-                tf.variable_creator_scope(_local_variable),
-                keras_seeds.restoring_global_generator(),
-            ):
-                yield
-        finally:
-            current_leaf.reset(token)
+        with (
+            in_leaf(self),
+            tf.variable_creator_scope(_local_variable),
+            keras_seeds.restoring_global_generator(),
+        ):
+            yield
+
+    def call(self, closure: Closure, argument: Any) -> Any:
+        return call_in_graph(closure, argument)
 
     def capture(self, value: Traced) -> tf.Tensor:
-        value._owner()  # This raises an error if the value's computation has been traced already.
-        type_ = member_of(value.type_signature)
-        if not isinstance(type_, TensorType):
-            raise TypeCheckError(
-                f"A leaf can capture tensors, but not {value.type_signature}. "
-                "Use its fields one by one, or pass it as an argument."
-            )
+        type_ = leaves.type_to_capture(value)
         if value not in self.captured:
             spec = graph_defs.spec_of(type_)
             name = INPUT.format(self._input_count + len(self.captured))
@@ -157,7 +146,7 @@ def _structured(type_: Type, tensors: Sequence[tf.Tensor]) -> Any:
         _to_dataset(tensor, atom) if isinstance(atom, SequenceType) else tensor
         for tensor, atom in zip(tensors, type_.atoms, strict=True)
     )
-    return containers.nest(type_, atoms, containers.build_for_leaf)
+    return leaves.nested(type_, atoms)
 
 
 def _to_dataset(variant: tf.Tensor, sequence: SequenceType) -> tf.data.Dataset:
@@ -178,16 +167,13 @@ def _build_element(struct: StructType, values: Sequence[Any]) -> Any:
 
 def _flattened(value: Any, type_: Type, where: str) -> Iterator[tf.Tensor]:
     """The inverse of `_structured`, which also checks the value against the type."""
-    if isinstance(type_, StructType):
-        if isinstance(value, Traced):
-            require_assignable(type_, unplaced(value.type_signature), where)
-            value = tuple(value)
-        for index, field in enumerate(containers.match_fields(value, type_, where)):
-            yield from _flattened(field, type_.children[index], where + type_.step(index))
-    elif isinstance(type_, SequenceType):
-        yield _to_variant(value, type_, where)
-    elif isinstance(type_, TensorType):
-        yield _to_tensor(value, type_, where)
+    return leaves.flattened(value, type_, where, _to_atom)
+
+
+def _to_atom(value: Any, type_: SequenceType | TensorType, where: str) -> tf.Tensor:
+    if isinstance(type_, SequenceType):
+        return _to_variant(value, type_, where)
+    return _to_tensor(value, type_, where)
 
 
 def _to_variant(dataset: Any, sequence: SequenceType, where: str) -> tf.Tensor:

@@ -32,6 +32,8 @@ from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, member_of, unplaced
 from fedra.values.conversion import to_value
 
+_A_LEAF = "a leaf, such as an array_computation or a tf_computation"
+
 
 class NeedsLeafError(TypeCheckError):
     """The error for tensor operations on a traced value, which belong in a leaf."""
@@ -47,11 +49,23 @@ class LeafScope(Protocol):
     def capture(self, value: Traced) -> Any:
         """The tensor that stands for `value` inside the leaf."""
 
+    def call(self, closure: Closure, argument: Any) -> Any:
+        """Adds the ops of another leaf to this one, and returns its result."""
+
 
 current_trace: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)
 current_leaf: contextvars.ContextVar[LeafScope | None] = contextvars.ContextVar(
     "leaf", default=None
 )
+
+
+@contextlib.contextmanager
+def in_leaf(scope: LeafScope) -> Iterator[None]:
+    token = current_leaf.set(scope)
+    try:
+        yield
+    finally:
+        current_leaf.reset(token)
 
 
 @attrs.frozen(eq=False)
@@ -118,9 +132,9 @@ class Trace:
         return Traced(self, len(self._equations) - 1, equation.type)
 
     def constant(self, value: Any, type_: Type | None, where: str) -> Traced:
-        if self.is_local and _has_tensorflow_object(value):
+        if self.is_local and _has_framework_object(value):
             # It may be a random draw, which must not become the same constant for everyone.
-            raise NeedsLeafError(f"{self._name} uses TensorFlow. Make that part a tf_computation.")
+            raise NeedsLeafError(f"{self._name} uses a framework. Do that part in {_A_LEAF}.")
         return self.emit("constant", attribute=to_value(value, type_, name=where))
 
     def function(self, closure: Closure) -> Traced:
@@ -182,7 +196,7 @@ def require_trace(what: str) -> Trace:
     if current_leaf.get() is not None:
         raise OperatorInLeafError(
             f"{what} cannot be used in a leaf, which works on one participant's tensors. "
-            "Keep the TensorFlow code in a tf_computation, and the rest in a federated_computation."
+            "Keep the code on tensors in the leaf, and the rest in a federated_computation."
         )
     trace = current_trace.get()
     if trace is None:
@@ -214,10 +228,10 @@ def _escaped_value_error(value: Traced) -> TypeCheckError:
     )
 
 
-def _has_tensorflow_object(value: Any) -> bool:
-    if type(value).__module__.startswith(("tensorflow.", "keras.")):
+def _has_framework_object(value: Any) -> bool:
+    if type(value).__module__.partition(".")[0] in ("tensorflow", "keras", "torch"):
         return True
-    return any(map(_has_tensorflow_object, containers.elements_of(value)))
+    return any(map(_has_framework_object, containers.elements_of(value)))
 
 
 def _in_leaf(function: Callable[..., Any], what: str) -> Callable[..., Any]:
@@ -259,13 +273,13 @@ def _operand_like(trace: Trace, model: Type, operand: Any, name: str) -> Traced:
         if not member.is_equivalent_to(member_of(operand.type_signature)):
             raise NeedsLeafError(
                 f"{name}: the operands must have equivalent types, but are {model} and "
-                f"{operand.type_signature}. To broadcast or cast, use a tf_computation."
+                f"{operand.type_signature}. To broadcast or cast, use {_A_LEAF}."
             )
         return operand
-    if _has_tensorflow_object(operand):
+    if _has_framework_object(operand):
         raise NeedsLeafError(
-            f"{name}: TensorFlow code here runs only once, so a random draw would never change. "
-            "Do this in a tf_computation, or use a NumPy value for a constant."
+            f"{name}: a framework's code here runs only once, so a random draw would never change. "
+            f"Do this in {_A_LEAF}, or use a NumPy value for a constant."
         )
     if isinstance(operand, int | float | complex | np.number):
         member = map_tensors(lambda tensor: TensorType(tensor.dtype), member)
@@ -303,7 +317,7 @@ class Traced:
         if not isinstance(struct, StructType):
             if current_leaf.get() is not None:
                 return getattr(self._tensor(f".{name}"), name)
-            raise AttributeError(f"{self!r} has no .{name}. Do this in a tf_computation.")
+            raise AttributeError(f"{self!r} has no .{name}. Do this in {_A_LEAF}.")
         if name not in struct.positions:
             raise AttributeError(f"There is no field {name!r} in {self._type}.")
         return self[name]
@@ -345,8 +359,26 @@ class Traced:
     def __tf_tensor__(self, dtype: Any = None, name: str | None = None) -> Any:
         return self._tensor("TensorFlow ops")
 
+    def __leaf_tensor__(self) -> Any:
+        return self._tensor("array functions")
+
+    def __jax_array__(self) -> Any:
+        return self._tensor("JAX functions")
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> Any:
+        return self._tensor("array functions").__array_namespace__()
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def captured(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(captured, value))
+            return value._tensor("PyTorch functions") if isinstance(value, Traced) else value
+
+        return function(*captured(args), **{k: captured(v) for k, v in (kwargs or {}).items()})
+
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        raise NeedsLeafError(f"{self!r} has no contents yet. Compute on it in a tf_computation.")
+        raise NeedsLeafError(f"{self!r} has no contents yet. Compute on it in {_A_LEAF}.")
 
     def __repr__(self) -> str:
         return f"<traced {self._type}>"
@@ -385,7 +417,7 @@ class Traced:
         leaf = current_leaf.get()
         if leaf is not None:
             return leaf.capture(self)
-        advice = "Do this in a tf_computation, and call or map that."
+        advice = f"Do this in {_A_LEAF}, and call or map that."
         if isinstance(self._type, FederatedType) and self._type.is_per_client:
             advice += " To combine the clients' values, use an operator such as federated_sum."
         raise NeedsLeafError(

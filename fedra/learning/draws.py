@@ -28,7 +28,7 @@ from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 from fedra.ir.leaf import Effect, Leaf
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, PolymorphicComputation
-from fedra.language.operands import trace_leaf
+from fedra.language.tensorflow_leaves import trace_leaf
 from fedra.language.tracing import Closure
 
 _UNSEEDED = "fedra_unseeded"

@@ -3,8 +3,6 @@
 Integer sums are exact, and float sums get extra precision. For that, an accumulator holds its
 running total in one or more *lanes*, which are tensors of a wider dtype. The machine that runs the
 clients adds their values to the lanes, and the driver merges and finishes the totals.
-
-`xp` is the array functions of whatever evaluates the step, such as NumPy or TensorFlow.
 """
 
 import operator
@@ -14,9 +12,10 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedra.arrays import namespace as xp
+from fedra.arrays.extensions import checked, scale
 from fedra.errors import InvalidValueError, SumOverflowError
 from fedra.planner.exchanges import Combiner
-from fedra.planner.steps import Arrays
 from fedra.types import TensorType, dtypes
 
 INT64 = np.dtype(np.int64)
@@ -50,17 +49,17 @@ class Accumulator:
         """What `combine` does, if it is one of the reductions that a backend may vectorize."""
         return "sum" if type(self).combine is Accumulator.combine else None
 
-    def start(self, xp: Arrays) -> Lanes:
-        return [xp.full(self.shape, 0, dtype) for dtype in self.lanes]
+    def start(self) -> Lanes:
+        return [xp.zeros(self.shape, dtype=dtype) for dtype in self.lanes]
 
-    def to_lanes(self, xp: Arrays, x: Any) -> Lanes:
+    def to_lanes(self, x: Any) -> Lanes:
         """One client's value, in the form that `combine` takes."""
         return [x]
 
-    def combine(self, xp: Arrays, left: Lanes, right: Lanes) -> Lanes:
+    def combine(self, left: Lanes, right: Lanes) -> Lanes:
         return list(map(operator.add, left, right))
 
-    def finish(self, xp: Arrays, lanes: Lanes) -> Any:
+    def finish(self, lanes: Lanes) -> Any:
         """The result, in the dtype of the tensor."""
         return lanes[0]
 
@@ -72,29 +71,28 @@ class IntegerSum(Accumulator):
     def lanes(self) -> list[np.dtype]:
         return [INT64] * (2 if self.tensor.dtype.itemsize == 8 else 1)
 
-    def to_lanes(self, xp: Arrays, x: Any) -> Lanes:
-        halves = [x] if len(self.lanes) == 1 else _halves(xp, x, self.tensor.dtype)
-        return [xp.cast(half, INT64) for half in halves]
+    def to_lanes(self, x: Any) -> Lanes:
+        halves = [x] if len(self.lanes) == 1 else _halves(x)
+        return [xp.astype(half, INT64) for half in halves]
 
-    def finish(self, xp: Arrays, lanes: Lanes) -> Any:
+    def finish(self, lanes: Lanes) -> Any:
         dtype = self.tensor.dtype
         limits = np.iinfo(dtype)
         if len(lanes) == 1:
-            return xp.cast(self._checked_range(xp, lanes[0], limits.min, limits.max), dtype)
-        carry, low = _halves(xp, lanes[1], INT64)
-        high = self._checked_range(xp, lanes[0] + carry, limits.min >> 32, limits.max >> 32)
-        return xp.cast(high, dtype) * xp.full((), 2**32, dtype) + xp.cast(low, dtype)
+            return xp.astype(self._checked_range(lanes[0], limits.min, limits.max), dtype)
+        carry, low = _halves(lanes[1])
+        high = self._checked_range(lanes[0] + carry, limits.min >> 32, limits.max >> 32)
+        return xp.astype(high, dtype) * 2**32 + xp.astype(low, dtype)
 
-    def _checked_range(self, xp: Arrays, x: Any, least: int, most: int) -> Any:
-        fits = (x >= xp.full((), least, INT64)) & (x <= xp.full((), most, INT64))
+    def _checked_range(self, x: Any, least: int, most: int) -> Any:
+        fits = (x >= least) & (x <= most)
         message = f"A sum does not fit {self.tensor.dtype}. Cast the values to a wider dtype first."
-        return xp.checked(x, fits, SumOverflowError, message)
+        return checked(x, fits, message, SumOverflowError)
 
 
-def _halves(xp: Arrays, x: Any, dtype: np.dtype) -> list[Any]:
+def _halves(x: Any) -> list[Any]:
     """The high and the low 32 bits."""
-    high = xp.right_shift(x, xp.full((), 32, dtype))
-    return [high, x - high * xp.full((), 2**32, dtype)]
+    return [x >> 32, x & (2**32 - 1)]
 
 
 class FloatSum(Accumulator):
@@ -111,24 +109,23 @@ class FloatSum(Accumulator):
         wide = np.dtype(np.complex128) if self.tensor.dtype.kind == "c" else FLOAT64
         return [wide] * (2 if self.tensor.dtype == wide else 1)
 
-    def to_lanes(self, xp: Arrays, x: Any, weight: Any = None) -> Lanes:
+    def to_lanes(self, x: Any, weight: Any = None) -> Lanes:
         wide = self.lanes[0]
-        lanes = [xp.cast(x, wide)]
+        lanes = [xp.astype(x, wide)]
         if len(self.lanes) == 2:
-            lanes.append(x * xp.full((), 1 / self._SCALE, wide))
+            lanes.append(x * (1 / self._SCALE))
         if weight is None:
             return lanes
-        return [xp.scale(lane, xp.cast(weight, wide)) for lane in lanes]
+        return [scale(lane, xp.astype(weight, wide)) for lane in lanes]
 
-    def finish(self, xp: Arrays, lanes: Lanes, divisor: Any = None) -> Any:
+    def finish(self, lanes: Lanes, divisor: Any = None) -> Any:
         wide = self.lanes[0]
         if divisor is not None:
-            lanes = [lane / xp.cast(divisor, wide) for lane in lanes]
+            lanes = [lane / xp.astype(divisor, wide) for lane in lanes]
         total = lanes[0]
         if len(lanes) == 2:
-            is_finite = xp.cast(total - total, wide) == xp.full((), 0, wide)
-            total = xp.where(is_finite, total, lanes[1] * xp.full((), self._SCALE, wide))
-        return xp.cast(total, self.tensor.dtype)
+            total = xp.where(xp.isfinite(total), total, lanes[1] * self._SCALE)
+        return xp.astype(total, self.tensor.dtype)
 
 
 def sum_of(tensor: TensorType, keeps_float32: bool = False) -> Accumulator:
@@ -146,57 +143,57 @@ class MinOrMax(Accumulator):
     def combiner(self) -> Combiner:
         return "min" if self.is_minimum else "max"
 
-    def start(self, xp: Arrays) -> Lanes:
+    def start(self) -> Lanes:
         dtype = self.tensor.dtype
         least, most = -np.inf, np.inf
         if dtypes.is_integer(dtype):
             least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
-        return [xp.full(self.shape, most if self.is_minimum else least, dtype)]
+        return [xp.full(self.shape, most if self.is_minimum else least, dtype=dtype)]
 
-    def combine(self, xp: Arrays, left: Lanes, right: Lanes) -> Lanes:
+    def combine(self, left: Lanes, right: Lanes) -> Lanes:
         return list(map(xp.minimum if self.is_minimum else xp.maximum, left, right))
 
 
-def checked_weight(xp: Arrays, weight: Any) -> Any:
-    weight = xp.cast(weight, FLOAT64)
-    is_valid = (weight >= xp.full((), 0, FLOAT64)) & (weight < xp.full((), np.inf, FLOAT64))
+def checked_weight(weight: Any) -> Any:
+    weight = xp.astype(weight, FLOAT64)
+    is_valid = (weight >= 0) & (weight < np.inf)
     message = "federated_mean: a weight is negative, infinite or NaN. Use 0 to leave a client out."
-    return xp.checked(weight, is_valid, InvalidValueError, message)
+    return checked(weight, is_valid, message, InvalidValueError)
 
 
-def checked_total_weight(xp: Arrays, total: Any) -> Any:
+def checked_total_weight(total: Any) -> Any:
     message = "federated_mean: the total weight is zero, so there is no mean."
-    total = xp.checked(total, total > xp.full((), 0, FLOAT64), InvalidValueError, message)
+    total = checked(total, total > 0, message, InvalidValueError)
     message = "federated_mean: the total weight is too large for float64. Scale the weights down."
-    return xp.checked(total, total < xp.full((), np.inf, FLOAT64), InvalidValueError, message)
+    return checked(total, total < np.inf, message, InvalidValueError)
 
 
-def checked_count(xp: Arrays, count: Any, name: str) -> Any:
+def checked_count(count: Any, name: str) -> Any:
     message = f"{name}: there are no clients, so there is no result."
-    return xp.checked(count, count > xp.full((), 0, FLOAT64), InvalidValueError, message)
+    return checked(count, count > 0, message, InvalidValueError)
 
 
-def secure_bound(xp: Arrays, bound: Any, dtype: np.dtype, is_bitwidth: bool) -> Any:
+def secure_bound(bound: Any, is_bitwidth: bool) -> Any:
     """The largest input that a secure sum allows, as uint64."""
     bound = xp.reshape(bound, ())
     if not is_bitwidth:
         message = "federated_secure_sum: max_input is negative."
-        is_valid = bound >= xp.full((), 0, dtype)
-        return xp.cast(xp.checked(bound, is_valid, InvalidValueError, message), UINT64)
-    is_valid = (bound >= xp.full((), 1, dtype)) & (bound <= xp.full((), 64, dtype))
+        is_valid = bound >= 0
+        return xp.astype(checked(bound, is_valid, message, InvalidValueError), UINT64)
+    is_valid = (bound >= 1) & (bound <= 64)
     message = "federated_secure_sum_bitwidth: the bit width must be from 1 to 64."
-    bits = xp.cast(xp.checked(bound, is_valid, InvalidValueError, message), UINT64)
-    return xp.right_shift(xp.full((), 2**64 - 1, UINT64), xp.full((), 64, UINT64) - bits)
+    bits = xp.astype(checked(bound, is_valid, message, InvalidValueError), UINT64)
+    return (2**64 - 1) >> (64 - bits)
 
 
-def checked_secure_input(xp: Arrays, x: Any, bound: Any, dtype: np.dtype, name: str) -> Any:
+def checked_secure_input(x: Any, bound: Any, name: str) -> Any:
     message = f"{name}: an input is negative."
-    x = xp.checked(x, x >= xp.full((), 0, dtype), InvalidValueError, message)
+    x = checked(x, x >= 0, message, InvalidValueError)
     message = f"{name}: an input is above the bound. Clip it first, or raise the bound."
-    return xp.checked(x, xp.cast(x, UINT64) <= bound, InvalidValueError, message)
+    return checked(x, xp.astype(x, UINT64) <= bound, message, InvalidValueError)
 
 
-def checked_keys(xp: Arrays, keys: Any, max_key: Any) -> Any:
-    in_range = (keys >= xp.full((), 0, np.dtype(np.int32))) & (keys < max_key)
+def checked_keys(keys: Any, max_key: Any) -> Any:
+    in_range = (keys >= 0) & (keys < max_key)
     message = "federated_select: a key is outside 0 <= key < max_key."
-    return xp.checked(keys, in_range, InvalidValueError, message)
+    return checked(keys, in_range, message, InvalidValueError)

@@ -14,7 +14,7 @@ from fedra.planner import accumulators
 from fedra.planner.accumulators import FLOAT64, UINT64, Accumulator, FloatSum, Lanes, MinOrMax
 from fedra.planner.emitter import Emitter
 from fedra.planner.exchanges import Addend, Fold
-from fedra.planner.steps import Arrays, Loop, Slot, Slots
+from fedra.planner.steps import Loop, Slot, Slots
 from fedra.types import CLIENTS, FederatedType, TensorType, Type
 from fedra.types.relations import member_of, tensors_of
 
@@ -61,20 +61,20 @@ class _Accumulators:
 
     def start(self, _: Slots = ()) -> Slots:
         no_inputs = [()] * len(self._members)
-        return self._emit(lambda member, xp: member.start(xp), no_inputs, self._lane_types)
+        return self._emit(lambda member: member.start(), no_inputs, self._lane_types)
 
     def add(self, state: Slots, values: Slots, *weight: Slot) -> Slots:
-        def kernel(member: Any, xp: Arrays, *inputs: Any) -> Lanes:
+        def kernel(member: Any, *inputs: Any) -> Lanes:
             count = len(member.lanes)
-            return member.combine(xp, inputs[:count], member.to_lanes(xp, *inputs[count:]))
+            return member.combine(inputs[:count], member.to_lanes(*inputs[count:]))
 
         pairs = zip(self._split(state), values, strict=True)
         inputs = [(*lanes, value, *weight) for lanes, value in pairs]
         return self._emit(kernel, inputs, self._lane_types)
 
     def merge(self, states: Slots) -> Slots:
-        def kernel(member: Accumulator, xp: Arrays, *lanes: Any) -> Lanes:
-            return member.combine(xp, lanes[: len(member.lanes)], lanes[len(member.lanes) :])
+        def kernel(member: Accumulator, *lanes: Any) -> Lanes:
+            return member.combine(lanes[: len(member.lanes)], lanes[len(member.lanes) :])
 
         left, right = states[: len(self.types)], states[len(self.types) :]
         inputs = [a + b for a, b in zip(self._split(left), self._split(right), strict=True)]
@@ -102,9 +102,9 @@ class _Accumulators:
         return self._emitter.add(fold)
 
     def finish(self, state: Slots, *divisor: Slot) -> Slots:
-        def kernel(member: Any, xp: Arrays, *inputs: Any) -> Lanes:
+        def kernel(member: Any, *inputs: Any) -> Lanes:
             count = len(member.lanes)
-            return [member.finish(xp, inputs[:count], *inputs[count:])]
+            return [member.finish(inputs[:count], *inputs[count:])]
 
         inputs = [lanes + divisor for lanes in self._split(state)]
         return self._emit(kernel, inputs, self._result_types)
@@ -134,8 +134,8 @@ def _sequence_sum(emitter: Emitter, element: Type, sequence: Slot) -> Slots:
 def _apply(
     emitter: Emitter, function: Callable[..., Any], inputs: Slots, type_: Type, **fixed: Any
 ) -> Slot:
-    """Emits a step that gives the one result of `function(xp, *inputs, **fixed)`."""
-    return emitter.compute(lambda xp, *values: [function(xp, *values, **fixed)], inputs, [type_])[0]
+    """Emits a step that gives the one result of `function(*inputs, **fixed)`."""
+    return emitter.compute(lambda *values: [function(*values, **fixed)], inputs, [type_])[0]
 
 
 def _total(emitter: Emitter, operator: str, addend: Slot) -> Slot:
@@ -146,7 +146,7 @@ def _total(emitter: Emitter, operator: str, addend: Slot) -> Slot:
 def _count(emitter: Emitter, operator: str) -> Slot:
     """The number of clients, which must not be zero."""
     with emitter.at(_AT_CLIENTS):
-        one = _apply(emitter, lambda xp: xp.full((), 1, FLOAT64), (), _SCALAR)
+        one = _apply(emitter, lambda: FLOAT64.type(1), (), _SCALAR)
     count = _total(emitter, operator, one)
     return _apply(emitter, accumulators.checked_count, (count,), _SCALAR, name=operator)
 
@@ -162,9 +162,9 @@ def _mean(emitter: Emitter, tensors: Sequence[TensorType], values: Slots, weight
     return sums.finish(sums.fold("federated_mean", values, *weight), divisor)
 
 
-def _total_weight(xp: Arrays, total: Any, _count: Any) -> Any:
+def _total_weight(total: Any, _count: Any) -> Any:
     """The count is an input only so that its check stays in the program, and comes first."""
-    return accumulators.checked_total_weight(xp, total)
+    return accumulators.checked_total_weight(total)
 
 
 def _min_or_max(
@@ -176,7 +176,7 @@ def _min_or_max(
     results = extremes.finish(extremes.fold(operator, values))
     # The count is an input only so that its check stays in the program.
     inputs = (_count(emitter, operator), *results)
-    return emitter.compute(lambda xp, count, *rest: rest, inputs, tensors)
+    return emitter.compute(lambda count, *rest: rest, inputs, tensors)
 
 
 def _within_bounds(emitter: Emitter, operator: str, value: Operand, bound: Operand) -> Slots:
@@ -186,15 +186,12 @@ def _within_bounds(emitter: Emitter, operator: str, value: Operand, bound: Opera
     to_bound = functools.partial(
         accumulators.secure_bound, is_bitwidth=operator.endswith("bitwidth")
     )
-    bounds = [
-        _apply(emitter, to_bound, (slot,), TensorType(UINT64), dtype=tensor.dtype)
-        for slot, tensor in zip(given_bounds, tensors_of(bound_type), strict=True)
-    ]
+    bounds = [_apply(emitter, to_bound, (slot,), TensorType(UINT64)) for slot in given_bounds]
     check = functools.partial(accumulators.checked_secure_input, name=operator)
     positions = bound_positions(bound_type, member_of(value_type))
     tensors = tensors_of(value_type)
     with emitter.at(_AT_CLIENTS):
         return tuple(
-            _apply(emitter, check, (slot, bounds[position]), tensor, dtype=tensor.dtype)
+            _apply(emitter, check, (slot, bounds[position]), tensor)
             for slot, position, tensor in zip(values, positions, tensors, strict=True)
         )

@@ -13,6 +13,7 @@ from typing import Any
 
 import attrs
 
+from fedra.arrays import namespace as xp
 from fedra.errors import TypeCheckError
 from fedra.ir.leaf import Leaf
 from fedra.ir.operators import KEY
@@ -21,7 +22,7 @@ from fedra.ir.requirements import fold_state
 from fedra.planner import accumulators, aggregations
 from fedra.planner.emitter import Emitter
 from fedra.planner.exchanges import Bundle, Fetch, Fold, Node, Scatter
-from fedra.planner.steps import Apply, Arrays, Constant, Loop, Slot, Slots, slots_for
+from fedra.planner.steps import Apply, Constant, Loop, Slot, Slots, slots_for
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type
 from fedra.types.relations import member_of, tensors_of
 from fedra.values.value import part_types
@@ -186,7 +187,7 @@ class _Lowering:
         assert isinstance(result, FederatedType)
         with emitter.at(result):
             checked = emitter.compute(
-                lambda xp, *inputs: [accumulators.checked_keys(xp, *inputs)],
+                lambda *inputs: [accumulators.checked_keys(*inputs)],
                 keys.atoms + max_key.atoms,
                 keys.type.atoms,
             )
@@ -196,6 +197,6 @@ class _Lowering:
         return emitter.add(Scatter(fetched, lookup, Bundle(result, slots_for(result))))
 
 
-def _in_dtype(operation: Callable[..., Any], dtype: Any, xp: Arrays, x: Any, y: Any) -> list[Any]:
+def _in_dtype(operation: Callable[..., Any], dtype: Any, x: Any, y: Any) -> list[Any]:
     """Casts to the result's dtype first, which matters when integers are divided."""
-    return [operation(xp.cast(x, dtype), xp.cast(y, dtype))]
+    return [operation(xp.astype(x, dtype), xp.astype(y, dtype))]

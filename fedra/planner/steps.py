@@ -12,43 +12,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
 import attrs
-import numpy as np
 
+from fedra.arrays import array
+from fedra.arrays.graph import Graph, Node
 from fedra.attributes import as_tuple, cached_property
-from fedra.errors import FedraError
 from fedra.ir.leaf import Leaf
 from fedra.types import TensorType, Type, dtypes
+from fedra.types.relations import tensors_of
 from fedra.values.columns import Atom
 
 # Up to this many entries, a tensor's ops cost more to dispatch than to compute.
 SMALL_TENSOR = 1024
-
-
-class Arrays(Protocol):
-    """The functions that a kernel may call on tensors, besides arithmetic and comparison."""
-
-    def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> Any: ...
-    def cast(self, x: Any, dtype: np.dtype) -> Any: ...
-    def reshape(self, x: Any, shape: Sequence[int]) -> Any: ...
-    def where(self, condition: Any, x: Any, y: Any) -> Any: ...
-    def minimum(self, x: Any, y: Any) -> Any: ...
-    def maximum(self, x: Any, y: Any) -> Any: ...
-    def right_shift(self, x: Any, bits: Any) -> Any: ...
-
-    def scale(self, x: Any, factor: Any) -> Any:
-        """`x * factor`, but zero if the factor is zero, whatever `x` is."""
-
-    def checked(self, x: Any, condition: Any, error: type[FedraError], message: str) -> Any:
-        """`x`, if the condition holds for every entry. Otherwise the step raises `error`."""
+_FEW_NODES = 128
 
 
 Body = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-class Machine(Arrays, Protocol):
+class Machine(Protocol):
     """An evaluator of steps, with its own kinds of tensor and sequence, such as a graph builder."""
 
     def constant(self, atom: Atom, type_: Type) -> Any: ...
+    def compute(self, graph: Graph, arguments: Sequence[Any]) -> Sequence[Any]: ...
     def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> Sequence[Any]: ...
     def map(self, body: Body, sequence: Any, types: Sequence[Type]) -> Any: ...
 
@@ -77,11 +62,16 @@ def types_of(slots: Iterable[Slot]) -> list[Type]:
     return [slot.type for slot in slots]
 
 
-def holds_few_numbers(slot: Slot) -> bool:
+def holds_few_numbers(slot: Slot | Node) -> bool:
     type_ = slot.type
     if not isinstance(type_, TensorType) or type_.dtype == dtypes.STRING:
         return False
     return type_.static_shape is not None and math.prod(type_.static_shape) <= SMALL_TENSOR
+
+
+def is_quick(graph: Graph) -> bool:
+    """Whether an array graph is only a few primitives on small tensors."""
+    return len(graph.nodes) <= _FEW_NODES and all(map(holds_few_numbers, graph.nodes))
 
 
 @attrs.frozen(eq=False)
@@ -102,13 +92,17 @@ class Apply:
     outputs: Slots
 
 
-@attrs.frozen(eq=False)
+@attrs.frozen(eq=False, slots=False)
 class Compute:
-    """A step that calls `kernel(arrays, *inputs)`, which gives a tensor for each output."""
+    """A step of the planner's own arithmetic. Its kernel is array code from inputs to outputs."""
 
     kernel: Callable[..., Sequence[Any]]
     inputs: Slots
     outputs: Slots
+
+    @cached_property
+    def graph(self) -> Graph:
+        return array.trace(self.kernel, [t for slot in self.inputs for t in tensors_of(slot.type)])
 
 
 @attrs.frozen(eq=False)
@@ -135,6 +129,13 @@ class Block:
     parameters: Slots = attrs.field(converter=as_tuple)
     steps: tuple[Step, ...] = attrs.field(converter=as_tuple)
     results: Slots = attrs.field(converter=as_tuple)
+
+    @classmethod
+    def of_leaf(cls, leaf: Leaf) -> Block:
+        """A block that only calls a leaf."""
+        parameter, result = leaf.type_signature.parameter, leaf.type_signature.result
+        inputs, outputs = slots_for(parameter) if parameter else (), slots_for(result)
+        return cls(inputs, [Apply(leaf, inputs, outputs)], outputs)
 
     @cached_property
     def free(self) -> Slots:
@@ -183,7 +184,7 @@ def _evaluate(step: Step, machine: Machine, values: Environment) -> Sequence[Any
         case Apply():
             return machine.apply(step.leaf, [values[slot] for slot in step.inputs])
         case Compute():
-            return step.kernel(machine, *[values[slot] for slot in step.inputs])
+            return machine.compute(step.graph, [values[slot] for slot in step.inputs])
         case Constant():
             return list(map(machine.constant, step.atoms, types_of(step.outputs)))
 

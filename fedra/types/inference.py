@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fedra.errors import TypeCheckError
-from fedra.types import containers
+from fedra.types import containers, torch_tensors
 from fedra.types.core import (
     MAX_DEPTH,
     Placement,
@@ -56,6 +56,12 @@ def infer_type(
     if tf and tf.is_tensor(value):
         tensor = tf.convert_to_tensor(value)
         return TensorType(tensor.dtype, tensor.shape)
+    if torch_tensors.is_tensor(value):
+        return TensorType(torch_tensors.dtype_of(value), _known_sizes(value.shape))
+    if hasattr(value, "aval"):  # A JAX array, which may be a placeholder.
+        return TensorType(np.dtype(value.dtype), _known_sizes(value.shape))
+    if hasattr(type(value), "on_host"):  # It is on a device, and need not be copied.
+        return TensorType(value.dtype, value.shape)
     fields = containers.fields_of(value)
     if fields is not None:
         elements = []
@@ -70,3 +76,8 @@ def infer_type(
         f"{where} is {found}, which has no Fedra type. "
         "Use numbers, strings, arrays, datasets, or tuples and dicts of those."
     )
+
+
+def _known_sizes(shape: Any) -> list[int | None]:
+    """A shape with None for each size that is symbolic."""
+    return [size if isinstance(size, int) else None for size in shape]

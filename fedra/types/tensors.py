@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedra.errors import TypeCheckError
-from fedra.types import dtypes
+from fedra.types import dtypes, torch_tensors
 from fedra.types.core import TensorType
 
 _BFLOAT16_DIGITS = 7
@@ -25,6 +25,7 @@ def to_tensor(value: Any, type_: TensorType, where: str) -> np.ndarray:
 
     Floats are rounded to the dtype. Anything else that would change a number is refused.
     """
+    value = torch_tensors.to_numpy(value)
     try:
         is_text = type_.dtype == dtypes.STRING
         array = _to_strings(value) if is_text else _to_numbers(value, type_.dtype)

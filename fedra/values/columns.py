@@ -185,6 +185,17 @@ def layout_of(part: Records | Column | np.ndarray | None) -> Hashable:
     return (type(part).__name__, *map(layout_of, fields_of(part)))
 
 
+def longest_batch(records: Records) -> int:
+    """The most rows that any tensor in some records has, among those whose number varies."""
+    longest = 0
+    for column in records.columns:
+        if isinstance(column, Nested):
+            longest = max(longest, longest_batch(column.elements))
+        elif not isinstance(column, Stacked):
+            longest = max(longest, int(np.max(column.lengths, initial=0)))
+    return longest
+
+
 def fields_of(column: Column) -> list[Any]:
     """The arguments of a column's constructor, in order."""
     return [getattr(column, name) for name in column.__match_args__]

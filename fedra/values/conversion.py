@@ -21,6 +21,7 @@ from fedra.types import (
     Type,
     containers,
     to_type,
+    torch_tensors,
 )
 from fedra.types.inference import infer_type
 from fedra.types.tensors import to_tensor
@@ -28,6 +29,7 @@ from fedra.values import arrays, lengths, packing
 from fedra.values.client_sources import ClientSource
 from fedra.values.clients import Clients
 from fedra.values.columns import Column, Nested, Records, Stacked
+from fedra.values.device_arrays import DeviceArray
 from fedra.values.sealing import seal_of
 from fedra.values.value import Value
 
@@ -49,6 +51,10 @@ def _parts(value: Any, type_: Type, where: str) -> Iterator[Any]:
             yield value._bind(type_.member, where)
         case _ if isinstance(value, ClientSource):
             raise TypeCheckError(f"{where} should be {type_}, but is data at several clients.")
+        case TensorType() if type(value) is DeviceArray and type_.is_assignable_from(
+            infer_type(value)
+        ):
+            yield value
         case TensorType():
             tensor = to_tensor(value, type_, where)
             yield tensor if seal_of(tensor) else arrays.snapshot(tensor)
@@ -90,7 +96,7 @@ def _members(value: Any, type_: Type, where: str) -> Sequence[Any]:
         elements = value.as_numpy_iterator()
         return list(elements) if value.cardinality() >= 0 else lengths.read_to_end(elements, where)
     if hasattr(value, "__array__") and np.ndim(value):
-        return _members(np.asarray(value), type_, where)
+        return _members(np.asarray(torch_tensors.to_numpy(value)), type_, where)
     is_unordered = isinstance(value, str | bytes | Mapping | set | frozenset | np.ndarray)
     if is_unordered or not isinstance(value, Iterable):
         entry = "element" if isinstance(type_, SequenceType) else "client"

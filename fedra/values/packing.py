@@ -58,6 +58,7 @@ def pack_atom(atom: Atom, type_: Type) -> list[np.ndarray]:
         assert isinstance(type_, SequenceType)
         return [np.array([atom.count], INDEX), *pack(atom, type_.element.atoms)]
     assert isinstance(type_, TensorType)
+    atom = np.asarray(atom)  # It may be on a device.
     if type_.static_shape is None:
         return [atom.reshape(-1), np.array(atom.shape, INDEX), np.array([atom.ndim], INDEX)]
     return [atom.reshape(-1)]

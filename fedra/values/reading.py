@@ -3,18 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from fedra.types import FederatedType, SequenceType, StructType, Type, containers
 from fedra.values.client_sources import ClientSource
 from fedra.values.clients import Clients
 from fedra.values.columns import Records
+from fedra.values.device_arrays import DeviceArray, on_host
 from fedra.values.sealing import seal_of
 from fedra.values.value import Value
 
 
 def to_python(value: Value) -> Any:
     """Copies a `Value` into NumPy values, in the containers of its type."""
+    return _read(value.type_signature, iter(on_host(value.parts)))
+
+
+def to_python_on_devices(value: Value) -> Any:
+    """Like `to_python`, but a tensor that is on a device stays there, as a `DeviceArray`."""
     return _read(value.type_signature, iter(value.parts))
 
 
@@ -40,7 +44,7 @@ def _read(type_: Type, parts: Iterator[Any]) -> Any:
         case FederatedType():
             member = _read(type_.member, parts)
             return member if type_.all_equal else [member]
-    tensor: np.ndarray = next(parts)
-    if seal_of(tensor):
+    tensor = next(parts)
+    if seal_of(tensor) or isinstance(tensor, DeviceArray):
         return tensor  # Nobody can write to it, so it needs no copy.
     return tensor.copy() if tensor.ndim else tensor[()]

@@ -5,12 +5,14 @@ later. That would double the memory of a large model, so training seals its weig
 """
 
 import weakref
+from typing import Any
 
 import attrs
 import numpy as np
 
 from fedra.types import Type
 from fedra.values import arrays
+from fedra.values.device_arrays import DeviceArray
 
 
 @attrs.define(eq=False)
@@ -33,9 +35,9 @@ def seal_of(array: object) -> Seal | None:
     return _seals.get(id(array))
 
 
-def sealed(array: np.ndarray) -> np.ndarray:
-    """The array itself if it is sealed. Otherwise a copy, which is sealed unless it is small."""
-    if seal_of(array):
+def sealed(array: Any) -> Any:
+    """The array itself if nobody can change it. Otherwise a copy, sealed unless it is small."""
+    if seal_of(array) or isinstance(array, DeviceArray):
         return array
     if array.nbytes < arrays.WORTH_ALIGNING or array.dtype.hasobject:
         return array.copy()

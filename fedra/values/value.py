@@ -22,6 +22,7 @@ from fedra.types import FederatedType, StructType, Type
 from fedra.values import arrays, packing
 from fedra.values.clients import Clients
 from fedra.values.columns import Records, Sliced, Stacked
+from fedra.values.device_arrays import DeviceArray
 from fedra.values.digests import digest_of
 from fedra.values.sealing import Seal, seal_of
 
@@ -122,7 +123,7 @@ class Value:
     def least_size(self) -> int:
         """A lower bound on `size`, which is found without packing the value."""
         known = self._packed or self.parts
-        return sum([part.nbytes for part in known if isinstance(part, np.ndarray)])
+        return sum([part.nbytes for part in known if isinstance(part, np.ndarray | DeviceArray)])
 
     @property
     def digest(self) -> str:
@@ -135,7 +136,7 @@ class Value:
 
 def _footprint(part: Any) -> float:
     """A rough upper bound on the packed size of a part, or infinity if that is slow to find."""
-    if isinstance(part, np.ndarray):
+    if isinstance(part, np.ndarray | DeviceArray):
         return math.inf if part.dtype.hasobject else part.nbytes
     if isinstance(part, Clients):
         return part.ids.nbytes + _footprint(part.records)

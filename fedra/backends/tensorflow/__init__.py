@@ -11,11 +11,12 @@ import attrs
 from fedra.backends import options
 from fedra.backends.options import Configured, option
 from fedra.backends.protocol import Executable
-from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.formats import array_graphs
+from fedra.formats.effects import ARRAY_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Effect, Leaf
 from fedra.planner.stages import ClientStage, ServerStage
-from fedra.planner.steps import Apply, Block, Loop, slots_for, types_of
-from fedra.types import StructType, TensorType
+from fedra.planner.steps import Block, Loop, is_quick, types_of
+from fedra.types import TensorType
 from fedra.values.columns import Records
 
 
@@ -41,20 +42,19 @@ class TensorFlow(Configured):
         return options.devices_present(_device_count)
 
     def why_not(self, leaf: Leaf) -> str | None:
-        return None if leaf.format == TENSORFLOW_FORMAT else f"it cannot read {leaf.format!r}"
+        is_known = leaf.format in (TENSORFLOW_FORMAT, ARRAY_FORMAT)
+        return None if is_known else f"it cannot read {leaf.format!r}"
 
     def compile(self, leaf: Leaf) -> Executable:
         from fedra.backends.tensorflow import fusion
 
-        signature = leaf.type_signature
-        inputs = slots_for(signature.parameter or StructType([]))
-        outputs = slots_for(signature.result)
-        block = Block(inputs, [Apply(leaf, inputs, outputs)], outputs)
-        return fusion.compile_block(block, self._first_device)
+        return fusion.compile_block(Block.of_leaf(leaf), self._first_device)
 
     def is_quick(self, leaf: Leaf) -> bool:
         from fedra.backends.tensorflow import quick_graphs
 
+        if leaf.format == ARRAY_FORMAT:
+            return is_quick(array_graphs.runnable(leaf))
         return quick_graphs.is_quick(leaf.payload)
 
     def why_not_fuse(self, stage: ServerStage | ClientStage) -> str | None:

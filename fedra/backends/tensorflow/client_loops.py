@@ -15,8 +15,9 @@ from fedra.backends.tensorflow import sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.quick_graphs import is_small
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
+from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.formats.tensorflow import graph_defs
-from fedra.ir.leaf import Effect
+from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.exchanges import Addend
@@ -202,8 +203,13 @@ def may_vectorize(stage: ClientStage, example: Records) -> bool:
         and all(isinstance(column, Stacked) for column in example.columns)
         and not any(isinstance(step, Loop) for step in stage.step.steps)
         and all(map(holds_few_numbers, slots))
-        and not any(graph_defs.parse(leaf.payload).library.function for leaf in stage.leaves)
+        and not any(map(_has_functions, stage.leaves))
     )
+
+
+def _has_functions(leaf: Leaf) -> bool:
+    is_graph = leaf.format == TENSORFLOW_FORMAT
+    return is_graph and bool(graph_defs.parse(leaf.payload).library.function)
 
 
 def vectorized(shard: Shard) -> Built | None:

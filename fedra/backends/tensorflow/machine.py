@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.backends.tensorflow import pooling, sequences
+from fedra.arrays.graph import Graph
+from fedra.backends.tensorflow import array_ops, pooling, sequences
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
-from fedra.errors import FedraError
-from fedra.formats.effects import effects_of
+from fedra.formats import array_graphs
+from fedra.formats.effects import ARRAY_FORMAT, effects_of
 from fedra.formats.tensorflow import graph_defs
 from fedra.ir.leaf import Effect, Leaf
 from fedra.planner.steps import Body
@@ -17,27 +18,7 @@ from fedra.types import SequenceType, Type
 from fedra.values.columns import Atom, Records
 
 
-class GraphArrays:
-    """The array operations that the planner's own steps use, as TensorFlow ops."""
-
-    where = staticmethod(tf.where)
-    minimum = staticmethod(tf.minimum)
-    maximum = staticmethod(tf.maximum)
-    right_shift = staticmethod(tf.bitwise.right_shift)
-    scale = staticmethod(tf.math.multiply_no_nan)
-
-    def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> tf.Tensor:
-        scalar = tf.constant(np.array(value, dtype))
-        return tf.fill(shape, scalar) if shape else scalar
-
-    def cast(self, x: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
-        return tf.cast(x, tf.as_dtype(dtype))
-
-    def reshape(self, x: tf.Tensor, shape: Sequence[int]) -> tf.Tensor:
-        return tf.reshape(x, shape)
-
-
-class GraphMachine(GraphArrays):
+class GraphMachine:
     """A machine that evaluates steps by adding ops to the current graph."""
 
     def __init__(self, is_on_cpu: bool) -> None:
@@ -45,11 +26,11 @@ class GraphMachine(GraphArrays):
         # The ops of the current graph or loop body that must run even if nothing reads them.
         self.effects: list[tf.Operation] = []
 
-    def checked(
-        self, x: tf.Tensor, condition: tf.Tensor, error: type[FedraError], message: str
-    ) -> tf.Tensor:
-        check = tf.raw_ops.Assert(condition=tf.reduce_all(condition), data=[tf.constant(message)])
-        self.effects.append(check)
+    def compute(self, graph: Graph, arguments: Sequence[Any]) -> Tensors:
+        return graph.run({**array_ops.OPS, "checked": self._checked}, arguments)
+
+    def _checked(self, x: tf.Tensor, condition: tf.Tensor, error: str, message: str) -> tf.Tensor:
+        self.effects.append(array_ops.assertion(condition, message))
         return x
 
     def constant(self, atom: Atom, type_: Type) -> tf.Tensor | GraphSequence:
@@ -58,6 +39,8 @@ class GraphMachine(GraphArrays):
         return _constant(atom)
 
     def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> list[tf.Tensor | GraphSequence]:
+        if leaf.format == ARRAY_FORMAT:
+            return self.compute(array_graphs.runnable(leaf), arguments)
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
         quickened = pooling.with_quick_gradients(leaf) if self._is_on_cpu else leaf
         outputs, effects = graph_defs.inline(quickened, inputs)

@@ -33,7 +33,7 @@ def one_by_one(stage: ClientStage, machine: StaticMachine, atoms: list[Any], roo
     outputs: list[Any] = [tensor for slot in stage.outputs for tensor in tensors_of(slot.type)]
     columns: list[Any] = [TensorType(tensor.dtype, (room, *tensor.shape)) for tensor in outputs]
     start = stage.start.evaluate(machine, values, ())
-    start += [machine.full(column.shape, 0, column.dtype) for column in columns]
+    start += [tf.zeros(column.shape, column.dtype) for column in columns]
     return machine.loop(clients, visit, start, [*types_of(stage.state), *columns])
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
+from fedra.arrays.graph import Graph
 from fedra.backends import stablehlo
-from fedra.backends.tensorflow.machine import GraphArrays
+from fedra.backends.tensorflow import array_ops
 from fedra.backends.tensorflow.sequences import Tensors
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
-from fedra.errors import FedraError
 from fedra.formats.tensorflow.graph_defs import spec_of
 from fedra.ir.leaf import Leaf
 from fedra.planner.steps import Body
@@ -84,7 +84,7 @@ def _corner(tensor: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
     return tf.stack([row, *[tf.zeros_like(row)] * (tensor.shape.rank - 1)])
 
 
-class StaticMachine(GraphArrays):
+class StaticMachine:
     """A machine that evaluates steps by adding ops to a function that XLA will compile.
 
     XLA has no assertions, so each check is combined into the tensor `checks_passed`. The caller
@@ -95,9 +95,10 @@ class StaticMachine(GraphArrays):
         self.checks_passed = tf.constant(True)
         self._checked_form = checked_form
 
-    def checked(
-        self, x: tf.Tensor, condition: tf.Tensor, error: type[FedraError], message: str
-    ) -> tf.Tensor:
+    def compute(self, graph: Graph, arguments: Sequence[Any]) -> Tensors:
+        return graph.run({**array_ops.OPS, "checked": self._checked}, arguments)
+
+    def _checked(self, x: tf.Tensor, condition: tf.Tensor, error: str, message: str) -> tf.Tensor:
         self.checks_passed &= tf.reduce_all(condition)
         return x
 

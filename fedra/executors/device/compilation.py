@@ -32,6 +32,8 @@ T = TypeVar("T")
 
 # These are not the backend's fault. Any other exception means that the backend has failed.
 _NOT_BACKEND_FAILURES = (CancelledError, ExecutionError, FormatError)
+# One executable of these backends serves all shapes, so its memory is counted once.
+_FOR_ALL_SHAPES = ("numpy", "tensorflow", "torch")
 
 
 class BackendFailedError(Exception):
@@ -57,7 +59,7 @@ class Compiler:
     def __init__(self, capacity: int = 256, memory: ProgramMemory | None = None) -> None:
         self._memory = memory
         self._routes: Any = _memoized(self._new_route, capacity, _route_key)
-        self._devices: Any = functools.lru_cache(capacity)(_devices_of)
+        self.devices: Any = functools.lru_cache(capacity)(_devices_of)
         self._compiled: Any = _memoized(self._guarded, capacity, lambda key, *_: key)
 
     def route(
@@ -70,7 +72,7 @@ class Compiler:
 
     def device(self, backend: Backend, shard: int) -> tuple[str | None, Any]:
         """The name of a shard's device, if it is known, and the backend on that device."""
-        devices = self._devices(backend)
+        devices = self.devices(backend)
         return devices[shard % len(devices)]
 
     def leaves(self, route: Route, shard: int = 0) -> dict[str, Executable]:
@@ -122,7 +124,7 @@ class Compiler:
         drop = functools.partial(_drop, self._compiled, key)
         memory.use(stage.function, key, size, drop)
         backend = key[1]
-        if backend.name == "tensorflow":  # One graph serves all shapes, so it is counted once.
+        if backend.name in _FOR_ALL_SHAPES:
             return executable
 
         def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:

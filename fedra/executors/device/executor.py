@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fedra.backends.protocol import Cancellation
+from fedra.backends.protocol import Cancellation, holds_values
 from fedra.backends.registry import BackendSpec, to_backends
 from fedra.cores import core_count
 from fedra.data.site_functions.base import SiteFunction
@@ -36,6 +36,7 @@ from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.plans import Plan
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 from fedra.values.clients import Clients
+from fedra.values.device_arrays import on_host
 from fedra.values.value import Value
 
 T = TypeVar("T")
@@ -139,7 +140,7 @@ class DeviceExecutor(Evaluator):
                 from fedra.executors.secure.participant import take_step  # Its ciphers load slowly.
 
                 return await self._in_thread(
-                    take_step, function, argument.parts if argument else ()
+                    take_step, function, on_host(argument.parts) if argument else ()
                 )
         raise TypeCheckError("This ClientState is at workers. Use the runtime that they belong to.")
 
@@ -186,10 +187,13 @@ class DeviceExecutor(Evaluator):
         run = self._where_to_run(key)
         outcomes: list[Outcome] = []
         outputs: list[Clients] = []
-        wave_size = RUN_LENGTH * self._shards if stage.sums_in_float32 else WAVE_CLIENTS
+        most = self._shards
+        if any(map(holds_values, runner.backends)):
+            most = await self._in_thread(runner.device_count, stage) or most
+        wave_size = RUN_LENGTH * most if stage.sums_in_float32 else WAVE_CLIENTS
         for wave in cohort.waves(wave_size):
             cut = self._in_thread if has_views or stage.is_large else _on_loop
-            shards = await cut(wave.shards, stage, self._shards, self._memory)
+            shards = await cut(wave.shards, stage, most, self._memory)
             step = functools.partial(runner.run_shard, stage, shared, len(shards), self._cores)
             outcomes += await concurrently(
                 [run(contextvars.Context().run, step, *each) for each in enumerate(shards)]

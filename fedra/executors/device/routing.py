@@ -9,8 +9,10 @@ import attrs
 
 from fedra.attributes import cached_property
 from fedra.backends import splitting
-from fedra.backends.protocol import Backend, FusingBackend, QuickBackend
+from fedra.backends.numpy import NumPy
+from fedra.backends.protocol import Backend, FusingBackend, QuickBackend, holds_values
 from fedra.errors import BackendError
+from fedra.formats.effects import ARRAY_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.ir.operators import LARGE_MODEL_BYTES
 from fedra.planner.stages import ClientStage, ServerStage, struct_of
@@ -107,10 +109,14 @@ class Route:
 def route_of(
     stage: Runnable, backends: Sequence[Backend], failures: Sequence[BackendFailure]
 ) -> Route:
-    """The route that uses the earliest backends in the list, apart from those that have failed."""
+    """The route that uses the earliest backends in the list, apart from those that have failed.
+
+    Array leaves have no say in it. They go with the other leaves if the stage is fused. If it is
+    not, they go to the first backend that takes them, or else to NumPy.
+    """
     excluded = {(failure.digest, failure.backend): failure.reason for failure in failures}
 
-    def choose(leaf: Leaf) -> Choice:
+    def choose(leaf: Leaf, backends: Sequence[Backend]) -> Choice:
         refusals: list[str] = []
         for index, backend in enumerate(backends):
             reason = excluded.get((leaf.digest, backend)) or backend.why_not(leaf)
@@ -123,30 +129,49 @@ def route_of(
                 refusals.append(f"{split.name}: {reason}")
         return Choice(leaf, None, tuple(refusals))
 
-    choices = tuple(map(choose, stage.leaves))
-    chosen = {choice.backend for choice in choices}
-    if None in chosen:
-        return Route(stage, choices, None)
-    if isinstance(stage, ServerStage) and not _gains_by_fusing(stage):
-        # There is nothing to gain, and the leaves may be compiled already.
-        return Route(stage, choices, None, ("it has no loop",))
-    if any(isinstance(backend, splitting.Split) for backend in chosen):
-        return Route(stage, choices, None, ("a leaf is split between backends",))
-    if len(chosen) > 1:
-        return Route(stage, choices, None, ("its leaves are on different backends",))
-    reasons = []
-    for backend in backends:
-        if chosen and backend not in chosen:  # Any backend may fuse a stage that has no leaves.
-            continue
+    def why_not_fuse(backend: Backend) -> str | None:
         if not isinstance(backend, FusingBackend):
-            reasons.append(f"{backend.name}: it runs one leaf at a time")
-        elif reason := excluded.get((stage.digest, backend)) or backend.why_not_fuse(stage):
-            reasons.append(f"{backend.name}: {reason}")
-            if not getattr(backend, "fuse", True):
-                break  # The user turned fusing off, so no later backend should fuse in its place.
-        else:
-            return Route(stage, choices, backend)
-    return Route(stage, choices, None, tuple(reasons))
+            return "it runs one leaf at a time"
+        reasons = (backend.why_not(leaf) for leaf in stage.leaves if _is_neutral(leaf))
+        reason = excluded.get((stage.digest, backend)) or next(filter(None, reasons), None)
+        return reason or backend.why_not_fuse(stage)
+
+    def unfused(*reasons: str) -> Route:
+        choices = [own.get(leaf) or choose(leaf, [*backends, NumPy()]) for leaf in stage.leaves]
+        return Route(stage, tuple(choices), None, reasons)
+
+    # Listing NumPy's refusal of every framework's leaf would tell the user nothing.
+    engines = [backend for backend in backends if not isinstance(backend, NumPy)] or backends
+    own = {leaf: choose(leaf, engines) for leaf in stage.leaves if not _is_neutral(leaf)}
+    chosen = {choice.backend for choice in own.values()}
+    if None in chosen:
+        return unfused()
+    # Any backend may fuse a stage that has no leaf of a framework.
+    candidates = [backend for backend in backends if backend in chosen or not chosen]
+    stays_on_device = any(map(holds_values, candidates[:1]))
+    if isinstance(stage, ServerStage) and not (stays_on_device or _gains_by_fusing(stage)):
+        # There is nothing to gain, and the leaves may be compiled already.
+        return unfused("it has no loop")
+    if any(isinstance(backend, splitting.Split) for backend in chosen):
+        return unfused("a leaf is split between backends")
+    if len(chosen) > 1:
+        return unfused("its leaves are on different backends")
+    reasons = []
+    for backend in candidates:
+        if (reason := why_not_fuse(backend)) is None:
+            assert isinstance(backend, FusingBackend)
+            choices = [own.get(leaf) or Choice(leaf, backend, ()) for leaf in stage.leaves]
+            return Route(stage, tuple(choices), backend)
+        reasons.append(f"{backend.name}: {reason}")
+        # No later backend should fuse in the place of one that the user told not to. After NumPy,
+        # one would have to import a framework that the program does not use.
+        if not getattr(backend, "fuse", True) or isinstance(backend, NumPy):
+            break
+    return unfused(*reasons)
+
+
+def _is_neutral(leaf: Leaf) -> bool:
+    return leaf.format == ARRAY_FORMAT
 
 
 def _gains_by_fusing(stage: ServerStage) -> bool:

@@ -3,13 +3,12 @@
 import threading
 
 import cachetools
-import numpy as np
 
 from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage
 from fedra.types.relations import least_bytes
-from fedra.values.columns import Nested, Records, Stacked
+from fedra.values.columns import Records, longest_batch
 
 
 def shards_that_fit(stage: ClientStage, clients: Records, most: int, memory: int) -> int:
@@ -19,21 +18,11 @@ def shards_that_fit(stage: ClientStage, clients: Records, most: int, memory: int
     """
     if not stage.is_large:  # The estimate would take longer than the stage.
         return most
-    rows = _longest_batch(clients)
+    rows = longest_batch(clients)
     leaf_bytes = max((fixed + rows * each for fixed, each in map(_peak, stage.leaves)), default=0)
     # All shards use one copy of the shared values, and one total of the shards that are done.
     room = memory - stage.shared_bytes - stage.state_bytes
     return max(1, min(most, room // max(1, stage.state_bytes + leaf_bytes)))
-
-
-def _longest_batch(records: Records) -> int:
-    longest = 0
-    for column in records.columns:
-        if isinstance(column, Nested):
-            longest = max(longest, _longest_batch(column.elements))
-        elif not isinstance(column, Stacked):
-            longest = max(longest, int(np.max(column.lengths, initial=0)))
-    return longest
 
 
 @cachetools.cached(cachetools.LRUCache(1024), lambda leaf: leaf.digest, threading.Lock())

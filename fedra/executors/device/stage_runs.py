@@ -10,10 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import attrs
 
-from fedra.backends.numpy import NumPyMachine
-from fedra.backends.protocol import Backend, Cancellation
+from fedra.backends.numpy.machine import NumPyMachine
+from fedra.backends.protocol import Backend, Cancellation, holds_values
 from fedra.cores import threads_per_op
-from fedra.errors import ExecutionError
+from fedra.errors import ExecutionError, OutOfMemoryError
 from fedra.executors.device import totals
 from fedra.executors.device.compilation import BackendFailedError, Compiler
 from fedra.executors.device.outcomes import Outcome
@@ -25,6 +25,7 @@ from fedra.types import dtypes
 from fedra.values import packing
 from fedra.values.clients import Clients
 from fedra.values.columns import Atom, Records
+from fedra.values.device_arrays import DeviceArray, on_host
 
 _log = logging.getLogger("fedra.backends")
 
@@ -41,6 +42,11 @@ class StageRunner:
     def run_server_stage(self, stage: ServerStage, arguments: Sequence[Atom]) -> Outcome:
         run = functools.partial(self._server_stage, stage, arguments)
         return self._by_first_that_works(stage, run, 0, lambda route, _: run(route))
+
+    def device_count(self, stage: ClientStage) -> int | None:
+        """How many devices with a memory of their own would share a stage, if it runs on such."""
+        backend = self.compiler.route(stage, self.backends, ()).fused_by
+        return len(self.compiler.devices(backend)) if holds_values(backend) else None
 
     def run_shard(
         self,
@@ -77,7 +83,7 @@ class StageRunner:
         captured = [values[slot] for slot in stage.merge_shared]
         state, calls = shards[0].atoms, sum(shard.graph_calls for shard in shards)
         for shard in shards[1:]:
-            if totals.is_merged_in_place(stage):
+            if totals.is_merged_in_place(stage) and DeviceArray not in map(type, state):
                 state = totals.merged_in_place(state, shard.atoms, stage)
                 continue
             merged = self.run_server_stage(stage.merge, [*state, *shard.atoms, *captured])
@@ -130,7 +136,9 @@ class StageRunner:
             return self._general_server_stage(stage, route, arguments)
         executable = self.compiler.server_stage(stage, route.fused_by)
         try:
-            return Outcome(executable(arguments, self.cancellation), graph_calls=1)
+            return Outcome(executable(_as_taken(route, arguments), self.cancellation), 1)
+        except OutOfMemoryError:
+            raise
         except ExecutionError:
             # The general path raises a better error, which names the leaf that failed.
             self._general_server_stage(stage, route, arguments)
@@ -144,6 +152,7 @@ class StageRunner:
             return run_general(shard)
         records = _without_unused_strings(stage, shard.records)
         executable = self.compiler.client_stage(stage, route.fused_by, records, index)
+        shared = _as_taken(route, shared)
 
         def fails(clients: slice) -> bool:
             try:
@@ -154,6 +163,10 @@ class StageRunner:
 
         try:
             *state, outputs = executable([*shared, records], self.cancellation)
+        except OutOfMemoryError:
+            if len(shard) < 2:
+                raise
+            state = outputs = None  # Leaving this block frees what the traceback holds.
         except ExecutionError:
             # A graph cannot say which client failed. Bisection finds it for the cost of one run,
             # and the general path then raises an error that names it.
@@ -166,19 +179,32 @@ class StageRunner:
             # that several clients build up.
             run_general(shard)
             raise
+        if state is None:
+            return self._in_halves(stage, shared, shard, index, route)
         return Outcome(state, 1, outputs)
+
+    def _in_halves(
+        self, stage: ClientStage, shared: Sequence[Atom], shard: Clients, index: int, route: Route
+    ) -> Outcome:
+        """Runs a shard that does not fit in memory as two, each with only its own rows."""
+        middle, halves = len(shard) // 2, []
+        for half in (shard.take(slice(middle)), shard.take(slice(middle, None))):
+            own = Clients(half.ids, packing.compact(half.records, types_of(stage.inputs)))
+            halves.append(self._shard(stage, shared, own, index, route))
+        records = packing.concatenate([half.records for half in halves], types_of(stage.outputs))
+        return self.merge(stage, shared, halves)._replace(records=records)
 
     def _general_server_stage(
         self, stage: ServerStage, route: Route, arguments: Sequence[Atom]
     ) -> Outcome:
         machine = NumPyMachine(self.compiler.leaves(route), self.cancellation)
-        return Outcome(machine.run(stage.block, {}, arguments), machine.graph_calls)
+        return Outcome(machine.run(stage.block, {}, on_host(arguments)), machine.graph_calls)
 
     def _general_shard(
         self, stage: ClientStage, route: Route, shared: Sequence[Atom], index: int, shard: Clients
     ) -> Outcome:
         machine = NumPyMachine(self.compiler.leaves(route, index), self.cancellation)
-        values = dict(zip(stage.shared, shared, strict=True))
+        values = dict(zip(stage.shared, on_host(shared), strict=True))
         state, outputs = machine.run(stage.start, values, ()), []
         for position, atoms in enumerate(shard.records):
             values.update(zip(stage.inputs, atoms, strict=True))
@@ -189,6 +215,11 @@ class StageRunner:
             state = results[: len(state)]
             outputs.append(results[len(state) :])
         return Outcome(state, machine.graph_calls, packing.stack(outputs, types_of(stage.outputs)))
+
+
+def _as_taken(route: Route, atoms: Sequence[Atom]) -> Sequence[Atom]:
+    """Arguments for a fused stage. Only a backend that holds values takes them on a device."""
+    return atoms if holds_values(route.fused_by) else on_host(atoms)
 
 
 def _distinct(texts: Iterable[str]) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ import numpy as np
 from fedra.ir.operators import LARGE_MODEL_BYTES
 from fedra.planner.stages import ClientStage
 from fedra.values import arrays
+from fedra.values.device_arrays import on_host
 
 _COMBINATIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
@@ -21,7 +22,7 @@ def is_merged_in_place(stage: ClientStage) -> bool:
 
 def own_copy(partial: Sequence[Any]) -> list[np.ndarray]:
     """A writeable copy to start a total from, when others may hold the same partial aggregates."""
-    return list(map(arrays.writeable_copy, partial))
+    return list(map(arrays.writeable_copy, on_host(partial)))
 
 
 def merged_in_place(
@@ -31,6 +32,6 @@ def merged_in_place(
     combiners = (str(fold.combiner) for fold in stage.folds for _ in fold.outputs)
     merged = [lane if lane.flags.writeable else arrays.writeable_copy(lane) for lane in total]
     with np.errstate(all="ignore"):
-        for combiner, target, lane in zip(combiners, merged, partial, strict=True):
+        for combiner, target, lane in zip(combiners, merged, on_host(partial), strict=True):
             _COMBINATIONS[combiner](target, lane, out=target)
     return merged

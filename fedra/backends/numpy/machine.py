@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from fedra.arrays.graph import Graph
+from fedra.backends.numpy import ops
 from fedra.backends.protocol import Cancellation, Executable
-from fedra.errors import ExecutionError, FedraError
+from fedra.errors import ExecutionError
 from fedra.ir.leaf import Leaf
 from fedra.planner.steps import Block, Body, Environment
 from fedra.types import Type
@@ -29,34 +31,13 @@ class NumPyMachine:
         self._executables = executables
         self._cancellation = cancellation
 
-    where = staticmethod(np.where)
-    minimum = staticmethod(np.minimum)
-    maximum = staticmethod(np.maximum)
-    right_shift = staticmethod(np.right_shift)
-
     def run(self, block: Block, values: Environment, arguments: Sequence[Atom]) -> list[Atom]:
         self._cancellation.check()
-        with np.errstate(all="ignore"):
+        with ops.running():
             return _atoms(block.evaluate(self, values, arguments))
 
-    def full(self, shape: Sequence[int], value: Any, dtype: np.dtype) -> np.ndarray:
-        return np.full(shape, value, dtype)
-
-    def reshape(self, x: np.ndarray, shape: Sequence[int]) -> np.ndarray:
-        return x.reshape(shape)
-
-    def cast(self, x: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return x.astype(dtype, copy=False)
-
-    def scale(self, x: np.ndarray, factor: np.ndarray) -> np.ndarray:
-        return x * factor if factor else np.zeros_like(x)
-
-    def checked(
-        self, x: np.ndarray, condition: np.ndarray, error: type[FedraError], message: str
-    ) -> np.ndarray:
-        if not condition.all():
-            raise error(message)
-        return x
+    def compute(self, graph: Graph, arguments: Sequence[Any]) -> Sequence[Any]:
+        return graph.run(ops.OPS, arguments)
 
     def constant(self, atom: Atom, type_: Type) -> Atom:
         return atom

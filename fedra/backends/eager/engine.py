@@ -1,0 +1,110 @@
+"""What an array library must offer for tapes to be played with it, on a driver or a worker."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import numpy as np
+
+from fedra.arrays.graph import Node
+from fedra.backends.eager.tape import Register, Tape
+from fedra.backends.protocol import Cancellation
+from fedra.errors import ExecutionError
+from fedra.ir.leaf import Leaf
+from fedra.types import Type
+
+
+@attrs.define(eq=False)
+class Run:
+    """One call of an executable.
+
+    Attributes:
+        passed: If the engine puts off looking at checks, a tensor that says whether all have held.
+    """
+
+    cancellation: Cancellation
+    passed: Any = None
+
+
+class Variable(NamedTuple):
+    """A tensor or a sequence on a tape.
+
+    Attributes:
+        is_batched: Whether it is for a whole group of clients, with an axis for them in front.
+        element: For a sequence, the types of the atoms of an element.
+    """
+
+    register: Register
+    is_batched: bool = False
+    element: Sequence[Type] = ()
+
+
+class Check(NamedTuple):
+    """A condition on a tape, and the error to raise unless it holds for every entry."""
+
+    condition: Register
+    error: type[ExecutionError]
+    message: str
+
+
+class Engine(abc.ABC):
+    """An array library on one device.
+
+    Attributes:
+        overwriting: The primitives whose functions take an operand as their `out`.
+        group_bytes: About how large a tensor of a group of clients in lockstep should be.
+    """
+
+    overwriting: Collection[str]
+    group_bytes: int
+
+    @abc.abstractmethod
+    def function_of(self, node: Node) -> Callable[..., Any]:
+        """The function from the operands of a node to its value."""
+
+    @abc.abstractmethod
+    def place(self, array: Any) -> Any:
+        """An argument or a constant, as a tensor on the device. It is never written to."""
+
+    @abc.abstractmethod
+    def fetch(self, tensor: Any) -> np.ndarray:
+        """A tensor as a NumPy array, which may share its memory."""
+
+    @abc.abstractmethod
+    def take(self, data: Any, rows: Any) -> Any:
+        """The rows of a table at some positions, which are a tensor or a NumPy array."""
+
+    @abc.abstractmethod
+    def copy(self, tensor: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def running(self, run: Run) -> contextlib.AbstractContextManager[None]:
+        """A block to play tapes in. It turns the library's errors into Fedra's."""
+
+    def result(self, tensor: Any, is_fresh: bool) -> Any:
+        """A tensor as the result of a stage. A caller may write to it only if it is fresh."""
+        array = self.fetch(tensor)
+        if not is_fresh:
+            array = array.view()
+            array.flags.writeable = False
+        return array
+
+    def has_room_for(self, table: np.ndarray) -> bool:
+        """Whether to place a whole table of the clients' rows, or only those that a shard needs."""
+        return True
+
+    def check(self, error: type[ExecutionError], message: str, run: Run, condition: Any) -> None:
+        if not condition.all():
+            raise error(message)
+
+    def add_leaf(
+        self, tape: Tape, leaf: Leaf, arguments: Sequence[Variable]
+    ) -> tuple[list[Variable], list[Check]]:
+        """Adds the ops of a leaf in the library's own format."""
+        raise NotImplementedError
+
+    def leaf_bytes(self, leaf: Leaf, rows: int) -> float:
+        """The memory that such a leaf needs for one client, or infinity if it cannot be batched."""
+        raise NotImplementedError

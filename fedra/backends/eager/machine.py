@@ -1,0 +1,188 @@
+"""Evaluates the steps of a plan by writing calls onto a tape, on a driver or a worker."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from fedra.arrays import batching, primitives
+from fedra.arrays.array import apply, trace
+from fedra.arrays.graph import Graph, Node
+from fedra.backends.eager import sequences
+from fedra.backends.eager.engine import Check, Engine, Run, Variable
+from fedra.backends.eager.tape import Register, Tape
+from fedra.formats import array_graphs
+from fedra.formats.effects import ARRAY_FORMAT
+from fedra.ir.leaf import Leaf
+from fedra.planner.steps import SMALL_TENSOR, Body, holds_few_numbers
+from fedra.types import SequenceType, TensorType, Type
+from fedra.values.columns import Atom
+
+# The results of these may share their first operand's memory. So may a conversion that is idle.
+_VIEWS = ("reshape", "expand_dims", "squeeze", "permute_dims", "slice", "bitcast", "astype")
+_OVERLAPPING_VIEWS = ("full", "broadcast", "append", "real", "imag", "conj")
+
+
+class TapeMachine:
+    """A machine that evaluates steps by adding calls to a tape. Its values are `Variable`s.
+
+    Attributes:
+        tape: The tape being written. Its first input is the `Run`.
+        group: For clients in lockstep, a register with a vector that has an entry for each.
+    """
+
+    def __init__(self, engine: Engine, is_for_group: bool = False) -> None:
+        self.tape = Tape()
+        self._engine = engine
+        self._run = self.tape.input()
+        self.group = self.tape.input() if is_for_group else None
+        # The register of each primitive on the tape so far, so that none is computed twice.
+        self._known: dict[Any, Register] = {}
+
+    def inputs(self, types: Sequence[Type], is_batched: bool = False) -> list[Variable]:
+        return [Variable(self.tape.input(), is_batched, _element_of(type_)) for type_ in types]
+
+    def finish(self, results: Iterable[Variable]) -> Tape:
+        return self.tape.finish([result.register for result in results])
+
+    def constant(self, atom: Atom, type_: Type) -> Variable:
+        placed = sequences.placed_atom(self._engine, atom, type_)
+        return Variable(Register(placed), False, _element_of(type_))
+
+    def compute(self, graph: Graph, arguments: Sequence[Variable]) -> list[Variable]:
+        graph, are_batched = batching.batched(graph, [x.is_batched for x in arguments])
+        registers = graph.evaluate(self._add_node, [x.register for x in arguments])
+        return list(map(Variable, registers, are_batched))
+
+    def apply(self, leaf: Leaf, arguments: Sequence[Variable]) -> list[Variable]:
+        if leaf.format == ARRAY_FORMAT:
+            return self.compute(array_graphs.runnable(leaf), arguments)
+        results, checks = self._engine.add_leaf(self.tape, leaf, arguments)
+        for check in checks:
+            self._add_check(check)
+        return results
+
+    def map(self, body: Body, sequence: Variable, types: Sequence[Type]) -> Variable:
+        def mapped(element: Sequence[Any]) -> list[Variable]:
+            return self.for_each_client(body(element), types)
+
+        tape, around = self._body(mapped, [], sequence)
+        operands = (self._run, sequence.register, *around)
+        output = Register(sources=operands, is_writable=False)
+        function = functools.partial(_map, tape)
+        self.tape.call(function, operands, output, has_effect=tape.has_effect)
+        return Variable(output, self.group is not None, types)
+
+    def reduce(
+        self, body: Body, sequence: Variable, initial: Sequence[Any], types: Sequence[Type]
+    ) -> list[Variable]:
+        def step(arguments: Sequence[Any]) -> list[Variable]:
+            return self.for_each_client(body(arguments), types)
+
+        first = self.for_each_client(initial, types)
+        tape, around = self._body(step, types, sequence)
+        operands = (self._run, sequence.register, *(x.register for x in first), *around)
+        fresh = tape.player().fresh
+        outputs = tuple(
+            Register() if position in fresh else Register(sources=operands, is_writable=False)
+            for position in range(len(first))
+        )
+        function = functools.partial(_reduce, self._engine, tape, len(first))
+        self.tape.call(function, operands, outputs, has_effect=tape.has_effect)
+        return [Variable(output, self.group is not None) for output in outputs]
+
+    def for_each_client(self, values: Sequence[Variable], types: Sequence[Any]) -> list[Variable]:
+        """The tensors, with those that a group's clients share repeated for each of them."""
+        if self.group is None:
+            return list(values)
+        group = Variable(self.group, is_batched=True)
+        return [
+            x if x.is_batched else self.compute(_repeating(type_), [x, group])[0]
+            for x, type_ in zip(values, types, strict=True)
+        ]
+
+    def _body(
+        self, body: Body, types: Sequence[Type], sequence: Variable
+    ) -> tuple[Tape, list[Register]]:
+        """The tape of a loop's body, and the registers around the loop that it reads.
+
+        The tape takes the state, then the element, and then those registers.
+        """
+        outer, known = self.tape, self._known
+        self.tape, self._known = Tape(), {}
+        carried = self.inputs(types, self.group is not None)
+        arguments = carried + self.inputs(sequence.element, sequence.is_batched)
+        tape = self.finish(body(arguments))
+        self.tape, self._known = outer, known
+        return tape, tape.inputs[len(arguments) :]
+
+    def _add_node(self, node: Node, operands: list[Register]) -> Register:
+        if node.primitive == "constant":
+            return Register(self._engine.place(node.options["value"]))
+        if node.primitive == "checked":
+            error, message = primitives.ERRORS[node.options["error"]], node.options["message"]
+            self._add_check(Check(operands[1], error, message))
+            return operands[0]
+        key = (node.primitive, *operands, *node.options.values())
+        if key not in self._known:
+            self._known[key] = self._add_call(node, operands)
+        return self._known[key]
+
+    def _add_call(self, node: Node, operands: list[Register]) -> Register:
+        function = self._engine.function_of(node)
+        is_cheap = node.primitive == "full" or holds_few_numbers(node)
+        if is_cheap and all(x.is_constant for x in operands):
+            return Register(function(*(x.value for x in operands)))
+        output = Register()
+        if node.primitive in (*_VIEWS, *_OVERLAPPING_VIEWS):
+            is_copy = node.primitive == "astype" and node.type.dtype != node.operands[0].type.dtype
+            sources = () if is_copy else (operands[0],)
+            output = Register(sources=sources, is_writable=node.primitive in _VIEWS)
+        overwrites = _like_the_result(node) if node.primitive in self._engine.overwriting else []
+        return self.tape.call(function, operands, output, overwrites=overwrites)
+
+    def _add_check(self, check: Check) -> None:
+        function = functools.partial(self._engine.check, check.error, check.message)
+        self.tape.call(function, [self._run, check.condition], has_effect=True)
+
+
+def _element_of(type_: Type) -> Sequence[Type]:
+    return type_.element.atoms if isinstance(type_, SequenceType) else ()
+
+
+def _like_the_result(node: Node) -> list[int]:
+    """The positions of the operands that have the type of the result, if that is large."""
+    shape = node.type.shape or ()
+    if math.prod(size or 64 for size in shape) <= 4 * SMALL_TENSOR:
+        return []
+    return [position for position, x in enumerate(node.operands) if x.type == node.type]
+
+
+@functools.lru_cache(maxsize=256)
+def _repeating(type_: TensorType) -> Graph:
+    """A graph that gives its first input. Batching it for its second repeats the first."""
+    return trace(lambda x, group: [apply("broadcast", x, group)], [type_, TensorType("int64")])
+
+
+def _map(body: Tape, run: Run, sequence: Iterable[Any], *around: Any) -> list[Sequence[Any]]:
+    play, elements = body.player(), []
+    for element in sequence:
+        run.cancellation.check()
+        elements.append(play([*element, *around]))
+    return elements
+
+
+def _reduce(
+    engine: Engine, body: Tape, width: int, run: Run, sequence: Iterable[Any], *rest: Any
+) -> Sequence[Any]:
+    state, around = rest[:width], rest[width:]
+    play = first = body.player()
+    if not sequence:  # The caller may write over the results that the body would have made.
+        return [engine.copy(x) if at in first.fresh else x for at, x in enumerate(state)]
+    for element in sequence:
+        run.cancellation.check()
+        state = play([*state, *element, *around])
+        play = body.player(first.fresh)
+    return state
