@@ -2,7 +2,7 @@
 
 An aggregator's Python code runs only on the driver, while a computation is traced. What it does for
 each client becomes part of the program, and runs wherever the clients are. Programs are approved by
-their digests, which cover the names of each `@leaf` function and its parameters, so renaming one
+their digests, which cover the names of each array computation and its parameters, so renaming one
 here makes sites approve their programs again.
 """
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import attrs
-import tensorflow as tf
 
 from fedra.aggregators import tensors
 from fedra.aggregators.protocol import (
@@ -20,7 +19,12 @@ from fedra.aggregators.protocol import (
     plain_sum,
     with_measurements,
 )
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    divide_or_zero,
+)
+from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_map
 from fedra.types import Type
 from fedra.types.relations import member_of, tensors_of
@@ -91,36 +95,34 @@ def weighted_mean(value: Any, weight: Any, total: Total = plain_sum) -> Any:
 def narrowed(value: Any, member: Type) -> Any:
     """Casts a result back to the dtypes of `member`, which is the type of one client's value."""
 
-    @leaf
+    @array_computation
     def narrow(value: Any) -> Any:
         pairs = zip(tensors.flatten(value), tensors_of(member), strict=True)
-        return tensors.pack_like(value, [tf.cast(x, type_.dtype) for x, type_ in pairs])
+        return tensors.pack_like(value, [xp.astype(x, type_.dtype) for x, type_ in pairs])
 
     is_unchanged = tensors_of(value.type_signature) == tensors_of(member)
     return value if is_unchanged else federated_map(narrow, value)
 
 
-@leaf
-def presence(weight: tf.Tensor) -> tf.Tensor:
+@array_computation
+def presence(weight: Array) -> Array:
     """Gives 1 for a client that takes part, and 0 for one whose weight is 0."""
-    return tf.sign(weight)
+    return xp.sign(weight)
 
 
-@leaf
-def _weigh(value: Any, weight: tf.Tensor) -> Any:
+@array_computation
+def _weigh(value: Any, weight: Array) -> Any:
     return tensors.weighted(value, weight)
 
 
-@leaf
-def _divide(total: Any, weight: tf.Tensor) -> Any:
+@array_computation
+def _divide(total: Any, weight: Array) -> Any:
     sums = tensors.floats_in(total, "A mean")
-    return tensors.pack_like(
-        total, [tf.math.divide_no_nan(x, tf.cast(weight, x.dtype)) for x in sums]
-    )
+    return tensors.pack_like(total, [divide_or_zero(x, xp.astype(weight, x.dtype)) for x in sums])
 
 
-@leaf
-def _screen(value: Any, weight: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+@array_computation
+def _screen(value: Any, weight: Array) -> tuple[Array, Array]:
     """The client's weight, or 0 if its value is not finite, and 1 if that leaves it out."""
     is_finite = tensors.is_finite(value)
-    return weight * tf.cast(is_finite, tf.float64), tensors.count_if(~is_finite & (weight > 0))
+    return weight * xp.astype(is_finite, xp.float64), tensors.count_if(~is_finite & (weight > 0))

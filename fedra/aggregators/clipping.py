@@ -7,7 +7,6 @@ from typing import Any
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators import tensors
@@ -20,7 +19,9 @@ from fedra.aggregators.protocol import (
     apply,
     with_measurements,
 )
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.language.decorators import array_computation
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
@@ -89,11 +90,11 @@ class AdaptiveClipping(Wrapper):
         return self.inner.epsilon(state["inner"])
 
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
-        @leaf
-        def adapt(norm: tf.Tensor, clipped: tf.Tensor, clients: tf.Tensor) -> tf.Tensor:
-            share = 1 - tf.cast(clipped, tf.float64) / clients
+        @array_computation
+        def adapt(norm: Array, clipped: Array, clients: Array) -> Array:
+            share = 1 - xp.astype(clipped, xp.float64) / clients
             moved = next_norm(norm, share, self.quantile, self.learning_rate, self.initial_norm)
-            return tf.where(clients > 0, moved, norm)
+            return xp.where(clients > 0, moved, norm)
 
         value, was_clipped = federated_map(
             _clip, (inputs.value, inputs.weight, federated_broadcast(state["norm"]))
@@ -111,23 +112,23 @@ class AdaptiveClipping(Wrapper):
 
 
 def next_norm(
-    norm: tf.Tensor,
-    unclipped_share: tf.Tensor,
+    norm: Array,
+    unclipped_share: Array,
     quantile: float,
     learning_rate: float,
     initial_norm: float = 1.0,
-) -> tf.Tensor:
+) -> Array:
     """The clipping norm for the next call, given the share of clients that were not clipped.
 
     It uses nothing else of the clients, so it is private if the share is. It is bounded, because a
     long run of zeros or infinities would otherwise take it too far to ever come back.
     """
-    moved = norm * tf.exp(learning_rate * (quantile - unclipped_share))
+    moved = norm * xp.exp(learning_rate * (quantile - unclipped_share))
     least, most = (np.float64(initial_norm * bound) for bound in _NORM_BOUNDS)
-    return tf.clip_by_value(moved, least, most)
+    return xp.clip(moved, least, most)
 
 
-@leaf
-def _clip(value: Any, weight: tf.Tensor, norm: tf.Tensor) -> tuple[Any, tf.Tensor]:
+@array_computation
+def _clip(value: Any, weight: Array, norm: Array) -> tuple[Any, Array]:
     clipped, was_longer = tensors.clip(value, norm)
     return clipped, tensors.count_if(was_longer & (weight > 0))

@@ -4,13 +4,13 @@ Each client clips its own value. The server adds Gaussian noise to the sum, from
 the driver draws for each call. Sampling the cohorts is left to `fedra.learning.privacy`.
 """
 
+import itertools
 import math
 import secrets
 from typing import Any
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators import accounting, tensors
@@ -18,8 +18,13 @@ from fedra.aggregators.basic import Mean, inner_or_mean, narrowed
 from fedra.aggregators.clipping import next_norm
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling, Wrapper
 from fedra.aggregators.secure import SecureMean
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    ndtri,
+)
 from fedra.errors import TypeCheckError
+from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_broadcast, federated_map
 from fedra.types import to_type
 from fedra.types.relations import tensors_of
@@ -146,14 +151,14 @@ class Private(Wrapper):
                 "a uint64[?]@SERVER parameter for which you pass aggregator.entropy(state, type)."
             )
 
-        @leaf
-        def add_noise(state: Any, sums: Any, entropy: tf.Tensor) -> tuple[Any, Any]:
+        @array_computation
+        def add_noise(state: Any, sums: Any, entropy: Array) -> tuple[Any, Any]:
             mean, (clients, votes) = sums
             total = tensors.map_tensors(lambda x: x * clients, mean)
             *noises, count_noise = _standard_normals(entropy, [*tensors.flatten(total), votes])
-            scale = self._sum_noise_multiplier * state["norm"]
+            deviation = self._sum_noise_multiplier * state["norm"]
             means = [
-                (x + scale * noise) / self._expected_clients
+                (x + deviation * noise) / self._expected_clients
                 for x, noise in zip(tensors.flatten(total), noises, strict=True)
             ]
             next_state = {**state, "rounds": state["rounds"] + 1}
@@ -200,29 +205,28 @@ class Private(Wrapper):
                 )
 
 
-@leaf
-def _bound(value: Any, weight: tf.Tensor, norm: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
+@array_computation
+def _bound(value: Any, weight: Array, norm: Array) -> tuple[Any, Array, Array]:
     """A client's clipped value, whether it counts, and its vote on the norm.
 
     The vote is 1/2 if the norm was large enough for the value, and -1/2 if it was not.
     """
     tensors.floats_in(value, "differentially_private()")
     # In float64, so that rounding cannot take a value measurably past the norm.
-    wide = tensors.map_tensors(lambda x: tf.cast(x, tf.float64), value)
+    wide = tensors.map_tensors(lambda x: xp.astype(x, xp.float64), value)
     clipped, was_longer = tensors.clip(wide, norm)
     # A client that is not finite is left out, since a NaN in the result would give it away.
-    counts = tf.cast(tensors.is_finite(wide) & (weight > 0), tf.float64)
-    return clipped, counts, counts * (0.5 - tf.cast(was_longer, tf.float64))
+    counts = xp.astype(tensors.is_finite(wide) & (weight > 0), xp.float64)
+    return clipped, counts, counts * (0.5 - xp.astype(was_longer, xp.float64))
 
 
-def _standard_normals(entropy: tf.Tensor, templates: list[tf.Tensor]) -> list[tf.Tensor]:
+def _standard_normals(entropy: Array, templates: list[Array]) -> list[Array]:
     """Standard normal noise in the shape of each template.
 
     Each draw is made from 52 bits of entropy, by the inverse of the normal distribution function.
     """
-    sizes = [template.shape.num_elements() for template in templates]
-    entropy = tf.ensure_shape(entropy, [sum(sizes)])
-    bits = tf.bitwise.right_shift(entropy, tf.constant(12, tf.uint64))
-    draws = tf.math.ndtri((tf.cast(bits, tf.float64) + 0.5) * 2.0**-52)
-    pairs = zip(tf.split(draws, sizes), templates, strict=True)
-    return [tf.reshape(part, template.shape) for part, template in pairs]
+    starts = [0, *itertools.accumulate(math.prod(template.shape) for template in templates)]
+    bits = xp.reshape(entropy, (starts[-1],)) >> 12
+    draws = ndtri((xp.astype(bits, xp.float64) + 0.5) * 2.0**-52)
+    pairs = zip(itertools.pairwise(starts), templates, strict=True)
+    return [xp.reshape(draws[start:stop], template.shape) for (start, stop), template in pairs]

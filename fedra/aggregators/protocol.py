@@ -12,12 +12,17 @@ from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
-from fedra.aggregators.tensors import checked, leaf
+from fedra.aggregators.tensors import as_float64
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    checked,
+)
 from fedra.data.seeds import Seed
 from fedra.errors import TypeCheckError
 from fedra.ir.operators import FLOAT32_SUM, LARGE_MODEL_BYTES
+from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_map, federated_sum, federated_value, federated_zip
 from fedra.language.tracing import require_trace
 from fedra.types import CLIENTS, FederatedType, Type
@@ -188,8 +193,8 @@ def checked_aggregator(aggregator: Any) -> Aggregator:
     return aggregator
 
 
-@leaf
-def _checked_weight(weight: tf.Tensor) -> tf.Tensor:
-    weight = tf.cast(tf.ensure_shape(weight, []), tf.float64)
+@array_computation
+def _checked_weight(weight: Array) -> Array:
+    weight = as_float64(xp.reshape(weight, ()))
     message = "A weight is negative, infinite or NaN. Use 0 to leave a client out."
     return checked(weight, (weight >= 0) & (weight < np.inf), message)

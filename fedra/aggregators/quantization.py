@@ -7,11 +7,9 @@ import math
 from typing import Any
 
 import attrs
-import numpy as np
-import tensorflow as tf
 
 from fedra import ranges
-from fedra.aggregators import tensors
+from fedra.aggregators import philox, tensors
 from fedra.aggregators.basic import inner_or_mean
 from fedra.aggregators.protocol import (
     Aggregate,
@@ -21,8 +19,13 @@ from fedra.aggregators.protocol import (
     apply,
     with_measurements,
 )
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    divide_or_zero,
+)
 from fedra.errors import TypeCheckError
+from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_map
 
 
@@ -47,29 +50,32 @@ class Quantized(Wrapper):
                 "parameter for which you pass fd.client_seeds(...)."
             )
 
-        @leaf
-        def quantize(value: Any, weight: tf.Tensor, seed: tf.Tensor) -> tuple[Any, tf.Tensor]:
+        @array_computation
+        def quantize(value: Any, weight: Array, seed: Array) -> tuple[Any, Array]:
             parts = tensors.floats_in(value, "quantized()")
-            seeds = tf.unstack(tf.random.split(seed, len(parts)))
-            rounded = list(map(self._round, parts, seeds))
-            size = np.int64(sum(map(self._packed_size, parts)))
-            return tensors.pack_like(value, rounded), size * tf.cast(weight > 0, tf.int64)
+            size = sum(map(self._packed_size, parts))
+            rounded = list(map(self._round, parts, philox.streams(seed, len(parts))))
+            return tensors.pack_like(value, rounded), size * xp.astype(weight > 0, xp.int64)
 
         value, size = federated_map(quantize, (inputs.value, inputs.weight, inputs.seeds))
         aggregate = apply(self.inner, state, attrs.evolve(inputs, value=value))
         return with_measurements(aggregate, uplink_bytes=self.total(size))
 
-    def _round(self, tensor: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    def _round(self, tensor: Array, stream: Array) -> Array:
+        if not tensor.size:
+            return tensor
         x, top_code = tensors.widened(tensor), 2**self.bits - 1
-        least = tf.reduce_min(x)
-        spacing = (tf.reduce_max(x) - least) / top_code
-        dither = tf.random.stateless_uniform(tf.shape(x), seed, dtype=x.dtype)
-        code = tf.minimum(tf.floor(tf.math.divide_no_nan(x - least, spacing) + dither), top_code)
+        least = xp.min(x)
+        spacing = (xp.max(x) - least) / top_code
+        dither = philox.uniform(stream, x.shape, x.dtype)
+        code = xp.minimum(xp.floor(divide_or_zero(x - least, spacing) + dither), top_code)
         # x - x is NaN wherever x is not finite, so an inner drop_non_finite still sees that.
-        return tf.cast(least + code * spacing + (x - x), tensor.dtype)
+        return xp.astype(least + code * spacing + (x - x), tensor.dtype)
 
-    def _packed_size(self, tensor: tf.Tensor) -> int:
+    def _packed_size(self, tensor: Array) -> int:
         """The bytes of a tensor's codes, and of its least and greatest entry."""
-        if not tensor.shape.is_fully_defined():
-            raise TypeCheckError(f"quantized() needs fixed shapes, but got {tensor.shape}.")
-        return int(math.ceil(tensor.shape.num_elements() * self.bits / 8) + 2 * tensor.dtype.size)
+        if tensor.size is None:
+            raise TypeCheckError(
+                f"quantized() needs fixed shapes, but got {tensor.type_signature}."
+            )
+        return math.ceil(tensor.size * self.bits / 8) + 2 * tensor.dtype.itemsize

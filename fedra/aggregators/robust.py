@@ -8,13 +8,19 @@ from typing import Any
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators import tensors
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    append,
+    count,
+    positions,
+)
 from fedra.errors import TypeCheckError
+from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_aggregate
 from fedra.types import containers
 from fedra.types.relations import tensors_of
@@ -42,7 +48,7 @@ class TrimmedMean(Aggregator):
         if any(type_.static_shape is None for type_ in types):
             raise TypeCheckError(f"An order statistic needs fixed shapes, but got {inputs.member}.")
 
-        @leaf
+        @array_computation
         def report(gathered: Any) -> Any:
             return containers.nest(inputs.member, map(self._middle, _stacked(*gathered)))
 
@@ -52,17 +58,17 @@ class TrimmedMean(Aggregator):
         )
         return Aggregate(state, result, {})
 
-    def _middle(self, stack: tf.Tensor) -> tf.Tensor:
+    def _middle(self, stack: Array) -> Array:
         """The mean of the sorted rows without those at each end. At least one row is kept."""
-        count = tf.shape(stack)[0]
-        cut = tf.cast(self.fraction * tf.cast(count, tf.float64), tf.int32)
-        cut = tf.maximum(0, tf.minimum(cut, (count - 1) // 2))
-        kept = tf.sort(tensors.widened(stack), axis=0)[cut : count - cut]
-        mean = tf.reduce_sum(kept / tf.cast(count - 2 * cut, kept.dtype), axis=0)
-        return tf.ensure_shape(tf.cast(mean, stack.dtype), stack.shape[1:])
+        rows = count(stack, 0)
+        cut = xp.astype(self.fraction * tensors.as_float64(rows), xp.int64)
+        cut = xp.maximum(0, xp.minimum(cut, (rows - 1) // 2))
+        ranks = positions(stack)
+        kept = xp.sort(tensors.widened(stack), axis=0)[(ranks >= cut) & (ranks < rows - cut)]
+        return xp.sum(kept / xp.astype(rows - 2 * cut, kept.dtype), axis=0).astype(stack.dtype)
 
 
-@leaf
+@array_computation
 def _append(gathered: Any, client: Any) -> Any:
     """Adds a client's value, if it counts, to the rows that have been gathered.
 
@@ -70,22 +76,18 @@ def _append(gathered: Any, client: Any) -> Any:
     Adding each row to the long stack would make the copying quadratic.
     """
     (long, short), (value, weight) = gathered, client
-    # This is 1 or 0, so that slicing by it keeps or drops the client's row.
-    rows = tensors.count_if(tensors.is_finite(value) & (weight > 0))
-    parts = tensors.floats_in(value, "An order statistic")
-    short = _stacked(short, [x[None][:rows] for x in parts])
-    return tf.cond(
-        tf.shape(short[0])[0] ** 2 > 2 * tf.shape(long[0])[0],
-        lambda: (_stacked(long, short), tuple(stack[:0] for stack in short)),
-        lambda: (long, short),
-    )
+    counts = tensors.is_finite(value) & (weight > 0)
+    short = _stacked(short, [x[counts] for x in tensors.floats_in(value, "An order statistic")])
+    is_due = count(short[0], 0) ** 2 > 2 * count(long[0], 0)
+    moves = xp.full_like(positions(short[0]), is_due, dtype=xp.bool)
+    return tuple(map(append, long, (x[moves] for x in short))), tuple(x[~moves] for x in short)
 
 
-@leaf
+@array_computation
 def _join(left: Any, right: Any) -> Any:
     long, short = left
     return _stacked(long, *right), short
 
 
-def _stacked(*groups: Any) -> tuple[tf.Tensor, ...]:
-    return tuple(tf.concat(stacks, axis=0) for stacks in zip(*groups, strict=True))
+def _stacked(*groups: Any) -> tuple[Array, ...]:
+    return tuple(xp.concat(stacks, axis=0) for stacks in zip(*groups, strict=True))

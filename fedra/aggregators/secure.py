@@ -8,13 +8,19 @@ from typing import Any
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators import tensors
 from fedra.aggregators.basic import presence
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, zipped
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    checked,
+    divide_or_zero,
+    scale,
+)
+from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_map, federated_secure_sum_bitwidth
 from fedra.types import containers
 from fedra.types.relations import member_of, tensors_of
@@ -47,26 +53,26 @@ class SecureMean(Aggregator):
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         step = self.clip_norm / _STEPS
 
-        @leaf
-        def encode(value: Any, weight: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
-            parts = [tf.cast(x, tf.float64) for x in tensors.floats_in(value, "secure_mean()")]
-            length = tf.where(weight > 0, tensors.norm(parts), 0)
+        @array_computation
+        def encode(value: Any, weight: Array) -> tuple[Any, Array, Array]:
+            parts = [xp.astype(x, xp.float64) for x in tensors.floats_in(value, "secure_mean()")]
+            length = xp.where(weight > 0, tensors.norm(parts), 0)
             message = "secure_mean() met a NaN or an infinity. Put drop_non_finite() around it."
-            length = tensors.checked(length, tf.math.is_finite(length), message)
-            weight = tensors.checked(weight, weight < 2.0**32, "A weight is above 2**32.")
-            scale = weight * _STEPS / tf.maximum(length, self.clip_norm)
+            length = checked(length, xp.isfinite(length), message)
+            weight = checked(weight, weight < 2.0**32, "A weight is above 2**32.")
+            factor = weight * _STEPS / xp.maximum(length, self.clip_norm)
             # The offset keeps each code from being negative. The server subtracts the offsets' sum.
-            offset = tf.cast(tf.math.ceil(weight), tf.int64) * _STEPS
+            offset = xp.astype(xp.ceil(weight), xp.int64) * _STEPS
             # Rounding toward zero never lengthens a value, and differential privacy rests on that.
-            codes = [tf.cast(tf.math.multiply_no_nan(x, scale), tf.int64) + offset for x in parts]
+            codes = [xp.astype(scale(x, factor), xp.int64) + offset for x in parts]
             was_clipped = tensors.count_if(length > self.clip_norm)
             return tensors.pack_like(value, codes), offset, was_clipped
 
-        @leaf
-        def decode(codes: Any, offset: tf.Tensor, weight: tf.Tensor) -> Any:
-            scale = tf.math.divide_no_nan(np.float64(step), weight)
+        @array_computation
+        def decode(codes: Any, offset: Array, weight: Array) -> Any:
+            unit = divide_or_zero(step, weight)
             pairs = zip(tensors.flatten(codes), tensors_of(inputs.member), strict=True)
-            means = [tf.cast(tf.cast(x - offset, tf.float64) * scale, t.dtype) for x, t in pairs]
+            means = [xp.astype(xp.astype(x - offset, xp.float64) * unit, t.dtype) for x, t in pairs]
             return tensors.pack_like(codes, means)
 
         weight = inputs.weight if self.weighted else federated_map(presence, inputs.weight)
@@ -81,8 +87,8 @@ class SecureMean(Aggregator):
         if not member.atoms:
             return super().total(value)
 
-        @leaf
-        def join(digits: Any, offset: tf.Tensor) -> Any:
+        @array_computation
+        def join(digits: Any, offset: Array) -> Any:
             pairs = zip(digits, tensors_of(member), strict=True)
             totals = (_from_digits(own, offset, type_.dtype) for own, type_ in pairs)
             return containers.nest(member, totals)
@@ -94,38 +100,38 @@ def _secure_sum(value: Any) -> Any:
     return federated_secure_sum_bitwidth(value, 63)
 
 
-@leaf
-def _split(value: Any) -> tuple[Any, tf.Tensor]:
+@array_computation
+def _split(value: Any) -> tuple[Any, Any]:
     """Each tensor's signed digits, plus an offset that keeps them positive, and that offset."""
-    return tuple(map(_to_digits, tensors.flatten(value))), tf.constant(_BASE, tf.int64)
+    return tuple(map(_to_digits, tensors.flatten(value))), np.int64(_BASE)
 
 
-def _place_values(tensor: tf.Tensor) -> list[np.float64]:
+def _place_values(tensor: Array) -> list[np.float64]:
     """What a 1 is worth in each of a tensor's digits, from the most significant down."""
-    is_small = (tensor.shape.num_elements() or 0) <= _SMALL_TENSOR_ENTRIES
+    is_small = (tensor.size or 0) <= _SMALL_TENSOR_ENTRIES
     powers = _SMALL_TENSOR_POWERS if is_small else _LARGE_TENSOR_POWERS
     return [np.float64(_BASE) ** power for power in powers]
 
 
-def _to_digits(tensor: tf.Tensor) -> tuple[tf.Tensor, ...]:
-    rest, place_values = tf.cast(tensor, tf.float64), _place_values(tensor)
+def _to_digits(tensor: Array) -> tuple[Array, ...]:
+    rest, place_values = xp.astype(tensor, xp.float64), _place_values(tensor)
     limit = float(place_values[0]) * _BASE
     message = f"A number is NaN, or too large for a secure sum: the limit is {limit:.0e}."
-    rest = tensors.checked(rest, tf.reduce_all(tf.abs(rest) < limit), message)
+    rest = checked(rest, xp.all(xp.abs(rest) < limit), message)
     digits = []
     for place_value in place_values:
-        digit = tf.cast(rest / place_value, tf.int64)
-        rest -= tf.cast(digit, tf.float64) * place_value
+        digit = xp.astype(rest / place_value, xp.int64)
+        rest -= xp.astype(digit, xp.float64) * place_value
         digits.append(digit + _BASE)
     return tuple(digits)
 
 
-def _from_digits(digits: Any, offset: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
+def _from_digits(digits: Any, offset: Array, dtype: np.dtype) -> Array:
     """The sum of the clients' tensors, from the sums of their digits and of their offsets."""
     pairs = zip(digits, _place_values(digits[0]), strict=True)
-    total = sum(tf.cast(digit - offset, tf.float64) * place_value for digit, place_value in pairs)
+    total = sum(xp.astype(digit - offset, xp.float64) * place_value for digit, place_value in pairs)
     if np.issubdtype(dtype, np.integer):
         limits = np.iinfo(dtype)
         fits = (total >= max(limits.min, -(2.0**53))) & (total <= min(limits.max, 2.0**53))
-        total = tensors.checked(total, tf.reduce_all(fits), f"A sum does not fit {dtype}.")
-    return tf.cast(total, dtype)
+        total = checked(total, xp.all(fits), f"A sum does not fit {dtype}.")
+    return xp.astype(total, dtype)

@@ -1,22 +1,18 @@
-"""TensorFlow arithmetic on nested tensors, taken together as one vector.
+"""Array code on nested tensors, taken together as one vector.
 
 The driver calls these functions while it traces a leaf, so their ops run wherever that leaf does.
 """
 
+import functools
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import tensorflow as tf
-
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import scale
 from fedra.errors import TypeCheckError
-from fedra.language.computation import Computation
-from fedra.language.decorators import tf_computation
-from fedra.types import StructType, containers
-
-
-def leaf(function: Callable[..., Any]) -> Computation:
-    """A `tf_computation` without AutoGraph, which would take longer than the trace itself."""
-    return tf_computation(tf.autograph.experimental.do_not_convert(function))
+from fedra.types import StructType, containers, dtypes
 
 
 def flatten(value: Any) -> list[Any]:
@@ -38,67 +34,57 @@ def pack_like(template: Any, tensors: Iterable[Any]) -> Any:
     return containers.build(struct, [pack_like(field, remaining) for _, field in fields])
 
 
-def map_tensors(function: Callable[[tf.Tensor], tf.Tensor], value: Any) -> Any:
+def map_tensors(function: Callable[[Any], Any], value: Any) -> Any:
     return pack_like(value, map(function, flatten(value)))
 
 
-def floats_in(value: Any, who: str) -> list[tf.Tensor]:
+def is_floating(x: Array) -> bool:
+    return dtypes.is_floating(x.dtype)
+
+
+def floats_in(value: Any, who: str) -> list[Array]:
     """Like `flatten`, but refuses tensors that are not floating, in an error that names `who`."""
     tensors = flatten(value)
-    if wrong := [tensor.dtype.name for tensor in tensors if not tensor.dtype.is_floating]:
+    if wrong := [dtypes.name_of(x.dtype) for x in tensors if not is_floating(x)]:
         raise TypeCheckError(f"{who} works on floating values, but got {wrong[0]}. Cast it first.")
     return tensors
 
 
-def widened(x: tf.Tensor) -> tf.Tensor:
+def widened(x: Array) -> Array:
     """Casts 16-bit floats to float32, to be scaled and added. Other tensors are unchanged."""
-    return tf.cast(x, tf.float32) if x.dtype.is_floating and x.dtype.size < 4 else x
+    return x.astype(xp.float32) if is_floating(x) and x.dtype.itemsize < 4 else x
 
 
-def norm(value: Any) -> tf.Tensor:
+def as_float64(x: Array) -> Array:
+    return x.astype(xp.float64)
+
+
+def norm(value: Any) -> Array:
     """The Euclidean norm, as float64, in which the squares of float32 cannot overflow."""
-    squares = [tf.nn.l2_loss(tf.cast(x, tf.float64)) for x in floats_in(value, "Clipping")]
-    return tf.sqrt(2 * tf.add_n([tf.zeros([], tf.float64), *squares]))
+    squares = [xp.sum(xp.square(as_float64(x))) for x in floats_in(value, "Clipping")]
+    return xp.sqrt(functools.reduce(operator.add, squares or [xp.zeros((), dtype=xp.float64)]))
 
 
-def is_finite(value: Any) -> tf.Tensor:
+def is_finite(value: Any) -> Array:
     """Whether the sum of each tensor is finite. A sum takes one pass and no memory."""
-    sums = [tf.reduce_sum(widened(x)) for x in flatten(value) if x.dtype.is_floating]
-    # s - s is 0 for a finite sum and NaN for any other, so adding these up cannot overflow.
-    return tf.math.is_finite(tf.add_n([0.0, *(tf.cast(s - s, tf.float32) for s in sums)]))
+    answers = [xp.isfinite(xp.sum(widened(x))) for x in flatten(value) if is_floating(x)]
+    return functools.reduce(operator.and_, answers or [xp.asarray(True)])
 
 
-def weighted(value: Any, weight: tf.Tensor) -> Any:
+def weighted(value: Any, weight: Array) -> Any:
     """The value times the weight. Weight 0 gives zeros, even for NaN."""
-
-    def scale(x: tf.Tensor) -> tf.Tensor:
-        x = widened(x)
-        multiply = tf.math.multiply_no_nan if x.dtype.is_floating else tf.multiply
-        return multiply(x, tf.cast(weight, x.dtype))
-
-    return map_tensors(scale, value)
+    return map_tensors(lambda x: scale(widened(x), weight.astype(widened(x).dtype)), value)
 
 
-def clip(value: Any, bound: tf.Tensor) -> tuple[Any, tf.Tensor]:
+def clip(value: Any, bound: Array) -> tuple[Any, Array]:
     """The value scaled down to a norm of at most `bound`, and whether it was longer."""
     length = norm(value)
-    factor = bound / tf.maximum(length, bound)
+    factor = bound / xp.maximum(length, bound)
     clipped = map_tensors(
-        lambda x: tf.cast(widened(x) * tf.cast(factor, widened(x).dtype), x.dtype), value
+        lambda x: (widened(x) * factor.astype(widened(x).dtype)).astype(x.dtype), value
     )
     return clipped, length > bound
 
 
-def count_if(condition: tf.Tensor) -> tf.Tensor:
-    return tf.cast(condition, tf.int32)
-
-
-def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
-    """Restores a static shape that TensorFlow has lost track of, and that a loop's state needs."""
-    return tensor if tensor.shape == shape else tf.ensure_shape(tensor, shape)
-
-
-def checked(x: tf.Tensor, condition: tf.Tensor, message: str) -> tf.Tensor:
-    """Gives `x`, but fails with `message` when the graph runs, unless `condition` holds."""
-    with tf.control_dependencies([tf.raw_ops.Assert(condition=condition, data=[message])]):
-        return tf.identity(x)
+def count_if(condition: Array) -> Array:
+    return condition.astype(xp.int32)

@@ -23,16 +23,17 @@ def _namespace() -> Any:
     return importlib.import_module("fedra.arrays.namespace")
 
 
+def _call(name: str, *operands: Any) -> Array:
+    return getattr(_namespace(), name)(*operands)
+
+
 def _unary(name: str) -> Callable[[Array], Array]:
-    return lambda self: getattr(_namespace(), name)(self)
+    return lambda self: _call(name, self)
 
 
 def _binary(name: str) -> tuple[Callable[[Array, Any], Array], Callable[[Array, Any], Array]]:
     """An operator's method and its reflection, like `__add__` and `__radd__`."""
-    return (
-        lambda self, other: getattr(_namespace(), name)(self, other),
-        lambda self, other: getattr(_namespace(), name)(other, self),
-    )
+    return lambda own, other: _call(name, own, other), lambda own, other: _call(name, other, own)
 
 
 class Array:

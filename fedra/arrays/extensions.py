@@ -44,6 +44,11 @@ def count(x: Array, axes: Any = None) -> Array:
     return functools.reduce(operator.mul, sizes)
 
 
+def positions(x: Array) -> Array:
+    """The number of each row, from 0."""
+    return apply("positions", x, axis=0)
+
+
 def bitcast(x: Array, dtype: Any) -> Array:
     """The same bits, read as another dtype of the same size."""
     return apply("bitcast", x, dtype=dtypes.name_of(np.dtype(dtype)))
@@ -69,17 +74,3 @@ def mixed_bits(z: Any) -> Any:
     z = (z ^ ((z >> 30) & (2**34 - 1))) * _MULTIPLIERS[0]
     z = (z ^ ((z >> 27) & (2**37 - 1))) * _MULTIPLIERS[1]
     return z ^ ((z >> 31) & (2**33 - 1))
-
-
-def random_key(seed: Any, stream: Any) -> Any:
-    """An int64 for each `int64[2]` seed and number of a stream. It takes any kind of array."""
-    return mixed_bits(mixed_bits(mixed_bits(seed[0]) + seed[1]) + stream)
-
-
-def uniform(key: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-    """Draws from [0, 1) that follow from a `random_key`, and are the same on every backend."""
-    flat = apply("full", to_array(False), shape=(math.prod(shape),))
-    bits = mixed_bits(apply("positions", flat, axis=0) * GOLDEN_GAMMA + key)
-    digits = np.finfo(dtype).nmant + 1
-    draws = to_array(bits & (2**digits - 1), dtype) * 2.0**-digits
-    return apply("reshape", draws, kept=0, shape=shape)

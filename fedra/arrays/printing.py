@@ -9,10 +9,22 @@ from fedra.arrays.graph import Graph, Node
 from fedra.values.digests import digest_of
 
 _SYMBOLS = {
-    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//",
-    "remainder": "%", "pow": "**", "matmul": "@", "equal": "==", "less": "<",
-    "less_equal": "<=", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
-    "bitwise_left_shift": "<<", "bitwise_right_shift": ">>",
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "floor_divide": "//",
+    "remainder": "%",
+    "pow": "**",
+    "matmul": "@",
+    "equal": "==",
+    "less": "<",
+    "less_equal": "<=",
+    "bitwise_and": "&",
+    "bitwise_or": "|",
+    "bitwise_xor": "^",
+    "bitwise_left_shift": "<<",
+    "bitwise_right_shift": ">>",
 }
 _PREFIXES = {"negative": "-", "bitwise_invert": "~"}
 _MOST_ENTRIES_SHOWN = 8

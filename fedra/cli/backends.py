@@ -25,7 +25,6 @@ from fedra.types.dtypes import NAMES
 def command(context: click.Context) -> None:
     """List the backends, with their devices and options."""
     if context.invoked_subcommand is None:
-        terminal.import_tensorflow_quietly()
         rows = map(_summary, map(registry.to_backend, registry.names()))
         terminal.show_table(("backend", "status", "devices", "options"), rows)
         click.echo("\nFor a backend's options and capability table: fedra backends show NAME")
@@ -81,7 +80,6 @@ def probe(
     if unknown := [dtype for dtype in split_commas(dtypes) if dtype not in known]:
         problem = f"{unknown[0]!r} is not one of {', '.join(known)}."
         raise click.BadParameter(problem, param_hint="--dtypes")
-    terminal.import_tensorflow_quietly()
     table = _starting_table(_installed_backend(backend), output, extend)
     table = attrs.evolve(table, blocked=table.blocked.union(split_commas(block)))
     # A new table takes the place of an old one only when it is complete.

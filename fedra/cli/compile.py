@@ -111,7 +111,6 @@ def command(
         rows = ClientData.from_file(data, **attrs.asdict(csv))
     if rows is not None and select:
         rows = rows.select(*map(_columns, select))
-    terminal.import_tensorflow_quietly()
     from fedra import compiler
     from fedra.runtime.stacks import connect
 

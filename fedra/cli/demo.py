@@ -9,7 +9,6 @@ import numpy as np
 
 import fedra as fd
 from fedra import extras
-from fedra.cli import terminal
 
 _WORKERS = 2
 _CLIENTS = 20
@@ -21,7 +20,6 @@ def command() -> None:
     digits = extras.require("sklearn.datasets", extra="demo", purpose="The demo").load_digits()
     test, train = np.split(np.random.default_rng(0).permutation(len(digits.target)), [360])
     pixels, labels = digits.data / 16, digits.target
-    terminal.import_tensorflow_quietly()
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"site-{site}.npz") for site in range(_WORKERS)]
         owners = np.arange(len(train)) * _CLIENTS // len(train)

@@ -5,9 +5,14 @@ from pathlib import Path
 
 import click
 
+from fedra.arrays.printing import formulas
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE
-from fedra.ir.program import Function
+from fedra.formats import array_graphs
+from fedra.formats.effects import ARRAY_FORMAT
+from fedra.ir.leaf import Leaf
+from fedra.ir.printing import label_of
+from fedra.ir.program import Function, functions_in
 from fedra.language import storage
 from fedra.language.state import ClientState
 from fedra.planner.plans import plan_for
@@ -33,12 +38,21 @@ def command(file: Path) -> None:
     if isinstance(stored, Type):
         click.echo(f"type {stored}")
         return
-    terminal.import_tensorflow_quietly()
     function = stored.definition
     click.echo(f"{terminal.plain(function.name)}: {function.type_signature}")
     click.echo(f"digest {function.digest}\n\n{stored!r}\n")
+    for line in _formulas(function):
+        click.echo(line)
     for line in _describe_effects_on_a_site(function):
         click.echo(line)
+
+
+def _formulas(function: Function) -> Iterator[str]:
+    for leaf in reversed(functions_in(function)):
+        if isinstance(leaf, Leaf) and leaf.format == ARRAY_FORMAT:
+            yield f"{label_of(leaf)} computes"
+            yield from (f"  {line}" for line in formulas(array_graphs.read(leaf.payload)))
+            yield ""
 
 
 def _describe_effects_on_a_site(function: Function) -> Iterator[str]:

@@ -1,15 +1,11 @@
-"""How commands print tables and untrusted text, and keep TensorFlow's notices off the screen."""
+"""How commands print tables and untrusted text."""
 
-import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-from fedra.backends.tensorflow.importing import import_tensorflow_alone
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -29,17 +25,3 @@ def plain(text: str) -> str:
 def version_id(token: str) -> str:
     """A short id for a version of client state. The whole token would let a driver use it."""
     return plain(token[:12])
-
-
-def import_tensorflow_quietly() -> None:
-    """Imports TensorFlow with descriptor 2 muted, where it writes before it reads its log level."""
-    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-    sys.stderr.flush()
-    original = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as sink:
-            os.dup2(sink.fileno(), 2)
-            import_tensorflow_alone().get_logger().setLevel("ERROR")
-    finally:
-        os.dup2(original, 2)
-        os.close(original)

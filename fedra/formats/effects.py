@@ -12,6 +12,7 @@ import cachetools
 from fedra.ir.leaf import Effect, Leaf
 
 ARRAY_FORMAT = "fedra.array/1"
+ATEN_FORMAT = "aten.graph/1"
 TENSORFLOW_FORMAT = "tensorflow.graph/1"
 STABLEHLO_FORMAT = "stablehlo.module/1"
 LITERT_FORMAT = "litert.model/1"
@@ -21,6 +22,7 @@ EXECUTORCH_FORMAT = "executorch.program/1"
 # since it may import a framework.
 _INSPECTORS = {
     ARRAY_FORMAT: "fedra.formats.array_graphs",
+    ATEN_FORMAT: "fedra.formats.aten.graphs",
     TENSORFLOW_FORMAT: "fedra.formats.tensorflow.graph_defs",
     STABLEHLO_FORMAT: "fedra.formats.stablehlo_modules",
     LITERT_FORMAT: "fedra.formats.litert_models",
@@ -32,10 +34,19 @@ _INSPECTORS = {
 def effectful_ops(leaf: Leaf) -> Mapping[str, Effect]:
     """The ops of a leaf that have an effect, however deeply they are nested."""
     if leaf.format not in _INSPECTORS:
-        return {f"the format {leaf.format!r}": Effect.EXTERNAL}
+        return {name_of_format(leaf.format): Effect.EXTERNAL}
     inspector = importlib.import_module(_INSPECTORS[leaf.format])
     found: Mapping[str, Effect] = inspector.effectful_ops(leaf.payload)
     return found
+
+
+def is_known(format_: str) -> bool:
+    return format_ in _INSPECTORS
+
+
+def name_of_format(format_: str) -> str:
+    """What stands for all the ops of a leaf whose format is not known."""
+    return f"the format {format_!r}"
 
 
 def effects_of(*leaves: Leaf) -> Effect:

@@ -18,7 +18,7 @@ def describe(root: Function) -> str:
     return "\n\n".join(map(_definition, reversed(functions_in(root))))
 
 
-def _label(function: Function) -> str:
+def label_of(function: Function) -> str:
     # A name may come from an untrusted file, so it must not send control codes to a terminal.
     name = function.name if function.name.isprintable() else ascii(function.name)
     return f"{name}#{function.digest[:8]}"
@@ -27,12 +27,12 @@ def _label(function: Function) -> str:
 def _definition(function: Function) -> str:
     if isinstance(function, Leaf):
         size = f"{function.format!r}, {len(function.payload):,} bytes"
-        return f"leaf {_label(function)}: {function.type_signature}\n  {size}"
+        return f"leaf {label_of(function)}: {function.type_signature}\n  {size}"
     lines = [
         f"v{number}: {equation.type} = {_expression(equation, function)}"
         for number, equation in enumerate(function.equations)
     ]
-    heading = f"program {_label(function)}: {function.type_signature}"
+    heading = f"program {label_of(function)}: {function.type_signature}"
     return "\n  ".join([heading, *lines, f"return v{function.result}"])
 
 
@@ -40,7 +40,7 @@ def _expression(equation: Equation, program: Program) -> str:
     operands = [f"v{number}" for number in equation.operands]
     match equation.attribute:
         case Leaf() | Program() as function:
-            return _label(function) + (f" capturing {', '.join(operands)}" if operands else "")
+            return label_of(function) + (f" capturing {', '.join(operands)}" if operands else "")
         case Value() as value:
             return f"constant {_constant(value)}"
         case Names(names=names):

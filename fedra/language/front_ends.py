@@ -1,20 +1,21 @@
 """Chooses the front end that traces a function into a leaf, on the driver.
 
 There is one for array code, and one for each framework. A front end is a module with `trace_leaf`,
-and with `run_graph`, which computes an array graph on its own kind of tensor. It imports its
-framework, so it is loaded when it is first needed.
+and with `run_graph`, which computes an array graph on its own kind of tensor. A framework's also
+has `from_numpy`. It imports its framework, so it is loaded when it is first needed.
 """
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 from fedra import extras
 from fedra.language.arguments import Arguments
 from fedra.language.references import References
 from fedra.language.tracing import Closure
 
+T = TypeVar("T")
 Tracer = Callable[[Callable[..., Any], Arguments], Closure]
 
 ARRAYS, TENSORFLOW, JAX, TORCH = "array", "tensorflow", "jax", "torch"
@@ -42,33 +43,42 @@ def framework_of(tensor: Any) -> str | None:
     return next((_FRAMEWORKS[name] for name in libraries if name in _FRAMEWORKS), None)
 
 
-def frameworks_for(code: Iterable[Callable[..., Any]], default: str = TENSORFLOW) -> list[str]:
+def frameworks_for(code: Iterable[Any], default: str | None = TENSORFLOW) -> list[str]:
     """The front ends to try in turn, on code that does not say which one it is written for.
 
     Code that names TensorFlow goes straight to it, since it may ask whether a value is one of its
     tensors. Other code is tried as array code first. If that fails, it goes to the framework that
     it names, and then to `default`.
     """
-    searches = list(map(References, code))
-    named = {_FRAMEWORKS[x] for search in searches for x in search.libraries if x in _FRAMEWORKS}
+    functions = list(code)
+    libraries = {name for function in functions for name in References(function).libraries}
+    named = sorted({_FRAMEWORKS[name] for name in libraries & _FRAMEWORKS.keys()})
     if TENSORFLOW in named:
         return [TENSORFLOW]
-    if any("__array_namespace__" in search.names for search in searches):
-        return [ARRAYS, *sorted(named)]
-    is_installed = default in named or importlib.util.find_spec(default) is not None
-    return list(dict.fromkeys([ARRAYS, *sorted(named), *([default] if is_installed else [])]))
+    if default is None or any(map(is_array_code, functions)):
+        return [ARRAYS, *named]
+    return list(dict.fromkeys([ARRAYS, *named, *([default] if is_installed(default) else [])]))
 
 
-def first_that_works(frameworks: list[str]) -> Tracer:
-    """A tracer that tries some front ends. If all fail, the first framework's error is raised."""
+def is_installed(framework: str) -> bool:
+    return importlib.util.find_spec(framework) is not None
 
-    def trace(function: Callable[..., Any], arguments: Arguments) -> Closure:
-        errors = []
-        for framework in frameworks:
-            try:
-                return tracer_of(framework)(function, arguments)
-            except Exception as error:  # Libraries raise all kinds when given a strange value.
-                errors.append(error)
-        raise errors[min(1, len(errors) - 1)]
 
-    return trace
+def is_array_code(function: Callable[..., Any]) -> bool:
+    return "__array_namespace__" in References(function).names
+
+
+def first_that_works(frameworks: Sequence[str]) -> Tracer:
+    """A tracer that tries some front ends in turn."""
+    return lambda *traced: first_result(frameworks, lambda name: tracer_of(name)(*traced))
+
+
+def first_result(frameworks: Sequence[str], attempt: Callable[[str], T]) -> T:
+    """Tries something with each front end. If all fail, the first framework's error is raised."""
+    errors = []
+    for framework in frameworks:
+        try:
+            return attempt(framework)
+        except Exception as error:  # Libraries raise all kinds when they get a strange value.
+            errors.append(error)
+    raise errors[1] if frameworks[0] == ARRAYS and errors[1:] else errors[0]

@@ -18,6 +18,8 @@ from fedra.formats.tensorflow.graph_defs import INPUT
 from fedra.ir.leaf import Leaf, require_local_data
 from fedra.language import keras_seeds, leaves
 from fedra.language.arguments import Arguments, name_of
+from fedra.language.computation import Computation
+from fedra.language.decorators import tf_computation
 from fedra.language.python_draws import warn_of_python_draws
 from fedra.language.tracing import Closure, Traced, current_leaf, in_leaf, type_of
 from fedra.types import (
@@ -57,6 +59,15 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
         payload = extraction.extract(traced, len(specs) + len(scope.captured))
     signature = FunctionType(parameter, result_types[-1])
     return leaves.closure_of(name, signature, TENSORFLOW_FORMAT, payload, scope.captured)
+
+
+def straight_line_computation(function: Callable[..., Any]) -> Computation:
+    """A `tf_computation` without AutoGraph, which would take longer than the trace itself."""
+    return tf_computation(_unconverted(function))
+
+
+def from_numpy(array: Any) -> tf.Tensor:
+    return tf.constant(array, tf.as_dtype(array.dtype))
 
 
 def run_graph(graph: Graph, arguments: Sequence[Any]) -> list[tf.Tensor]:

@@ -1,4 +1,4 @@
-"""Federated training and evaluation of Keras models and plain functions, and common statistics.
+"""Federated training and evaluation of PyTorch, JAX and Keras models, and common statistics.
 
 This code runs on the driver. It traces a model and an algorithm into a program, and workers only
 ever receive that program.
@@ -6,11 +6,10 @@ ever receive that program.
 
 from fedra.learning import analytics, partitions
 from fedra.learning.algorithms import fed_avg, fed_prox, fed_sgd, scaffold
+from fedra.learning.constructors import from_function, from_jax, from_keras, from_torch
 from fedra.learning.evaluation import Evaluation, fed_eval
 from fedra.learning.fitting import fit
-from fedra.learning.function_model import from_function
 from fedra.learning.history import History
-from fedra.learning.keras_model import from_keras
 from fedra.learning.model import Weights
 from fedra.learning.optimizers import Optimizer, adagrad, adam, sgd, yogi
 from fedra.learning.process import Process
@@ -35,7 +34,9 @@ __all__ = [
     "fed_sgd",
     "fit",
     "from_function",
+    "from_jax",
     "from_keras",
+    "from_torch",
     "partitions",
     "proximal",
     "scaffold",

@@ -4,12 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators import Aggregator
-from fedra.aggregators.tensors import leaf, widened
-from fedra.learning.keras_model import to_model
+from fedra.aggregators.tensors import as_float64, widened
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.language.decorators import array_computation
+from fedra.learning.constructors import to_model
 from fedra.learning.model import Weights, precision_of
 from fedra.learning.optimizers import LearningRate, sgd
 from fedra.learning.process import Process
@@ -119,24 +121,25 @@ def scaffold(
         # A control variate is a sum of many small shifts, which 16-bit floats would round away.
         return tuple(np.zeros(w.shape, precision_of([w.dtype])) for w in weights.trainable)
 
-    @leaf
-    def revise(own: Any, shared: Any, change: Any, steps: tf.Tensor, rate: tf.Tensor) -> Any:
+    @array_computation
+    def revise(own: Any, shared: Any, change: Any, steps: Array, rate: Array) -> Any:
         """The client's next control variate, and its contribution to the server's."""
-        span = tf.cast(steps, tf.float64) * rate
+        span = xp.astype(steps, xp.float64) * rate
         # A client that did not move has learned nothing about its gradient.
         shifts = [
-            tf.where(span > 0, -c - d / tf.cast(span, d.dtype), tf.zeros_like(d))
+            xp.where(span > 0, -c - d / xp.astype(span, d.dtype), xp.zeros_like(d))
             for c, d in zip(shared, map(widened, change), strict=True)
         ]
-        return tuple(map(tf.add, own, shifts)), tuple(shift / population for shift in shifts)
+        return tuple(map(xp.add, own, shifts)), tuple(shift / population for shift in shifts)
 
     def train(trainer: Trainer, weights: Any, own: Any, data: Any, seed: Any) -> Update:
         correction = trainer.shared - own
 
-        def correction_penalty(trainable: Sequence[tf.Tensor]) -> tf.Tensor:
+        @array_computation
+        def correction_penalty(trainable: Sequence[Array]) -> Any:
             """A linear penalty, whose gradient is the correction."""
             pairs = zip(map(widened, trainable), correction, strict=True)
-            return tf.add_n([tf.cast(tf.reduce_sum(w * c), tf.float64) for w, c in pairs])
+            return sum(as_float64(xp.sum(w * c)) for w, c in pairs)
 
         update = trainer.train(weights, data, seed, penalty=correction_penalty)
         own, shared_change = revise(

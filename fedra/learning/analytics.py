@@ -8,21 +8,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators import tensors
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import extensions
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    bincount,
+    bitcast,
+)
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
-from fedra.language.decorators import federated_computation
+from fedra.language.decorators import array_computation, federated_computation
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
     federated_sum,
     federated_value,
 )
-from fedra.types import SERVER, FederatedType
+from fedra.types import SERVER, FederatedType, TensorType, dtypes
 
 __all__ = ["count", "histogram", "mean_and_variance", "quantiles"]
 
@@ -36,12 +41,12 @@ _SIGN = np.int64(-(2**63))
 def count(data: Any) -> Any:
     """How many `rows` there are, and how many `clients` have any."""
 
-    @leaf
-    def tally(data: Any) -> dict[str, tf.Tensor]:
-        rows = tf.shape(_columns_in(data)[0], tf.int64)[0]
-        return {"rows": rows, "clients": tf.sign(rows)}
+    @array_computation
+    def tally(data: Any) -> dict[str, Array]:
+        rows = extensions.count(tensors.flatten(data)[0], 0)
+        return {"rows": rows, "clients": xp.sign(rows)}
 
-    return federated_sum(federated_map(tally, _require_placed(data)))
+    return federated_sum(federated_map(tally, _require_rows(data)))
 
 
 @federated_computation
@@ -51,21 +56,21 @@ def mean_and_variance(data: Any) -> Any:
     It takes two exchanges, so that a large mean costs the variance no precision.
     """
 
-    @leaf
-    def add_up(data: Any) -> tuple[tf.Tensor, tf.Tensor]:
+    @array_computation
+    def add_up(data: Any) -> tuple[Array, Array]:
         x, is_known = _numbers(data)
-        return tf.math.count_nonzero(is_known, 0), tf.reduce_sum(tf.where(is_known, x, 0), 0)
+        return xp.count_nonzero(is_known, axis=0), xp.sum(xp.where(is_known, x, 0), axis=0)
 
-    @leaf
-    def add_up_squares(data: Any, mean: tf.Tensor) -> tf.Tensor:
+    @array_computation
+    def add_up_squares(data: Any, mean: Array) -> Array:
         x, is_known = _numbers(data)
-        return tf.reduce_sum(tf.square(tf.where(is_known, x - mean, 0)), 0)
+        return xp.sum(xp.square(xp.where(is_known, x - mean, 0)), axis=0)
 
-    @leaf
-    def divide(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
-        return total / tf.cast(tf.maximum(count, 0), tf.float64)
+    @array_computation
+    def divide(total: Array, count: Array) -> Array:
+        return total / xp.astype(xp.maximum(count, 0), xp.float64)
 
-    count, total = federated_sum(federated_map(add_up, _require_placed(data)))
+    count, total = federated_sum(federated_map(add_up, _require_rows(data)))
     mean = federated_map(divide, (total, count))
     squares = federated_sum(federated_map(add_up_squares, (data, federated_broadcast(mean))))
     return {"count": count, "mean": mean, "variance": federated_map(divide, (squares, count - 1))}
@@ -80,11 +85,11 @@ def histogram(edges: Sequence[float]) -> Computation:
     if bounds.ndim != 1 or len(bounds) < 2 or not (bounds[1:] > bounds[:-1]).all():
         raise ValueError(f"The edges must be two or more rising numbers, not {edges!r:.80}.")
 
-    @leaf
-    def tally(column: tf.Tensor) -> dict[str, tf.Tensor]:
+    @array_computation
+    def tally(column: Array) -> dict[str, Array]:
         x = _without_nan(column)
-        bins = tf.searchsorted(bounds, x, side="right") - tensors.count_if(x == bounds[-1])
-        counts = _bincount(bins, len(bounds) + 1)
+        bins = xp.searchsorted(bounds, x, side="right") - tensors.count_if(x == bounds[-1])
+        counts = bincount(bins, len(bounds) + 1)
         return {"counts": counts[1:-1], "below": counts[0], "above": counts[-1]}
 
     @federated_computation(_COLUMN)
@@ -106,32 +111,31 @@ def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
         raise ValueError(f"The levels must be a list of numbers from 0 to 1, not {levels!r:.80}.")
     ranges.Range(2, 8, has_most=True, is_whole=True).check("exchanges", exchanges)
 
-    @leaf
-    def tally(column: tf.Tensor, prefixes: tf.Tensor, shift: tf.Tensor) -> tf.Tensor:
+    @array_computation
+    def tally(column: Array, prefixes: Array, shift: Array) -> Array:
         """For each quantile, counts the next digits of the keys that start with its prefix."""
-        heads = tf.bitwise.right_shift(_keys_of(_without_nan(column)), shift)
-        digits = tf.cast(heads & (_DIGITS - 1), tf.int32)
-        starts = tf.bitwise.right_shift(heads, _DIGIT_BITS)
-        return tf.stack([_bincount(digits[starts == p], _DIGITS) for p in tf.unstack(prefixes)])
+        heads = _keys_of(_without_nan(column)) >> shift
+        digits, starts = heads & (_DIGITS - 1), heads >> _DIGIT_BITS
+        return xp.stack([bincount(digits[starts == prefix], _DIGITS) for prefix in prefixes])
 
-    @leaf
-    def ranks_among(counts: tf.Tensor) -> tf.Tensor:
+    @array_computation
+    def ranks_among(counts: Array) -> Array:
         """The rank of each quantile among all the rows, from 1. It is 0 if there are no rows."""
-        rows = tf.reduce_sum(counts, 1)
-        ranks = tf.cast(tf.math.ceil(shares * tf.cast(rows, tf.float64)), tf.int64)
-        return tf.maximum(ranks, tf.sign(rows))
+        rows = xp.sum(counts, axis=1)
+        ranks = xp.astype(xp.ceil(shares * xp.astype(rows, xp.float64)), xp.int64)
+        return xp.maximum(ranks, xp.sign(rows))
 
-    @leaf
-    def refine(counts: tf.Tensor, prefixes: tf.Tensor, ranks: tf.Tensor) -> Any:
+    @array_computation
+    def refine(counts: Array, prefixes: Array, ranks: Array) -> Any:
         """Extends each prefix by a digit, and gives the rank among the keys that still match."""
-        is_before = tf.cast(tf.cumsum(counts, 1) < ranks[:, None], tf.int64)
-        digits = tf.cast(tf.reduce_sum(is_before, 1), tf.uint64)
-        prefixes = tf.bitwise.left_shift(prefixes, _DIGIT_BITS) | digits
-        return prefixes, ranks - tf.reduce_sum(counts * is_before, 1)
+        is_before = xp.astype(xp.cumulative_sum(counts, axis=1) < ranks[:, None], xp.int64)
+        digits = xp.astype(xp.sum(is_before, axis=1), xp.uint64)
+        prefixes = (prefixes << _DIGIT_BITS) | digits
+        return prefixes, ranks - xp.sum(counts * is_before, axis=1)
 
-    @leaf
-    def decode(prefixes: tf.Tensor, ranks: tf.Tensor) -> tf.Tensor:
-        return tf.where(ranks > 0, _number_of(prefixes, 64 - _DIGIT_BITS * exchanges), np.nan)
+    @array_computation
+    def decode(prefixes: Array, ranks: Array) -> Array:
+        return xp.where(ranks > 0, _number_of(prefixes, 64 - _DIGIT_BITS * exchanges), np.nan)
 
     @federated_computation(_COLUMN)
     def quantiles(column: Any) -> Any:
@@ -150,50 +154,41 @@ def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
     return quantiles
 
 
-def _require_placed(data: Any) -> Any:
+def _require_rows(data: Any) -> Any:
     if not isinstance(getattr(data, "type_signature", None), FederatedType):
         raise TypeCheckError("A statistic takes fd.ClientData(clients) or fd.held(name).")
+    if not all(isinstance(atom, TensorType) and atom.shape for atom in data.type_signature.atoms):
+        raise TypeCheckError("A statistic needs rows at each client. Leave out batch().")
     return data
 
 
-def _columns_in(data: Any) -> list[tf.Tensor]:
-    columns = tensors.flatten(data)
-    if not all(tf.is_tensor(column) and column.shape.rank for column in columns):
-        raise TypeCheckError("A statistic needs rows at each client. Leave out batch().")
-    return columns
-
-
-def _numbers(data: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def _numbers(data: Any) -> tuple[Array, Array]:
     """The values as float64, and which of them are not NaN."""
-    column = _columns_in(data)[0]
-    if column is not data or column.dtype == tf.string:
+    column = tensors.flatten(data)[0]
+    if column is not data or column.dtype == dtypes.STRING:
         raise TypeCheckError(
             'This needs numbers in one array. Choose them with .select("a") or .select(["a", "b"]).'
         )
-    x = tf.cast(column, tf.float64)
-    return x, ~tf.math.is_nan(x)
+    x = xp.astype(column, xp.float64)
+    return x, ~xp.isnan(x)
 
 
-def _without_nan(column: tf.Tensor) -> tf.Tensor:
-    return column[~tf.math.is_nan(column)]
+def _without_nan(column: Array) -> Array:
+    return column[~xp.isnan(column)]
 
 
-def _bincount(bins: tf.Tensor, size: int) -> tf.Tensor:
-    return tf.math.unsorted_segment_sum(tf.ones_like(bins, tf.int64), bins, size)
-
-
-def _keys_of(x: tf.Tensor) -> tf.Tensor:
+def _keys_of(x: Array) -> Array:
     """Sort keys: unsigned integers that are in the same order as the floats.
 
     The key of a negative float has all its bits flipped. That of any other has only its sign
     flipped.
     """
-    bits = tf.bitcast(x, tf.int64)
-    return tf.bitcast(bits ^ (tf.bitwise.right_shift(bits, 63) | _SIGN), tf.uint64)
+    bits = bitcast(x, xp.int64)
+    return bitcast(bits ^ ((bits >> 63) | _SIGN), xp.uint64)
 
 
-def _number_of(prefixes: tf.Tensor, unknown_bits: int) -> tf.Tensor:
+def _number_of(prefixes: Array, unknown_bits: int) -> Array:
     """The float nearest zero whose key starts with each prefix, so that round numbers are exact."""
-    keys = tf.bitcast(tf.bitwise.left_shift(prefixes, unknown_bits), tf.int64)
-    bits = tf.where(keys < 0, keys ^ _SIGN, ~(keys | (2**unknown_bits - 1)))
-    return tf.bitcast(bits, tf.float64)
+    keys = bitcast(prefixes << unknown_bits, xp.int64)
+    bits = xp.where(keys < 0, keys ^ _SIGN, ~(keys | (2**unknown_bits - 1)))
+    return bitcast(bits, xp.float64)

@@ -8,14 +8,13 @@ import numpy as np
 
 from fedra.aggregators import Aggregator
 from fedra.aggregators.basic import Total, inner_or_mean
-from fedra.aggregators.tensors import leaf
 from fedra.data.client_data import ClientData
 from fedra.data.site_functions.client_keyed import client_seeds
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
 from fedra.errors import RefusedError, TooFewWorkersError
 from fedra.language import calling
 from fedra.language.computation import Computation
-from fedra.language.decorators import federated_computation
+from fedra.language.decorators import array_computation, federated_computation
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
@@ -23,8 +22,8 @@ from fedra.language.operators import (
     sequence_reduce,
 )
 from fedra.language.state import ClientState
-from fedra.learning import draws, totals
-from fedra.learning.keras_model import to_model
+from fedra.learning import totals
+from fedra.learning.constructors import to_model
 from fedra.learning.model import Model, Objective, Weights
 from fedra.learning.state import State
 from fedra.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
@@ -155,16 +154,10 @@ class Evaluation:
 
 def _trace_step(model: Model, batch: Type) -> _Step:
     objective = model.objective(batch)
-
-    @draws.seeded_step
-    def step(seed: Any, number: Any, seen: totals.Totals, batch: Any, weights: Weights) -> Any:
-        own = draws.seed_of_batch(seed, number)
-        forward = objective.forward(weights, batch, seen.sums, own, training=False)
-        return totals.after(seen, batch, forward)
-
-    seen = infer_type(totals.zero(objective))
-    traced = step.specialize("int64[2]", "int32", seen, batch, model.weights_type)
-    return _Step(traced, draws.uses_its_seed(traced))
+    values = infer_type(objective.metric_sums.initial_values)
+    types = "int64[2]", "int32", model.weights_type, batch, values
+    traced = objective.scoring_leaf().specialize(*types)
+    return _Step(traced, objective.draws_in(traced))
 
 
 def _trace(model: Model, step: _Step, variant: _Variant) -> Computation:
@@ -172,12 +165,11 @@ def _trace(model: Model, step: _Step, variant: _Variant) -> Computation:
     weights_type = FederatedType(model.weights_type, CLIENTS if variant.personal else SERVER)
     data_type = FederatedType(SequenceType(variant.batch), CLIENTS)
 
-    # The names of these leaves are part of the digest that sites approve, so they must stay.
-    @leaf
+    # The names of these functions are part of the digest that sites approve, so they must stay.
+    @array_computation
     def ledger_of(seen: totals.Totals) -> Any:
         return totals.pack_for_evaluation(seen)
 
-    @leaf
     def read(packed: Any) -> Any:
         return totals.to_report(objective, packed)
 
@@ -186,10 +178,12 @@ def _trace(model: Model, step: _Step, variant: _Variant) -> Computation:
             if seeds:
                 seed = seeds[0]
             elif step.draws:
-                seed = draws.seed_from_contents(batch)
+                seed = objective.seed_from_contents(batch)
             else:
                 seed = np.zeros(2, np.int64)
-            return step.computation(seed, seen.batches, seen, batch, weights)
+            values = totals.before_batch(objective, seen)
+            forward = step.computation(seed, seen.batches, weights, batch, values)
+            return totals.after_batch(objective, seen, batch, forward)
 
         return ledger_of(sequence_reduce(data, totals.zero(objective), advance))
 

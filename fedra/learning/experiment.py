@@ -4,6 +4,7 @@ The driver uses this to notice that a run is being resumed with other settings.
 """
 
 import functools
+import importlib
 import inspect
 import json
 import re
@@ -12,12 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-import keras
-import tensorflow as tf
 
 from fedra.data.site_functions.dataset_views import Census, HeldView
 from fedra.data.viewable import Viewable
 from fedra.language import calling
+from fedra.language.front_ends import TENSORFLOW
 from fedra.learning import frozen
 from fedra.learning.process import Process
 from fedra.learning.state import State
@@ -36,8 +36,8 @@ class Experiment:
 
     Attributes:
         program: The digest of the round's computation, which has no weights in it.
-        tracer: A digest of the code that traced the program. Other versions of Fedra, TensorFlow
-            or Keras may trace the same experiment to a different program.
+        tracer: A digest of the code that traced the program. Other versions of Fedra or of the
+            model's framework may trace the same experiment to a different program.
         parts: What the program was made of, in words, to say how two programs differ.
         settings: The arguments of `fit` and of the privacy accountant, by their names.
         digests: The digests of the data and of the frozen weights, by their names in messages.
@@ -71,7 +71,7 @@ class Experiment:
             validation_digest = _digest_of_data(_typed_view(validation_data, process))
         return cls(
             program=process.computation(data).definition.digest,
-            tracer=_tracer(),
+            tracer=_tracer(model.framework),
             parts={
                 "the algorithm": _algorithm(process._client_update),
                 "the client optimizer": _in_words(process._client_optimizer),
@@ -149,9 +149,11 @@ def _changes(earlier: Mapping[str, str], later: Mapping[str, str]) -> Iterator[s
 
 
 @functools.cache
-def _tracer() -> str:
+def _tracer(framework: str) -> str:
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return digest_of(tf.__version__, keras.__version__, *(path.read_bytes() for path in sources))
+    libraries = [framework, "keras"] if framework == TENSORFLOW else [framework]
+    versions = [importlib.import_module(name).__version__ for name in libraries]
+    return digest_of(*versions, *(path.read_bytes() for path in sources))
 
 
 def _algorithm(client_update: Any) -> str:

@@ -1,23 +1,27 @@
-"""What the algorithms need from a model, whether it is a Keras model or a plain function.
+"""What the algorithms need from a model, whichever framework it is written in.
 
 Models exist only on the driver, which traces them.
 """
 
 import abc
-import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedra.aggregators.tensors import flatten
+from fedra.arrays import extensions
+from fedra.arrays import namespace as xp
 from fedra.errors import TypeCheckError
-from fedra.formats.tensorflow.graph_defs import spec_of
+from fedra.language.computation import Computation
+from fedra.language.decorators import array_computation
 from fedra.learning.pooling import MetricSums
-from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, to_type
+from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, dtypes, to_type
 from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, tensors_of
+
+# Gives a term to minimize beside the loss, from the trainable weights.
+Penalty = Callable[[Sequence[Any]], Any]
 
 
 class Weights(NamedTuple):
@@ -28,54 +32,89 @@ class Weights(NamedTuple):
 
 
 class Forward(NamedTuple):
-    """The result of a forward pass: the mean loss, new moving statistics and new metric sums."""
+    """The result of a forward pass: the mean loss, the new moving statistics, and the metrics.
 
-    loss: tf.Tensor
-    moving: tuple[tf.Tensor, ...]
-    sums: tuple[tf.Tensor, ...]
+    The metrics are in whatever form the objective's `updated` takes.
+    """
+
+    loss: Any
+    moving: tuple[Any, ...]
+    metrics: tuple[Any, ...]
+
+
+class Descent(NamedTuple):
+    """The result of a forward and a backward pass.
+
+    Attributes:
+        gradients: One for each trainable weight, or `()` for a weight that optimizers must skip.
+        scaled: The gradients times the factor that was asked for, if they come at no extra cost.
+            `gradients` is then empty.
+        loss_scale: The loss scale to pass with the next batch.
+    """
+
+    forward: Forward
+    gradients: tuple[Any, ...]
+    scaled: tuple[Any, ...] = ()
+    loss_scale: Any = ()
 
 
 class Objective(abc.ABC):
-    """A model's loss and metrics for one type of batch. Its methods are pure TensorFlow code.
+    """A model's loss and metrics for one type of batch, as leaves of the model's framework.
+
+    Each leaf starts with the same parameters: the client's `int64[2]` seed, the number of the
+    batch, the weights, the batch, and the values of the metrics' variables before it. Its random
+    draws follow from the first two.
 
     Attributes:
+        framework: The name of the front end that traces it.
         moving: The positions of the non-trainable weights that training changes.
-        needs_loss_scaling: Whether small gradients would vanish in float16 unless scaled up.
+        first_loss_scale: What to scale the loss by at first, or `()` if nothing would underflow.
         metric_sums: How the metrics accumulate over batches and clients.
     """
 
+    framework: ClassVar[str]
     moving: tuple[int, ...] = ()
-    needs_loss_scaling: bool = False
+    first_loss_scale: Any = ()
     metric_sums: MetricSums
 
     @abc.abstractmethod
-    def forward(
-        self,
-        weights: Weights,
-        batch: Any,
-        sums: Sequence[tf.Tensor],
-        seed: tf.Tensor,
-        *,
-        training: bool,
-    ) -> Forward:
-        """Runs a batch. Call it in a `seeded_step`, which seeds random ops that take no seed."""
+    def training_leaf(self, penalty: Penalty | None) -> Computation:
+        """A leaf that also takes a loss scale, and a factor or `()`, and gives a `Descent`."""
 
     @abc.abstractmethod
-    def results(
-        self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
-    ) -> dict[str, tf.Tensor]:
+    def scoring_leaf(self) -> Computation:
+        """A leaf that gives the `Forward` of a batch in evaluation, with no moving statistics."""
+
+    @abc.abstractmethod
+    def draws_in(self, scoring: Computation) -> bool:
+        """Whether the scoring leaf, specialized to its types, makes any random draw."""
+
+    @abc.abstractmethod
+    def results(self, values: Sequence[Any], loss: Any, examples: Any) -> dict[str, Any]:
         """The loss and the metrics, from the `values` of their variables.
 
-        `loss` is the sum, over the batches, of the mean loss times the batch's rows.
+        `loss` is the sum, over the batches, of the mean loss times the batch's rows. It gets NumPy
+        arrays, or else is traced in a `leaf_for_results`.
         """
+
+    def leaf_for_results(self, function: Callable[..., Any]) -> Computation:
+        return array_computation(function)
+
+    def updated(self, metrics: Sequence[Any], rows: Any) -> Sequence[Any]:
+        """Array code that gives the variables' values after a batch, from its `Forward.metrics`."""
+        return metrics
+
+    def constrained(self, trainable: Any) -> Any:
+        """Applies the weights' constraints to traced weights, after a step."""
+        return trainable
+
+    def seed_from_contents(self, batch: Any) -> Any:
+        """A traced seed that follows from a traced batch, for an evaluation that is given none."""
+        return _hash_batch(batch)
 
     @property
     def metric_names(self) -> tuple[str, ...]:
         return tuple(name for name in self.metric_sums.positions_of if name != "loss")
-
-    def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
-        """Applies the weights' constraints, after a step."""
-        return tuple(trainable)
 
     def moving_in(self, weights: Any) -> tuple[Any, ...]:
         return tuple(weights.non_trainable[index] for index in self.moving)
@@ -86,8 +125,24 @@ class Objective(abc.ABC):
         return tuple(replaced.get(index, weight) for index, weight in enumerate(non_trainable))
 
 
+@array_computation
+def _hash_batch(batch: Any) -> Any:
+    key = xp.zeros((), dtype=xp.int64)
+    for column in flatten(batch):
+        bits = extensions.bitcast(xp.reshape(column, (-1,)).astype(xp.float64), xp.int64)
+        salts = extensions.positions(bits) * extensions.GOLDEN_GAMMA
+        key = extensions.mixed_bits(key + xp.sum(extensions.mixed_bits(bits + salts)))
+    return xp.stack([key, key >> 32])
+
+
 class Model(abc.ABC):
-    """A model's weights, loss and metrics. `from_keras` and `from_function` make one."""
+    """A model's weights, loss and metrics. `from_torch`, `from_keras` and their like make one.
+
+    Attributes:
+        framework: The name of the front end that traces it.
+    """
+
+    framework: ClassVar[str]
 
     def __init__(self) -> None:
         self._objectives: dict[Type, Objective] = {}
@@ -120,9 +175,7 @@ class Model(abc.ABC):
         """The objective for one type of batch. It is built on first use."""
         if batch not in self._objectives:
             try:
-                # An init_scope would also pause the gradient tapes that the model opens.
-                with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
-                    self._objectives[batch] = self._build_objective(batch)
+                self._objectives[batch] = self._build_objective(batch)
             except Exception as error:
                 error.add_note(f"The model was being tried on the data's batches: {batch}.")
                 raise
@@ -163,15 +216,11 @@ def type_of_weights(weights: Weights) -> Type:
     return infer_type(stand_ins)
 
 
-def size_of(batch: Any) -> tf.Tensor:
-    """The number of rows in a batch, as a float64."""
-    return tf.cast(tf.shape(flatten(batch)[0])[0], tf.float64)
-
-
-def example_of(batch: Type) -> Any:
-    """A batch of zeros, on which to try a model."""
-    zeros = (
-        tf.zeros([2 if size is None else size for size in type_.shape or ()], spec_of(type_).dtype)
-        for type_ in tensors_of(batch)
-    )
-    return containers.nest(batch, zeros, containers.build_for_leaf)
+def example_of(batch: Type, convert: Callable[[np.ndarray], Any] = np.asarray) -> Any:
+    """A batch of zeros, on which to try a model. `convert` makes each of the model's tensors."""
+    columns = []
+    for type_ in tensors_of(batch):
+        shape = [2 if size is None else size for size in type_.shape or ()]
+        zero = b"" if type_.dtype == dtypes.STRING else 0
+        columns.append(convert(np.full(shape, zero, dtypes.storage_of(type_.dtype))))
+    return containers.nest(batch, iter(columns), containers.build_for_leaf)

@@ -6,14 +6,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
-import keras
-import tensorflow as tf
 
 from fedra import ranges
 from fedra.aggregators.tensors import flatten, map_tensors, pack_like, widened
+from fedra.arrays import namespace as xp
 from fedra.errors import TypeCheckError
+from fedra.language import front_ends
+from fedra.language.computation import PolymorphicComputation
+from fedra.language.decorators import array_computation
+from fedra.learning.eager_calls import call_eagerly, on_any_tensors
 
-Tensors = Sequence[tf.Tensor]
+Tensors = Sequence[Any]
 LearningRate = float | Callable[[int], Any]
 
 
@@ -26,8 +29,9 @@ def _valid_rate(_: object, attribute: Any, value: Any) -> None:
 class Optimizer(abc.ABC):
     """The base class of optimizers, which update one tensor at a time.
 
-    To write your own, define `step`, and also `slots` if it has state. If you define `__init__`,
-    have it call `super().__init__(learning_rate)`.
+    To write your own, define `step`, and also `slots` if it has state. Write them as array code, as
+    for `array_computation`, and it works with every framework. They may also be TensorFlow, PyTorch
+    or JAX code. If you define `__init__`, have it call `super().__init__(learning_rate)`.
 
     Attributes:
         learning_rate: A number, or a function of the number of rounds done, such as a Keras
@@ -36,14 +40,14 @@ class Optimizer(abc.ABC):
 
     learning_rate: LearningRate = attrs.field(validator=_valid_rate)
 
-    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
+    def slots(self, weight: Any) -> tuple[Any, ...]:
         """The optimizer's initial state for one weight."""
         return ()
 
     @abc.abstractmethod
     def step(
-        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
-    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        self, weight: Any, gradient: Any, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
         """The next weight and slots. `count` is this step's number, from 1."""
 
     def _rate_at(self, rounds_done: int) -> float:
@@ -52,19 +56,54 @@ class Optimizer(abc.ABC):
         rate = float(self.learning_rate(rounds_done))
         return ranges.NON_NEGATIVE.check(f"The learning rate after {rounds_done} rounds", rate)
 
-    def _local_slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        """The initial state at a client. It is never stored, so its dtype is free to differ."""
-        return self.slots(weight)
+    @property
+    def _knows_its_rate(self) -> bool:
+        return True
+
+    def _frameworks(self, of_model: str) -> list[str]:
+        """The front ends to try its methods with."""
+        return front_ends.frameworks_for([self.step, self.slots], default=of_model)
+
+    def _first_slots(self, framework: str, weights: Tensors) -> Any:
+        """The initial state at the server, from NumPy weights."""
+        return call_eagerly(
+            self._frameworks(framework), lambda own: tuple(map(self.slots, own)), weights
+        )
+
+    def _started(self, framework: str, weights: Any) -> Any:
+        """The initial state at a client, as a traced value."""
+
+        def start_optimizer(weights: Tensors) -> Any:
+            return self._local_slots(weights)
+
+        return self._leaf(start_optimizer, framework)(weights)
+
+    def _stepped(self, framework: str, *arguments: Any) -> Any:
+        """`_step_all` on traced values."""
+
+        def step_optimizer(weights: Any, gradients: Any, slots: Any, rate: Any, count: Any) -> Any:
+            return self._step_all(weights, gradients, slots, rate, count)
+
+        return self._leaf(step_optimizer, framework)(*arguments)
+
+    def _leaf(self, function: Callable[..., Any], framework: str) -> PolymorphicComputation:
+        tracer = front_ends.first_that_works(self._frameworks(framework))
+        return PolymorphicComputation(function, tracer)
+
+    def _local_slots(self, weights: Tensors) -> Any:
+        """The state at a client is never stored, so its dtypes are free to differ."""
+        return tuple(tuple(self.slots(weight)) for weight in weights)
 
     def _step_all(
         self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
-    ) -> tuple[tuple[tf.Tensor, ...], tuple[Any, ...]]:
-        scalars = {
-            dtype: (tf.cast(rate, dtype), tf.cast(count, dtype))
-            for dtype in dict.fromkeys(weight.dtype for weight in weights)
-        }
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        """The next weights and slots. A weight whose gradient is `()` stays as it is."""
+        likes = {weight.dtype: weight for weight in weights}
+        scalars = {dtype: _in_dtype_of(like, rate, count) for dtype, like in likes.items()}
         stepped = [
-            self.step(weight, gradient, own, *scalars[weight.dtype])
+            (weight, own)
+            if isinstance(gradient, tuple)
+            else self.step(weight, gradient, own, *scalars[weight.dtype])
             for weight, gradient, own in zip(weights, gradients, slots, strict=True)
         ]
         if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in stepped):
@@ -73,6 +112,11 @@ class Optimizer(abc.ABC):
                 "which may be empty."
             )
         return tuple(weight for weight, _ in stepped), tuple(tuple(own) for _, own in stepped)
+
+
+@array_computation
+def _in_dtype_of(weight: Any, rate: Any, count: Any) -> tuple[Any, Any]:
+    return rate.astype(weight.dtype), count.astype(weight.dtype)
 
 
 def sgd(
@@ -124,25 +168,28 @@ class _BuiltIn(Optimizer):
     In 16 bits, squared gradients underflow, and 0.999 may round to 1.
     """
 
-    def _local_slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return self.slots(widened(weight))
+    def _frameworks(self, of_model: str) -> list[str]:
+        return [front_ends.ARRAYS]
+
+    def _local_slots(self, weights: Tensors) -> Any:
+        return super()._local_slots(list(map(widened, weights)))
 
     def _step_all(
         self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
-    ) -> tuple[tuple[tf.Tensor, ...], tuple[Any, ...]]:
+    ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         given = tuple(weights), tuple(map(tuple, slots))
-        half = [slot for slot in flatten(slots) if slot.dtype.size == 2]
+        half = [slot for slot in flatten(slots) if slot.dtype.itemsize == 2]
         if half and not isinstance(self, Sgd):
             warnings.warn(
                 f"At the server, {type(self).__name__} keeps its squared gradients as "
                 f"{half[0].dtype.name}, like the weights, and so loses small ones. Keep the "
-                "weights in float32, as Keras's mixed precision does, or use sgd at the server.",
+                "weights in float32, as mixed precision does, or use sgd at the server.",
                 stacklevel=1,
             )
         weights, slots = map_tensors(widened, given)
-        stepped = super()._step_all(weights, list(map(widened, gradients)), slots, rate, count)
+        stepped = super()._step_all(weights, map_tensors(widened, gradients), slots, rate, count)
         pairs = zip(flatten(stepped), flatten(given), strict=True)
-        weights, slots = pack_like(given, [tf.cast(new, old.dtype) for new, old in pairs])
+        weights, slots = pack_like(given, [new.astype(old.dtype) for new, old in pairs])
         return tuple(weights), slots
 
 
@@ -152,12 +199,14 @@ class Sgd(_BuiltIn):
     nesterov: bool
     weight_decay: float = attrs.field(validator=ranges.NON_NEGATIVE)
 
-    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return (tf.zeros_like(weight),) if self.momentum else ()
+    @on_any_tensors
+    def slots(self, weight: Any) -> tuple[Any, ...]:
+        return (xp.zeros_like(weight),) if self.momentum else ()
 
+    @on_any_tensors
     def step(
-        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
-    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        self, weight: Any, gradient: Any, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
         if self.weight_decay:
             gradient += self.weight_decay * weight
         if not self.momentum:
@@ -173,25 +222,27 @@ class Adam(_BuiltIn):
     beta_2: float = attrs.field(validator=ranges.FRACTION)
     epsilon: float = attrs.field(validator=ranges.POSITIVE)
 
-    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return tf.zeros_like(weight), tf.zeros_like(weight)
+    @on_any_tensors
+    def slots(self, weight: Any) -> tuple[Any, ...]:
+        return xp.zeros_like(weight), xp.zeros_like(weight)
 
+    @on_any_tensors
     def step(
-        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
-    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
+        self, weight: Any, gradient: Any, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
         first, second = slots
         first += (1 - self.beta_1) * (gradient - first)
-        second += (1 - self.beta_2) * self._second_moment_change(second, tf.square(gradient))
-        unbiased = rate * tf.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
-        return weight - unbiased * first / (tf.sqrt(second) + self.epsilon), (first, second)
+        second += (1 - self.beta_2) * self._second_moment_change(second, xp.square(gradient))
+        unbiased = rate * xp.sqrt(1 - self.beta_2**count) / (1 - self.beta_1**count)
+        return weight - unbiased * first / (xp.sqrt(second) + self.epsilon), (first, second)
 
-    def _second_moment_change(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
+    def _second_moment_change(self, second: Any, square: Any) -> Any:
         return square - second
 
 
 class Yogi(Adam):
-    def _second_moment_change(self, second: tf.Tensor, square: tf.Tensor) -> tf.Tensor:
-        return tf.sign(square - second) * square
+    def _second_moment_change(self, second: Any, square: Any) -> Any:
+        return xp.sign(square - second) * square
 
 
 @attrs.frozen
@@ -199,44 +250,13 @@ class Adagrad(_BuiltIn):
     initial_accumulator_value: float = attrs.field(validator=ranges.NON_NEGATIVE)
     epsilon: float = attrs.field(validator=ranges.POSITIVE)
 
-    def slots(self, weight: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        return (tf.zeros_like(weight) + self.initial_accumulator_value,)
+    @on_any_tensors
+    def slots(self, weight: Any) -> tuple[Any, ...]:
+        return (xp.zeros_like(weight) + self.initial_accumulator_value,)
 
+    @on_any_tensors
     def step(
-        self, weight: tf.Tensor, gradient: tf.Tensor, slots: Tensors, rate: Any, count: Any
-    ) -> tuple[tf.Tensor, tuple[tf.Tensor, ...]]:
-        squares = slots[0] + tf.square(gradient)
-        return weight - rate * gradient / tf.sqrt(squares + self.epsilon), (squares,)
-
-
-_KERAS_EQUIVALENTS: dict[type, tuple[Callable[..., Optimizer], tuple[str, ...]]] = {
-    keras.optimizers.SGD: (sgd, ("momentum", "nesterov")),
-    keras.optimizers.Adam: (adam, ("beta_1", "beta_2", "epsilon")),
-    keras.optimizers.Adagrad: (adagrad, ("initial_accumulator_value", "epsilon")),
-}
-
-
-def to_optimizer(optimizer: Any) -> Optimizer:
-    """Accepts an `Optimizer`, or a Keras optimizer whose steps a built-in one exactly matches."""
-    if isinstance(optimizer, Optimizer):
-        return optimizer
-    if type(optimizer) not in _KERAS_EQUIVALENTS:
-        raise TypeError(
-            f"Cannot use {optimizer!r:.80} as an optimizer. Pass fd.learning.sgd(...), adam(...), "
-            "yogi(...) or adagrad(...), or subclass fd.learning.Optimizer."
-        )
-    make, names = _KERAS_EQUIVALENTS[type(optimizer)]
-    config, defaults = optimizer.get_config(), type(optimizer)().get_config()
-    if isinstance(config["learning_rate"], dict):
-        raise TypeError(
-            "A Keras optimizer's schedule counts steps, but schedules here count rounds. "
-            f"Pass fd.learning.{make.__name__}(schedule) instead."
-        )
-    understood = {"name", "learning_rate", *names}
-    others = [key for key in defaults if key not in understood and config[key] != defaults[key]]
-    if others:
-        raise TypeError(
-            f"Keras's {others[0]} has no equal here. Pass fd.learning.{make.__name__}(...) "
-            "instead, or subclass fd.learning.Optimizer."
-        )
-    return make(config["learning_rate"], **{name: config[name] for name in names})
+        self, weight: Any, gradient: Any, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
+        squares = slots[0] + xp.square(gradient)
+        return weight - rate * gradient / xp.sqrt(squares + self.epsilon), (squares,)

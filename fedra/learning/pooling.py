@@ -1,6 +1,6 @@
 """Combines the metrics of batches and clients, so that they equal the metrics of the pooled rows.
 
-The driver traces this code into both client and server steps.
+The driver traces this code into both client and server steps, and also runs it on NumPy arrays.
 """
 
 import enum
@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
 
 class Pooling(enum.Enum):
@@ -41,7 +40,7 @@ class Limit(NamedTuple):
 
     name: str
     message: str
-    is_exceeded: Callable[[Sequence[tf.Tensor], tf.Tensor, tf.Tensor], tf.Tensor]
+    is_exceeded: Callable[[Sequence[Any], Any, Any], Any]
     is_of_loss: bool = False
 
 
@@ -77,34 +76,32 @@ class MetricSums:
             for initial, pooling in self._variables
         )
 
-    def before_batch(self, sums: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def before_batch(self, sums: Sequence[Any]) -> list[Any]:
         """The values of the variables that a batch is to update."""
         return [
-            tf.constant(initial) if pooling.is_additive else tf.cast(total, initial.dtype)
+            initial if pooling.is_additive else total.astype(initial.dtype)
             for total, (initial, pooling) in zip(sums, self._variables, strict=True)
         ]
 
-    def after_batch(
-        self, sums: Sequence[tf.Tensor], values: Sequence[tf.Tensor], rows: tf.Tensor
-    ) -> tuple[tf.Tensor, ...]:
+    def after_batch(self, sums: Sequence[Any], values: Sequence[Any], rows: Any) -> tuple[Any, ...]:
         """The new sums, given the `values` of the variables after a batch of `rows` rows."""
         following = []
         for total, value, (initial, pooling) in zip(sums, values, self._variables, strict=True):
-            wide = tf.cast(value, tf.float64)
+            wide = value.astype(np.float64)
             if pooling.is_additive:
                 change = wide - initial.astype(np.float64) if initial.any() else wide
                 wide = total + (rows * change if pooling is Pooling.MEAN else change)
-            following.append(with_shape(wide, initial.shape))
+            following.append(wide)
         return tuple(following)
 
-    def pooled(self, sums: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def pooled(self, sums: Sequence[Any]) -> list[Any]:
         """The values that the variables would have after all the rows."""
         values = []
         for total, (initial, pooling) in zip(sums, self._variables, strict=True):
             wide = total
             if pooling.is_additive and initial.any():
                 wide = total + initial.astype(np.float64)
-            values.append(tf.cast(wide, initial.dtype))
+            values.append(wide.astype(initial.dtype))
         return values
 
     @functools.cached_property
@@ -121,11 +118,6 @@ class MetricSums:
                 if dtype.kind in "iu" and dtype.itemsize < 8:
                     limits.append(_must_fit(name, position, dtype))
         return limits
-
-
-def with_shape(tensor: tf.Tensor, shape: Any) -> tf.Tensor:
-    """Restores a static shape that TensorFlow has lost track of. The next batch needs it."""
-    return tensor if tensor.shape == shape else tf.ensure_shape(tensor, shape)
 
 
 def _one_client_only(name: str) -> Limit:
@@ -162,5 +154,5 @@ def _must_fit(name: str, position: int, dtype: np.dtype) -> Limit:
     return Limit(
         name,
         f"The counts of the metric {name!r} do not fit {dtype}. Make it with dtype='int64'.",
-        lambda sums, *_: tf.reduce_sum(tf.abs(sums[position])) > float(np.iinfo(dtype).max),
+        lambda sums, *_: abs(sums[position]).sum() > float(np.iinfo(dtype).max),
     )

@@ -13,10 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedra.learning.model import Objective
 from fedra.learning.pooling import MetricSums, Pooling
+from fedra.types import dtypes
 
 # The number of rows in each part.
 _PARTS = (2, 3, 7)
@@ -56,12 +56,12 @@ class Column(NamedTuple):
     """One tensor of the made-up rows. Its shape is that of a single row."""
 
     shape: tuple[int, ...]
-    dtype: tf.DType
+    dtype: np.dtype
     is_prediction: bool = False
 
     @classmethod
-    def like(cls, batch: tf.Tensor, *, is_prediction: bool = False) -> "Column":
-        return cls(tuple(batch.shape[1:]), batch.dtype, is_prediction)
+    def like(cls, batch: Any, *, is_prediction: bool = False) -> "Column":
+        return cls(tuple(batch.shape[1:]), dtypes.to_dtype(batch.dtype), is_prediction)
 
 
 class ProbedObjective(Objective):
@@ -71,6 +71,7 @@ class ProbedObjective(Objective):
         columns: The tensors that `score` takes as `rows`.
         initial_values: As for `MetricSums`.
         positions_of: As for `MetricSums`.
+        carries_variables: Whether a metric can do more to its variables than add to them.
         is_half_precision: Whether results may differ by the rounding of 16-bit floats.
     """
 
@@ -78,11 +79,12 @@ class ProbedObjective(Objective):
     initial_values: tuple[np.ndarray, ...]
     positions_of: Mapping[str, tuple[int, ...]]
     is_half_precision: bool
+    carries_variables = True
 
     @abc.abstractmethod
     def score(
-        self, rows: Sequence[tf.Tensor], values: Sequence[tf.Tensor], draw: int, training: bool
-    ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
+        self, rows: Sequence[np.ndarray], values: Sequence[np.ndarray], draw: int, training: bool
+    ) -> tuple[Any, Sequence[Any]]:
         """The loss of a batch, and the variables' values after it. `draw` is a random seed."""
 
 
@@ -98,7 +100,7 @@ def find_metric_sums(objective: ProbedObjective) -> MetricSums:
 
 
 def _pooling_of(name: str, objective: ProbedObjective, samples: list["_Sample"]) -> Pooling:
-    if not objective.positions_of[name]:
+    if not objective.positions_of[name] or not objective.carries_variables:
         candidates = [Pooling.SUM]
     elif any(sample.counts_batches(name) for sample in samples):
         candidates = [Pooling.MEAN, Pooling.SUM, Pooling.ONE_CLIENT]
@@ -113,9 +115,9 @@ def _pooling_of(name: str, objective: ProbedObjective, samples: list["_Sample"])
 class _Scored(NamedTuple):
     """The arguments of `Objective.results`, for some rows."""
 
-    values: Sequence[tf.Tensor]
-    loss: tf.Tensor
-    examples: tf.Tensor
+    values: Sequence[np.ndarray]
+    loss: np.ndarray
+    examples: np.ndarray
 
 
 class _Sample:
@@ -173,13 +175,13 @@ class _Sample:
         return changes
 
     def _score_each(self, draw: int, training: bool) -> list[_Scored]:
-        initial_values = list(map(tf.constant, self._objective.initial_values))
+        initial_values = self._objective.initial_values
         return [self._score(batch, initial_values, draw, training) for batch in self._batches]
 
     def _score(self, batch: Any, values: Any, draw: int, training: bool) -> _Scored:
         loss, values = self._objective.score(batch, values, draw, training)
-        rows = tf.constant(len(batch[0]), tf.float64)
-        return _Scored(values, rows * tf.cast(loss, tf.float64), rows)
+        rows = np.array(len(batch[0]), np.float64)
+        return _Scored(list(map(np.asarray, values)), rows * _float64(loss), rows)
 
     def _results_of_each(self, draw: int) -> list[dict[str, np.ndarray]]:
         return [self._results_of(scored) for scored in self._scores(draw, False)]
@@ -194,13 +196,13 @@ class _Sample:
             objective.positions_of,
             dict.fromkeys(objective.positions_of, pooling),
         )
-        sums = tuple(map(tf.constant, metric_sums.zero_sums))
+        sums = metric_sums.zero_sums
         for batch, part in zip(self._batches[1:], parts, strict=True):
             values = part.values
             if not pooling.is_additive:
                 values = self._score(batch, metric_sums.before_batch(sums), 0, False).values
             sums = metric_sums.after_batch(sums, values, part.examples)
-        loss = tf.add_n([part.loss for part in parts])
+        loss = np.sum([part.loss for part in parts])
         return self._results_of(_Scored(metric_sums.pooled(sums), loss, whole.examples))
 
 
@@ -215,15 +217,15 @@ def _made_up(
     floats: Fill,
     integers: Fill,
     predictions: Fill,
-) -> tf.Tensor:
+) -> np.ndarray:
     shape = (rows, *column.shape)
-    if column.dtype == tf.string:
-        return tf.as_string(integers(random, shape))
-    if not column.dtype.is_floating:
-        return tf.cast(integers(random, shape), column.dtype)
+    if column.dtype == dtypes.STRING:
+        return integers(random, shape).astype(bytes).astype(object)
+    if not dtypes.is_floating(column.dtype):
+        return integers(random, shape).astype(column.dtype)
     if not column.is_prediction:
-        return tf.cast(floats(random, shape), column.dtype)
+        return floats(random, shape).astype(column.dtype)
     values = predictions(random, shape)
     if column.shape:
         values[..., 2:] /= 100  # The labels are 0 and 1, and some predictions should match them.
-    return tf.cast(values, column.dtype)
+    return values.astype(column.dtype)

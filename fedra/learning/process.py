@@ -8,9 +8,8 @@ from typing import Any
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
-from fedra.aggregators import Aggregator, tensors
+from fedra.aggregators import Aggregator
 from fedra.aggregators.basic import inner_or_mean
 from fedra.data.site_functions.client_keyed import client_seeds
 from fedra.data.site_functions.participation import Participation
@@ -19,11 +18,11 @@ from fedra.language.computation import Computation
 from fedra.language.state import ClientState
 from fedra.language.storage import save
 from fedra.learning import totals
+from fedra.learning.constructors import to_model, to_optimizer
 from fedra.learning.evaluation import Evaluation
 from fedra.learning.frozen import with_lasting_base
-from fedra.learning.keras_model import to_model
 from fedra.learning.model import Weights, map_weights
-from fedra.learning.optimizers import sgd, to_optimizer
+from fedra.learning.optimizers import sgd
 from fedra.learning.privacy import Account, CohortSampler
 from fedra.learning.rounds import ClientUpdate, Round
 from fedra.learning.state import State, require_state
@@ -39,12 +38,14 @@ class Process:
     """A federated training algorithm, made of parts. Its calls use the current runtime.
 
     Args:
-        model: A Keras model, or what `from_keras` or `from_function` gives.
+        model: A PyTorch module or a Keras model, or what `from_torch`, `from_jax`, `from_keras` or
+            `from_function` gives.
         client_update: `(trainer, weights, state, data, seed) -> Update`. It is traced once, like a
             federated computation without placements, and runs at each client.
-        loss: For a Keras model, as for its `compile`.
-        metrics: For a Keras model, as for its `compile`. `from_keras` takes more of its options.
-        client_optimizer: The optimizer that `trainer.train` uses.
+        loss: As for `from_torch` or `from_keras`, which have more options. So is `metrics`.
+        client_optimizer: The optimizer that `trainer.train` uses: an `Optimizer`, an Optax one for
+            a JAX model, or for a PyTorch module a function from its parameters to a
+            `torch.optim.Optimizer`.
         server_optimizer: Its gradient is minus the aggregated change. By default, `sgd(1)`.
         aggregator: Combines the changes, weighted by example counts. By default, the mean.
         client_state: A function from the initial weights to a client's initial state.
@@ -72,10 +73,10 @@ class Process:
         self._model = to_model(model, loss, metrics)
         self._client_update = client_update
         self._client_optimizer = (
-            None if client_optimizer is None else to_optimizer(client_optimizer)
+            None if client_optimizer is None else to_optimizer(client_optimizer, self._model)
         )
         self._server_optimizer = to_optimizer(
-            sgd(1.0) if server_optimizer is None else server_optimizer
+            sgd(1.0) if server_optimizer is None else server_optimizer, self._model
         )
         self._client_state, self._shared_state = client_state, shared_state
         # The types of the server's state and of a client's. `initialize` finds them.
@@ -95,12 +96,12 @@ class Process:
         weights = self._model.initial_weights()
         if not weights.trainable:
             raise ValueError("The model has no trainable weights. Unfreeze a layer.")
-        slots = tuple(self._server_optimizer.slots(tf.constant(w)) for w in weights.trainable)
+        slots = self._server_optimizer._first_slots(self._model.framework, weights.trainable)
         own_state = self._client_state(weights) if self._client_state else None
         state = State(
             round=0,
             weights=map_weights(sealing.sealed, weights),
-            optimizer={"count": np.int64(0), "slots": tensors.map_tensors(np.array, slots)},
+            optimizer={"count": np.int64(0), "slots": slots},
             aggregator=self.aggregator.initialize(),
             shared=self._shared_state(weights) if self._shared_state else (),
             clients=None if own_state is None else ClientState(own_state),
@@ -141,7 +142,7 @@ class Process:
         return self.evaluation(state._weights, data)
 
     def weights(self, state: State) -> Any:
-        """A copy of the weights: for Keras, as `model.set_weights` takes them."""
+        """A copy of the weights, as `module.load_state_dict` or `model.set_weights` takes them."""
         require_state(state)
         return self._model.export(state._weights)
 

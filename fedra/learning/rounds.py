@@ -9,15 +9,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import attrs
-import tensorflow as tf
 
 from fedra.aggregators import Aggregator, Inputs, tensors
 from fedra.aggregators.basic import weighted_mean, weighted_sum
 from fedra.aggregators.protocol import apply
-from fedra.aggregators.tensors import leaf
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
-from fedra.language.decorators import federated_computation
+from fedra.language.decorators import array_computation, federated_computation
 from fedra.language.operators import federated_broadcast, federated_map
 from fedra.learning import totals
 from fedra.learning.model import Objective, Weights
@@ -54,7 +54,7 @@ class Round:
         if self._is_private and self.objective.moving:
             raise ValueError(
                 "The model has moving statistics, which would reach the server without noise. "
-                "Replace BatchNormalization by GroupNormalization, or freeze it."
+                "Replace batch normalization by group normalization, or freeze it."
             )
         # Without a state of their own, all clients get the same empty struct.
         states = FederatedType(client_state or StructType([]), CLIENTS, client_state is None)
@@ -131,36 +131,40 @@ class Round:
         Frozen weights bypass the leaf, so that they come out as the same arrays that went in.
         """
         objective, weights = self.objective, server.weights
-        changing = weights.trainable, objective.moving_in(weights), server.optimizer, server.shared
-        stepped, report, skipped = leaf(self._step_server)(changing, received, rate)
-        trainable, moving, optimizer, shared = stepped
+        report = totals.to_report(objective, received.ledger)
+        gradients, count = _to_gradients(received.change, server.optimizer.count)
+        trainable, slots = self.server_optimizer._stepped(
+            objective.framework, weights.trainable, gradients, server.optimizer.slots, rate, count
+        )
+        stepped = objective.constrained(trainable), {"count": count, "slots": slots}
+        old = weights.trainable, server.optimizer, objective.moving_in(weights), server.shared
+        (trainable, optimizer, moving, shared), skipped = array_computation(self._accept)(
+            old, stepped, received.moving, received.shared, report.clients
+        )
         weights = Weights(trainable, objective.with_moving(list(weights.non_trainable), moving))
         return Server(weights, optimizer, received.aggregator, shared), report, skipped
 
-    def _step_server(self, changing: Any, received: Any, rate: tf.Tensor) -> Any:
-        """Gives the stepped state, the metrics, and whether the round was skipped."""
-        trainable, old_moving, optimizer, shared = changing
-        objective, count = self.objective, optimizer["count"] + 1
-        report = totals.to_report(objective, received["ledger"])
-        gradients = [-change for change in received["change"]]
-        trainable, slots = self.server_optimizer._step_all(
-            trainable, gradients, optimizer["slots"], rate, count
-        )
-        if changes := tensors.flatten(received["shared"]):
-            shared = tensors.pack_like(shared, map(tf.add, tensors.flatten(shared), changes))
-        stepped = (
-            objective.constrained(trainable),
-            tuple(map(_cast_like, received["moving"], old_moving)),
-            {"count": count, "slots": slots},
-            shared,
-        )
+    def _accept(
+        self, old: Any, stepped: Any, moving: Any, shared_change: Any, clients: Array
+    ) -> tuple[Any, Array]:
+        """Gives the server's next state, and whether the round was skipped."""
+        _, _, old_moving, shared = old
+        if changes := tensors.flatten(shared_change):
+            shared = tensors.pack_like(shared, map(xp.add, tensors.flatten(shared), changes))
+        new = (*stepped, tuple(map(_cast_like, moving, old_moving)), shared)
         # A round without clients is skipped, unless it is private: that must not reveal whether
         # anyone took part.
-        is_accepted = tensors.is_finite(stepped) & ((report["clients"] > 0) | self._is_private)
-        return _chosen(is_accepted, stepped, changing), report, ~is_accepted
+        is_accepted = tensors.is_finite(new) & ((clients > 0) | self._is_private)
+        return _chosen(is_accepted, new, old), ~is_accepted
 
 
-@leaf
+@array_computation
+def _to_gradients(change: Any, steps_done: Array) -> tuple[Any, Array]:
+    """The gradients for the server's optimizer, and the number of its step."""
+    return tuple(-x for x in change), steps_done + 1
+
+
+@array_computation
 def _screen(
     change: Any, moving: Any, shared_change: Any, seen: totals.Totals, state: Any, old_state: Any
 ) -> dict[str, Any]:
@@ -168,7 +172,7 @@ def _screen(
     is_counted, packed = totals.pack_for_training(seen, (change, moving, shared_change, state))
     return {
         "change": tuple(tensors.flatten(change)),
-        "moving": tuple(x if x.dtype.is_floating else tf.cast(x, tf.float64) for x in moving),
+        "moving": tuple(x if tensors.is_floating(x) else xp.astype(x, xp.float64) for x in moving),
         "shared_change": shared_change,
         "counts": packed[totals.IS_COUNTED],
         "weight": packed[totals.EXAMPLES],
@@ -177,13 +181,13 @@ def _screen(
     }
 
 
-def _chosen(condition: tf.Tensor, new: Any, old: Any) -> Any:
+def _chosen(condition: Array, new: Any, old: Any) -> Any:
     pairs = zip(tensors.flatten(new), tensors.flatten(old), strict=True)
-    return tensors.pack_like(old, [tf.where(condition, x, y) for x, y in pairs])
+    return tensors.pack_like(old, [xp.where(condition, x, y) for x, y in pairs])
 
 
-def _cast_like(mean: tf.Tensor, like: tf.Tensor) -> tf.Tensor:
-    return mean if like.dtype.is_floating else tf.cast(tf.round(mean), like.dtype)
+def _cast_like(mean: Array, like: Array) -> Array:
+    return mean if tensors.is_floating(like) else xp.astype(xp.round(mean), like.dtype)
 
 
 def _require_like(like: Any, value: Any, field: str, origin: str) -> None:

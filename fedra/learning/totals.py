@@ -15,12 +15,18 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import tensorflow as tf
 
 from fedra.aggregators import tensors
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import (
+    count,
+    scale,
+)
 from fedra.errors import MetricError
+from fedra.language.decorators import array_computation
 from fedra.learning.csv_log import require_distinct
-from fedra.learning.model import Forward, Objective, size_of
+from fedra.learning.model import Objective
 
 # How many counts the vector starts with, and the positions of two of them.
 _COUNTS = 4
@@ -45,14 +51,37 @@ def zero(objective: Objective) -> Totals:
     return Totals(np.int32(0), np.float64(0), np.float64(0), objective.metric_sums.zero_sums)
 
 
-def after(totals: Totals, batch: Any, forward: Forward) -> Totals:
-    """The totals after one more batch."""
-    size = size_of(batch)
-    loss = totals.loss + size * tf.cast(forward.loss, tf.float64)
-    return Totals(totals.batches + 1, totals.examples + size, loss, forward.sums)
+def before_batch(objective: Objective, totals: Any) -> Any:
+    """The values of the metrics' variables that the next batch is to update, as traced values."""
+
+    @array_computation
+    def reset_metrics(sums: Any) -> Any:
+        return tuple(objective.metric_sums.before_batch(sums))
+
+    return reset_metrics(totals.sums)
 
 
-def pack_for_training(totals: Totals, results: Any) -> tuple[tf.Tensor, tf.Tensor]:
+def after_batch(objective: Objective, totals: Any, batch: Any, forward: Any) -> Any:
+    """The totals after one more batch, as a traced value."""
+
+    @array_computation
+    def add_batch(totals: Totals, rows: Array, loss: Array, metrics: Any) -> Totals:
+        sums = objective.metric_sums.after_batch(
+            totals.sums, objective.updated(metrics, rows), rows
+        )
+        loss = totals.loss + rows * tensors.as_float64(loss)
+        return Totals(totals.batches + 1, totals.examples + rows, loss, sums)
+
+    return add_batch(totals, count_rows(batch), forward.loss, forward.metrics)
+
+
+@array_computation
+def count_rows(batch: Any) -> Array:
+    """The number of rows in a batch, as a float64."""
+    return tensors.as_float64(count(tensors.flatten(batch)[0], 0))
+
+
+def pack_for_training(totals: Totals, results: Any) -> tuple[Array, Array]:
     """Whether a client is counted in a round of training, and its packed totals.
 
     It is counted if it has examples, and its loss and other `results` are finite. Its metrics do
@@ -64,54 +93,70 @@ def pack_for_training(totals: Totals, results: Any) -> tuple[tf.Tensor, tf.Tenso
     return is_counted, _pack(totals, is_counted, has_examples & ~is_finite)
 
 
-def pack_for_evaluation(totals: Totals) -> tf.Tensor:
+def pack_for_evaluation(totals: Totals) -> Array:
     """A client's packed totals in an evaluation, where every client with examples is counted."""
-    return _pack(totals, totals.examples > 0, ~tf.math.is_finite(totals.loss))
+    return _pack(totals, totals.examples > 0, ~xp.isfinite(totals.loss))
 
 
-def _pack(totals: Totals, is_counted: tf.Tensor, is_non_finite: tf.Tensor) -> tf.Tensor:
-    flags = tf.cast(tf.stack([is_counted, is_non_finite]), tf.float64)
-    parts = [totals.examples, tf.cast(totals.batches, tf.float64), totals.loss, *totals.sums]
-    entries = tf.math.multiply_no_nan(tf.concat([tf.reshape(x, [-1]) for x in parts], 0), flags[0])
+def _pack(totals: Totals, is_counted: Array, is_non_finite: Array) -> Array:
+    flags = tensors.as_float64(xp.stack([is_counted, is_non_finite]))
+    parts = [totals.examples, tensors.as_float64(totals.batches), totals.loss, *totals.sums]
+    entries = scale(xp.concat(parts, axis=None), tensors.as_float64(is_counted))
     is_below, is_above = entries < _LARGEST, entries > -_LARGEST
-    codes = tf.cast(~is_below, tf.float64) + _MINUS_INFINITY * tf.cast(~is_above, tf.float64)
-    return tf.concat([flags, tf.where(is_below & is_above, entries, 0), codes[2:]], 0)
+    codes = tensors.as_float64(~is_below) + _MINUS_INFINITY * tensors.as_float64(~is_above)
+    return xp.concat([flags, xp.where(is_below & is_above, entries, 0), codes[2:]])
 
 
-def to_report(objective: Objective, packed: tf.Tensor) -> dict[str, Any]:
-    """Computes the metrics from a sum of packed totals.
+def to_report(objective: Objective, packed: Any) -> Any:
+    """Computes the metrics from a sum of packed totals, which is a traced value.
 
     The names that Keras gives to metrics vary, so the model's metrics are reported by position.
     """
-    clients, non_finite, examples, batches = tf.unstack(packed[:_COUNTS], _COUNTS)
-    finite, codes = tf.split(packed[_COUNTS:], 2)
-    infinity = np.float64(np.inf)
-    entries = finite + tf.where(codes % _MINUS_INFINITY > 0, infinity, 0)
-    entries -= tf.where(codes >= _MINUS_INFINITY, infinity, 0)
     metric_sums = objective.metric_sums
-    like = metric_sums.initial_values
-    loss, *parts = tf.split(entries, [1, *(value.size for value in like)])
-    sums = [tf.reshape(part, value.shape) for part, value in zip(parts, like, strict=True)]
-    results = objective.results(metric_sums.pooled(sums), loss[0], examples)
-    exceeded = [limit.is_exceeded(sums, clients, batches) for limit in metric_sums.limits]
-    for limit, is_exceeded in zip(metric_sums.limits, exceeded, strict=True):
-        if not limit.is_of_loss:
-            results[limit.name] = _nan_if(is_exceeded, results[limit.name])
-    report = {
-        "loss": results["loss"],
-        "metrics": tuple(results[name] for name in objective.metric_names),
-        "examples": tf.cast(examples, tf.int64),
-        "clients": tf.cast(clients, tf.int64),
-        "non_finite_clients": tf.cast(non_finite, tf.int64),
-    }
-    if exceeded:
-        report["limits_exceeded"] = tf.stack(exceeded)
-    return report
+
+    @array_computation
+    def unpack(packed: Array) -> dict[str, Any]:
+        finite, codes = xp.reshape(packed[_COUNTS:], (2, -1))
+        infinity = np.float64(np.inf)
+        entries = finite + xp.where(codes % _MINUS_INFINITY > 0, infinity, 0)
+        entries -= xp.where(codes >= _MINUS_INFINITY, infinity, 0)
+        sums, start = [], 1
+        for like in metric_sums.initial_values:
+            sums.append(xp.reshape(entries[start : start + like.size], like.shape))
+            start += like.size
+        scored = tuple(metric_sums.pooled(sums)), entries[0], packed[EXAMPLES]
+        return {"scored": scored, "sums": tuple(sums)}
+
+    @objective.leaf_for_results
+    def compute_metrics(values: Any, loss: Any, examples: Any) -> tuple[Any, ...]:
+        results = objective.results(values, loss, examples)
+        return tuple(results[name] for name in ("loss", *objective.metric_names))
+
+    @array_computation
+    def make_report(packed: Array, sums: Any, computed: Any) -> dict[str, Any]:
+        clients, non_finite, examples, batches = packed[:_COUNTS]
+        results = dict(zip(("loss", *objective.metric_names), computed, strict=True))
+        exceeded = [limit.is_exceeded(sums, clients, batches) for limit in metric_sums.limits]
+        for limit, is_exceeded in zip(metric_sums.limits, exceeded, strict=True):
+            if not limit.is_of_loss:
+                results[limit.name] = _nan_if(is_exceeded, results[limit.name])
+        report = {
+            "loss": results["loss"],
+            "metrics": tuple(results[name] for name in objective.metric_names),
+            "examples": examples.astype(xp.int64),
+            "clients": clients.astype(xp.int64),
+            "non_finite_clients": non_finite.astype(xp.int64),
+        }
+        if exceeded:
+            report["limits_exceeded"] = xp.stack(exceeded)
+        return report
+
+    unpacked = unpack(packed)
+    return make_report(packed, unpacked.sums, compute_metrics(*unpacked.scored))
 
 
-def _nan_if(condition: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    x = x if x.dtype.is_floating else tf.cast(x, tf.float64)
-    return tf.where(condition, tf.constant(np.nan, x.dtype), x)
+def _nan_if(condition: Array, x: Array) -> Array:
+    return xp.where(condition, np.nan, x if tensors.is_floating(x) else tensors.as_float64(x))
 
 
 def named(objective: Objective, report: Mapping[str, Any], /, **others: Any) -> dict[str, Any]:

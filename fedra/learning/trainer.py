@@ -4,17 +4,20 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import attrs
-import tensorflow as tf
 
-from fedra.aggregators.tensors import leaf, widened
+from fedra.aggregators.tensors import as_float64, widened
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import divide_or_zero
+from fedra.language import front_ends
+from fedra.language.computation import Computation
+from fedra.language.decorators import array_computation
 from fedra.language.operands import to_traced
 from fedra.language.operators import sequence_reduce
 from fedra.language.tracing import require_trace
-from fedra.learning import draws, gradients, totals
-from fedra.learning.gradients import Penalty
-from fedra.learning.model import Objective, Weights, size_of
+from fedra.learning import totals
+from fedra.learning.model import Objective, Penalty, Weights
 from fedra.learning.optimizers import Optimizer, sgd
-from fedra.types.relations import tensors_of
 
 
 @attrs.frozen
@@ -45,14 +48,23 @@ class Trainer:
     """The model and the client optimizer, at one client. A client update gets one.
 
     Attributes:
-        learning_rate: This round's rate of the client optimizer, as a traced float64.
         shared: The server's shared state.
     """
 
     _objective: Objective
     _optimizer: Optimizer | None
-    learning_rate: Any
+    _rate: Any = attrs.field(alias="learning_rate")
     shared: Any
+
+    @property
+    def learning_rate(self) -> Any:
+        """This round's rate of the client optimizer, as a traced float64."""
+        if self._optimizer is not None and not self._optimizer._knows_its_rate:
+            raise ValueError(
+                "A PyTorch or Optax optimizer keeps its learning rate to itself. Use the number "
+                "that you gave it, or one of Fedra's optimizers, such as fd.learning.sgd(...)."
+            )
+        return self._rate
 
     def train(
         self, weights: Any, data: Any, seed: Any, *, penalty: Penalty | None = None
@@ -60,99 +72,115 @@ class Trainer:
         """Takes a step for each batch. The optimizer starts afresh.
 
         Args:
-            penalty: TensorFlow code that gives a term to minimize beside the loss, from the
-                trainable weights. It may use the client update's arguments. Metrics leave it out.
+            penalty: Gives a term to minimize beside the loss, from the trainable weights. It is
+                array code, or code of the model's framework, and may use the client update's
+                arguments. Metrics leave it out.
         """
         objective, optimizer = self._objective, self._optimizer
         if optimizer is None:
             raise ValueError("Local training needs an optimizer. Pass client_optimizer=.")
+        weights, framework = _as_weights(weights), objective.framework
+        differentiate = objective.training_leaf(_for_any_leaf(penalty, weights))
+        # Scaling the loss, and not each gradient, may save a pass over the weights.
+        factor = self._rate if optimizer == sgd(optimizer.learning_rate) else ()
 
-        @leaf
-        def begin(trainable: Any) -> Any:
-            slots = tuple(map(optimizer._local_slots, trainable))
-            return slots, gradients.first_loss_scale(objective), totals.zero(objective)
-
-        @draws.seeded_step
-        def step(seed: Any, number: Any, carried: Any, batch: Any, fixed: Any, rate: Any) -> Any:
-            trainable, moving, (slots, scale, seen) = carried
-            current = Weights(trainable, objective.with_moving(fixed, moving))
-            run = gradients.run_batch(objective, current, batch, seen, seed, scale, penalty)
-            if optimizer == sgd(optimizer.learning_rate) and run.gradients_scale_with_loss:
-                # Scaling the loss, and not each gradient, saves a pass over the weights.
-                trainable = tuple(map(tf.subtract, trainable, run.gradients_times(rate)))
+        def train_on_batch(carried: Any, batch: Any) -> Any:
+            trainable, moving, slots, scale, seen = carried
+            current = Weights(trainable, objective.with_moving(weights.non_trainable, moving))
+            values = totals.before_batch(objective, seen)
+            run = differentiate(seed, seen.batches, current, batch, values, scale, factor)
+            seen = totals.after_batch(objective, seen, batch, run.forward)
+            if len(run.scaled):
+                trainable -= run.scaled
             else:
-                grads, count = run.gradients_times(1), number + 1
-                with draws.unseeded():
-                    trainable, slots = optimizer._step_all(trainable, grads, slots, rate, count)
-            seen = totals.after(seen, batch, run.forward)
-            progress = slots, run.next_loss_scale, seen
-            return objective.constrained(trainable), run.forward.moving, progress
+                step = trainable, run.gradients, slots, self._rate, seen.batches
+                trainable, slots = optimizer._stepped(framework, *step)
+            return objective.constrained(trainable), run.forward.moving, slots, run.loss_scale, seen
 
-        def advance(carried: Any, batch: Any) -> Any:
-            number = _batches_seen(carried)
-            return step(seed, number, carried, batch, weights.non_trainable, self.learning_rate)
-
-        weights = _as_weights(weights)
-        first = weights.trainable, objective.moving_in(weights), begin(weights.trainable)
-        trainable, moving, (_, _, seen) = sequence_reduce(data, first, advance)
+        slots = optimizer._started(framework, weights.trainable)
+        first = weights.trainable, objective.moving_in(weights), slots, *self._nothing_seen
+        trainable, moving, _, _, seen = sequence_reduce(data, first, train_on_batch)
         trained = Weights(trainable, objective.with_moving(list(weights.non_trainable), moving))
         return Update(trained, trainable - weights.trainable, seen)
 
     def descend(self, weights: Any, data: Any, seed: Any) -> Update:
         """Takes no step. The change is minus the gradient of the mean loss over all the data."""
-        objective = self._objective
+        objective, weights = self._objective, _as_weights(weights)
+        differentiate = objective.training_leaf(None)
 
-        @leaf
-        def begin(trainable: Any) -> Any:
-            zeros = tuple(tf.zeros_like(widened(weight)) for weight in trainable)
-            return zeros, gradients.first_loss_scale(objective), totals.zero(objective)
-
-        @draws.seeded_step
-        def step(seed: Any, number: Any, carried: Any, batch: Any, weights: Weights) -> Any:
-            moving, (sums, scale, seen) = carried
-            current = Weights(
-                weights.trainable, objective.with_moving(weights.non_trainable, moving)
-            )
-            run = gradients.run_batch(objective, current, batch, seen, seed, scale)
-            size = size_of(batch)
-            if run.gradients_scale_with_loss:
-                parts = list(map(widened, run.gradients_times(size)))
+        def add_gradients(carried: Any, batch: Any) -> Any:
+            sums, moving, scale, seen = carried
+            non_trainable = objective.with_moving(weights.non_trainable, moving)
+            current, rows = Weights(weights.trainable, non_trainable), totals.count_rows(batch)
+            values = totals.before_batch(objective, seen)
+            run = differentiate(seed, seen.batches, current, batch, values, scale, rows)
+            if len(run.scaled):
+                sums = _add_weighted(sums, run.scaled, ())
             else:
-                parts = [x * tf.cast(size, x.dtype) for x in map(widened, run.gradients_times(1))]
-            sums, seen = tuple(map(tf.add, sums, parts)), totals.after(seen, batch, run.forward)
-            return run.forward.moving, (sums, run.next_loss_scale, seen)
+                sums = _add_weighted(sums, run.gradients, rows)
+            seen = totals.after_batch(objective, seen, batch, run.forward)
+            return sums, run.forward.moving, run.loss_scale, seen
 
-        @leaf
-        def negative_mean(sums: Any, examples: tf.Tensor) -> Any:
-            means = (tf.math.divide_no_nan(x, -tf.cast(examples, x.dtype)) for x in sums)
-            return tuple(map(tf.cast, means, dtypes))
-
-        def advance(carried: Any, batch: Any) -> Any:
-            return step(seed, _batches_seen(carried), carried, batch, weights)
-
-        weights = _as_weights(weights)
-        dtypes = [type_.dtype for type_ in tensors_of(weights.trainable.type_signature)]
-        first = objective.moving_in(weights), begin(weights.trainable)
-        moving, (sums, _, seen) = sequence_reduce(data, first, advance)
+        first = _zero_sums(weights.trainable), objective.moving_in(weights), *self._nothing_seen
+        sums, moving, _, seen = sequence_reduce(data, first, add_gradients)
         non_trainable = objective.with_moving(list(weights.non_trainable), moving)
-        return Update(
-            Weights(weights.trainable, non_trainable), negative_mean(sums, seen.examples), seen
-        )
+        change = _negative_mean(sums, seen.examples, weights.trainable)
+        return Update(Weights(weights.trainable, non_trainable), change, seen)
+
+    @property
+    def _nothing_seen(self) -> tuple[Any, totals.Totals]:
+        """The loss scale and the totals before the first batch."""
+        return self._objective.first_loss_scale, totals.zero(self._objective)
 
 
 def proximal(anchor: Any, strength: float) -> Penalty:
     """The penalty `strength / 2` times the squared distance from the weights `anchor`."""
 
-    def penalty(trainable: Sequence[tf.Tensor]) -> tf.Tensor:
+    @array_computation
+    def proximal_term(trainable: Sequence[Array]) -> Any:
         gaps = (widened(w - a) for w, a in zip(trainable, anchor.trainable, strict=True))
-        return tf.add_n([tf.cast(strength * tf.nn.l2_loss(gap), tf.float64) for gap in gaps])
+        return sum(as_float64(strength / 2 * xp.sum(xp.square(gap))) for gap in gaps)
 
-    return penalty
+    return proximal_term
 
 
-def _batches_seen(carried: Any) -> Any:
-    """In both of the trainer's loops, the last part of the carried value ends with the totals."""
-    return carried[-1][-1].batches
+def _for_any_leaf(penalty: Penalty | None, weights: Any) -> Penalty | None:
+    """A penalty that is array code, as a computation, which the model's leaf can call."""
+    if penalty is None or isinstance(penalty, Computation):
+        return penalty
+    frameworks = front_ends.frameworks_for([penalty], default=None)
+    if frameworks[0] != front_ends.ARRAYS:
+        return penalty
+    try:
+        return array_computation(lambda own: penalty(own), weights.trainable.type_signature)  # noqa: PLW0108 - it has one parameter
+    except Exception:
+        if front_ends.is_array_code(penalty):
+            raise
+        return penalty  # It uses methods that only the model's own tensors have.
+
+
+@array_computation
+def _zero_sums(trainable: Any) -> Any:
+    return tuple(xp.zeros_like(widened(weight)) for weight in trainable)
+
+
+@array_computation
+def _add_weighted(sums: Any, gradients: Any, rows: Any) -> Any:
+    """Adds each gradient that there is, times `rows` unless that is `()`."""
+
+    def added(total: Array, gradient: Any) -> Array:
+        if isinstance(gradient, tuple):
+            return total
+        part = widened(gradient)
+        return total + (part if isinstance(rows, tuple) else part * rows.astype(part.dtype))
+
+    return tuple(map(added, sums, gradients))
+
+
+@array_computation
+def _negative_mean(sums: Any, examples: Array, trainable: Any) -> Any:
+    means = (divide_or_zero(x, -examples.astype(x.dtype)) for x in sums)
+    return tuple(mean.astype(weight.dtype) for mean, weight in zip(means, trainable, strict=True))
 
 
 def _as_weights(weights: Any) -> Any:

@@ -1,7 +1,7 @@
 """Tensors that stay in the memory of a device, such as a GPU, on a driver or a worker.
 
-A stage on such a device gives them, and the next stage there takes them as they are. They come to the
-host only when something reads them.
+A stage on such a device gives them, and the next stage there takes them as they are. They come to
+the host only when something reads them.
 """
 
 import logging

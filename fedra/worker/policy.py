@@ -9,7 +9,7 @@ from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
 from fedra.data.tables.preparation import fold
 from fedra.data.views import Preparation
 from fedra.errors import RefusedError
-from fedra.formats.effects import effectful_ops
+from fedra.formats.effects import effectful_ops, is_known, name_of_format
 from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.program import MAX_NESTING, Function, Program, functions_in
@@ -120,6 +120,13 @@ class Policy:
                 f"The program nests functions {function.nesting} deep, and the limit here is "
                 f"{self.max_nesting}. Flatten it, or raise the worker's --max-nesting."
             )
+        formats = (inner.format for inner in functions_in(function) if isinstance(inner, Leaf))
+        for unknown in (name_of_format(each) for each in formats if not is_known(each)):
+            if unknown not in self.allowed_ops:
+                raise RefusedError(
+                    f"The program uses {unknown:.100}, which this worker cannot check. Upgrade "
+                    "Fedra here, or if another package reads it, ask the site to pass --allow-op."
+                )
         if refused := [op for op in external_ops(function) if op not in self.allowed_ops]:
             raise RefusedError(
                 f"The program uses {', '.join(refused)!s:.400}, which may reach outside the "

@@ -168,13 +168,15 @@ def test_a_step_without_slots_is_explained():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_half_precision_weights_are_stepped_in_float32(name, dtype):
     optimizer, recurrence = OPTIMIZERS[name]
-    weights = (tf.zeros([], dtype),)
-    slots, step = (optimizer._local_slots(weights[0]),), started(recurrence, 0.0)
-    for count, slope in enumerate([2.0**-12, 2.0**-13, 2.0**-11], 1):
-        gradients, rate = [tf.constant(slope, dtype)], np.float64(0.1)
-        weights, slots = optimizer._step_all(weights, gradients, slots, rate, count)
-        assert weights[0].dtype == dtype
-        assert float(weights[0]) == pytest.approx(step(slope), rel=0.01)
+    slopes, step = [2.0**-12, 2.0**-13, 2.0**-11], started(recurrence, 0.0)
+    model = learning.from_function(
+        lambda w, slope: tf.cast(w, tf.float32) * tf.reduce_mean(slope),
+        np.zeros((), dtype.as_numpy_dtype),
+    )
+    process = learning.fed_avg(model, client_optimizer=optimizer)
+    state, _ = process.next(process.initialize(), fd.ClientData([np.float32(slopes)]).batch(1))
+    assert process.weights(state).dtype == dtype.as_numpy_dtype
+    assert float(process.weights(state)) == pytest.approx([*map(step, slopes)][-1], rel=0.01)
 
 
 def test_a_server_that_keeps_squares_in_half_precision_warns():

@@ -1,8 +1,8 @@
 """Chooses the clients of a shard that take their steps together, on a driver or a worker.
 
-A call to an array library costs microseconds however small its tensors are. So clients whose tensors
-have the same shapes are run as a group, with one call for all of them. The groups follow only from
-the shapes, so that a seeded run repeats bit for bit.
+A call to an array library costs microseconds however small its tensors are. So clients whose
+tensors have the same shapes are run as a group, with one call for all of them. The groups follow
+only from the shapes, so that a seeded run repeats bit for bit.
 """
 
 import math

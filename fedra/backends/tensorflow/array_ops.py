@@ -115,6 +115,11 @@ def _compress(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
     return tf.gather(x, tf.where(mask)[:, 0])
 
 
+def _multiply(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+    """The gradient of a square takes one pass over it, and that of a product three."""
+    return tf.square(x) if x is y and x.dtype.is_floating else x * y
+
+
 def _scale(x: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     return x * factor if x.dtype.is_integer else tf.math.multiply_no_nan(x, factor)
 
@@ -142,10 +147,11 @@ _OF_SOME_DTYPES: dict[str, Op] = {
 
 OPS: dict[str, Op] = {
     **{name: _in_wider_dtype(op) for name, op in _OF_SOME_DTYPES.items()},
-    **_same_names(tf.math, "add subtract multiply maximum minimum equal less less_equal"),
+    **_same_names(tf.math, "add subtract maximum minimum equal less less_equal"),
     **_same_names(tf.math, "exp expm1 log log1p sqrt sin cos tanh floor ceil real imag conj"),
     "abs": _unless_unsigned(tf.abs, tf.identity),
     "sign": _unless_unsigned(tf.sign, lambda x: tf.cast(x > 0, x.dtype)),
+    "multiply": _multiply,
     "divide": tf.realdiv,
     "floor_divide": tf.math.floordiv,
     "remainder": tf.math.floormod,

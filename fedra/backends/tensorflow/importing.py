@@ -1,49 +1,55 @@
-"""Imports TensorFlow without Keras and JAX, which halves the time that it takes.
+"""Makes the import of TensorFlow quick and quiet, whenever it comes.
 
 Only processes that are Fedra's own do this: the command line, workers and their children.
-TensorFlow has no setting for it, so an import hook refuses those two while TensorFlow is being
-imported. That depends on TensorFlow treating them as optional, so pyproject.toml bounds its
-version, and tests/backends/tensorflow/test_importing.py checks it.
+TensorFlow has no setting for it, so an import hook refuses Keras and JAX while TensorFlow is being
+imported, which halves the time. That depends on TensorFlow treating them as optional, so
+pyproject.toml bounds its version, and tests/backends/tensorflow/test_importing.py checks it.
 """
 
+import contextlib
+import contextvars
 import gc
-import importlib
+import os
 import sys
-import traceback
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 # TensorFlow imports these if it can, and Keras then imports much else.
 _OPTIONAL = ("jax", "keras")
 
+# It is set only in the thread that imports TensorFlow. Another may want JAX at the same time.
+_is_importing = contextvars.ContextVar("is importing TensorFlow", default=False)
+
 
 def keep_tensorflow_alone() -> None:
-    """Makes a later import of TensorFlow skip Keras and JAX. Other code can still import them."""
-    if _BLOCKER not in sys.meta_path:
-        sys.meta_path.insert(0, _BLOCKER)
+    """Makes a later import of TensorFlow skip Keras and JAX, and print no notices.
 
-
-def import_tensorflow_alone() -> Any:
-    """Imports TensorFlow now, without Keras and JAX.
-
-    Afterwards, the garbage collector ignores all the objects that the process has made so far.
+    Other code can still import those two. Afterwards, the garbage collector ignores all the objects
+    that the process has made so far.
     """
-    if "tensorflow" not in sys.modules:
-        keep_tensorflow_alone()
+    if _HOOK not in sys.meta_path:
+        sys.meta_path.insert(0, _HOOK)
+
+
+class _TensorFlowLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        token = _is_importing.set(True)
         # The import makes half a million lasting objects, which each full collection would visit.
         gc.disable()
         try:
-            importlib.import_module("tensorflow")
+            with _muted():
+                super().exec_module(module)
+                module.get_logger().setLevel("ERROR")
             gc.freeze()
         finally:
             gc.enable()
-    return importlib.import_module("tensorflow")
+            _is_importing.reset(token)
 
 
-class _ImportBlocker(MetaPathFinder, Loader):
+class _ImportHook(MetaPathFinder, Loader):
     """An import hook that lets TensorFlow find Keras and JAX, but not load them.
 
     They must still be found, or a later `import tensorflow.keras` would fail.
@@ -52,10 +58,10 @@ class _ImportBlocker(MetaPathFinder, Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname not in _OPTIONAL or not _is_importing_tensorflow():
-            return None
-        if spec := PathFinder.find_spec(fullname):
-            spec.loader = self
+        is_refused = fullname in _OPTIONAL and _is_importing.get()
+        spec = PathFinder.find_spec(fullname) if is_refused or fullname == "tensorflow" else None
+        if spec is not None and spec.origin is not None:
+            spec.loader = self if is_refused else _TensorFlowLoader(fullname, spec.origin)
         return spec
 
     def create_module(self, spec: ModuleSpec) -> ModuleType:
@@ -65,11 +71,19 @@ class _ImportBlocker(MetaPathFinder, Loader):
         """This is never reached, but a loader must have it."""
 
 
-_BLOCKER = _ImportBlocker()
+_HOOK = _ImportHook()
 
 
-def _is_importing_tensorflow() -> bool:
-    """Whether this thread is importing TensorFlow. Another thread may want JAX at the same time."""
-    return any(
-        frame.f_globals.get("__name__") == "tensorflow" for frame, _ in traceback.walk_stack(None)
-    )
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """Mutes descriptor 2, where TensorFlow writes before it reads its log level."""
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    sys.stderr.flush()
+    original = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as sink:
+            os.dup2(sink.fileno(), 2)
+            yield
+    finally:
+        os.dup2(original, 2)
+        os.close(original)

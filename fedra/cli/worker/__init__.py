@@ -56,15 +56,15 @@ def command(
     until_stdin_closes: bool,
 ) -> None:
     """Run the clients' part of computations for drivers, on data that stays here."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    # The log has a descriptor of its own, since number 2 is muted while TensorFlow is imported.
+    stream = os.fdopen(os.dup(2), "w", errors="backslashreplace")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", stream=stream)
     logging.getLogger("fedra").setLevel(log_level.upper())
     if until_stdin_closes:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     name = endpoint.worker_name()
     datasets = data.read(csv, name)
     policy = rules.policy(limits)
-    terminal.import_tensorflow_quietly()
-    gc.freeze()  # Otherwise each eviction of programs would visit all of TensorFlow's objects.
     budget = Budget(limits.max_message_size, limits.max_handles, limits.max_memory)
     worker = Worker(
         name=name,

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators.tensors import leaf
 from fedra.compiler.calibration.feeding import at_clients
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
 from fedra.language.operators import federated_map, federated_sum, sequence_reduce
+from fedra.language.tensorflow_leaves import straight_line_computation
 
 
 def errors_of(exact: Computation, simulated: Computation) -> Computation:
@@ -26,11 +26,11 @@ def errors_of(exact: Computation, simulated: Computation) -> Computation:
         pair = (tf.cast(tf.where(is_finite, each, 0), tf.float64) for each in (rounded - x, x))
         return tf.stack([tf.reduce_sum(tf.square(each)) for each in pair])
 
-    @leaf
+    @straight_line_computation
     def add_squares(sums: tf.Tensor, batch: Any) -> tf.Tensor:
         return sums + tf.stack(list(map(squares, exact(batch), simulated(batch))))
 
-    @leaf
+    @straight_line_computation
     def relative(sums: tf.Tensor) -> tf.Tensor:
         return tf.sqrt(tf.math.xdivy(sums[:, 0], sums[:, 1]))
 

@@ -10,7 +10,6 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators.tensors import leaf
 from fedra.compiler.calibration.feeding import at_clients
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
@@ -22,6 +21,7 @@ from fedra.language.operators import (
     federated_sum,
     sequence_reduce,
 )
+from fedra.language.tensorflow_leaves import straight_line_computation
 
 
 @attrs.frozen(eq=False)
@@ -57,12 +57,12 @@ def histograms_of(probe: Computation, bins: int) -> Computation:
     """
     count = len(probe.type_signature.result.atoms)
 
-    @leaf
+    @straight_line_computation
     def widen(ends: Any, batch: Any) -> Any:
         lows, highs = zip(*map(_extremes, probe(batch)), strict=True)
         return tf.minimum(ends[0], tf.stack(lows)), tf.maximum(ends[1], tf.stack(highs))
 
-    @leaf
+    @straight_line_computation
     def tally(counts: tf.Tensor, batch: Any, ends: Any) -> tf.Tensor:
         rows = zip(probe(batch), *map(tf.unstack, ends), strict=True)
         return counts + tf.stack([_counts(x, low, high, bins) for x, low, high in rows])

@@ -10,7 +10,6 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators import tensors
 from fedra.compiler.quantization import weights
 from fedra.compiler.quantization.layers import QuantizationPlan
 from fedra.compiler.quantization.schemes import Grid
@@ -21,6 +20,7 @@ from fedra.graph.rewriting import Draft
 from fedra.graph.structure import OpGraph
 from fedra.graph.view import tensorflow_leaf
 from fedra.ir.leaf import Leaf
+from fedra.language.tensorflow_leaves import straight_line_computation
 from fedra.types import dtypes
 
 
@@ -108,7 +108,7 @@ def _finite(values: np.ndarray, node: Node, float_type: str) -> np.ndarray:
 
 @functools.cache
 def _simulator() -> Leaf:
-    @tensors.leaf
+    @straight_line_computation
     def rounded(x: tf.Tensor, low: tf.Tensor, high: tf.Tensor, scale: tf.Tensor) -> tf.Tensor:
         return tf.round(tf.minimum(tf.maximum(x, low), high) / scale) * scale
 
@@ -117,7 +117,7 @@ def _simulator() -> Leaf:
 
 @functools.cache
 def _marker() -> Leaf:
-    @tensors.leaf
+    @straight_line_computation
     def marked(x: tf.Tensor, low: tf.Tensor, high: tf.Tensor) -> tf.Tensor:
         return tf.quantization.fake_quant_with_min_max_vars(x, low, high)
 

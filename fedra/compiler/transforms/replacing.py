@@ -5,7 +5,6 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from fedra.aggregators import tensors
 from fedra.backends.placing import PLUMBING
 from fedra.compiler.config import Config, transform_of
 from fedra.errors import TypeCheckError
@@ -18,6 +17,7 @@ from fedra.graph.view import tensorflow_leaf
 from fedra.ir.leaf import Leaf
 from fedra.language.arguments import name_of
 from fedra.language.computation import Computation
+from fedra.language.tensorflow_leaves import straight_line_computation
 from fedra.types import TensorType
 
 
@@ -56,7 +56,7 @@ def _traced(graph: OpGraph, node: Node, transform: Any) -> Leaf:
         return transform(*first, *inputs)
 
     types = list(map(graph.type_of, node.inputs))
-    leaf = tensorflow_leaf(tensors.leaf(replacement).specialize(*types))
+    leaf = tensorflow_leaf(straight_line_computation(replacement).specialize(*types))
     given, needed = leaf.type_signature.result.atoms, list(map(graph.type_of, node.outputs))
     if len(given) != len(needed) or not all(map(_could_be, given, needed)):
         raise TypeCheckError(

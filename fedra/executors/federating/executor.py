@@ -1,5 +1,6 @@
 """The executor at the driver that runs a program across the server and the workers."""
 
+import asyncio
 import collections
 import functools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from fedra.data.state.contents import StateArgument
 from fedra.errors import FedraError, TypeCheckError, WorkerError, WorkerLostError
 from fedra.executors.adapters import as_layer
 from fedra.executors.context import call_context, current_call
+from fedra.executors.federating import older_workers
 from fedra.executors.federating.fleet import Connection, Fleet, Member
 from fedra.executors.federating.plan_run import PlanRun
 from fedra.executors.federating.state_updates import StateUpdates, require_keepers
@@ -23,6 +25,8 @@ from fedra.executors.tasks import concurrently, planned
 from fedra.ir.program import Function
 from fedra.language.calling import WorkerQuery
 from fedra.language.pinning import OptionalWorkerQuery
+from fedra.planner.plans import Plan
+from fedra.types import Type
 from fedra.values.value import Value
 
 # A worker that is lost this often in one call is given up on, even if it never died.
@@ -75,13 +79,24 @@ class FederatingExecutor(Evaluator):
             if keeps_shared_ids:
                 for worker in workers:
                     worker.aliases = {}
-            updates = StateUpdates(parts, result, plan.results)
-            return await PlanRun(plan, self._server, updates, self._masked).run(parts, workers)
+            if not older_workers.are_among(workers):
+                return await self._run(plan, result, parts, workers)
+            adapted = await asyncio.to_thread(older_workers.adapted, function, workers)
+            if adapted is function:
+                return await self._run(plan, result, parts, workers)
+            with older_workers.explaining_refusals(workers):
+                return await self._run(await planned(adapted), result, parts, workers)
 
         if not plan.client_stages:
             return Value(result, await run_plan([]))
         is_held = any(isinstance(part, HeldView) for part in parts)
         return Value(result, await self._with_retries(run_plan, needs_all=is_held))
+
+    def _run(
+        self, plan: Plan, result: Type, parts: Sequence[Any], workers: Sequence[WorkerProxy]
+    ) -> Awaitable[list[Any]]:
+        updates = StateUpdates(parts, result, plan.results)
+        return PlanRun(plan, self._server, updates, self._masked).run(parts, workers)
 
     async def _with_retries(
         self, run_on: Callable[[Sequence[WorkerProxy]], Awaitable[list[Any]]], needs_all: bool

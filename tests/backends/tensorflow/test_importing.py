@@ -8,5 +8,5 @@ def test_tensorflow_comes_without_keras_and_jax_which_can_follow():
         from tensorflow.keras import ops
         print(float(ops.sqrt(9.0)))
     """
-    # The fork server has called import_tensorflow_alone.
+    # The fork server has imported it after keep_tensorflow_alone.
     assert run_python(code, is_forked=True).split() == ["tensorflow", "3.0"]

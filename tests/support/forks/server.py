@@ -6,6 +6,7 @@ standard input closes.
 
 import contextlib
 import fcntl
+import importlib
 import json
 import os
 import runpy
@@ -19,7 +20,7 @@ from pathlib import Path
 import grpc  # noqa: F401 - most forks need it
 import numpy as np
 
-from fedra.backends.tensorflow.importing import import_tensorflow_alone
+from fedra.backends.tensorflow.importing import keep_tensorflow_alone
 
 
 def accept_in_a_fork(listener):
@@ -85,7 +86,8 @@ def interpret(arguments):
 
 
 def main(listener, python):
-    import_tensorflow_alone()
+    keep_tensorflow_alone()
+    importlib.import_module("tensorflow")
     with accept_in_a_fork(socket.socket(fileno=int(listener))) as connection:
         descriptors = socket.recv_fds(connection, 1, 64)[1]
         with connection.makefile("rb") as lines:

@@ -7,17 +7,16 @@ gets a random key, an `int32[2]`, as an extra argument.
 """
 
 import collections
-import contextlib
 import itertools
 import warnings
-from collections.abc import Callable, Iterator, MutableSequence
+from collections.abc import Callable, MutableSequence
 from typing import Any
 
 import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators.tensors import flatten, leaf
+from fedra.aggregators.tensors import flatten
 from fedra.data.seeds import to_seed
 from fedra.formats.tensorflow import graph_defs, protos
 from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, INPUT, LOOPS
@@ -28,10 +27,9 @@ from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 from fedra.ir.leaf import Effect, Leaf
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, PolymorphicComputation
-from fedra.language.tensorflow_leaves import trace_leaf
+from fedra.language.tensorflow_leaves import straight_line_computation, trace_leaf
 from fedra.language.tracing import Closure
 
-_UNSEEDED = "fedra_unseeded"
 _KEY = "fedra_key"
 _INT32, _INT64 = tf.int32.as_datatype_enum, tf.int64.as_datatype_enum
 
@@ -114,29 +112,17 @@ def seed_of_batch(seed: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
     return seed + tf.stack([tf.cast(number, tf.int64), 0])
 
 
-@leaf
+@straight_line_computation
 def seed_from_contents(batch: Any) -> tf.Tensor:
     digests = tf.concat([tf.fingerprint(column[None]) for column in flatten(batch)], 1)
     digest = tf.bitcast(tf.fingerprint(digests)[0], tf.int64)
     return tf.stack([digest, tf.bitwise.right_shift(digest, 32)])
 
 
-@contextlib.contextmanager
-def unseeded() -> Iterator[None]:
-    """Leaves the random ops in the block unseeded.
-
-    This is for noise that must stay secret. The driver knows the seed, so it could subtract noise
-    that was drawn from it.
-    """
-    with tf.name_scope(_UNSEEDED):
-        yield
-
-
 def _with_seeded_draws(payload: bytes) -> bytes:
     graph = graph_defs.parse(payload)
     rewriter = _Rewriter(graph)
-    model_nodes = [node for node in graph.node if not node.name.startswith(_UNSEEDED)]
-    drawing = [node for node in model_nodes if rewriter.draws(node)]
+    drawing = [node for node in graph.node if rewriter.draws(node)]
     if not drawing:
         return payload
     roots = [node.name for node in graph.node]

@@ -1,7 +1,7 @@
 """Runs a Keras 3 model as a pure function of its weights and a batch, for the driver to trace."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -9,14 +9,17 @@ import tensorflow as tf
 
 from fedra.aggregators.tensors import flatten
 from fedra.errors import TypeCheckError
-from fedra.learning import keras_losses, probing
-from fedra.learning.class_weights import ClassWeights
+from fedra.language.computation import Computation
+from fedra.language.tensorflow_leaves import from_numpy, straight_line_computation
+from fedra.learning import probing
 from fedra.learning.csv_log import require_distinct
-from fedra.learning.keras_losses import Losses, mask_of
-from fedra.learning.keras_metrics import Metrics
-from fedra.learning.keras_scope import ModelScope, SeedStreams
-from fedra.learning.model import Forward, Weights, example_of, size_of
-from fedra.learning.pooling import with_shape
+from fedra.learning.model import Forward, Weights, example_of
+from fedra.learning.tensorflow import keras_losses
+from fedra.learning.tensorflow.class_weights import ClassWeights
+from fedra.learning.tensorflow.keras_losses import Losses, mask_of
+from fedra.learning.tensorflow.keras_metrics import Metrics
+from fedra.learning.tensorflow.keras_scope import ModelScope, SeedStreams
+from fedra.learning.tensorflow.objective import FIRST_LOSS_SCALE, TensorFlowObjective, with_shape
 from fedra.types import StructType, Type, containers
 
 _BATCH_FIELDS = ("x", "y", "sample_weight")
@@ -36,7 +39,7 @@ class _Scorer(keras.Model):
         self.compile(optimizer=None, jit_compile=False, **settings)
 
 
-class KerasObjective(probing.ProbedObjective):
+class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
     """The objective of a `KerasModel`. Its variables are the metrics', followed by the losses'."""
 
     def __init__(
@@ -61,7 +64,8 @@ class KerasObjective(probing.ProbedObjective):
             for layer in layers
         )
         trains_float16 = any(variable.dtype == "float16" for variable in variables.trainable)
-        self.needs_loss_scaling = is_mixed_float16 and not trains_float16
+        if is_mixed_float16 and not trains_float16:
+            self.first_loss_scale = FIRST_LOSS_SCALE
         self.is_half_precision = any(str(x.compute_dtype).endswith("float16") for x in layers)
         self._run_trial_batch()
         losses, metrics = self._losses, self._metrics
@@ -74,7 +78,7 @@ class KerasObjective(probing.ProbedObjective):
 
     def _run_trial_batch(self) -> None:
         """Runs a batch of zeros, to build the losses and metrics and see which variables change."""
-        model, example = self._model, example_of(self._batch)
+        model, example = self._model, example_of(self._batch, from_numpy)
         compiled_loss = self._loss_scorer._compile_loss
         with self._trial_scope(0) as trial:
             before = {id(variable): trial.get_current_value(variable) for variable in model.weights}
@@ -122,25 +126,25 @@ class KerasObjective(probing.ProbedObjective):
         self,
         weights: Weights,
         batch: Any,
-        sums: Sequence[tf.Tensor],
+        values: Sequence[tf.Tensor],
         seed: tf.Tensor,
         *,
         training: bool,
     ) -> Forward:
         state = zip(flatten(self._variables), flatten(weights), strict=True)
         with ModelScope(state, self._streams, seed) as scope, _explaining_gradients_by_variables():
-            loss, values = self._update(scope, self.metric_sums.before_batch(sums), batch, training)
+            loss, values = self._update(scope, values, batch, training)
         moving = self.moving_in(self._variables)
         return Forward(
             loss,
             tuple(with_shape(scope.get_current_value(v), v.shape) for v in moving),
-            self.metric_sums.after_batch(sums, values, size_of(batch)),
+            tuple(map(with_shape, values, (x.shape for x in self.initial_values))),
         )
 
     def score(
-        self, rows: Sequence[tf.Tensor], values: Sequence[tf.Tensor], draw: int, training: bool
+        self, rows: Sequence[Any], values: Sequence[Any], draw: int, training: bool
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
-        remaining = iter(rows)
+        remaining, values = map(from_numpy, rows), list(map(from_numpy, values))
         batch = containers.nest(self._batch, remaining, containers.build_for_leaf)
         stand_ins = dict(zip(map(id, self._made_up), remaining, strict=True))
 
@@ -157,13 +161,24 @@ class KerasObjective(probing.ProbedObjective):
     def results(
         self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
     ) -> dict[str, tf.Tensor]:
-        count = len(self._metrics.variables)
+        count, values = len(self._metrics.variables), list(map(tf.convert_to_tensor, values))
         losses = self._losses.results(values[count:], loss, examples)
         return losses | self._metrics.results(values[:count])
 
-    def constrained(self, trainable: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
-        pairs = zip(self._variables.trainable, trainable, strict=True)
-        return tuple(x if v.constraint is None else v.constraint(x) for v, x in pairs)
+    def leaf_for_results(self, function: Callable[..., Any]) -> Computation:
+        return straight_line_computation(function)
+
+    def constrained(self, trainable: Any) -> Any:
+        constraints = [variable.constraint for variable in self._variables.trainable]
+
+        @straight_line_computation
+        def constrain(weights: Sequence[tf.Tensor]) -> tuple[tf.Tensor, ...]:
+            pairs = zip(constraints, weights, strict=True)
+            return tuple(
+                x if apply is None else with_shape(apply(x), x.shape) for apply, x in pairs
+            )
+
+        return constrain(trainable) if any(constraints) else trainable
 
     def _trial_scope(self, seed: int) -> ModelScope:
         """A scope in which the model runs with its own weights, but cannot change them."""
@@ -192,7 +207,8 @@ class KerasObjective(probing.ProbedObjective):
             self._predict(batch, training)
         with self._losses.recording() as calls:
             loss = self._compute(batch, predicted, training)
-        of_losses = self._losses.updated(values[len(variables) :], calls, loss, size_of(batch))
+        rows = tf.cast(tf.shape(flatten(batch)[0])[0], tf.float64)
+        of_losses = self._losses.updated(values[len(variables) :], calls, loss, rows)
         total = tf.reduce_sum(loss) if loss.shape.rank else loss
         return total, [*map(scope.get_current_value, variables), *of_losses]
 

@@ -9,10 +9,8 @@ import numpy as np
 
 from fedra.aggregators.tensors import flatten
 from fedra.errors import TypeCheckError
-from fedra.learning.class_weights import ClassWeights
-from fedra.learning.keras_objective import KerasObjective, overrides, unpacked
+from fedra.language.tensorflow_leaves import from_numpy
 from fedra.learning.model import (
-    Model,
     Objective,
     Weights,
     example_of,
@@ -20,30 +18,18 @@ from fedra.learning.model import (
     precision_of,
     type_of_weights,
 )
+from fedra.learning.tensorflow.class_weights import ClassWeights
+from fedra.learning.tensorflow.keras_objective import KerasObjective, overrides, unpacked
+from fedra.learning.tensorflow.objective import TensorFlowModel
 from fedra.types import Type
 
 
-def from_keras(
-    model: Any,
-    *,
-    loss: Any = None,
-    metrics: Any = None,
-    loss_weights: Any = None,
-    weighted_metrics: Any = None,
-    class_weight: Mapping[int, float] | None = None,
-) -> Model:
-    """A Keras model with a loss and metrics, which are given as to `model.compile`.
-
-    Without `loss`, the model's own loss is used: that of its `compile` or its `compute_loss`. A
-    batch is `(x, y)` or `(x, y, sample_weight)`, by position or by those names, or just `x`.
-
-    `class_weight` maps classes to the weights of their rows, as for `model.fit`. It weights
-    training and not evaluation.
-    """
+def _check(model: Any, loss: Any, loss_weights: Any) -> None:
+    """Refuses a model or settings that would not train as they do in Keras."""
     if not isinstance(model, keras.Model):
         raise TypeError(
-            f"Expected a Keras 3 model, but got {model!r:.80}. For a function of weights and a "
-            "batch, pass fd.learning.from_function(function, weights)."
+            f"Expected a Keras 3 model or a PyTorch module, but got {model!r:.80}. For a function "
+            "of weights and a batch, pass fd.learning.from_function(function, weights) or from_jax."
         )
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError("Fedra traces Keras on TensorFlow. Set KERAS_BACKEND=tensorflow.")
@@ -58,7 +44,7 @@ def from_keras(
         warnings.warn(
             "The model's train_step is not used. Put a custom loss in compute_loss, and a custom "
             "step in a client update or an optimizer.",
-            stacklevel=2,
+            stacklevel=4,
         )
     stateful = [layer for layer in model._flatten_layers() if getattr(layer, "stateful", False)]
     if stateful:
@@ -66,39 +52,21 @@ def from_keras(
             f"The layer {stateful[0].name} is stateful, and nothing carries that state from batch "
             "to batch here. Set stateful=False."
         )
-    if isinstance(metrics, str | keras.Metric):
-        metrics = [metrics]
-    weighting = {"loss_weights": loss_weights, "weighted_metrics": weighted_metrics}
-    class_weights = None if class_weight is None else ClassWeights(class_weight)
-    return KerasModel(model, {"loss": loss, "metrics": metrics, **weighting}, class_weights)
 
 
-def to_model(
-    model: Any, loss: Any, metrics: Any, class_weight: Mapping[int, float] | None = None
-) -> Model:
-    """Accepts a Keras model with its loss and metrics, or a `Model`, which already has them."""
-    if not isinstance(model, Model):
-        return from_keras(model, loss=loss, metrics=metrics, class_weight=class_weight)
-    if loss is not None or metrics is not None:
-        raise TypeError("This model has its loss and metrics already. Leave out loss and metrics.")
-    if class_weight is not None:
-        raise TypeError(
-            "This model has its loss already. Give class_weight to from_keras, or for a model "
-            "from from_function, weight the classes in its loss."
-        )
-    return model
-
-
-class KerasModel(Model):
+class KerasModel(TensorFlowModel):
     """A model made by `from_keras`. `settings` has the arguments for Keras's `compile`."""
 
     def __init__(
-        self, model: keras.Model, settings: dict[str, Any], class_weights: ClassWeights | None
+        self, model: Any, settings: dict[str, Any], class_weight: Mapping[int, float] | None
     ) -> None:
         super().__init__()
+        _check(model, settings["loss"], settings["loss_weights"])
+        if isinstance(settings["metrics"], str | keras.Metric):
+            settings = {**settings, "metrics": [settings["metrics"]]}
         self._model = model
         self._settings = settings
-        self._class_weights = class_weights
+        self._class_weights = None if class_weight is None else ClassWeights(class_weight)
         self._variables: Weights | None = None
 
     @property
@@ -145,7 +113,7 @@ class KerasModel(Model):
     def _build_objective(self, batch: Type) -> Objective:
         if self._variables is None:
             # The call builds the model, if it has no weights yet.
-            self._model(unpacked(example_of(batch), batch)[0])
+            self._model(unpacked(example_of(batch, from_numpy), batch)[0])
         return KerasObjective(
             self._model, self.variables, self._settings, self._class_weights, batch
         )

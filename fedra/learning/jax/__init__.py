@@ -1,0 +1,1 @@
+"""Adapts JAX functions and Optax optimizers for the algorithms, on the driver."""

@@ -1,0 +1,1 @@
+"""Adapts Keras models and TensorFlow functions for the algorithms, on the driver."""

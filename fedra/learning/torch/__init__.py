@@ -1,0 +1,1 @@
+"""Adapts PyTorch modules and optimizers for the algorithms, on the driver."""
