@@ -76,7 +76,13 @@ class TypeCheckError(FedraError, TypeError):
 
     def __init__(self, message: str, *, detail: str = "") -> None:
         super().__init__(message, detail=detail)
-        self._users_line = _users_line()
+        self._users_line = _users_line(traceback.extract_stack())
+
+    def _at_line_of(self, cause: BaseException) -> Self:
+        """Names the user's line at which another error was raised, if there is one."""
+        frames = traceback.extract_tb(cause.__traceback__)
+        self._users_line = _users_line(frames) or self._users_line
+        return self
 
     def __str__(self) -> str:
         return super().__str__() + self._users_line
@@ -134,7 +140,7 @@ class WorkerLostError(WorkerError):
     """The connection to a worker ended, so the values that it held for this driver are lost."""
 
 
-def _users_line() -> str:
+def _users_line(frames: traceback.StackSummary) -> str:
     """The innermost line on the stack that belongs neither to Fedra nor to a library."""
     libraries = (
         f"{Path(__file__).parent}/",
@@ -143,7 +149,7 @@ def _users_line() -> str:
         "<attrs",
         "<frozen",
     )
-    for frame in reversed(traceback.extract_stack()):
+    for frame in reversed(frames):
         if "__autograph_generated" in frame.filename:
             break  # The user's own frames are gone; any line further out would mislead.
         if not frame.filename.startswith(libraries):

@@ -1,7 +1,7 @@
 """Backends, which are the engines that run leaves, on a driver and on a worker.
 
-`protocol` says what a backend must offer, and `registry` finds one by name. `tensorflow`, `xla` and
-`edge` hold Fedra's own. A backend's library is imported when the backend is first used.
+`protocol` says what a backend must offer, and `registry` finds one by name. `numpy`, `tensorflow`,
+`torch`, `xla` and `edge` hold Fedra's own. A backend's library is imported when it is first used.
 """
 
 from fedra.backends.edge.armnn import ArmNN
@@ -12,6 +12,7 @@ from fedra.backends.numpy import NumPy
 from fedra.backends.protocol import Backend, Cancellation, Executable
 from fedra.backends.registry import BackendWarning
 from fedra.backends.tensorflow import TensorFlow
+from fedra.backends.torch import Torch
 from fedra.backends.xla import XLA
 from fedra.ir.leaf import Leaf
 
@@ -28,5 +29,6 @@ __all__ = [
     "LiteRT",
     "NumPy",
     "TensorFlow",
+    "Torch",
     "quantization_of",
 ]

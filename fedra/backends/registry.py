@@ -19,6 +19,7 @@ from fedra.backends.edge.litert import LiteRT
 from fedra.backends.numpy import NumPy
 from fedra.backends.protocol import Backend, Executable, OptionalBackend, label_of
 from fedra.backends.tensorflow import TensorFlow
+from fedra.backends.torch import Torch
 from fedra.backends.xla import XLA
 from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
@@ -30,10 +31,10 @@ Factory = Callable[..., Backend]
 
 # These are entry points too, but listing them here saves a search of every installed package.
 _OWN: dict[str, Factory] = {
-    c.name: c for c in (NumPy, TensorFlow, XLA, LiteRT, IREE, ArmNN, ExecuTorch)
+    c.name: c for c in (NumPy, TensorFlow, Torch, XLA, LiteRT, IREE, ArmNN, ExecuTorch)
 }
 # By default, each format of leaf goes to the engine that it was made for.
-_DEFAULTS = (NumPy, TensorFlow, XLA, LiteRT, ExecuTorch)
+_DEFAULTS = (NumPy, TensorFlow, XLA, LiteRT, ExecuTorch, Torch)
 # The options that affect which backend a leaf or a stage goes to.
 _ANNOUNCED = ("allow", "fuse", "partition", "precision")
 

@@ -21,10 +21,12 @@ class Run:
     """One call of an executable.
 
     Attributes:
-        passed: If the engine puts off looking at checks, a tensor that says whether all have held.
+        puts_off_checks: Whether checks are looked at only when the run is over.
+        passed: If so, a tensor that says whether all have held so far, or None before the first.
     """
 
     cancellation: Cancellation
+    puts_off_checks: bool = False
     passed: Any = None
 
 
@@ -39,14 +41,6 @@ class Variable(NamedTuple):
     register: Register
     is_batched: bool = False
     element: Sequence[Type] = ()
-
-
-class Check(NamedTuple):
-    """A condition on a tape, and the error to raise unless it holds for every entry."""
-
-    condition: Register
-    error: type[ExecutionError]
-    message: str
 
 
 class Engine(abc.ABC):
@@ -100,8 +94,8 @@ class Engine(abc.ABC):
             raise error(message)
 
     def add_leaf(
-        self, tape: Tape, leaf: Leaf, arguments: Sequence[Variable]
-    ) -> tuple[list[Variable], list[Check]]:
+        self, tape: Tape, run: Register, leaf: Leaf, arguments: Sequence[Variable]
+    ) -> list[Variable]:
         """Adds the ops of a leaf in the library's own format."""
         raise NotImplementedError
 

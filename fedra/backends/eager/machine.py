@@ -11,7 +11,7 @@ from fedra.arrays import batching, primitives
 from fedra.arrays.array import apply, trace
 from fedra.arrays.graph import Graph, Node
 from fedra.backends.eager import sequences
-from fedra.backends.eager.engine import Check, Engine, Run, Variable
+from fedra.backends.eager.engine import Engine, Run, Variable
 from fedra.backends.eager.tape import Register, Tape
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT
@@ -59,10 +59,7 @@ class TapeMachine:
     def apply(self, leaf: Leaf, arguments: Sequence[Variable]) -> list[Variable]:
         if leaf.format == ARRAY_FORMAT:
             return self.compute(array_graphs.runnable(leaf), arguments)
-        results, checks = self._engine.add_leaf(self.tape, leaf, arguments)
-        for check in checks:
-            self._add_check(check)
-        return results
+        return self._engine.add_leaf(self.tape, self._run, leaf, arguments)
 
     def map(self, body: Body, sequence: Variable, types: Sequence[Type]) -> Variable:
         def mapped(element: Sequence[Any]) -> list[Variable]:
@@ -123,7 +120,8 @@ class TapeMachine:
             return Register(self._engine.place(node.options["value"]))
         if node.primitive == "checked":
             error, message = primitives.ERRORS[node.options["error"]], node.options["message"]
-            self._add_check(Check(operands[1], error, message))
+            check = functools.partial(self._engine.check, error, message)
+            self.tape.call(check, [self._run, operands[1]], has_effect=True)
             return operands[0]
         key = (node.primitive, *operands, *node.options.values())
         if key not in self._known:
@@ -142,10 +140,6 @@ class TapeMachine:
             output = Register(sources=sources, is_writable=node.primitive in _VIEWS)
         overwrites = _like_the_result(node) if node.primitive in self._engine.overwriting else []
         return self.tape.call(function, operands, output, overwrites=overwrites)
-
-    def _add_check(self, check: Check) -> None:
-        function = functools.partial(self._engine.check, check.error, check.message)
-        self.tape.call(function, [self._run, check.condition], has_effect=True)
 
 
 def _element_of(type_: Type) -> Sequence[Type]:

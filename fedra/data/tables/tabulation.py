@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from fedra.data.tables import torch_datasets
 from fedra.data.tables.preparation import find_column, with_nans_missing
 from fedra.data.tables.table import Table
 from fedra.data.views import Group, Layout, Single
 from fedra.errors import DataError
-from fedra.types import TensorType, containers, dtypes
+from fedra.types import TensorType, containers, dtypes, torch_tensors
 from fedra.types.tensors import to_tensor
 from fedra.values import arrays
 
@@ -52,7 +53,12 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
 
 
 def with_named_columns(rows: Any) -> Any:
-    """Turns a pandas DataFrame into a dict of columns. One in a tuple or dict stays a matrix."""
+    """Turns a pandas DataFrame or a PyTorch `Dataset` into columns.
+
+    A DataFrame in a tuple or dict stays a matrix.
+    """
+    if torch_datasets.is_dataset(rows):
+        return torch_datasets.columns_of(rows)
     return {str(name): rows[name] for name in rows.columns} if hasattr(rows, "columns") else rows
 
 
@@ -90,7 +96,7 @@ def _as_column(name: str, rows: Any) -> np.ndarray:
             "dataset.unbatch().batch(number_of_rows).get_single_element()."
         )
     try:
-        column = np.asanyarray(rows)
+        column = np.asanyarray(torch_tensors.to_numpy(rows))
     except ValueError:
         raise DataError(
             f"The rows of column {name!r} differ in shape. Pad them; or, if this list is meant "

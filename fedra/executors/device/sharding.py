@@ -4,7 +4,8 @@ import threading
 
 import cachetools
 
-from fedra.formats.effects import TENSORFLOW_FORMAT
+from fedra.formats.aten import graphs
+from fedra.formats.effects import ATEN_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage
 from fedra.types.relations import least_bytes
@@ -29,7 +30,8 @@ def shards_that_fit(stage: ClientStage, clients: Records, most: int, memory: int
 def _peak(leaf: Leaf) -> tuple[int, int]:
     """The bytes that a leaf needs while it runs: a fixed number, and a number for each row."""
     if leaf.format != TENSORFLOW_FORMAT:
-        return 2 * least_bytes(leaf.type_signature.result), 0
+        per_row = graphs.runnable(leaf).bytes_per_row if leaf.format == ATEN_FORMAT else 0
+        return 2 * least_bytes(leaf.type_signature.result), per_row
     from fedra.backends.tensorflow import footprint
 
     return footprint.peak_bytes(leaf.payload)

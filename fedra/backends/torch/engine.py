@@ -1,0 +1,116 @@
+"""PyTorch as an engine that tapes are played with, on a driver or a worker."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedra.arrays.graph import Node
+from fedra.backends.eager.engine import Engine, Run, Variable
+from fedra.backends.eager.tape import Register, Tape
+from fedra.backends.torch import array_ops, devices, guards, leaves
+from fedra.errors import BackendError, ExecutionError, FedraError, OutOfMemoryError
+from fedra.formats.aten import graphs
+from fedra.ir.leaf import Leaf
+from fedra.types.relations import least_bytes
+
+# What PyTorch raises for operands that an op does not take.
+_OP_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+# On a CPU, a group's tensors should stay in the cache. A GPU wants as much work as it can get.
+_GROUP_BYTES = {"cpu": 2**21, "cuda": 2**28}
+
+
+class TorchEngine(Engine):
+    """PyTorch on one device.
+
+    Args:
+        stays_on_device: Whether results stay on the device. Checks are then looked at only once, at
+            the end, so that the host never has to wait for the device between ops.
+    """
+
+    overwriting = frozenset([*array_ops.POINTWISE, "scale"])
+
+    def __init__(self, device: devices.Device, stays_on_device: bool) -> None:
+        self._device, self._stays_on_device = device, stays_on_device
+        self.group_bytes = _GROUP_BYTES[device.location.type]
+
+    def function_of(self, node: Node) -> Callable[..., Any]:
+        function = array_ops.function_of(node)
+        if node.type.dtype.kind == "u" and node.primitive in self.overwriting:
+            return lambda *operands, out=None: function(*operands)
+        if node.primitive != "scale":
+            return function
+
+        def scale(x: torch.Tensor, factor: torch.Tensor, out: Any = None) -> torch.Tensor:
+            is_plain = not self._stays_on_device and factor.all()
+            return torch.multiply(x, factor, out=out) if is_plain else function(x, factor)
+
+        return scale
+
+    def place(self, array: Any) -> torch.Tensor:
+        return self._device.place(array)
+
+    def fetch(self, tensor: torch.Tensor) -> np.ndarray:
+        return self._device.fetch(tensor)
+
+    def result(self, tensor: torch.Tensor, is_fresh: bool) -> Any:
+        return (
+            self._device.kept(tensor) if self._stays_on_device else super().result(tensor, is_fresh)
+        )
+
+    def has_room_for(self, table: np.ndarray) -> bool:
+        return self._device.uploads is None or self._device.uploads.has_room_for(table)
+
+    def take(self, data: torch.Tensor, rows: Any) -> torch.Tensor:
+        if data.dtype in (torch.uint16, torch.uint32, torch.uint64):
+            signed = getattr(torch, f"int{8 * data.dtype.itemsize}")
+            return self.take(data.view(signed), rows).view(data.dtype)
+        if isinstance(rows, torch.Tensor):
+            return data.index_select(0, rows)
+        taken = data.index_select(0, self.place(rows.reshape(-1)))
+        return taken.reshape((*rows.shape, *data.shape[1:]))
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format)
+
+    def check(self, error: type[ExecutionError], message: str, run: Run, condition: Any) -> None:
+        guards.check(run, condition, message, error)
+
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        run.puts_off_checks = self._stays_on_device
+        devices.limit_threads()
+        try:
+            with torch.no_grad():
+                yield
+                if run.passed is not None and not self.fetch(run.passed):
+                    raise ExecutionError("A check failed.")
+        except FedraError:
+            raise
+        except (*_OP_ERRORS, MemoryError) as error:
+            raise self._failure(error) from None
+
+    def add_leaf(
+        self, tape: Tape, run: Register, leaf: Leaf, arguments: Sequence[Variable]
+    ) -> list[Variable]:
+        return leaves.add_leaf(tape, run, self._device, leaf, arguments)
+
+    def leaf_bytes(self, leaf: Leaf, rows: int) -> float:
+        captured = graphs.runnable(leaf)
+        if "alone" in map(graphs.allowed_ops().get, captured.ops):
+            return math.inf
+        return least_bytes(leaf.type_signature.result) + rows * captured.bytes_per_row
+
+    def _failure(self, error: Exception) -> FedraError:
+        detail = "\n  ".join(str(error).splitlines()[:3])
+        is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if is_memory or "can't allocate memory" in detail:
+            self._device.free_memory()
+            message = f"There is not enough memory on {self._device.name}. Use smaller batches."
+            return OutOfMemoryError(message, detail=detail)
+        if isinstance(error, torch.AcceleratorError):
+            return BackendError(f"{self._device.name} itself failed", detail=detail)
+        return ExecutionError("An op failed.", detail=detail)

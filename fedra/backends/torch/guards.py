@@ -1,0 +1,269 @@
+"""Checks the operands that ATen's kernels would trust, on a driver or a worker.
+
+Some kernels read or write wherever an index or a shape tells them to, and on a GPU a bad index ends
+the process. So each such op is called through a guard, which takes the op, the run and the operands.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fedra.backends.eager.engine import Run
+from fedra.errors import ExecutionError, InvalidValueError
+
+Op = Callable[..., Any]
+
+GUARDS: dict[str, Op] = {}
+
+_OUT_OF_RANGE = "An index or a label is out of range."
+
+
+def check(
+    run: Run, condition: Any, message: str, error: type[ExecutionError] = InvalidValueError
+) -> None:
+    """Fails the run, now or at its end, unless a condition holds for every entry."""
+    passed = condition.all() if condition.ndim else condition
+    if run.puts_off_checks:
+        run.passed = passed if run.passed is None else run.passed & passed
+    elif not passed:
+        raise error(message)
+
+
+def require(condition: object, what: str = "The shapes of an op's operands do not agree.") -> None:
+    if not condition:
+        raise ValueError(what)
+
+
+def require_sizes(count: int, *vectors: Any) -> None:
+    """Each of these, unless it is absent, must have that many entries."""
+    require(all(x is None or x.numel() == count for x in vectors))
+
+
+def _within(run: Run, index: torch.Tensor, least: int, size: int) -> torch.Tensor:
+    """The same indices if they are from `least` up to `size`. The op must use what this gives."""
+    require(index.dtype in (torch.int32, torch.int64), "Indices must be int64 or int32.")
+    if not index.numel():
+        return index
+    require(size > 0, "An empty tensor is indexed.")
+    if not run.puts_off_checks:
+        lowest, highest = torch.aminmax(index)
+        if lowest.item() < least or highest.item() >= size:
+            raise InvalidValueError(_OUT_OF_RANGE)
+        return index
+    safe = index.clamp(least, size - 1)
+    check(run, safe == index, _OUT_OF_RANGE)
+    return safe
+
+
+def _guard(*ops: str) -> Callable[[Op], Op]:
+    def register(guard: Op) -> Op:
+        GUARDS.update(dict.fromkeys(ops, guard))
+        return guard
+
+    return register
+
+
+def _requiring(*ops: str) -> Callable[[Op], Op]:
+    """Registers a function that only looks at the operands' shapes, and raises if they are bad."""
+
+    def register(inspect: Op) -> Op:
+        @_guard(*ops)
+        def guard(op: Op, run: Run, *operands: Any, **keywords: Any) -> Any:
+            inspect(*operands, **keywords)
+            return op(*operands, **keywords)
+
+        return inspect
+
+    return register
+
+
+@_guard("embedding.default")
+def _embedding(op: Op, run: Run, table: Any, index: Any, *rest: Any) -> Any:
+    return op(table, _within(run, index, 0, table.shape[0]), *rest)
+
+
+@_guard("embedding_dense_backward.default")
+def _embedding_backward(op: Op, run: Run, gradient: Any, index: Any, rows: int, *rest: Any) -> Any:
+    require(gradient.ndim and gradient.shape[:-1] == index.shape)
+    return op(gradient, _within(run, index, 0, rows), rows, *rest)
+
+
+@_guard("gather.default", "index_add.default", "index_select.default")
+@_guard("scatter.src", "scatter.value", "scatter_add.default", "scatter_reduce.two")
+def _along_axis(op: Op, run: Run, x: Any, axis: int, index: Any, *rest: Any, **named: Any) -> Any:
+    return op(x, axis, _within(run, index, 0, x.shape[axis] if x.ndim else 1), *rest, **named)
+
+
+@_guard("index.Tensor", "index_put.default")
+def _advanced_index(op: Op, run: Run, x: Any, indices: Sequence[Any], *rest: Any) -> Any:
+    safe, axis = [], 0
+    for index in indices:
+        is_mask = index is not None and index.dtype == torch.bool
+        size = x.shape[axis] if axis < x.ndim else 0
+        safe.append(index if index is None or is_mask else _within(run, index, -size, size))
+        axis += index.ndim if is_mask else 1
+    require(any(index is not None for index in safe))
+    return op(x, safe, *rest)
+
+
+def _labels(run: Run, scores: Any, labels: Any, weights: Any, ignored: int) -> torch.Tensor:
+    axis = min(1, scores.ndim - 1)
+    require(labels.shape == scores.shape[:axis] + scores.shape[axis + 1 :])
+    require(labels.dtype == torch.int64, "Labels must be int64.")
+    require_sizes(scores.shape[axis], weights)
+    if labels.is_cpu and not run.puts_off_checks:
+        return labels  # There, the kernel raises an error itself.
+    is_ignored = labels == ignored
+    safe = _within(run, labels.masked_fill(is_ignored, 0), 0, scores.shape[axis])
+    return safe.masked_fill(is_ignored, ignored)
+
+
+@_guard("nll_loss_forward.default", "nll_loss2d_forward.default")
+def _loss(op: Op, run: Run, scores: Any, labels: Any, weights: Any, how: int, ignored: int) -> Any:
+    try:
+        return op(scores, _labels(run, scores, labels, weights, ignored), weights, how, ignored)
+    except IndexError as error:
+        raise InvalidValueError(_OUT_OF_RANGE, detail=str(error)) from None
+
+
+@_guard("nll_loss_backward.default", "nll_loss2d_backward.default")
+def _loss_backward(op: Op, run: Run, gradient: Any, scores: Any, labels: Any, *rest: Any) -> Any:
+    weights, how, ignored, total = rest
+    require(gradient.shape == (labels.shape if how == 0 else ()) and total.numel() == 1)
+    if labels.is_cpu and not run.puts_off_checks:  # Not all of these kernels look.
+        _within(
+            run, labels.masked_fill(labels == ignored, 0), 0, scores.shape[min(1, scores.ndim - 1)]
+        )
+    return op(gradient, scores, _labels(run, scores, labels, weights, ignored), *rest)
+
+
+def _pooling_backward(axes: int) -> Op:
+    def guard(op: Op, run: Run, gradient: Any, x: Any, *rest: Any) -> Any:
+        *settings, index = rest
+        require(x.ndim in (axes + 1, axes + 2) and gradient.shape[:-axes] == x.shape[:-axes])
+        require(index.shape == gradient.shape and index.dtype == torch.int64)
+        return op(gradient, x, *settings, _within(run, index, 0, math.prod(x.shape[-axes:])))
+
+    return guard
+
+
+_guard("max_pool2d_with_indices_backward.default")(_pooling_backward(2))
+_guard("adaptive_max_pool2d_backward.default")(_pooling_backward(2))
+_guard("max_pool3d_with_indices_backward.default")(_pooling_backward(3))
+
+
+@_guard("div.Scalar_mode", "div.Tensor_mode", "floor_divide.default")
+@_guard("fmod.Scalar", "fmod.Tensor", "remainder.Scalar", "remainder.Tensor")
+def _division(op: Op, run: Run, x: Any, y: Any, **named: Any) -> Any:
+    """Dividing an integer by zero, or the least one by -1, makes a processor trap."""
+    dtype = torch.result_type(x, y)
+    is_exact = not dtype.is_floating_point and named.get("rounding_mode", "floor") is not None
+    if not is_exact or (isinstance(y, int) and 0 < y <= torch.iinfo(dtype).max):
+        return op(x, y, **named)
+    divisor = (y if isinstance(y, torch.Tensor) else x.new_full((), y, dtype=dtype)).to(dtype)
+    is_valid = (divisor != 0) & ((divisor != -1) | (x.to(dtype) != torch.iinfo(dtype).min))
+    check(run, is_valid, "An integer is divided by zero, or the quotient does not fit.")
+    return op.overloadpacket(x, divisor.where(is_valid, 1), **named).to(dtype)
+
+
+@_requiring("_log_softmax_backward_data.default", "_softmax_backward_data.default")
+def _softmax_backward(gradient: Any, output: Any, *_: Any) -> None:
+    require(gradient.shape == output.shape)
+
+
+@_requiring("_adaptive_avg_pool2d_backward.default")
+def _adaptive_pooling_backward(gradient: Any, x: Any) -> None:
+    require(x.ndim in (3, 4) and gradient.shape[:-2] == x.shape[:-2] and x.numel())
+
+
+@_requiring("native_layer_norm_backward.default")
+def _layer_norm_backward(gradient: Any, x: Any, shape: Any, mean: Any, scale: Any, *_: Any) -> None:
+    require(gradient.shape == x.shape and 0 < len(shape) <= x.ndim)
+    require_sizes(math.prod(x.shape[: -len(shape)]), mean, scale)
+    require(mean.is_contiguous() and scale.is_contiguous())
+
+
+@_requiring("native_batch_norm_backward.default")
+def _batch_norm_backward(gradient: Any, x: Any, weight: Any, *rest: Any) -> None:
+    running_mean, running_variance, mean, scale, is_training, _, wanted = rest
+    used = (mean, scale) if is_training else (running_mean, running_variance)
+    require(gradient.shape == x.shape and x.ndim > 1 and x.numel() and len(wanted) == 3)
+    require(all(each is not None and each.ndim == 1 for each in used))
+    require_sizes(x.shape[1], weight, running_mean, running_variance, *used)
+
+
+def _require_groups(x: Any, rows: int, channels: int, positions: int, groups: int) -> None:
+    require(x.shape[:2] == (rows, channels) and math.prod(x.shape[2:]) == positions)
+    require(groups > 0 and channels % groups == 0 and x.numel())
+
+
+@_guard("native_group_norm.default")
+def _group_norm(op: Op, run: Run, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    _require_groups(x, *rest[:4])
+    require_sizes(x.shape[1], weight, bias)
+    return op(*map(_contiguous, (x, weight, bias)), *rest)
+
+
+@_guard("native_group_norm_backward.default")
+def _group_norm_backward(op: Op, run: Run, *operands: Any) -> Any:
+    gradient, x, mean, scale, weight, *rest = operands
+    _require_groups(x, *rest[:4])
+    require(gradient.shape == x.shape)
+    require_sizes(x.shape[0] * rest[3], mean, scale)
+    require_sizes(x.shape[1], weight)
+    return op(*map(_contiguous, operands[:5]), *rest)
+
+
+def _contiguous(x: Any) -> Any:
+    return None if x is None else x.contiguous()
+
+
+def _convolved_shape(x: Any, weight: Any, *settings: Any) -> tuple[int, ...]:
+    strides, padding, dilations, is_transposed, extra, groups = settings
+    axes = x.ndim - 2
+    require(
+        0 < axes == weight.ndim - 2
+        and groups > 0
+        and weight.numel()
+        and weight.shape[0] % groups == 0
+    )
+    require(x.shape[1] == (weight.shape[0] if is_transposed else weight.shape[1] * groups))
+    per_axis = [
+        each * axes if len(each) == 1 else each for each in (strides, padding, dilations, extra)
+    ]
+    sizes = []
+    for size, width, stride, pad, dilation, more in zip(
+        x.shape[2:], weight.shape[2:], *per_axis, strict=True
+    ):
+        require(
+            0 < stride < 2**16 and 0 < dilation < 2**16 and 0 <= pad < 2**16 and 0 <= more < 2**16
+        )
+        reach = dilation * (width - 1) + 1
+        if is_transposed:
+            sizes.append((size - 1) * stride - 2 * pad + reach + more)
+        else:
+            sizes.append((size + 2 * pad - reach) // stride + 1)
+    require(min(sizes) > 0)
+    return x.shape[0], weight.shape[1] * groups if is_transposed else weight.shape[0], *sizes
+
+
+@_requiring("convolution.default")
+def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> None:
+    require_sizes(_convolved_shape(x, weight, *settings)[1], bias)
+
+
+@_requiring("convolution_backward.default")
+def _convolution_backward(gradient: Any, x: Any, weight: Any, _: Any, *settings: Any) -> None:
+    require(gradient.shape == _convolved_shape(x, weight, *settings[:-1]))
+
+
+@_requiring("unfold_backward.default")
+def _unfold_backward(gradient: Any, shape: Any, axis: int, size: int, step: int) -> None:
+    require(gradient.shape == torch.empty(shape, device="meta").unfold(axis, size, step).shape)
+
+
+@_requiring("searchsorted.Tensor")
+def _search(edges: Any, x: Any, *, sorter: Any = None, **_: Any) -> None:
+    require(sorter is None, "Sort the edges first.")

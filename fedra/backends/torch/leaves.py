@@ -1,0 +1,182 @@
+"""Writes the graph of a PyTorch leaf onto a tape, on a driver or a worker."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+
+from fedra.backends.eager.engine import Run, Variable
+from fedra.backends.eager.tape import Register, Tape
+from fedra.backends.torch import guards, own_ops
+from fedra.backends.torch.devices import Device, dtype_of
+from fedra.errors import BackendError, ExecutionError
+from fedra.formats.aten import graphs
+from fedra.formats.aten.graphs import Graph, Node, Reference
+from fedra.ir.leaf import Leaf
+from fedra.types.relations import tensors_of
+
+Ops = Mapping[str, Callable[..., Any]]
+
+# These take half as long to call as the same overloads do by way of `torch.ops`.
+_QUICK_CALLS: Ops = {
+    "addmm.default": torch.addmm,
+    "mm.default": torch.mm,
+    "relu.default": torch.relu,
+    "reshape.default": torch.reshape,
+    "t.default": torch.t,
+    "transpose.int": torch.transpose,
+}
+_OVERLAPPING_VIEWS = ("expand.default", "unfold.default")
+_WITH_EFFECT = ("fedra.check", "fedra.require")
+
+
+def add_leaf(
+    tape: Tape, run: Register, device: Device, leaf: Leaf, arguments: Sequence[Variable]
+) -> list[Variable]:
+    captured, operands = graphs.runnable(leaf), [x.register for x in arguments]
+    are_batched = [x.is_batched for x in arguments]
+    if captured.for_one_row is None and not any(are_batched):
+        results = _Writer(tape, run, device, own_ops.OPS).add(captured.graph, operands)
+        tape.call(_type_check(leaf), results, has_effect=True)
+        return list(map(Variable, results))
+    play = _as_one_call(leaf, device)
+    if any(are_batched):
+        play = functools.partial(_for_group, play, tuple(0 if x else None for x in are_batched))
+    count = len(captured.graph.results)
+    # A result may be an argument, or be the same for all the clients.
+    outputs = tuple(Register(sources=tuple(operands), is_writable=False) for _ in range(count))
+    tape.call(play, [run, *operands], outputs, has_effect=True)
+    return [Variable(output, any(are_batched)) for output in outputs]
+
+
+def player_of(graph: Graph, device: Device, ops: Ops = own_ops.OPS) -> Callable[..., Sequence[Any]]:
+    """A function from a `Run` and the inputs of a graph to its results."""
+    tape = Tape()
+    run, *inputs = (tape.input() for _ in range(1 + graph.inputs))
+    play = tape.finish(_Writer(tape, run, device, ops).add(graph, inputs)).player()
+    return lambda *arguments: play(arguments)
+
+
+def _as_one_call(leaf: Leaf, device: Device) -> Callable[..., Sequence[Any]]:
+    captured, check_types = graphs.runnable(leaf), _type_check(leaf)
+    general = player_of(captured.graph, device)
+    for_one_row = captured.for_one_row and player_of(captured.for_one_row, device)
+    parameter = leaf.type_signature.parameter
+    shapes = [type_.shape or () for type_ in tensors_of(parameter)] if parameter else []
+    unknown = [(at, shape.index(None)) for at, shape in enumerate(shapes) if None in shape][:1]
+
+    def play(run: Run, *inputs: torch.Tensor) -> tuple[Any, ...]:
+        is_one_row = any(inputs[at].shape[axis] == 1 for at, axis in unknown)
+        results = (for_one_row if for_one_row and is_one_row else general)(run, *inputs)
+        check_types(*results)
+        return tuple(results)
+
+    return play
+
+
+def _for_group(
+    play: Callable[..., Any], axes: tuple[int | None, ...], run: Run, *inputs: torch.Tensor
+) -> tuple[torch.Tensor, ...]:
+    """Runs a leaf for clients in lockstep. Within `vmap`, nothing can look at a check."""
+
+    def for_one(*own: torch.Tensor) -> tuple[Any, Any]:
+        inner = attrs.evolve(run, puts_off_checks=True, passed=None)
+        return play(inner, *own), () if inner.passed is None else (inner.passed,)
+
+    results, passed = torch.vmap(for_one, axes)(*inputs)
+    for condition in passed:
+        guards.check(run, condition, "A check failed.")
+    return results
+
+
+def _type_check(leaf: Leaf) -> Callable[..., None]:
+    """A graph may not keep to the type that its leaf declares, and nothing later would notice."""
+    types = tensors_of(leaf.type_signature.result)
+    expected = [(dtype_of(type_.dtype), type_.shape, type_.admits_shape) for type_ in types]
+
+    def check(*results: Any) -> None:
+        for x, (dtype, shape, admits) in zip(results, expected, strict=True):
+            is_tensor = isinstance(x, torch.Tensor) and x.dtype is dtype
+            if not (is_tensor and (x.shape == shape or admits(tuple(x.shape)))):
+                raise ExecutionError("The results do not have the leaf's type.")
+
+    return check
+
+
+@attrs.frozen
+class _Writer:
+    tape: Tape
+    run: Register
+    device: Device
+    ops: Ops
+
+    def add(self, graph: Graph, inputs: Sequence[Register]) -> list[Register]:
+        values = [*inputs, *(Register(self.device.place(x)) for x in graph.constants)]
+        for node in graph.nodes:
+            values += self._add_node(node, values)
+        return [values[result.number] for result in graph.results]
+
+    def _add_node(self, node: Node, values: Sequence[Register]) -> Sequence[Register]:
+        group, function = graphs.allowed_ops()[node.op], self._function_of(node.op)
+        given = [*node.arguments, *node.keywords.values()]
+        operands = [self._register_of(argument, values) for argument in given]
+        if node.keywords:
+            function = functools.partial(_with_keywords, function, tuple(node.keywords))
+        if node.op in guards.GUARDS or node.op in own_ops.TAKING_THE_RUN:
+            operands.insert(0, self.run)
+        outputs = [Register() for _ in range(node.outputs)]
+        if group == "views":
+            outputs = [Register(sources=tuple(operands), is_writable=False) for _ in outputs]
+            if node.op not in _OVERLAPPING_VIEWS:
+                outputs = [Register(sources=tuple(operands[:1])) for _ in outputs]
+        elif node.op in own_ops.WITH_PULLBACK and outputs:
+            outputs[-1] = Register(sources=(*operands, *outputs[:-1]), is_writable=False)
+        elif node.op == "fedra.pull_back":
+            outputs = [Register(sources=tuple(operands), is_writable=False) for _ in outputs]
+        if node.outputs > 1:
+            function = functools.partial(_with_outputs, function, node.outputs)
+        where = tuple(outputs) if node.outputs > 1 else next(iter(outputs), None)
+        self.tape.call(function, operands, where, has_effect=node.op in _WITH_EFFECT)
+        return outputs
+
+    def _function_of(self, op: str) -> Callable[..., Any]:
+        if op in self.ops:
+            function = self.ops[op]
+        else:
+            name, _, overload = op.partition(".")
+            try:
+                function = _QUICK_CALLS.get(op) or getattr(getattr(torch.ops.aten, name), overload)
+            except AttributeError:
+                raise BackendError(f"this version of PyTorch lacks the op {op}") from None
+        if graphs.allowed_ops()[op] == "factories" or op == "fedra.fresh_key":
+            return functools.partial(function, device=self.device.location)
+        return functools.partial(guards.GUARDS[op], function) if op in guards.GUARDS else function
+
+    def _register_of(self, argument: Any, values: Sequence[Register]) -> Register:
+        if isinstance(argument, Reference):
+            return values[argument.number]
+        if not isinstance(argument, tuple):
+            return Register(dtype_of(argument) if isinstance(argument, np.dtype) else argument)
+        parts = tuple(self._register_of(part, values) for part in argument)
+        if all(part.is_constant for part in parts):
+            return Register([part.value for part in parts])
+        return self.tape.call(_list_of, parts, Register(sources=parts, is_writable=False))
+
+
+def _list_of(*parts: Any) -> list[Any]:
+    return list(parts)
+
+
+def _with_keywords(function: Callable[..., Any], names: Sequence[str], *operands: Any) -> Any:
+    first = len(operands) - len(names)
+    return function(*operands[:first], **dict(zip(names, operands[first:], strict=True)))
+
+
+def _with_outputs(function: Callable[..., Any], count: int, *operands: Any) -> Sequence[Any]:
+    outputs = function(*operands)
+    if not isinstance(outputs, tuple) or len(outputs) != count:
+        raise ValueError(f"An op does not give {count} results.")
+    return outputs

@@ -1,0 +1,1 @@
+"""The format of PyTorch leaves, which a driver writes and a worker checks without PyTorch."""

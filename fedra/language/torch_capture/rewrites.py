@@ -1,0 +1,83 @@
+"""Functions of PyTorch that the driver must see whole, before they are broken into ATen's ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from fedra.backends.torch.own_ops import GATES
+from fedra.errors import TypeCheckError
+from fedra.language.torch_capture.recorder import Recorder
+
+_RECURRENT = {getattr(torch, kind): kind for kind in GATES}
+
+
+class Rewrites(TorchFunctionMode):
+    """A function mode that records each recurrent layer as one op, and checks one-hot labels."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _RECURRENT:
+            return self._recurrent(_RECURRENT[function], *args)
+        if function is torch.nn.functional.one_hot:
+            function = _one_hot
+        return function(*args, **(kwargs or {}))
+
+    def _recurrent(self, kind: str, steps: Any, state: Any, weights: Any, *settings: Any) -> Any:
+        if not isinstance(settings[0], bool):
+            raise TypeCheckError(
+                "The code runs a recurrent layer on a packed sequence, whose shapes depend on the "
+                "data. Run it on the padded one, and pick each row's last step with gather."
+            )
+        has_biases, layers, dropout, is_training, is_bidirectional, has_rows_first = settings
+        states = state if kind == "lstm" else [state]
+        directions, count = 1 + is_bidirectional, len(weights) // layers
+        steps, last_states = steps.transpose(0, 1) if has_rows_first else steps, []
+        for layer in range(layers):
+            if layer:
+                steps = torch.dropout(steps, dropout, is_training)
+            own = [x[layer * directions : (layer + 1) * directions] for x in states]
+            inputs = steps, *own, *weights[layer * count : (layer + 1) * count]
+            needed = [torch.is_grad_enabled() and x.requires_grad for x in inputs]
+            steps, *last = _Layer.apply(self._recorder, kind, has_biases, needed, *inputs)
+            last_states.append(last)
+        outputs = steps.transpose(0, 1) if has_rows_first else steps
+        return outputs, *map(torch.cat, zip(*last_states, strict=True))
+
+
+class _Layer(torch.autograd.Function):
+    """One recurrent layer. Its forward and backward passes only add their nodes to the graph."""
+
+    @staticmethod
+    def forward(context: Any, *arguments: Any) -> tuple[torch.Tensor, ...]:
+        recorder, kind, has_biases, needed, *inputs = arguments
+        steps, states = inputs[0], inputs[1 : 3 if kind == "lstm" else 2]
+        width = states[0].shape[0] * states[0].shape[2]
+        outputs = [steps.new_zeros((*steps.shape[:2], width)), *map(torch.zeros_like, states)]
+        node = kind, inputs, has_biases, needed
+        *values, pullback = recorder.add_node("fedra.recurrent_layer", node, len(outputs) + 1)
+        context.recorded = recorder, pullback, inputs, needed
+        return tuple(map(recorder.bind, outputs, values))
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> Sequence[torch.Tensor | None]:
+        recorder, pullback, inputs, needed = context.recorded
+        values = recorder.add_node("fedra.pull_back", (pullback, gradients), len(inputs))
+        found = [
+            recorder.bind(torch.zeros_like(x), value) if is_needed else None
+            for x, value, is_needed in zip(inputs, values, needed, strict=True)
+        ]
+        return None, None, None, None, *found
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
+    """On fake tensors, PyTorch's own would give zeros for a label that is out of range."""
+    if num_classes < 0:
+        raise TypeCheckError("one_hot cannot count the classes from the data. Give num_classes.")
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor[..., None], 1)

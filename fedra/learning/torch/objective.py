@@ -1,0 +1,138 @@
+"""Runs a PyTorch module as a pure function of its weights and a batch, for the driver to trace."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from fedra.aggregators.tensors import flatten, map_tensors
+from fedra.errors import TypeCheckError
+from fedra.formats.aten import graphs
+from fedra.ir.leaf import Leaf
+from fedra.language import torch_leaves
+from fedra.language.computation import Computation, PolymorphicComputation
+from fedra.language.front_ends import TORCH
+from fedra.language.python_draws import warn_of_python_draws
+from fedra.language.torch_capture import draws
+from fedra.learning.mean_metrics import MeanMetrics, loss_and_metrics
+from fedra.learning.model import Descent, Forward, Penalty, Weights, example_of, map_weights
+from fedra.learning.torch.losses import BatchLoss
+from fedra.learning.torch.stand_in import StandIn
+from fedra.types import Type, torch_tensors
+
+# The seed and the number of the batch come before the weights among a leaf's inputs.
+_FIRST_WEIGHT = 2
+
+
+class TorchObjective(MeanMetrics):
+    """The objective of a `TorchModel`."""
+
+    framework = TORCH
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        names: Weights,
+        tensors: Weights,
+        batch_loss: BatchLoss,
+        batch: Type,
+    ) -> None:
+        self._stand_in, self._batch_loss = StandIn(module, flatten(names)), batch_loss
+        self._tensors = tensors
+        floats = {x.dtype for x in module.parameters() if x.is_floating_point()}
+        # Data for a module that is all in 16 bits arrives as float32.
+        self._float_dtype = floats.pop() if len(floats) == 1 else None
+        self._leaves: dict[Penalty | None, Computation] = {}
+        example = map_tensors(torch_leaves.from_numpy, example_of(batch))
+        with warn_of_python_draws(module, "To draw anew each time, use torch.rand."):
+            changed = self._stand_in.changed_by(
+                self._initial(), functools.partial(self._loss, example)
+            )
+        self.moving = self._moving_among(changed, names)
+        self._find_metrics(batch, any(x.dtype.itemsize == 2 for x in module.parameters()))
+
+    def training_leaf(self, penalty: Penalty | None) -> Computation:
+        def differentiate(
+            seed: Any, number: Any, weights: Any, batch: Any, values: Any, scale: Any, factor: Any
+        ) -> Descent:
+            trainable = tuple(weight.detach().requires_grad_() for weight in weights.trainable)
+            current = Weights(trainable, weights.non_trainable)
+            with draws.seeded(seed, number), self._stand_in.with_weights(current, True) as module:
+                loss, metrics = self._loss(batch, module)
+                total = loss if penalty is None else loss + penalty(trainable).to(loss.dtype)
+                # The module keeps its weights until now, since checkpointing runs parts again.
+                gradients = _gradients(total, trainable)
+                buffers = self._stand_in.weights()[len(trainable) :]
+            moving = tuple(buffers[position].detach() for position in self.moving)
+            return Descent(Forward(loss.detach(), moving, self._in_order(metrics)), gradients)
+
+        if penalty is not None:
+            return self._as_leaf(differentiate)
+        return self._leaves.setdefault(None, self._as_leaf(differentiate))
+
+    def scoring_leaf(self) -> Computation:
+        def score_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Forward:
+            with draws.seeded(seed, number), self._stand_in.with_weights(weights, False) as module:
+                loss, metrics = self._loss(batch, module)
+            return Forward(loss.detach(), (), self._in_order(metrics))
+
+        return self._as_leaf(score_batch)
+
+    def draws_in(self, scoring: Computation) -> bool:
+        assert isinstance(scoring.definition, Leaf)
+        nodes = graphs.runnable(scoring.definition).graph.nodes
+        return any(graphs.Reference(0) in node.references for node in nodes)
+
+    def _as_leaf(self, function: Callable[..., Any]) -> Computation:
+        examples = dict(enumerate(flatten(self._initial()), _FIRST_WEIGHT))
+        tracer = functools.partial(torch_leaves.trace_leaf, examples=examples, is_for_batches=True)
+        return PolymorphicComputation(function, tracer)
+
+    def _initial(self) -> Weights:
+        return map_weights(lambda x: x.detach().cpu(), self._tensors)
+
+    def _try_batch(self, batch: Any, draw: int, training: bool) -> tuple[Any, Mapping[str, Any]]:
+        weights = self._stand_in.with_own_buffers(self._initial())
+        with (
+            torch.random.fork_rng(devices=[]),
+            self._stand_in.with_weights(weights, training) as module,
+        ):
+            torch.default_generator.manual_seed(draw)
+            loss, metrics = self._loss(map_tensors(torch_leaves.from_numpy, batch), module)
+        return torch_tensors.to_numpy(loss), {
+            k: torch_tensors.to_numpy(x) for k, x in metrics.items()
+        }
+
+    def _loss(self, batch: Any, module: torch.nn.Module) -> tuple[torch.Tensor, dict[str, Any]]:
+        result = self._batch_loss(module, map_tensors(self._as_taken, batch))
+        loss, metrics = loss_and_metrics(result, lambda x: torch.is_tensor(x) and not x.ndim)
+        if wrong := [name for name, metric in metrics.items() if not torch.is_tensor(metric)]:
+            raise TypeCheckError(f"The metric {wrong[0]!r} must be a tensor. Leave out .item().")
+        return loss, {name: metric.detach() for name, metric in metrics.items()}
+
+    def _as_taken(self, column: torch.Tensor) -> torch.Tensor:
+        """A column in the dtype that PyTorch's layers and losses take."""
+        if column.is_floating_point():
+            return column.to(self._float_dtype or column.dtype)
+        return column if column.dtype in (torch.bool, torch.uint8) else column.long()
+
+    def _moving_among(self, changed: Sequence[int], names: Weights) -> tuple[int, ...]:
+        first = len(names.trainable)
+        if assigned := [names.trainable[position] for position in changed if position < first]:
+            raise TypeCheckError(
+                f"The module changes its trainable parameter {assigned[0]} as it runs, as an "
+                "embedding's max_norm does. Use a parametrization, or an Optimizer of your own."
+            )
+        return tuple(position - first for position in changed)
+
+
+def _gradients(loss: torch.Tensor, trainable: Sequence[torch.Tensor]) -> tuple[Any, ...]:
+    if not loss.requires_grad:
+        raise TypeCheckError(
+            "The loss does not depend on the module's trainable parameters. Compute it with the "
+            "module that your function is given, and do not detach it."
+        )
+    # Unlike autograd.grad, this also works with reentrant activation checkpointing.
+    loss.backward()
+    return tuple(() if weight.grad is None else weight.grad for weight in trainable)
