@@ -32,7 +32,7 @@ from fedra.version import __version__
 Inputs = tuple[TensorType, ...]
 
 # Raise this when the form of artifacts changes, so that older ones on disk are ignored.
-_ARTIFACT_VERSION = "2"
+_ARTIFACT_VERSION = "3"
 
 _logger = logging.getLogger("fedra.backends")
 
@@ -192,11 +192,15 @@ class CompilingBackend(Configured, abc.ABC):
         """The types to translate a leaf for, which may be more general than `inputs`."""
         return inputs
 
+    def _hardware(self) -> str:
+        """A description of what artifacts are compiled for."""
+        return processor()
+
     def _cache_key(self, *content: str) -> str:
         ignored = {"cache_dir", "capabilities", "log_level", "partition", *self._run_time_options}
         settings = attrs.asdict(self, filter=lambda field, _: field.name not in ignored)
-        context = (__version__, self.name, repr(settings), repr(self.versions()), processor())
-        return digest_of(_ARTIFACT_VERSION, *context, *content)
+        context = (__version__, self.name, repr(settings), repr(self.versions()))
+        return digest_of(_ARTIFACT_VERSION, *context, self._hardware(), *content)
 
 
 def inputs_of(leaf: Leaf) -> Inputs:
@@ -206,7 +210,7 @@ def inputs_of(leaf: Leaf) -> Inputs:
     return tuple(atom for atom in atoms if isinstance(atom, TensorType))
 
 
-def checked(arrays: Sequence[np.ndarray], types: Sequence[Type]) -> Sequence[np.ndarray]:
+def checked(arrays: Sequence[Any], types: Sequence[Type]) -> Sequence[Any]:
     """Returns a backend's results after checking that they have the expected types.
 
     A model may not keep to the type that it declares, and nothing later checks its results.
@@ -229,9 +233,17 @@ def _exists(module: str) -> bool:
         return False
 
 
-@functools.cache
 def _version(package: str, module: str) -> str:
+    """The version of a library, which is not imported for that."""
+    return _installed_version(package, module) or str(
+        getattr(sys.modules.get(module), "__version__", "unknown")
+    )
+
+
+@functools.cache
+def _installed_version(package: str, module: str) -> str | None:
     try:
         return metadata.version(package)
-    except metadata.PackageNotFoundError:  # Its package has another name, such as tensorflow-cpu.
-        return str(getattr(importlib.import_module(module), "__version__", "unknown"))
+    except metadata.PackageNotFoundError:  # Its package may have another name, as tensorflow-cpu.
+        others = metadata.packages_distributions().get(module)
+        return metadata.version(others[0]) if others else None

@@ -75,6 +75,19 @@ def with_precision(module: str, precision: str, build: Builder) -> str:
     return build.edited(module, round_operands)
 
 
+def without_hidden_rounding(module: str, build: Builder) -> str:
+    """Asks for full precision in float32 products, whose operands an accelerator may round."""
+
+    def ask_for_highest(root: Any) -> None:
+        highest = build.ir.Attribute.parse("#stablehlo<precision HIGHEST>")
+        for product in [op for name in _PRODUCTS for op in operations_named(root, name)]:
+            is_float32 = all(_is_static_float32(operand.type) for operand in product.operands)
+            if is_float32 and "algorithm" not in product.attributes:
+                product.attributes["precision_config"] = build.ir.ArrayAttr.get([highest] * 2)
+
+    return build.edited(module, ask_for_highest)
+
+
 def _is_static_float32(tensor_type: Any) -> bool:
     return tensor_type.has_static_shape and str(tensor_type.element_type) == "f32"
 

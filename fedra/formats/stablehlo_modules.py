@@ -6,12 +6,13 @@ sizes may be symbolic, under version 10 of JAX's calling convention.
 
 import importlib.util
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedra.errors import FormatError
+from fedra.errors import BackendError, FormatError
 from fedra.extras import how_to_install
 from fedra.ir.leaf import Effect
+from fedra.types import TensorType
 
 CALLING_CONVENTION = 10
 
@@ -84,6 +85,50 @@ def without_locations(payload: bytes) -> bytes:
     age = stablehlo.StablehloCompatibilityRequirement.WEEK_4
     version = stablehlo.get_version_from_compatibility_requirement(age)
     return mlir.serialize_portable_artifact(module, version)
+
+
+def with_static_shapes(payload: bytes, inputs: Sequence[TensorType]) -> str:
+    """The text of the module for inputs of fixed shapes, with all its symbolic sizes worked out.
+
+    It raises `BackendError` if the shapes break an assertion of the module, such as that two sizes
+    are equal.
+    """
+    from jax.extend import mlir
+    from jax.interpreters.mlir import ir, module_to_bytecode
+
+    module = parse(payload)
+    with module.context, ir.Location.unknown():
+        _add_static_main(module, inputs)
+        try:
+            refined = mlir.refine_polymorphic_shapes(
+                module_to_bytecode(module),
+                enable_shape_assertions=True,
+                validate_static_shapes=True,
+                enable_shardy=True,
+            )
+        except RuntimeError as error:
+            reason = "the shapes of the arguments do not suit the leaf"
+            raise BackendError(reason, detail=str(error).partition("\n")[0][:800]) from None
+        return str(ir.Module.parse(refined))
+
+
+def _add_static_main(module: Any, inputs: Sequence[TensorType]) -> None:
+    """Puts a `main` with fixed shapes around the one that the module has."""
+    from jax.interpreters.mlir import dtype_to_ir_type, ir
+    from jaxlib.mlir.dialects import func, stablehlo
+
+    symbols = ir.SymbolTable(module.operation)
+    inner, name = symbols["main"], "symbolic_main"
+    while name in symbols:
+        name += "_"
+    symbols.set_symbol_name(inner, name)
+    symbols.set_visibility(inner, "private")
+    types = [ir.RankedTensorType.get(x.shape, dtype_to_ir_type(x.dtype)) for x in inputs]
+    main = func.FuncOp("main", (types, inner.type.results), ip=ir.InsertionPoint(module.body))
+    with ir.InsertionPoint(main.add_entry_block()):
+        pairs = zip(inner.type.inputs, main.arguments, strict=True)
+        arguments = [x if x.type == type_ else stablehlo.convert(type_, x) for type_, x in pairs]
+        func.ReturnOp(func.CallOp(inner, arguments).results)
 
 
 def _operations(root: Any) -> Iterator[Any]:

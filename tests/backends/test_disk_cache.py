@@ -30,7 +30,7 @@ def test_a_second_process_compiles_nothing(tmp_path):
         import fedra as fd, iree.compiler, numpy as np, tensorflow as tf
         from fedra.backends import stablehlo
         from fedra.backends.xla import engine
-        del iree.compiler.compile_str, engine.compiled, stablehlo.lower
+        del iree.compiler.compile_str, engine.compiled, stablehlo.lower_leaf
         tf.lite.TFLiteConverter.convert = None
         for spec in sys.argv[1:]:
             call = fd.local(backends=spec).run(fd.load("mlp.fedra"), [np.load("rows.npy")] * 4)

@@ -5,13 +5,16 @@ import importlib
 import pytest
 import tensorflow as tf
 
+import fedra as fd
 from fedra.backends import mlir, mlir_text, stablehlo
 from fedra.errors import BackendError
 from fedra.types import to_type
 
 
 def lowered(function, *types):
-    return stablehlo.lower(lambda *tensors: [function(*tensors)], list(map(to_type, types)), [])
+    call = tf.autograph.experimental.do_not_convert(lambda *tensors: function(*tensors))
+    leaf = fd.tf_computation(call, *types).definition
+    return stablehlo.lower_leaf(leaf, list(map(to_type, types)))
 
 
 def builder_in(module, library):
@@ -52,3 +55,10 @@ def test_both_operands_of_each_float32_product_are_rounded(engine, function, typ
     module = mlir.with_precision(lowered(function, *types), "bfloat16", builder_in(*engine))
     conversions = [line for line in module.splitlines() if "stablehlo.convert" in line]
     assert sum("bf16" in line for line in conversions) == roundings
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("float32", 2), ("float16", 0)])
+def test_an_accelerator_is_asked_not_to_round_float32_products(dtype, count):
+    module = lowered(tf.matmul, f"{dtype}[2,3]", f"{dtype}[3,4]")
+    exact = mlir.without_hidden_rounding(module, builder_in("xla.engine", "jax"))
+    assert exact.count("HIGHEST") == count

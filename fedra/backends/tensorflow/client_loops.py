@@ -11,16 +11,16 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
+from fedra.backends.quick_sums import LEAST_WEIGHT, quick_sums
 from fedra.backends.tensorflow import sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.quick_graphs import is_small
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
 from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.formats.tensorflow import graph_defs
-from fedra.ir.leaf import Effect, Leaf
+from fedra.ir.leaf import Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.planner.accumulators import RUN_LENGTH
-from fedra.planner.exchanges import Addend
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import Block, Environment, Loop, Slots, holds_few_numbers, types_of
 from fedra.types import TensorType
@@ -123,26 +123,6 @@ def one_by_one(shard: Shard) -> Built:
     )
 
 
-def quick_sums(stage: ClientStage) -> dict[int, Addend]:
-    """The lanes that `summing_quickly` takes over, which are sums of large float32 tensors."""
-    if stage.sums_in_float32:  # Beside the sum of a large model, the others take almost no time.
-        return {}
-    if Effect.RANDOM in stage.effects:  # A shard may be run again, and must not draw again.
-        return {}
-    found, first_lane = {}, 0
-    for fold in stage.folds:
-        for addend in fold.addends:
-            type_ = addend.value.type
-            if (
-                isinstance(type_, TensorType)
-                and type_.dtype == np.float32
-                and not is_small(type_.shape)
-            ):
-                found[first_lane + addend.lane] = addend
-        first_lane += len(fold.outputs)
-    return found
-
-
 def summing_quickly(shard: Shard) -> Built:
     """A loop that sums each run of clients in float32, and widens only that sum to float64.
 
@@ -190,7 +170,7 @@ def are_finite(results: Sequence[Any], lanes: Iterable[int]) -> bool:
 def _narrowed(weight: tf.Tensor) -> tf.Tensor:
     """A weight as float32, or NaN if products with it could underflow."""
     return tf.where(
-        (weight > 0) & (weight < 2.0**-24), np.float32(np.nan), tf.cast(weight, tf.float32)
+        (weight > 0) & (weight < LEAST_WEIGHT), np.float32(np.nan), tf.cast(weight, tf.float32)
     )
 
 

@@ -1,78 +1,98 @@
 """The ways to build XLA's loop over the clients of a shard, on a driver or a worker.
 
-Each returns the final state, and then a column with `room` rows for each of the clients' outputs.
+A *lane* is one tensor of the state, which is the shard's partial aggregates.
 """
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
-import tensorflow as tf
+import numpy as np
+from jax import lax
+from jax import numpy as jnp
 
-from fedra.backends.tensorflow import client_loops
-from fedra.backends.tensorflow.client_loops import Built
-from fedra.backends.tensorflow.sequences import Tensors
-from fedra.backends.xla.machine import Span, StaticMachine, with_row
+from fedra.backends.quick_sums import LEAST_WEIGHT, quick_sums
+from fedra.backends.xla.machine import Span, StaticMachine, Tensor, Tensors, with_row
+from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.stages import ClientStage
-from fedra.planner.steps import types_of
-from fedra.types import TensorType
+from fedra.planner.steps import Block
 from fedra.types.relations import tensors_of
+
+_EXPONENT_BITS = 0x7FF << 52
 
 
 def one_by_one(stage: ClientStage, machine: StaticMachine, atoms: list[Any], room: int) -> Tensors:
+    """The plain loop. It gives the state, and a column of `room` rows for each client output."""
     *shared, clients = atoms
     values = dict(zip(stage.shared, shared, strict=True))
     lanes = len(stage.state)
 
-    def visit(index: tf.Tensor, carried: Tensors, client: list[Any]) -> Tensors:
+    def visit(index: Tensor, carried: Tensors, client: list[Any]) -> Tensors:
         values.update(zip(stage.inputs, client, strict=True))
         results = stage.step.evaluate(machine, values, carried[:lanes])
         pairs = zip(carried[lanes:], results[lanes:], strict=True)
         return [*results[:lanes], *(with_row(column, index, row) for column, row in pairs)]
 
     outputs: list[Any] = [tensor for slot in stage.outputs for tensor in tensors_of(slot.type)]
-    columns: list[Any] = [TensorType(tensor.dtype, (room, *tensor.shape)) for tensor in outputs]
-    start = stage.start.evaluate(machine, values, ())
-    start += [tf.zeros(column.shape, column.dtype) for column in columns]
-    return machine.loop(clients, visit, start, [*types_of(stage.state), *columns])
+    columns = [jnp.zeros((room, *tensor.shape), tensor.dtype) for tensor in outputs]
+    return machine.loop(clients, visit, [*stage.start.evaluate(machine, values, ()), *columns])
 
 
 def summing_quickly(
     stage: ClientStage, machine: StaticMachine, atoms: list[Any], room: int
 ) -> Tensors:
-    """The TensorFlow backend's loop of the same name, for a stage whose clients have no outputs."""
+    """The loop that `quick_sums` describes, for a stage whose clients have no outputs.
+
+    It gives whether those sums are all finite, and then the state.
+    """
     *shared, clients = atoms
     values = dict(zip(stage.shared, shared, strict=True))
-    shard = _Shard(machine=machine, stage=stage, values=values, clients=clients)
-    return client_loops.summing_quickly(shard)[0]
+    addends, lanes = quick_sums(stage), len(stage.state)
+    slots = tuple(dict.fromkeys(s for a in addends.values() for s in (a.value, a.weight) if s))
+    step = Block(stage.step.parameters, stage.step.steps, stage.step.results + slots)
+
+    def add_run(_: Tensor, wide: Tensors, run: list[Span]) -> Tensors:
+        def add_client(_: Tensor, state: Tensors, client: list[Any]) -> Tensors:
+            values.update(zip(stage.inputs, client, strict=True))
+            # What the step itself adds to the float64 lanes is never read, so XLA prunes it.
+            stand_ins = [wide[lane] if lane in addends else x for lane, x in enumerate(state)]
+            results = step.evaluate(machine, values, stand_ins)
+            known = dict(zip(slots, results[lanes:], strict=True))
+            for lane, addend in addends.items():
+                value = known[addend.value]
+                if addend.weight:
+                    value = value * _narrowed(known[addend.weight])
+                results[lane] = state[lane] + value
+            return results[:lanes]
+
+        zeros = [
+            jnp.zeros(x.shape, np.float32) if lane in addends else x for lane, x in enumerate(wide)
+        ]
+        return [
+            wide[lane] + x.astype(np.float64) if lane in addends else x
+            for lane, x in enumerate(machine.loop(run[0], add_client, zeros))
+        ]
+
+    state = machine.loop(_runs_of(clients), add_run, stage.start.evaluate(machine, values, ()))
+    return [jnp.stack([_is_finite(state[lane]) for lane in addends]).all(), *state]
 
 
-@attrs.frozen(kw_only=True)
-class _Shard(client_loops.Shard):
-    """A shard that loops over a `Span`, where the base class loops over a `GraphSequence`."""
+def _runs_of(clients: Span) -> Span:
+    """The clients, as a sequence of runs of at most `RUN_LENGTH` clients each."""
 
-    machine: Any  # A StaticMachine.
-    clients: Any  # A Span.
+    def read(index: Tensor) -> list[Span]:
+        start = index * RUN_LENGTH
+        stop = jnp.minimum(start + RUN_LENGTH, clients.stop)
+        return [attrs.evolve(clients, start=start, stop=stop)]
 
-    def loop(
-        self,
-        items: Any,
-        body: Callable[[Tensors, list[Any]], Built],
-        initial: Tensors,
-        types: Sequence[Any] | None = None,
-    ) -> Built:
-        types = types or types_of(self.stage.state)
+    return Span(clients.start, (clients.stop + RUN_LENGTH - 1) // RUN_LENGTH, None, [read])
 
-        def step(index: tf.Tensor, state: Tensors, item: list[Any]) -> Tensors:
-            return body(state, item)[0]
 
-        return self.machine.loop(items, step, initial, types), []
+def _narrowed(weight: Tensor) -> Tensor:
+    """A weight as float32, or NaN if products with it could underflow."""
+    is_tiny = (weight > 0) & (weight < LEAST_WEIGHT)
+    return jnp.where(is_tiny, np.float32(np.nan), jnp.astype(weight, np.float32))
 
-    def runs(self, length: int) -> Any:
-        whole = self.clients
 
-        def read(index: tf.Tensor) -> list[Span]:
-            start = index * length
-            return [attrs.evolve(whole, start=start, stop=tf.minimum(start + length, whole.stop))]
-
-        return Span(whole.start, (whole.stop + length - 1) // length, None, [read])
+def _is_finite(total: Tensor) -> Tensor:
+    """Whether a float64 tensor is finite. With `fast_math`, `isfinite` would always say so."""
+    return jnp.all(lax.bitcast_convert_type(total, np.int64) & _EXPONENT_BITS != _EXPONENT_BITS)

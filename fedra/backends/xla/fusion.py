@@ -3,7 +3,7 @@
 A stage is compiled once for each way in which its arguments are padded.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import attrs
@@ -11,6 +11,7 @@ import numpy as np
 
 from fedra.backends.compiling import checked
 from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.quick_sums import quick_sums
 from fedra.backends.reuse import once_each
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
@@ -19,8 +20,10 @@ from fedra.errors import ExecutionError
 from fedra.ir.leaf import Leaf
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 from fedra.planner.steps import types_of
-from fedra.types import TensorType
-from fedra.values.columns import Atom, Records, Stacked
+from fedra.types import TensorType, Type
+from fedra.values import packing
+from fedra.values.columns import Atom, Nested, Records, Reshaped, Stacked
+from fedra.values.device_arrays import on_host
 
 # Output columns have rows for at least this many clients, so that small shards share a program.
 _LEAST_ROOM = 16
@@ -28,6 +31,14 @@ _LEAST_ROOM = 16
 
 class ModuleCompiler(Protocol):
     """The methods of the `XLA` backend that fusing uses."""
+
+    @property
+    def device(self) -> Sequence[str]: ...
+
+    @property
+    def holds_values(self) -> bool: ...
+
+    def memory(self) -> Any: ...
 
     def checked_form(self, leaf: Leaf) -> Leaf | None: ...
 
@@ -60,30 +71,56 @@ class _Variant:
 def fuse_server_stage(stage: ServerStage, backend: ModuleCompiler) -> Executable:
     fused = _Fused(stage, backend, _evaluate)
     results = types_of(stage.block.results)
-    return lambda arguments, cancellation: checked(fused(arguments, 0, cancellation), results)
+    types = types_of(stage.block.parameters)
+
+    def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Any]:
+        atoms = [
+            _fitted(atom, type_.children[0].atoms, backend) if isinstance(atom, Records) else atom
+            for atom, type_ in zip(arguments, types, strict=True)
+        ]
+        return checked(fused(atoms, 0, cancellation), results)
+
+    return run
 
 
 def fuse_client_stage(stage: ClientStage, backend: ModuleCompiler) -> Executable:
-    from fedra.backends.tensorflow.client_loops import are_finite, quick_sums
     from fedra.backends.xla import client_loops
 
     lanes = len(stage.state)
     exact = _Fused(stage, backend, client_loops.one_by_one)
     quick = _Fused(stage, backend, client_loops.summing_quickly)
-    quick_lanes = {} if stage.outputs else quick_sums(stage)
+    has_quick_sums = not stage.outputs and bool(quick_sums(stage))
+    inputs = types_of(stage.inputs)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         count = arguments[-1].count
-        if quick_lanes:
-            results = quick(arguments, 0, cancellation)
-            if are_finite(results, quick_lanes):
+        arguments = [*arguments[:-1], _fitted(arguments[-1], inputs, backend)]
+        if has_quick_sums:
+            are_finite, *results = quick(arguments, 0, cancellation)
+            if np.asarray(are_finite):
                 return [*results, Records(count, ())]
+            del results  # The plain loop may need their memory.
         room = padding.capacity(max(count, _LEAST_ROOM)) if stage.outputs else 0
         results = exact(arguments, room, cancellation)
-        columns = [Stacked(column[:count], np.arange(count)) for column in results[lanes:]]
+        columns = [Stacked(rows[:count], np.arange(count)) for rows in on_host(results[lanes:])]
         return [*results[:lanes], Records(count, columns)]
 
     return run
+
+
+def _fitted(records: Records, types: Sequence[Type], backend: ModuleCompiler) -> Records:
+    """The same records, with only their own rows if the device cannot keep their whole tables."""
+    if backend.holds_values and not all(map(backend.memory().has_room_for, _tables_of(records))):
+        return packing.compact(records, types)
+    return records
+
+
+def _tables_of(records: Records) -> Iterator[np.ndarray]:
+    for column in records.columns:
+        if isinstance(column, Nested):
+            yield from _tables_of(column.elements)
+        elif not isinstance(column, Reshaped):
+            yield column.data
 
 
 def _evaluate(stage: ServerStage, machine: Any, atoms: list[Any], room: int) -> list[Any]:
@@ -100,7 +137,7 @@ class _Fused:
     def __init__(
         self, stage: Stage, backend: ModuleCompiler, evaluate: Callable[..., list[Any]]
     ) -> None:
-        self._padder = Padder()
+        self._padder = Padder(keeps_tables=backend.holds_values)
         name = f"stage {stage.index} of {stage.function.name}"
 
         def build(variant: _Variant) -> Executable:
@@ -113,9 +150,7 @@ class _Fused:
 
         self._executable_for = once_each(build)
 
-    def __call__(
-        self, atoms: Sequence[Atom], room: int, cancellation: Cancellation
-    ) -> list[np.ndarray]:
+    def __call__(self, atoms: Sequence[Atom], room: int, cancellation: Cancellation) -> list[Any]:
         arrays: list[np.ndarray] = []
         layouts: list[Layout | None] = []
         for atom in atoms:
@@ -129,7 +164,7 @@ class _Fused:
         executable = self._executable_for(variant)
         cancellation.check()
         checks_passed, *results = executable(arrays, cancellation)
-        if not checks_passed:
+        if not np.asarray(checks_passed):
             raise ExecutionError("A check failed.")
         return results
 
@@ -137,7 +172,7 @@ class _Fused:
 def _lowered(
     stage: Stage, evaluate: Callable[..., list[Any]], variant: _Variant, backend: ModuleCompiler
 ) -> str:
-    from fedra.backends import stablehlo
+    from fedra.backends.xla import lowering
     from fedra.backends.xla.machine import StaticMachine, span_of
 
     def function(*tensors: Any) -> list[Any]:
@@ -150,5 +185,4 @@ def _lowered(
         return [machine.checks_passed, *results]
 
     inputs = [TensorType(*array) for array in variant.arrays]
-    leaves = [backend.checked_form(leaf) or leaf for leaf in stage.leaves]
-    return stablehlo.lower(function, inputs, leaves)
+    return lowering.lower(function, inputs, backend.device[0])

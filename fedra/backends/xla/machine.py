@@ -1,27 +1,31 @@
-"""Evaluates steps by adding ops to a function with static shapes, on a driver or a worker."""
+"""Evaluates steps in a JAX function with static shapes, which a driver or a worker traces."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
+import jax
 import numpy as np
-import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
+from jax import lax
+from jax import numpy as jnp
+from jax.extend.core import jaxpr_as_fun
 
 from fedra.arrays.graph import Graph
-from fedra.backends import stablehlo
-from fedra.backends.tensorflow import array_ops
-from fedra.backends.tensorflow.sequences import Tensors
-from fedra.backends.xla import padding
+from fedra.arrays.primitives import INDEX
+from fedra.backends.xla import array_ops, embedding, padding
 from fedra.backends.xla.padding import Layout, Padder
-from fedra.formats.tensorflow.graph_defs import spec_of
+from fedra.formats import array_graphs
+from fedra.formats.effects import ARRAY_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.planner.steps import Body
 from fedra.types import Type
 from fedra.values.columns import Atom, Records
 
-Reader = Callable[[tf.Tensor], list[Any]]
+# A value that JAX traces, or a NumPy array for a constant.
+Tensor = Any
+Tensors = list[Tensor]
+Reader = Callable[[Tensor], list[Any]]
 
 
 @attrs.frozen
@@ -31,29 +35,29 @@ class Span:
     Record `i` is read by `readers[kind_of[i]]`. If `kind_of` is None, there is only one reader.
     """
 
-    start: tf.Tensor
-    stop: tf.Tensor
-    kind_of: tf.Tensor | None
+    start: Tensor
+    stop: Tensor
+    kind_of: Tensor | None
     readers: Sequence[Reader]
 
 
-def span_of(layout: Layout, tensors: Iterator[tf.Tensor]) -> Span:
+def span_of(layout: Layout, tensors: Iterator[Tensor]) -> Span:
     """The span of some padded records. It takes the tensors for their arrays from `tensors`."""
     count = next(tensors)
     kind_of = next(tensors) if len(layout.kinds) > 1 else None
     columns = [_column_reader(column, tensors) for column in layout.columns]
 
-    def read(kind: padding.Kind, index: tf.Tensor) -> list[Any]:
+    def read(kind: padding.Kind, index: Tensor) -> list[Any]:
         lengths = iter(kind)
         return [column(index, lengths) for column in columns]
 
     readers = [functools.partial(read, kind) for kind in layout.kinds]
-    return Span(tf.zeros_like(count), count, kind_of, readers)
+    return Span(jnp.zeros_like(count), count, kind_of, readers)
 
 
 def _column_reader(
-    column: Layout | str, tensors: Iterator[tf.Tensor]
-) -> Callable[[tf.Tensor, Iterator[int]], Any]:
+    column: Layout | str, tensors: Iterator[Tensor]
+) -> Callable[[Tensor, Iterator[int]], Any]:
     if isinstance(column, Layout):
         starts, stops, elements = next(tensors), next(tensors), span_of(column, tensors)
         return lambda i, _: attrs.evolve(elements, start=_row(starts, i), stop=_row(stops, i))
@@ -63,25 +67,21 @@ def _column_reader(
     if column == padding.SLICED:
         return lambda i, lengths: _rows(data, _row(index, i), next(lengths))
     order = next(tensors)
-    return lambda i, lengths: tf.gather(data, _rows(order, _row(index, i), next(lengths)))
+    return lambda i, lengths: jnp.take(
+        data, _rows(order, _row(index, i), next(lengths)), axis=0, mode="clip"
+    )
 
 
-def _rows(tensor: tf.Tensor, start: tf.Tensor, count: int) -> tf.Tensor:
-    sizes = [count, *tensor.shape[1:]]
-    rows = xla.dynamic_slice(tensor, _corner(tensor, start), tf.constant(sizes, tf.int64))
-    return tf.ensure_shape(rows, sizes)
+def _rows(tensor: Tensor, start: Tensor, count: int) -> Tensor:
+    return lax.dynamic_slice_in_dim(tensor, start, count, allow_negative_indices=False)
 
 
-def _row(tensor: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-    return tf.squeeze(_rows(tensor, index, 1), 0)
+def _row(tensor: Tensor, index: Tensor) -> Tensor:
+    return lax.squeeze(_rows(tensor, index, 1), [0])
 
 
-def with_row(tensor: tf.Tensor, index: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    return xla.dynamic_update_slice(tensor, row[None], _corner(tensor, index))
-
-
-def _corner(tensor: tf.Tensor, row: tf.Tensor) -> tf.Tensor:
-    return tf.stack([row, *[tf.zeros_like(row)] * (tensor.shape.rank - 1)])
+def with_row(tensor: Tensor, index: Tensor, row: Tensor) -> Tensor:
+    return lax.dynamic_update_index_in_dim(tensor, row, index, 0, allow_negative_indices=False)
 
 
 class StaticMachine:
@@ -92,27 +92,32 @@ class StaticMachine:
     """
 
     def __init__(self, checked_form: Callable[[Leaf], Leaf | None]) -> None:
-        self.checks_passed = tf.constant(True)
+        self.checks_passed: Tensor = np.True_
         self._checked_form = checked_form
 
     def compute(self, graph: Graph, arguments: Sequence[Any]) -> Tensors:
         return graph.run({**array_ops.OPS, "checked": self._checked}, arguments)
 
-    def _checked(self, x: tf.Tensor, condition: tf.Tensor, error: str, message: str) -> tf.Tensor:
-        self.checks_passed &= tf.reduce_all(condition)
+    def _checked(self, x: Tensor, condition: Tensor, error: str, message: str) -> Tensor:
+        self._require(jnp.all(condition))
         return x
 
-    def constant(self, atom: Atom, type_: Type) -> tf.Tensor | Span:
+    def _require(self, condition: Tensor) -> None:
+        self.checks_passed = jnp.logical_and(self.checks_passed, condition)
+
+    def constant(self, atom: Atom, type_: Type) -> Tensor | Span:
         if not isinstance(atom, Records):
-            return tf.constant(atom)
+            return atom
         arrays: list[np.ndarray] = []
-        return span_of(Padder().pad(atom, arrays), map(tf.constant, arrays))
+        return span_of(Padder().pad(atom, arrays), iter(arrays))
 
     def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> Tensors:
+        if leaf.format == ARRAY_FORMAT:
+            return self.compute(array_graphs.runnable(leaf), arguments)
         if (with_status := self._checked_form(leaf)) is None:
-            return stablehlo.call(leaf, arguments)
-        *results, status = stablehlo.call(with_status, arguments)
-        self.checks_passed &= tf.equal(status, 0)
+            return embedding.call(leaf, arguments)
+        *results, status = embedding.call(with_status, arguments)
+        self._require(status == 0)
         return results
 
     def map(self, body: Body, sequence: Span, types: Sequence[Type]) -> Span:
@@ -122,18 +127,17 @@ class StaticMachine:
         """
 
         def traced(read: Reader) -> Reader:
-            def compute(index: tf.Tensor) -> Tensors:
-                outer, self.checks_passed = self.checks_passed, tf.constant(True)
+            def compute(index: Tensor) -> Tensors:
+                outer, self.checks_passed = self.checks_passed, np.True_
                 element = body(read(index))
                 checks_passed, self.checks_passed = self.checks_passed, outer
                 return [checks_passed, *element]
 
-            function = tf.function(compute, autograph=False)
-            concrete = function.get_concrete_function(tf.TensorSpec((), tf.int64))
+            function = jaxpr_as_fun(jax.make_jaxpr(compute)(jax.ShapeDtypeStruct((), INDEX)))
 
-            def read_mapped(index: tf.Tensor) -> Tensors:
-                checks_passed, *element = concrete(index)
-                self.checks_passed &= checks_passed
+            def read_mapped(index: Tensor) -> Tensors:
+                checks_passed, *element = function(index)
+                self._require(checks_passed)
                 return element
 
             return read_mapped
@@ -143,48 +147,42 @@ class StaticMachine:
     def reduce(
         self, body: Body, sequence: Span, initial: Sequence[Any], types: Sequence[Type]
     ) -> Tensors:
-        return self.loop(sequence, lambda _, state, element: body(state + element), initial, types)
+        return self.loop(sequence, lambda _, state, element: body(state + element), initial)
 
     def loop(
         self,
         sequence: Span,
-        body: Callable[[tf.Tensor, Tensors, list[Any]], Sequence[Any]],
+        body: Callable[[Tensor, Tensors, list[Any]], Sequence[Any]],
         initial: Sequence[Any],
-        types: Sequence[Type],
     ) -> Tensors:
         """Adds a loop over a span. `body(index, state, element)` returns the next state."""
-        shapes = [tf.TensorShape(()), tf.TensorShape(()), *(spec_of(t).shape for t in types)]
 
         def repeat(
-            should_continue: Callable[[tf.Tensor], Any], step: Any, carried: Tensors
+            should_continue: Callable[[Tensor], Any], step: Any, carried: Tensors
         ) -> Tensors:
-            return tf.while_loop(
-                lambda index, *_: should_continue(index),
-                lambda *current: list(map(tf.ensure_shape, step(*current), shapes)),
-                list(map(tf.ensure_shape, carried, shapes)),
-                shapes,
+            return lax.while_loop(
+                lambda current: should_continue(current[0]), lambda current: step(*current), carried
             )
 
-        def step(read: Reader, index: tf.Tensor, checks_passed: tf.Tensor, *state: Any) -> Tensors:
+        def step(read: Reader, index: Tensor, checks_passed: Tensor, *state: Any) -> Tensors:
             self.checks_passed = checks_passed
             following = body(index, list(state), read(index))
             return [index + 1, self.checks_passed, *following]
 
-        def has_more(index: tf.Tensor) -> tf.Tensor:
+        def has_more(index: Tensor) -> Tensor:
             return index < sequence.stop
 
-        def has_kind(kind: int, index: tf.Tensor) -> tf.Tensor:
+        def has_kind(kind: int, index: Tensor) -> Tensor:
             return has_more(index) & (_row(sequence.kind_of, index) == kind)
 
         # Each run of records of one kind gets an inner loop, which updates the state in place.
         # A branch on the kind would copy the state.
-        def runs(*carried: tf.Tensor) -> Sequence[tf.Tensor]:
+        def runs(*carried: Tensor) -> Tensors:
+            current = list(carried)
             for kind, read in reversed(list(enumerate(sequence.readers))):
                 should_continue = functools.partial(has_kind, kind)
-                carried = tuple(
-                    repeat(should_continue, functools.partial(step, read), list(carried))
-                )
-            return carried
+                current = repeat(should_continue, functools.partial(step, read), current)
+            return current
 
         each = functools.partial(step, sequence.readers[0]) if sequence.kind_of is None else runs
         _, self.checks_passed, *final = repeat(

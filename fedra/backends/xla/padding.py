@@ -8,6 +8,7 @@ record's own tensors cannot be padded, as that would change results. So records 
 from __future__ import annotations
 
 import threading
+import weakref
 
 import attrs
 import numpy as np
@@ -24,6 +25,8 @@ _LEAST_INDICES = 2**12
 _CHEAP_TO_COPY = 2**18
 # For up to this many sizes of large table, a stage is compiled for the exact size.
 _EXACT_SIZES = 4
+
+_padded_tables: dict[tuple[int, int], np.ndarray] = {}
 
 
 @attrs.frozen
@@ -45,9 +48,15 @@ ORDERED = "data, starts, order"
 
 
 class Padder:
-    """A padder for the arguments of one stage, which remembers the sizes of its large tables."""
+    """A padder for the arguments of one stage, which remembers the sizes of its large tables.
 
-    def __init__(self) -> None:
+    Args:
+        keeps_tables: Whether a read-only table is padded to the same array each time, so that a
+            device can recognize it and need not upload it again.
+    """
+
+    def __init__(self, keeps_tables: bool = False) -> None:
+        self._keeps_tables = keeps_tables
         self._exact_sizes: set[int] = set()
         self._lock = threading.Lock()
 
@@ -86,7 +95,9 @@ class Padder:
                 if len(data) in self._exact_sizes:
                     return data
         row_bytes = max(1, data.itemsize * int(np.prod(data.shape[1:])))
-        return _padded(data, capacity(max(len(data), least, _CHEAP_TO_COPY // 8 // row_bytes)))
+        length = capacity(max(len(data), least, _CHEAP_TO_COPY // 8 // row_bytes))
+        is_kept = self._keeps_tables and not data.flags.writeable
+        return _padded_once(data, length) if is_kept else _padded(data, length)
 
 
 def capacity(count: int) -> int:
@@ -106,6 +117,15 @@ def _padded(array: np.ndarray, length: int) -> np.ndarray:
     padded[: len(array)] = array
     padded[len(array) :] = 0
     return padded
+
+
+def _padded_once(table: np.ndarray, length: int) -> np.ndarray:
+    """A read-only padded copy, which lives for as long as the table does."""
+    key = (id(table), length)
+    if key not in _padded_tables:
+        _padded_tables.setdefault(key, arrays.freeze(_padded(table, length)))
+        weakref.finalize(table, _padded_tables.pop, key, None)
+    return _padded_tables[key]
 
 
 def _kinds(lengths: list[np.ndarray], count: int) -> tuple[tuple[Kind, ...], np.ndarray]:

@@ -167,3 +167,19 @@ def test_infinities_of_both_signs_are_summed_without_a_warning(backend):
     value, report = run(backend, add_up, [values, values], threads=1)
     np.testing.assert_array_equal(value, values)
     assert client_stage(report).fallbacks == ()
+
+
+def test_a_constant_can_be_a_shape_in_a_tensorflow_leaf():
+    tiled = fd.tf_computation(lambda x, n: tf.reduce_sum(tf.fill([n], x)), "float32", "int32")
+    thrice = fd.federated_computation(lambda x: tiled(x, 3), "float32")
+    value, report = run("xla", at_clients(thrice), [1, 2])
+    assert (value, client_stage(report).path) == ([3, 6], "fused")
+
+
+def test_leaves_of_all_three_kinds_are_fused_together():
+    halve = fd.tf_computation(lambda x: x / 2, "float32[?]")
+    total = fd.jax_computation(lambda x: x.sum(), "float32[?]")
+    square = fd.array_computation(lambda x: x**2, "float32")
+    chain = fd.federated_computation(lambda x: square(total(halve(x))), "float32[?]")
+    value, report = run("xla", at_clients(chain), [[2, 4], [8]], threads=1)
+    assert (value, client_stage(report).path) == ([9, 16], "fused")

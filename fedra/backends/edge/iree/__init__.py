@@ -1,13 +1,15 @@
 """The IREE backend, on a driver or a worker. It compiles StableHLO for this CPU and each shape."""
 
 import functools
+import importlib.util
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import attrs
 
-from fedra.backends import mlir, options
+from fedra import extras
+from fedra.backends import mlir, options, stablehlo
 from fedra.backends.compiling import CompilingBackend, Inputs
 from fedra.backends.edge.isolated.engines import engine
 from fedra.backends.options import option
@@ -48,6 +50,8 @@ class IREE(CompilingBackend):
     )
 
     def why_not(self, leaf: Leaf) -> str | None:
+        if leaf.format == STABLEHLO_FORMAT and importlib.util.find_spec("jax") is None:
+            return f"it needs jax to read a JAX leaf. {extras.how_to_install('xla')}"
         if leaf.format == STABLEHLO_FORMAT and effects_of(leaf) & Effect.RANDOM:
             return "it draws numbers with no seed, so its draws would repeat"
         return super().why_not(leaf)
@@ -59,7 +63,6 @@ class IREE(CompilingBackend):
         """Compiles a leaf for one of IREE's target backends, with more flags for the compiler."""
         from iree import compiler
 
-        from fedra.backends import stablehlo
         from fedra.backends.edge.iree import indexing
 
         module = stablehlo.lower_leaf(leaf, inputs)
