@@ -22,6 +22,7 @@ _ON_SYMBOLS: dict[str, Callable[..., Any]] = {
     "multiply": operator.mul,
     "less": operator.lt,
     "less_equal": operator.le,
+    "where": lambda condition, x, y: x if condition else y,
 }
 
 
@@ -37,7 +38,7 @@ class Facts:
         self._known: dict[Node, Any] = {}
 
     def note(self, node: Node, operands: Sequence[Any]) -> None:
-        """Records the shapes of a node's operands. It raises if the node is a check that may fail."""
+        """Records the shapes of a node's operands, and raises if it is a check that may fail."""
         self._operand_shapes[node] = [x.shape for x in operands]
         if node.primitive != "checked":
             return
@@ -56,8 +57,10 @@ class Facts:
         return self._known[node]
 
     def _compute(self, node: Node) -> Any:
-        if node.primitive == "size":
+        if node.primitive in ("size", "positions"):
             size = self._operand_shapes[node][0][node.options["axis"]]
+            if node.primitive == "positions":
+                return None if export.is_symbolic_dim(size) else np.arange(size, dtype=np.int64)
             return size if export.is_symbolic_dim(size) else np.int64(size)
         operands = []
         for operand in node.operands:

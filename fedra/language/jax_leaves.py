@@ -8,6 +8,8 @@ import jax
 import numpy as np
 from jax import export
 from jax import numpy as jnp
+from jax._src.export.shape_poly import dim_as_value_p
+from jax.interpreters import mlir
 
 from fedra.arrays.graph import Graph, Node
 from fedra.backends.xla import array_graphs, array_ops
@@ -28,6 +30,10 @@ _HOW_TO_DRAW = "To draw anew, use jax.random with a seed that is an argument, or
 
 # JAX's caches are keyed by this. A function that JAX has cached would not capture its values again.
 _pass_key = jax.make_user_context()
+
+# A symbolic size is an int32 in one mode and an int64 in the other, and a leaf may use both. JAX
+# would lower the size only once, as its cache does not tell them apart.
+mlir.register_lowering(dim_as_value_p, mlir._lowerings[dim_as_value_p].rule, cacheable=False)
 
 jax.tree_util.register_pytree_node(
     containers.Record,

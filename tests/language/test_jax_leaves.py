@@ -174,6 +174,8 @@ def test_a_check_that_constants_settle_is_honoured():
     ends = fd.array_computation(lambda x: x[np.array([0, -1])], "int32[3]")
     beyond = fd.array_computation(lambda x: x[np.array([3])], "int32[3]")
     assert fd.jax_computation(lambda x: ends(x), "int32[3]")([4, 5, 6]).tolist() == [4, 6]
+    first = fd.array_computation(lambda x: x[0], "int32[?]")
+    assert fd.jax_computation(lambda x: first(x), "int32[?]")([4, 5]) == 4
     with pytest.raises(TypeCheckError, match=r"out of range.* would always fail"):
         fd.jax_computation(lambda x: beyond(x), "int32[3]")
     with pytest.raises(TypeCheckError, match=r"cannot make the check 'An index is out of range"):
@@ -212,6 +214,17 @@ def test_part_of_a_64_bit_leaf_can_run_in_the_users_own_mode():
     value = fd.jax_computation(step, "int64", "float64[3]", "float32[3]")(7 << 32, [0] * 3, [1] * 3)
     draws = np.asarray(jax.random.normal(jax.random.key(7), (3,)), np.float64)
     assert_same(value, (draws, np.float32([0]), np.float64([0])), 1e-6)
+
+
+def test_a_symbolic_size_can_be_used_in_both_modes():
+    def step(count, x):
+        with jax_leaves.users_own_mode():
+            total, _ = jax.lax.scan(lambda total, row: (total + row, None), x[0], x)
+            mean = total / x.shape[0]
+        return mean, count + jnp.asarray(x.shape[0])
+
+    value = fd.jax_computation(step, "int64", "float32[?]")(2**40, [1, 2, 5])
+    assert_same(value, (np.float32(3), np.int64(2**40 + 3)))
 
 
 def test_a_list_of_numbers_is_a_tree_that_is_not_repeated():

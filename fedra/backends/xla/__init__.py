@@ -69,7 +69,9 @@ class XLA(CompilingBackend):
         from fedra.backends.xla import engine
 
         names = options.devices_named(self.device, engine.device_count)
-        return {name: attrs.evolve(self, device=name) for name in names}
+        # Beside an accelerator, a CPU is given `DeviceArray`s too.
+        zero_copy = not self.holds_values
+        return {name: attrs.evolve(self, device=name, zero_copy=zero_copy) for name in names}
 
     def devices_present(self) -> list[str]:
         from fedra.backends.xla import engine

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 
+import attrs
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +16,7 @@ from fedra.backends.xla import engine, memory
 from fedra.errors import BackendError, OutOfMemoryError
 from fedra.values import sealing
 from fedra.values.device_arrays import DeviceArray
+from fedra.values.reading import to_python_on_devices
 from tests.support.workers import run_python
 
 HOLDING = "xla:zero_copy=false"
@@ -47,10 +49,7 @@ def clients(count):
 def kept_on_device(runtime, computation, *arguments):
     """The result of a call as the runtime has it, without reading it."""
     call = computation._prepare(arguments, {})
-    read = {"read": lambda value: value.parts[0]}
-    return runtime._call_and_wait(
-        type(call)(call.function, call.argument, call.result_type, **read)
-    )
+    return runtime._call_and_wait(attrs.evolve(call, read=to_python_on_devices))
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +76,7 @@ def test_cuda_means_gpu_and_only_a_cpu_shares_the_hosts_memory():
     assert XLA(device=["cuda", "GPU", "cuda:1"]) == XLA(device="GPU+GPU:1")
     holding = [XLA(device="GPU"), XLA(device="CPU+TPU"), XLA(zero_copy=False)]
     assert [backend.holds_values for backend in (XLA(), *holding)] == [False, True, True, True]
+    assert XLA(device="CPU+TPU").by_device()["CPU:0"].holds_values
 
 
 def test_a_device_that_is_not_there_is_an_error():
@@ -111,7 +111,7 @@ def test_a_copy_is_dropped_with_its_table():
 def test_only_a_cohorts_rows_are_uploaded_if_the_table_is_too_large(copies, monkeypatch):
     monkeypatch.setattr(memory, "_USUAL_BYTES", 2 * 100 * WEIGHT_BYTES)
     with fd.local(backends=HOLDING):
-        cohort = clients(100).select_clients([3, 90]).batch(2)
+        cohort = clients(100).subset([3, 90]).batch(2)
         np.testing.assert_allclose(train(np.zeros(WIDTH), np.ones(WIDTH), cohort), 93)
     assert max(size for size, *_ in copies()) == 4 * WEIGHT_BYTES
 
