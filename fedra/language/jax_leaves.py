@@ -88,6 +88,10 @@ def users_own_mode() -> contextlib.AbstractContextManager[Any]:
     return jax.enable_x64(scope.user_has_x64 if isinstance(scope, _Scope) else jax.enable_x64.value)
 
 
+def from_numpy(array: Any) -> Any:
+    return jnp.asarray(array)
+
+
 def run_graph(graph: Graph, arguments: Sequence[Any]) -> list[Any]:
     """Computes an array graph with JAX's ops. It refuses a check that it cannot settle now."""
     if reason := array_graphs.why_not(graph):

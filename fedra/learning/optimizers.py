@@ -3,7 +3,7 @@
 import abc
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar, NoReturn
 
 import attrs
 
@@ -112,6 +112,25 @@ class Optimizer(abc.ABC):
                 "which may be empty."
             )
         return tuple(weight for weight, _ in stepped), tuple(tuple(own) for _, own in stepped)
+
+
+class FrameworkOptimizer(Optimizer):
+    """The base class of adapters for a framework's own optimizer, which steps all weights at once."""
+
+    framework: ClassVar[str]
+
+    def __init__(self) -> None:
+        super().__init__(0.0)
+
+    def step(self, weight: Any, gradient: Any, slots: Tensors, rate: Any, count: Any) -> NoReturn:
+        raise TypeError("A PyTorch or Optax optimizer cannot step one weight at a time.")
+
+    @property
+    def _knows_its_rate(self) -> bool:
+        return False
+
+    def _frameworks(self, of_model: str) -> list[str]:
+        return [self.framework]
 
 
 @array_computation

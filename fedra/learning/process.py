@@ -25,12 +25,12 @@ from fedra.learning.model import Weights, map_weights
 from fedra.learning.optimizers import sgd
 from fedra.learning.privacy import Account, CohortSampler
 from fedra.learning.rounds import ClientUpdate, Round
-from fedra.learning.state import State, require_state
+from fedra.learning.state import State, require_state, to_host
 from fedra.paths import FilePath
 from fedra.types import Type
 from fedra.types.inference import infer_type
 from fedra.values import sealing
-from fedra.values.reading import to_python
+from fedra.values.reading import to_python_on_devices
 from fedra.values.value import Value
 
 
@@ -214,6 +214,13 @@ class Process:
 
 
 def _read_round(weight_count: int, result: Value) -> Any:
-    """Converts a round's result to Python values. Its first parts, the weights, come sealed."""
+    """Converts a round's result to Python values, apart from those that can stay on a device.
+
+    Its first parts, the weights, come sealed.
+    """
     weights, rest = result.parts[:weight_count], result.parts[weight_count:]
-    return to_python(Value(result.type_signature, [*map(sealing.sealed, weights), *rest]))
+    read = to_python_on_devices(
+        Value(result.type_signature, [*map(sealing.sealed, weights), *rest])
+    )
+    server = read.pop("server")
+    return {"server": server._replace(aggregator=to_host(server.aggregator)), **to_host(read)}

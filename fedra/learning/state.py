@@ -5,12 +5,14 @@ from typing import Any
 import attrs
 import numpy as np
 
+from fedra.aggregators.tensors import flatten, map_tensors
 from fedra.errors import TypeCheckError
 from fedra.language.state import ClientState
 from fedra.learning.model import Weights, map_weights
 from fedra.learning.privacy import Account
 from fedra.learning.rounds import Server
 from fedra.values import sealing
+from fedra.values.device_arrays import DeviceArray
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -19,17 +21,16 @@ class State:
 
     Attributes:
         round: How many rounds are done.
-        optimizer: The server optimizer's state.
         aggregator: The aggregator's state.
-        shared: What the algorithm shares with the clients beside the weights.
         clients: The clients' own states, if the algorithm has them.
     """
 
     round: int
     _weights: Weights
-    optimizer: Any
+    # Like the weights, these two may be on a device until they are read.
+    _optimizer: Any
     aggregator: Any
-    shared: Any
+    _shared: Any
     clients: ClientState | None
     # The privacy that has been spent, if the aggregator is private.
     _account: Account | None = None
@@ -53,14 +54,35 @@ class State:
         return writeable
 
     @property
+    def optimizer(self) -> Any:
+        """The server optimizer's state."""
+        object.__setattr__(self, "_optimizer", to_host(self._optimizer))
+        return self._optimizer
+
+    @property
+    def shared(self) -> Any:
+        """What the algorithm shares with the clients beside the weights."""
+        object.__setattr__(self, "_shared", to_host(self._shared))
+        return self._shared
+
+    @property
     def _server(self) -> Server:
-        return Server(self._weights, self.optimizer, self.aggregator, self.shared)
+        return Server(self._weights, self._optimizer, self.aggregator, self._shared)
 
     def __repr__(self) -> str:
         return f"<State after {self.round} rounds>"
 
 
-def _writeable(weight: np.ndarray) -> np.ndarray:
+def to_host(value: Any) -> Any:
+    """A value with NumPy values in place of its tensors that are on a device."""
+    if DeviceArray not in map(type, flatten(value)):
+        return value
+    return map_tensors(lambda x: np.array(x)[()] if isinstance(x, DeviceArray) else x, value)
+
+
+def _writeable(weight: Any) -> np.ndarray:
+    if isinstance(weight, DeviceArray):
+        return np.array(weight)
     seal = sealing.seal_of(weight)
     return weight if seal is None or seal.is_lasting else weight.copy()
 

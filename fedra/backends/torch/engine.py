@@ -18,7 +18,7 @@ from fedra.ir.leaf import Leaf
 from fedra.types.relations import least_bytes
 
 # What PyTorch raises for operands that an op does not take.
-_OP_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+OP_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 # On a CPU, a group's tensors should stay in the cache. A GPU wants as much work as it can get.
 _GROUP_BYTES = {"cpu": 2**21, "cuda": 2**28}
 
@@ -90,7 +90,7 @@ class TorchEngine(Engine):
                     raise ExecutionError("A check failed.")
         except FedraError:
             raise
-        except (*_OP_ERRORS, MemoryError) as error:
+        except (*OP_ERRORS, MemoryError) as error:
             raise self._failure(error) from None
 
     def add_leaf(

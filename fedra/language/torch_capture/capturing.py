@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from fedra.backends.protocol import summary_of
 from fedra.backends.torch.devices import dtype_of
+from fedra.backends.torch.engine import OP_ERRORS
 from fedra.errors import FedraError, TypeCheckError
 from fedra.formats.aten.graphs import Captured, Graph, Reference
 from fedra.language.torch_capture import checking, draws
@@ -162,7 +163,7 @@ class _Capture:
     def _agrees(self, graph: Graph, trial: _Trial) -> bool:
         try:
             return checking.are_alike(checking.run_graph(graph, trial.inputs), trial.results)
-        except (FedraError, LookupError, RuntimeError, ValueError):
+        except (FedraError, *OP_ERRORS):
             return False
 
     def _record(self, fixed_size: int | None) -> _Recording:

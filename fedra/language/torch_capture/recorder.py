@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -61,6 +62,11 @@ class Recorder(TorchDispatchMode):
         name, kwargs = op.__name__, kwargs or {}
         if op.namespace == "prim" or name.startswith(("sym_", "is_same_size", "is_contiguous")):
             return op(*args, **kwargs)
+        if name in ("size.default", "stride.default", "numel.default"):
+            raise NeedsFixedSizesError(
+                "This function of PyTorch needs to know the size of the batch, which differs from "
+                "call to call. Write that step with other functions."
+            )
         if op.namespace != "aten":
             raise _refusal(op)
         if replacement := draws.replacement_of(op, kwargs) or equivalents.of(op):
@@ -88,7 +94,8 @@ class Recorder(TorchDispatchMode):
             if name in _CHOOSING_A_KERNEL
             else contextlib.nullcontext()
         ):
-            result = op(*args, **kwargs)
+            with enable_python_dispatcher():  # Without it, some ops would fix the sizes.
+                result = op(*args, **kwargs)
         outputs = result if isinstance(result, tuple | list) else [result]
         keywords = {key: x for key, x in kwargs.items() if key not in _PLACEMENT_KEYWORDS}
         if allowed_ops()[name] == "factories":
@@ -254,6 +261,10 @@ class Recorder(TorchDispatchMode):
 
     def _count_memory(self, tensor: torch.Tensor) -> None:
         self.bytes_per_row += entries_per_row(tensor.shape) * tensor.dtype.itemsize
+
+
+class NeedsFixedSizesError(TypeCheckError):
+    """The error for a function whose C++ code cannot work with symbolic sizes."""
 
 
 class _UnknownOpError(TypeCheckError):

@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.nn.functional import linear
 from torch.overrides import TorchFunctionMode
 
 from fedra.backends.torch.own_ops import GATES
 from fedra.errors import TypeCheckError
-from fedra.language.torch_capture.recorder import Recorder
+from fedra.language.torch_capture.recorder import NeedsFixedSizesError, Recorder
 
 _RECURRENT = {getattr(torch, kind): kind for kind in GATES}
 
 
 class Rewrites(TorchFunctionMode):
-    """A function mode that records each recurrent layer as one op, and checks one-hot labels."""
+    """A function mode that records each recurrent layer as one op, and a few functions as others."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -25,9 +27,13 @@ class Rewrites(TorchFunctionMode):
     ) -> Any:
         if function in _RECURRENT:
             return self._recurrent(_RECURRENT[function], *args)
-        if function is torch.nn.functional.one_hot:
-            function = _one_hot
-        return function(*args, **(kwargs or {}))
+        function = _REWRITES.get(function, function)
+        try:
+            return function(*args, **(kwargs or {}))
+        except NeedsFixedSizesError:
+            # PyTorch has a slower version in Python of most such functions.
+            with enable_python_dispatcher():
+                return function(*args, **(kwargs or {}))
 
     def _recurrent(self, kind: str, steps: Any, state: Any, weights: Any, *settings: Any) -> Any:
         if not isinstance(settings[0], bool):
@@ -81,3 +87,59 @@ def _one_hot(tensor: torch.Tensor, num_classes: int = -1) -> torch.Tensor:
     if num_classes < 0:
         raise TypeCheckError("one_hot cannot count the classes from the data. Give num_classes.")
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor[..., None], 1)
+
+
+def _weight_norm(direction: torch.Tensor, length: torch.Tensor, axis: int = 0) -> torch.Tensor:
+    others = [other for other in range(direction.ndim) if other != axis]
+    return direction * (length / direction.square().sum(others, keepdim=axis >= 0).sqrt())
+
+
+def _lstm_cell(x: torch.Tensor, state: Any, *weights: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    hidden, cell = state
+    admitted, kept, update, shown = torch.add(*_gate_inputs(x, hidden, *weights)).chunk(4, 1)
+    cell = kept.sigmoid() * cell + admitted.sigmoid() * update.tanh()
+    return shown.sigmoid() * cell.tanh(), cell
+
+
+def _gru_cell(x: torch.Tensor, hidden: torch.Tensor, *weights: Any) -> torch.Tensor:
+    new, old = (part.chunk(3, 1) for part in _gate_inputs(x, hidden, *weights))
+    reset, kept = (new[0] + old[0]).sigmoid(), (new[1] + old[1]).sigmoid()
+    return torch.lerp((new[2] + reset * old[2]).tanh(), hidden, kept)
+
+
+def _gate_inputs(x: torch.Tensor, hidden: torch.Tensor, *weights: Any) -> tuple[Any, Any]:
+    return linear(x, *weights[::2]), linear(hidden, *weights[1::2])
+
+
+def _embedding_bag(bags: torch.Tensor, table: torch.Tensor, **options: Any) -> torch.Tensor:
+    is_plain = all(options[name] is None for name in ("offsets", "padding_idx", "max_norm"))
+    if not is_plain or options["scale_grad_by_freq"] or options["mode"] == "max":
+        raise TypeCheckError(
+            "An EmbeddingBag must sum or average a matrix of indices, with no other option. "
+            "Use an Embedding, and pool its rows yourself."
+        )
+    rows, weights = torch.nn.functional.embedding(bags, table), options["per_sample_weights"]
+    rows = rows if weights is None else rows * weights[..., None]
+    return rows.sum(1) if options["mode"] == "sum" else rows.mean(1)
+
+
+def _bilinear(x: torch.Tensor, y: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
+    product = torch.einsum("...i,kij,...j->...k", x, weight, y)
+    return product if bias is None else product + bias
+
+
+def _distances(x: torch.Tensor, y: torch.Tensor, p: float = 2.0, **_: Any) -> torch.Tensor:
+    return torch.linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], p, -1)
+
+
+_REWRITES: dict[Any, Callable[..., Any]] = {
+    torch.nn.functional.one_hot: _one_hot,
+    torch.nn.functional.embedding_bag: _embedding_bag,
+    torch.bilinear: _bilinear,
+    torch.cdist: _distances,
+    torch._weight_norm: _weight_norm,
+    torch.lstm_cell: _lstm_cell,
+    torch.gru_cell: _gru_cell,
+    torch.rnn_tanh_cell: lambda *operands: torch.add(*_gate_inputs(*operands)).tanh(),
+    torch.rnn_relu_cell: lambda *operands: torch.add(*_gate_inputs(*operands)).relu(),
+}

@@ -13,11 +13,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from fedra.errors import TypeCheckError
-from fedra.language import torch_leaves
-from fedra.language.computation import PolymorphicComputation
 from fedra.language.decorators import array_computation
 from fedra.language.front_ends import TORCH
-from fedra.learning.optimizers import Optimizer, Tensors
+from fedra.learning.optimizers import FrameworkOptimizer, Tensors
 from fedra.learning.torch.model import TorchModel
 from fedra.types import torch_tensors
 
@@ -26,12 +24,14 @@ Make = Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer]
 State = dict[str, torch.Tensor]
 
 
-class TorchOptimizer(Optimizer):
+class TorchOptimizer(FrameworkOptimizer):
     """An optimizer that `make` gives for a list of the module's trainable parameters."""
+
+    framework = TORCH
 
     def __init__(self, make: Make, model: Any) -> None:
         assert isinstance(model, TorchModel)
-        super().__init__(0.0)
+        super().__init__()
         self._make = make
         weights = [x.detach().cpu() for x in model.tensors.trainable]
         generator = torch.Generator().manual_seed(0)
@@ -42,16 +42,6 @@ class TorchOptimizer(Optimizer):
         from_zeros = self._run(weights, gradients, self._states_of(self._zero_slots()))
         pairs = zip(_tensors_of(stepped, states), _tensors_of(*from_zeros), strict=True)
         self._has_own_first_step = not all(torch.equal(x.to(y.dtype), y) for x, y in pairs)
-
-    def step(self, weight: Any, gradient: Any, slots: Tensors, rate: Any, count: Any) -> Any:
-        raise NotImplementedError("A PyTorch optimizer steps all the weights together.")
-
-    @property
-    def _knows_its_rate(self) -> bool:
-        return False
-
-    def _frameworks(self, of_model: str) -> list[str]:
-        return [TORCH]
 
     def _first_slots(self, framework: str, weights: Tensors) -> Any:
         return tuple(tuple(map(torch_tensors.to_numpy, own)) for own in self._zero_slots())
@@ -66,9 +56,6 @@ class TorchOptimizer(Optimizer):
             )
 
         return start_optimizer(weights)
-
-    def _leaf(self, function: Callable[..., Any], framework: str) -> PolymorphicComputation:
-        return PolymorphicComputation(function, torch_leaves.trace_leaf)
 
     def _step_all(
         self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any

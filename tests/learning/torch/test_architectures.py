@@ -16,7 +16,7 @@ def addresses():
         yield launched
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:What is reported as 'loss'")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_rounds_equal_a_plain_loop_here_and_on_workers(name, addresses):
     architecture = ARCHITECTURES[name]

@@ -1,0 +1,172 @@
+"""A model that is a JAX function of a pytree of weights and a batch, traced on the driver."""
+
+import collections
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+
+from fedra.aggregators.tensors import flatten, map_tensors
+from fedra.arrays.extensions import mixed_bits
+from fedra.errors import TypeCheckError
+from fedra.language.computation import Computation
+from fedra.language.decorators import jax_computation
+from fedra.language.front_ends import JAX
+from fedra.language.jax_leaves import users_own_mode
+from fedra.learning.mean_metrics import MeanMetrics, loss_and_metrics
+from fedra.learning.model import (
+    Descent,
+    Forward,
+    Model,
+    Objective,
+    Penalty,
+    Weights,
+    map_weights,
+    precision_of,
+    type_of_weights,
+)
+from fedra.types import Type, dtypes
+from fedra.types.relations import tensors_of
+
+
+class JaxModel(Model):
+    """A model made by `from_jax`.
+
+    The floating arrays of the pytree are trainable, and its other arrays of numbers are frozen.
+    Anything else in it, such as a function, stays as it is.
+    """
+
+    framework = JAX
+
+    def __init__(self, loss: Callable[..., Any], weights: Any) -> None:
+        super().__init__()
+        self._loss = loss
+        self._leaves, self._tree = jax.tree.flatten(weights)
+        numbers = [at for at, leaf in enumerate(self._leaves) if _is_array_of_numbers(leaf)]
+        floats = [at for at in numbers if dtypes.is_floating(jnp.result_type(self._leaves[at]))]
+        if not floats:
+            raise TypeCheckError("The weights must have floating arrays, but have none.")
+        self._positions = Weights(tuple(floats), tuple(at for at in numbers if at not in floats))
+        self._initial = self.adopt(weights)
+
+    @property
+    def precision(self) -> np.dtype:
+        return precision_of([weight.dtype for weight in self._initial.trainable])
+
+    def initial_weights(self) -> Weights:
+        return map_weights(np.array, self._initial)
+
+    @property
+    def weights_type(self) -> Type:
+        return type_of_weights(self._initial)
+
+    def export(self, weights: Weights) -> Any:
+        return self.tree_of(map_weights(np.array, weights))
+
+    def adopt(self, exported: Any) -> Weights:
+        leaves, tree = jax.tree.flatten(exported)
+        if tree != self._tree:
+            raise TypeCheckError(
+                "The weights must be a pytree like the model's, as process.weights(state) gives."
+            )
+        return map_weights(lambda at: np.asarray(jnp.asarray(leaves[at])), self._positions)
+
+    def tree_of(self, weights: Any) -> Any:
+        """The user's pytree, with these weights in it."""
+        given = dict(zip(flatten(self._positions), flatten(weights), strict=True))
+        return self._tree.unflatten(given.get(at, leaf) for at, leaf in enumerate(self._leaves))
+
+    def trainable_tree_of(self, trainable: Sequence[Any]) -> Any:
+        """The user's pytree, with None in place of whatever is not trainable."""
+        given = dict(zip(self._positions.trainable, trainable, strict=True))
+        return self._tree.unflatten(map(given.get, range(len(self._leaves))))
+
+    def _build_objective(self, batch: Type) -> Objective:
+        if any(type_.dtype == dtypes.STRING for type_ in tensors_of(batch)):
+            raise TypeCheckError(
+                f"JAX has no arrays of text, but the batches are {batch}. Leave that column out "
+                "with .select(...), or turn it into numbers."
+            )
+        return JaxObjective(self._loss, self.tree_of, self._initial, batch)
+
+
+class JaxObjective(MeanMetrics):
+    """The objective of a `JaxModel`."""
+
+    framework = JAX
+
+    def __init__(
+        self, loss: Callable[..., Any], tree_of: Callable[[Any], Any], initial: Weights, batch: Type
+    ) -> None:
+        self._loss, self._tree_of, self._initial = loss, tree_of, initial
+        self._takes_seed = "seed" in inspect.signature(loss).parameters
+        # Compiling for each size of batch takes less time than running op by op does.
+        self._compiled = jax.jit(self._call)
+        self._find_metrics(batch, any(x.dtype.itemsize == 2 for x in initial.trainable))
+
+    def training_leaf(self, penalty: Penalty | None) -> Computation:
+        @jax_computation
+        def differentiate(
+            seed: Any, number: Any, weights: Any, batch: Any, values: Any, scale: Any, factor: Any
+        ) -> Descent:
+            def loss_of(trainable: Any) -> Any:
+                return self._call(Weights(trainable, weights.non_trainable), batch, key)
+
+            words = jax.lax.bitcast_convert_type(
+                mixed_bits(mixed_bits(seed[0]) + seed[1]), "uint32"
+            )
+            batch = _in_users_dtypes(batch)
+            with users_own_mode():
+                key = jax.random.fold_in(
+                    jax.random.wrap_key_data(words, impl="threefry2x32"), number
+                )
+                (loss, metrics), gradients = jax.value_and_grad(loss_of, has_aux=True)(
+                    weights.trainable
+                )
+            if penalty is not None:
+                gradients = tuple(map(jnp.add, gradients, jax.grad(penalty)(weights.trainable)))
+            return Descent(Forward(loss, (), self._in_order(metrics)), gradients)
+
+        return differentiate
+
+    def scoring_leaf(self) -> Computation:
+        @jax_computation
+        def score_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Forward:
+            batch = _in_users_dtypes(batch)
+            with users_own_mode():
+                loss, metrics = self._call(weights, batch, None)
+            return Forward(loss, (), self._in_order(metrics))
+
+        return score_batch
+
+    def draws_in(self, scoring: Computation) -> bool:
+        return False  # In evaluation, the function gets no key.
+
+    def _try_batch(self, batch: Any, draw: int, training: bool) -> tuple[Any, Mapping[str, Any]]:
+        return self._compiled(self._initial, batch, jax.random.key(draw) if training else None)
+
+    def _call(self, weights: Any, batch: Any, key: Any) -> tuple[Any, Mapping[str, Any]]:
+        result = self._loss(
+            self._tree_of(weights), batch, **{"seed": key} if self._takes_seed else {}
+        )
+        loss, metrics = loss_and_metrics(result, lambda x: isinstance(x, jax.Array) and not x.ndim)
+        # JAX would sort the keys of a plain dict.
+        return loss, collections.OrderedDict((name, jnp.asarray(x)) for name, x in metrics.items())
+
+
+def _in_users_dtypes(batch: Any) -> Any:
+    """A batch as JAX would take it, which is in 32 bits unless the user has turned on 64."""
+    with users_own_mode():
+        narrow = [jax.dtypes.canonicalize_dtype(column.dtype) for column in flatten(batch)]
+    remaining = iter(narrow)
+    return map_tensors(lambda column: column.astype(next(remaining)), batch)
+
+
+def _is_array_of_numbers(leaf: Any) -> bool:
+    is_array = isinstance(leaf, jax.Array | np.ndarray | np.generic)
+    return isinstance(leaf, float) or (
+        is_array and not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    )
