@@ -122,7 +122,7 @@ def _add_static_main(module: Any, inputs: Sequence[TensorType]) -> None:
     while name in symbols:
         name += "_"
     symbols.set_symbol_name(inner, name)
-    symbols.set_visibility(inner, "private")
+    inner.attributes["sym_visibility"] = ir.StringAttr.get("private")
     types = [ir.RankedTensorType.get(x.shape, dtype_to_ir_type(x.dtype)) for x in inputs]
     main = func.FuncOp("main", (types, inner.type.results), ip=ir.InsertionPoint(module.body))
     with ir.InsertionPoint(main.add_entry_block()):
