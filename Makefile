@@ -13,7 +13,7 @@ SKIPPED_TESTS := build/skipped-tests.txt
 # The tests start a hundred processes, each of which would compile Fedra again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-skipped test-cluster test-release test-slow benchmark lint docs protos \
+.PHONY: demo test test-skipped test-cluster test-release test-slow test-gpu benchmark lint docs protos \
 	check-protos check-wheel executorch
 
 demo: .venv/demo
@@ -37,6 +37,10 @@ test-release: .venv/development
 
 test-slow: .venv/development
 	$(BIN)/pytest -m slow
+
+# This sets up nothing, and needs no TensorFlow. It uses the PyTorch and the JAX that PYTHON has.
+test-gpu:
+	FEDRA_TEST_GPU=1 $(PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu
 
 benchmark: executorch
 	$(INSTALL) --group benchmark

@@ -17,7 +17,7 @@ from benchmarks.workloads import WORKLOADS, fashion_mnist
 # FedJAX orders and pads batches in its own way. The others see exactly the same batches.
 _ACCURACY_TOLERANCE = 0.03
 # The noise between two runs is as large as what separates these systems, so they take turns.
-_REPEATED = ("fedra", "fedra tuned", "fedra on workers", "fedjax")
+_REPEATED = ("fedra", "fedra tuned", "fedra on workers", "fedjax", "fedra_torch", "plain_torch")
 
 
 def accuracy(workload, weights):
@@ -33,6 +33,7 @@ def training(workload, peers, repeats):
         tuned = {"tuning_file": Path(folder, "tuning")}
         measure("fedra", workload.name, **tuned)
         systems = {"fedra": {}, "fedra tuned": tuned, **{peer: {} for peer in peers}}
+        systems |= {"fedra_torch": {}, "plain_torch": {}}
         if workload.name == "mlp":
             systems["fedra on workers"] = {"workers": 2}
         runs = {name: [] for name in systems}
@@ -86,10 +87,12 @@ _PARTS = {
     "secure": lambda _: secure_mean(),
     **{module: printed_by(module) for module in ("remote", "growth", "size", "backends", "actors")},
 }
+# It needs a GPU, so it runs only if it is named.
+_GPU = {"gpu": printed_by("gpu")}
 
 
 @click.command()
-@click.argument("parts", nargs=-1, type=click.Choice([*WORKLOADS, *_PARTS]))
+@click.argument("parts", nargs=-1, type=click.Choice([*WORKLOADS, *_PARTS, *_GPU]))
 @click.option(
     "--peer",
     "peers",
@@ -103,7 +106,7 @@ _PARTS = {
     type=click.IntRange(1),
     default=3,
     show_default=True,
-    help="Runs of Fedra and of FedJAX.",
+    help="Runs of Fedra, of FedJAX and of the plain PyTorch loop.",
 )
 @click.option(
     "--chart", type=click.Path(path_type=Path), help="Draw the time per round into this file."
@@ -114,7 +117,7 @@ _PARTS = {
     help="Install the peers, so that the run itself needs no network.",
 )
 def main(parts, peers, repeats, chart, set_up_only):
-    """Measure the PARTS, by default all. The machine must be otherwise idle."""
+    """Measure the PARTS, by default all but gpu. The machine must be otherwise idle."""
     for peer in peers if not parts or {*WORKLOADS, "small"} & set(parts) else ():
         environments.python_of(peer)
     if set_up_only:
@@ -123,7 +126,7 @@ def main(parts, peers, repeats, chart, set_up_only):
     rounds = {
         name: training(WORKLOADS[name], peers, repeats) for name in parts if name in WORKLOADS
     }
-    others = {name: _PARTS[name](peers) for name in parts if name in _PARTS}
+    others = {name: (_PARTS | _GPU)[name](peers) for name in parts if name not in WORKLOADS}
     click.echo(reporting.tables(rounds, others))
     if chart:
         reporting.draw(rounds, chart)

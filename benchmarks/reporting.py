@@ -3,6 +3,8 @@
 _LABELS = {
     "fedra": "Fedra",
     "fedra tuned": "Fedra, tuned",
+    "fedra_torch": "Fedra with PyTorch",
+    "plain_torch": "A plain PyTorch loop",
     "fedjax": "FedJAX",
     "tff": "TensorFlow Federated",
     "pfl": "pfl",
@@ -14,6 +16,7 @@ def tables(rounds, others):
     parts = [_by_system(rounds), _comparisons(rounds, others), *_growth(others.get("growth"))]
     parts += _sizes(others.get("size"))
     parts += [_secure(others.get("secure", {})), _backends(others.get("backends", {}))]
+    parts += [_on_gpu(others.get("gpu", {}))]
     parts += [_actors(job, runs) for job, runs in others.get("actors", {}).items()]
     return "\n\n".join(_table(rows) for rows in parts if len(rows) > 1)
 
@@ -62,6 +65,8 @@ def _comparisons(rounds, others):
         if "fedjax" in systems:
             for measure, name in ((workload, "fedra"), (f"{workload}, tuned", "fedra tuned")):
                 add(measure, systems[name]["round"], "FedJAX", systems["fedjax"]["round"])
+        with_torch, plain = (systems[name]["round"] for name in ("fedra_torch", "plain_torch"))
+        add(f"{workload}, with PyTorch", with_torch, "a plain loop", plain)
         if "tff" in systems:
             add(
                 f"{workload}, building and the first round",
@@ -146,6 +151,13 @@ def _backends(backends):
 
     rows = [[f"`{name}`", *map(cell, models.values())] for name, models in backends.items()]
     return [["A warm call (the first)", *next(iter(backends.values()), ())], *rows]
+
+
+def _on_gpu(workloads):
+    rows = [["On a GPU", "System", "A round", "Building and the first round"]]
+    for workload, runs in workloads.items():
+        rows += ([workload, name, _time(f["round"]), _time(f["first"])] for name, f in runs.items())
+    return rows
 
 
 def _actors(job, runs):

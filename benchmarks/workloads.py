@@ -84,6 +84,33 @@ class Workload:
         model.set_weights(self.initial_weights())
         return model
 
+    def torch_model(self, torch):
+        """The same function as `keras_model`, from the same weights."""
+        nn, layers = torch.nn, []
+        for *window, inputs, outputs in _KERNELS[self.model]:
+            if window:
+                layers += [nn.Conv2d(inputs, outputs, window), nn.ReLU(), nn.MaxPool2d(2)]
+            else:
+                layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+        if self.model == "cnn":
+            layers = [nn.Unflatten(1, (1, 28, 28)), *layers[:6], nn.Flatten(), *layers[6:]]
+        module = nn.Sequential(*layers[:-1])
+        pairs = zip(module.parameters(), self.initial_weights(), strict=True)
+        for parameter, weight in pairs:
+            self._in_keras_layout(parameter.data.numpy()).flat[:] = weight.ravel()
+        return module
+
+    def weights_of(self, module):
+        """The weights of a `torch_model`, as Keras has them."""
+        pairs = zip(module.parameters(), self.initial_weights(), strict=True)
+        return [self._in_keras_layout(x.data.numpy()).reshape(like.shape) for x, like in pairs]
+
+    def _in_keras_layout(self, weight):
+        """A view of a weight with its entries in Keras's order, which has the channels last."""
+        if self.model == "cnn" and weight.shape[1:] == (800,):
+            weight = weight.reshape(-1, 32, 5, 5)
+        return weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
+
 
 WORKLOADS = {
     workload.name: workload

@@ -9,7 +9,6 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedra.attributes import cached_property
@@ -18,7 +17,6 @@ from fedra.values import arrays
 _log = logging.getLogger("fedra.transfers")
 
 
-@attrs.frozen(eq=False, slots=False, repr=False)
 class DeviceArray:
     """An immutable tensor on a device. A part of a `Value` may be one, in place of a NumPy array.
 
@@ -28,12 +26,19 @@ class DeviceArray:
         device: The name of the device, as that backend spells it.
     """
 
-    buffer: Any
-    library: str
-    device: str
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    _download: Callable[[Any], np.ndarray]
+    # It is not an attrs class, since Fedra would take one of those for a struct.
+    def __init__(
+        self,
+        buffer: Any,
+        library: str,
+        device: str,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        download: Callable[[Any], np.ndarray],
+    ) -> None:
+        self.buffer, self.library, self.device = buffer, library, device
+        self.shape, self.dtype = shape, dtype
+        self._download = download
 
     @property
     def nbytes(self) -> int:

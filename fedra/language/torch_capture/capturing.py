@@ -205,6 +205,8 @@ class _Capture:
             recorder.sizes.check_assumptions()  # One of those may be the cause.
             if isinstance(error, FedraError):
                 raise
+            if isinstance(error, TypeError) and recorder.refusal is not None:
+                raise recorder.refusal from None
             raise TypeCheckError(
                 f"{self.options.name} cannot be captured: it runs on real tensors, but not on ones "
                 "without contents. Keep to PyTorch's own functions, with no .numpy() or .tolist().",

@@ -37,6 +37,7 @@ class Recorder(TorchDispatchMode):
 
     Attributes:
         bytes_per_row: The memory of all the results whose sizes are unknown, for each row.
+        refusal: The last error that it raised. An operator such as `+` hides that behind its own.
     """
 
     def __init__(self) -> None:
@@ -44,6 +45,7 @@ class Recorder(TorchDispatchMode):
         self.graph = GraphBuilder()
         self.sizes = Sizes(self.graph)
         self.bytes_per_row = 0
+        self.refusal: TypeCheckError | None = None
         # Holding each tensor keeps its id from being reused.
         self._aliases: dict[int, tuple[torch.Tensor, Alias]] = {}
 
@@ -59,8 +61,17 @@ class Recorder(TorchDispatchMode):
         return self.graph.add_node(Node(op, self._argument(arguments), {}, outputs))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = op.__name__, kwargs or {}
-        if op.namespace == "prim" or name.startswith(("sym_", "is_same_size", "is_contiguous")):
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        except TypeCheckError as error:
+            self.refusal = error
+            raise
+
+    def _dispatch(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = op.__name__
+        if op.namespace in ("prim", "profiler") or name.startswith(
+            ("sym_", "is_same_size", "is_contiguous")
+        ):
             return op(*args, **kwargs)
         if name in ("size.default", "stride.default", "numel.default"):
             raise NeedsFixedSizesError(
@@ -121,6 +132,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _in_place(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.Tensor:
+        if "out" in kwargs:
+            others = {key: value for key, value in kwargs.items() if key != "out"}
+            with self:
+                return kwargs["out"].copy_(op.overloadpacket(*args, **others))
         name, _, overload = op.__name__.partition(".")
         pure = getattr(getattr(torch.ops.aten, name.removesuffix("_"), None), overload, None)
         if name == "pow_":

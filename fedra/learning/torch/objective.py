@@ -128,11 +128,10 @@ class TorchObjective(MeanMetrics):
 
 
 def _gradients(loss: torch.Tensor, trainable: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-    if not loss.requires_grad:
+    found = torch.autograd.grad(loss, trainable, allow_unused=True) if loss.requires_grad else ()
+    if all(gradient is None for gradient in found):
         raise TypeCheckError(
             "The loss does not depend on the module's trainable parameters. Compute it with the "
             "module that your function is given, and do not detach it."
         )
-    # Unlike autograd.grad, this also works with reentrant activation checkpointing.
-    loss.backward()
-    return tuple(() if weight.grad is None else weight.grad for weight in trainable)
+    return tuple(() if gradient is None else gradient for gradient in found)

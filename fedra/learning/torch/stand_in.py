@@ -80,6 +80,8 @@ class StandIn:
             states = [self._plain_state()]
             for _ in range(2):
                 call(module)
+                if watcher.refusal is not None:
+                    raise watcher.refusal
                 states.append(self._plain_state())
                 # A tensor that one call leaves in an attribute must not be read by the next.
                 kept = (x for inner in self._training_modes for x in _tensor_attributes(inner))
@@ -130,6 +132,7 @@ class _Watcher(TorchDispatchMode):
     Attributes:
         derived: By their ids, the tensors that were worked out from the weights.
         left_behind: Those of them that an earlier call stored in the module.
+        refusal: An error for the caller to raise. An operator such as `+` would hide it.
     """
 
     def __init__(self, weights: Sequence[torch.Tensor], originals: Any) -> None:
@@ -137,18 +140,19 @@ class _Watcher(TorchDispatchMode):
         self.written: set[int] = set()
         self.derived = weakref.WeakValueDictionary({id(x): x for x in weights})
         self.left_behind: dict[int, torch.Tensor] = {}
+        self.refusal: TypeCheckError | None = None
         self._originals = originals
         self._owners = {x.untyped_storage()._cdata: at for at, x in enumerate(weights)}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operands = _tensors_in([args, list((kwargs or {}).values())])
         if any(id(x) in self._originals for x in operands):
-            raise TypeCheckError(
+            self.refusal = TypeCheckError(
                 "The code uses the original module's weights, which are never trained. Use the "
                 "module that your function is given, and reach its weights through its attributes."
             )
         if any(id(x) in self.left_behind for x in operands):
-            raise TypeCheckError(
+            self.refusal = TypeCheckError(
                 "The module reads a tensor that it stored in an earlier call, and nothing would "
                 "carry that from batch to batch. Start afresh in each call, or use register_buffer."
             )

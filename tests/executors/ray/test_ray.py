@@ -12,10 +12,13 @@ import psutil
 import pytest
 import ray
 import tensorflow as tf
+import torch
 
 import fedra as fd
 from fedra.errors import DataError, ExecutionError, SumOverflowError, WorkerError
 from tests.learning import regression
+from tests.learning.torch.architectures import ARCHITECTURES, classify
+from tests.learning.torch.plain_loop import assert_same_weights, plain_round
 from tests.support import actors
 from tests.support.actors import CLIENTS, LIGHT, RECORDED, inside, run
 from tests.support.computations import count_slowly, through_clients, total, total_of_rows
@@ -103,6 +106,17 @@ def test_the_cluster_listens_on_loopback_and_has_no_usage_reporter(runtime):
     assert not any("dashboard.py" in word for process in processes for word in process.cmdline())
     assert inside(runtime, lambda _: os.environ["RAY_USAGE_STATS_ENABLED"]) == ["0", "0"]
     assert "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER" not in os.environ
+
+
+def test_a_pytorch_module_trains_as_in_a_plain_loop(runtime):
+    module, clients = ARCHITECTURES["convolutional"].build()
+    process = fd.learning.fed_avg(
+        fd.learning.from_torch(module, batch_loss=classify), client_optimizer=fd.learning.sgd(0.1)
+    )
+    with runtime.with_options():
+        state, _ = process.next(process.initialize(), fd.ClientData(clients).batch(4))
+    plain_round(module, clients, classify, lambda own: torch.optim.SGD(own, 0.1), 4)
+    assert_same_weights(process.weights(state), module)
 
 
 @pytest.mark.parametrize("row", RECORDED)

@@ -10,12 +10,6 @@ from tests.learning.torch.architectures import ARCHITECTURES, BATCH_SIZE
 from tests.learning.torch.plain_loop import assert_same_weights, plain_loss, plain_round
 
 
-@pytest.fixture(scope="module")
-def addresses():
-    with fd.launch_workers(2) as launched:
-        yield launched
-
-
 @pytest.mark.filterwarnings("error", "ignore:What is reported as 'loss'")
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_rounds_equal_a_plain_loop_here_and_on_workers(name, addresses):

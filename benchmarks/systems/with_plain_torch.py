@@ -1,0 +1,52 @@
+"""No framework: an eager PyTorch loop in a process for each core, which share their memory."""
+
+import multiprocessing
+import os
+
+import numpy as np
+import torch
+
+from benchmarks.workloads import LEARNING_RATE
+
+
+def train(workload, stopwatch):
+    torch.set_num_threads(1)
+    clients = [(torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in workload.clients()]
+    module, cores = workload.torch_model(torch), len(os.sched_getaffinity(0))
+    weights = [weight.data for weight in module.parameters()]
+    server = [weight.clone().share_memory_() for weight in weights]
+    totals = [[torch.zeros_like(x).share_memory_() for x in server] for _ in range(cores)]
+
+    def serve(connection, total):
+        optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE)
+        while True:
+            ids = connection.recv()
+            torch._foreach_zero_(total)
+            for id_ in ids:
+                torch._foreach_copy_(weights, server)
+                batches = (column.split(workload.batch_size) for column in clients[id_])
+                for pixels, labels in zip(*batches, strict=True):
+                    optimizer.zero_grad()
+                    torch.nn.functional.cross_entropy(module(pixels), labels).backward()
+                    optimizer.step()
+                torch._foreach_add_(total, weights, alpha=len(clients[id_][1]))
+            connection.send(None)
+
+    stopwatch.start()
+    context, connections = multiprocessing.get_context("fork"), []
+    for total in totals:
+        near, far = context.Pipe()
+        context.Process(target=serve, args=(far, total), daemon=True).start()
+        connections.append(near)
+    for round_ in range(workload.rounds):
+        cohort = workload.cohort(round_)
+        for connection, ids in zip(connections, np.array_split(cohort, cores), strict=True):
+            connection.send(ids)
+        for connection in connections:
+            connection.recv()
+        examples = sum(len(clients[id_][1]) for id_ in cohort)
+        for weight, *parts in zip(server, *totals, strict=True):
+            weight.copy_(sum(parts) / examples)
+        stopwatch.lap()
+    torch._foreach_copy_(weights, server)
+    return workload.weights_of(module)
