@@ -51,7 +51,7 @@ class Quantized(Wrapper):
             )
 
         @array_computation
-        def quantize(value: Any, weight: Array, seed: Array) -> tuple[Any, Array]:
+        def quantize(value: Any, weight: Array, seed: Array) -> tuple[Any, Any]:
             parts = tensors.floats_in(value, "quantized()")
             size = sum(map(self._packed_size, parts))
             rounded = list(map(self._round, parts, philox.streams(seed, len(parts))))

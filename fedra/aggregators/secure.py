@@ -129,7 +129,9 @@ def _to_digits(tensor: Array) -> tuple[Array, ...]:
 def _from_digits(digits: Any, offset: Array, dtype: np.dtype) -> Array:
     """The sum of the clients' tensors, from the sums of their digits and of their offsets."""
     pairs = zip(digits, _place_values(digits[0]), strict=True)
-    total = sum(xp.astype(digit - offset, xp.float64) * place_value for digit, place_value in pairs)
+    total: Any = sum(
+        xp.astype(digit - offset, xp.float64) * place_value for digit, place_value in pairs
+    )
     if np.issubdtype(dtype, np.integer):
         limits = np.iinfo(dtype)
         fits = (total >= max(limits.min, -(2.0**53))) & (total <= min(limits.max, 2.0**53))

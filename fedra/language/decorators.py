@@ -74,7 +74,8 @@ def jax_computation(*args: Any) -> Computation | Decorator:
     """Makes a computation of JAX code, which works on one participant's tensors.
 
     It is used like `tf_computation`. An unknown size is symbolic, and must be at least 1 in a call.
-    If the code needs two unknown sizes to be equal, then all those of the same axis must be.
+    If the code needs two unknown sizes to be equal, then all those of the same axis must be. It can
+    call array computations, and capture values whose shapes are fixed.
     """
     return _decorate(tracer_of(JAX), args)
 

@@ -115,7 +115,7 @@ class Optimizer(abc.ABC):
 
 
 class FrameworkOptimizer(Optimizer):
-    """The base class of adapters for a framework's own optimizer, which steps all weights at once."""
+    """The base class of adapters for a framework's optimizer, which steps all weights at once."""
 
     framework: ClassVar[str]
 

@@ -139,7 +139,7 @@ def proximal(anchor: Any, strength: float) -> Penalty:
     @array_computation
     def proximal_term(trainable: Sequence[Array]) -> Any:
         gaps = (widened(w - a) for w, a in zip(trainable, anchor.trainable, strict=True))
-        return sum(as_float64(strength / 2 * xp.sum(xp.square(gap))) for gap in gaps)
+        return strength / 2 * sum(as_float64(xp.sum(xp.square(gap))) for gap in gaps)
 
     return proximal_term
 

@@ -10,10 +10,10 @@ from fedra.arrays.namespace.elementwise import where
 from fedra.arrays.namespace.manipulation import broadcast_arrays, reshape, stack, to_shape
 from fedra.types import dtypes
 
-__all__ = """
-    arange asarray empty empty_like eye full full_like linspace meshgrid ones ones_like tril triu
-    zeros zeros_like
-""".split()  # noqa: SIM905, PLE0605
+__all__ = [
+    "arange", "asarray", "empty", "empty_like", "eye", "full", "full_like", "linspace", "meshgrid",
+    "ones", "ones_like", "tril", "triu", "zeros", "zeros_like",
+]  # fmt: skip
 
 
 def asarray(obj: Any, /, *, dtype: Any = None, device: Any = None, copy: Any = None) -> Array:

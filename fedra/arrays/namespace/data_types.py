@@ -11,10 +11,29 @@ from fedra.arrays.array import Array, to_array
 from fedra.errors import TypeCheckError
 from fedra.types import dtypes
 
-__all__ = """
-    astype bfloat16 bool can_cast complex128 complex64 finfo float16 float32 float64 iinfo int16
-    int32 int64 int8 isdtype result_type uint16 uint32 uint64 uint8
-""".split()  # noqa: SIM905, PLE0605
+__all__ = [
+    "astype",
+    "bfloat16",
+    "bool",
+    "can_cast",
+    "complex64",
+    "complex128",
+    "finfo",
+    "float16",
+    "float32",
+    "float64",
+    "iinfo",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "isdtype",
+    "result_type",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+]  # fmt: skip
 
 bool = np.dtype("bool")  # noqa: A001 - the standard names it
 int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))

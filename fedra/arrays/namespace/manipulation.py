@@ -10,10 +10,10 @@ from fedra.arrays import primitives
 from fedra.arrays.array import Array, apply, axes_of, axis_of, promoted, to_array
 from fedra.errors import TypeCheckError
 
-__all__ = """
-    broadcast_arrays broadcast_to concat expand_dims flip matrix_transpose moveaxis permute_dims
-    repeat reshape roll squeeze stack tile unstack
-""".split()  # noqa: SIM905, PLE0605
+__all__ = [
+    "broadcast_arrays", "broadcast_to", "concat", "expand_dims", "flip", "matrix_transpose",
+    "moveaxis", "permute_dims", "repeat", "reshape", "roll", "squeeze", "stack", "tile", "unstack",
+]  # fmt: skip
 
 
 def to_shape(shape: Any) -> tuple[int, ...]:

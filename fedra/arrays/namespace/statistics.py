@@ -12,10 +12,11 @@ from fedra.arrays.namespace.manipulation import concat, expand_dims, flip, resha
 from fedra.arrays.primitives import BOOL, INDEX
 from fedra.types import dtypes
 
-__all__ = """
-    all any argmax argmin argsort count_nonzero cumulative_prod cumulative_sum diff max mean min
-    prod searchsorted sort std sum var
-""".split()  # noqa: SIM905, PLE0605
+__all__ = [
+    "all", "any", "argmax", "argmin", "argsort", "count_nonzero", "cumulative_prod",
+    "cumulative_sum", "diff", "max", "mean", "min", "prod", "searchsorted", "sort", "std", "sum",
+    "var",
+]  # fmt: skip
 
 
 def sum(x: Any, /, *, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Array:  # noqa: A001

@@ -171,7 +171,8 @@ def _map(body: Tape, run: Run, sequence: Iterable[Any], *around: Any) -> list[Se
 def _reduce(
     engine: Engine, body: Tape, width: int, run: Run, sequence: Iterable[Any], *rest: Any
 ) -> Sequence[Any]:
-    state, around = rest[:width], rest[width:]
+    state: Sequence[Any] = rest[:width]
+    around = rest[width:]
     play = first = body.player()
     if not sequence:  # The caller may write over the results that the body would have made.
         return [engine.copy(x) if at in first.fresh else x for at, x in enumerate(state)]

@@ -11,8 +11,7 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.backends.quick_sums import LEAST_WEIGHT
-from fedra.backends.quick_sums import quick_sums as quick_sums  # noqa: PLC0414
+from fedra.backends.quick_sums import LEAST_WEIGHT, quick_sums
 from fedra.backends.tensorflow import sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.quick_graphs import is_small

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.quick_sums import quick_sums
 from fedra.backends.tensorflow import client_loops, sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.session import GraphRunner, failure
@@ -43,16 +44,16 @@ def compile_client_stage(stage: ClientStage, example: Records, device: str) -> E
     def compiled(strategy: client_loops.Strategy) -> Executable | None:
         return _compile_loop(stage, example, device, strategy)
 
-    quick_sums = client_loops.quick_sums(stage)
+    quick_lanes = quick_sums(stage)
     may_vectorize = client_loops.may_vectorize(stage, example)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Atom]:
         is_many = may_vectorize and arguments[-1].count >= client_loops.VECTOR_WIDTH
         if is_many and (vectorized := compiled(client_loops.vectorized)):
             return vectorized(arguments, cancellation)
-        if quick_sums and (quick := compiled(client_loops.summing_quickly)):
+        if quick_lanes and (quick := compiled(client_loops.summing_quickly)):
             results = quick(arguments, cancellation)
-            if client_loops.are_finite(results, quick_sums):
+            if client_loops.are_finite(results, quick_lanes):
                 return results
         exact = compiled(client_loops.one_by_one)
         assert exact is not None

@@ -82,7 +82,7 @@ _OF_64_UNSIGNED_BITS: dict[str, Op] = {
 
 
 def _sign(x: torch.Tensor) -> torch.Tensor:
-    return torch.where(x != x, x, torch.sgn(x))  # noqa: PLR0124 - PyTorch would give 0 for NaN
+    return torch.where(x != x, x, torch.sgn(x))
 
 
 def _checked(x: torch.Tensor, condition: torch.Tensor, error: str, message: str) -> torch.Tensor:

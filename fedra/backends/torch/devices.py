@@ -21,7 +21,7 @@ _SHARE_FOR_UPLOADS = 0.5
 _CPU_UPLOAD_BYTES = 2**32
 _DEFAULT_THREADS = torch.get_num_threads()
 
-# PyTorch warns once about a read-only array. Fedra never writes to the tensors that it makes of one.
+# PyTorch warns once about a read-only array. Fedra never writes to a tensor made from one.
 with warnings.catch_warnings(action="ignore"):
     torch.from_numpy(np.broadcast_to(0, 1))
 
@@ -32,7 +32,7 @@ def dtype_of(dtype: np.dtype) -> torch.dtype:
 
 def from_numpy(array: Any) -> torch.Tensor:
     """A tensor on the CPU, which shares the array's memory if it can."""
-    array = np.require(array, requirements="CA")
+    array = np.require(array, requirements=["C", "A"])
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

@@ -40,7 +40,7 @@ class TorchEngine(Engine):
     def function_of(self, node: Node) -> Callable[..., Any]:
         function = array_ops.function_of(node)
         if node.type.dtype.kind == "u" and node.primitive in self.overwriting:
-            return lambda *operands, out=None: function(*operands)
+            return lambda *operands, out=None: function(*operands)  # noqa: PLW0108 - it drops `out`
         if node.primitive != "scale":
             return function
 

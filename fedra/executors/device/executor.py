@@ -189,7 +189,7 @@ class DeviceExecutor(Evaluator):
         outputs: list[Clients] = []
         most = self._shards
         if any(map(holds_values, runner.backends)):
-            most = await self._in_thread(runner.device_count, stage) or most
+            most = await self._in_thread(runner.shard_count, stage, most)
         wave_size = RUN_LENGTH * most if stage.sums_in_float32 else WAVE_CLIENTS
         for wave in cohort.waves(wave_size):
             cut = self._in_thread if has_views or stage.is_large else _on_loop

@@ -12,7 +12,7 @@ from fedra.backends import splitting
 from fedra.backends.numpy import NumPy
 from fedra.backends.protocol import Backend, FusingBackend, QuickBackend, holds_values
 from fedra.errors import BackendError
-from fedra.formats.effects import ARRAY_FORMAT
+from fedra.formats.effects import ARRAY_FORMAT, ATEN_FORMAT, STABLEHLO_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.ir.operators import LARGE_MODEL_BYTES
 from fedra.planner.stages import ClientStage, ServerStage, struct_of
@@ -22,6 +22,7 @@ from fedra.types.relations import least_bytes
 Runnable = ServerStage | ClientStage
 
 _FEW_STEPS = 32
+_OWN_BACKENDS = {ATEN_FORMAT: "torch", STABLEHLO_FORMAT: "xla"}
 
 
 @attrs.frozen
@@ -100,8 +101,11 @@ class Route:
             for failure in failures
             if failure.detail and failure.digest == refused.leaf.digest
         ]
+        own = _OWN_BACKENDS.get(refused.leaf.format)
+        is_listed = own is None or any(line.startswith(f"{own}:") for line in refused.refusals)
+        advice = [] if is_listed else [f"Add {own} to the backends."]
         return BackendError(
-            "\n  ".join([f"No backend can run {refused.leaf.name}.", *refused.refusals]),
+            "\n  ".join([f"No backend can run {refused.leaf.name}.", *refused.refusals, *advice]),
             detail="\n  ".join(details),
         )
 

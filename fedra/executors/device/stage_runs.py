@@ -43,10 +43,10 @@ class StageRunner:
         run = functools.partial(self._server_stage, stage, arguments)
         return self._by_first_that_works(stage, run, 0, lambda route, _: run(route))
 
-    def device_count(self, stage: ClientStage) -> int | None:
-        """How many devices with a memory of their own would share a stage, if it runs on such."""
+    def shard_count(self, stage: ClientStage, threads: int) -> int:
+        """A stage has a shard for each thread, or for each device that has its own memory."""
         backend = self.compiler.route(stage, self.backends, ()).fused_by
-        return len(self.compiler.devices(backend)) if holds_values(backend) else None
+        return len(self.compiler.devices(backend)) if holds_values(backend) else threads
 
     def run_shard(
         self,
@@ -163,10 +163,10 @@ class StageRunner:
 
         try:
             *state, outputs = executable([*shared, records], self.cancellation)
+            return Outcome(state, 1, outputs)
         except OutOfMemoryError:
             if len(shard) < 2:
                 raise
-            state = outputs = None  # Leaving this block frees what the traceback holds.
         except ExecutionError:
             # A graph cannot say which client failed. Bisection finds it for the cost of one run,
             # and the general path then raises an error that names it.
@@ -179,9 +179,8 @@ class StageRunner:
             # that several clients build up.
             run_general(shard)
             raise
-        if state is None:
-            return self._in_halves(stage, shared, shard, index, route)
-        return Outcome(state, 1, outputs)
+        # This comes after the handler, whose traceback would keep the tensors in memory.
+        return self._in_halves(stage, shared, shard, index, route)
 
     def _in_halves(
         self, stage: ClientStage, shared: Sequence[Atom], shard: Clients, index: int, route: Route

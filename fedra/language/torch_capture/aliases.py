@@ -1,7 +1,7 @@
 """Follows which tensors share memory, so that the driver can record in-place ops as pure ones.
 
-Writing to a view gives a new value for the tensor that it is a view of. Any other view of that tensor
-is then made again from the new value, when it is next read.
+Writing to a view gives a new value for the tensor that it is a view of. Any other view of that
+tensor is then made again from the new value, when it is next read.
 """
 
 from __future__ import annotations
@@ -75,6 +75,6 @@ class Alias:
         if self.op in _SCATTERS:
             return graph.add(_SCATTERS[self.op], base.read(graph), value, *self.arguments)
         raise TypeCheckError(
-            f"The code writes to a tensor that came from {self.op.partition('.')[0]}, and so shares "
-            "its memory. Clone it first."
+            f"The code writes to a tensor that came from {self.op.partition('.')[0]}, and so "
+            "shares its memory. Clone it first."
         )

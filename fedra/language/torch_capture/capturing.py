@@ -1,4 +1,4 @@
-"""Captures PyTorch code as a graph on the driver, and refuses unless the graph gives its results."""
+"""Captures PyTorch code on the driver, as a graph that must give the same results."""
 
 import abc
 import contextlib
@@ -108,7 +108,7 @@ class _Capture:
     def _cover(
         self, recording: _Recording, graph: Graph, key: Hashable, size: int, is_only_key: bool
     ) -> Graph | None:
-        """Sees to a call with a small size: by the same graph, by one of its own, or by an error."""
+        """Covers a small size with the same graph, with one that it returns, or with an error."""
         reason = "The code takes another path for it."
         try:
             with warnings.catch_warnings(action="ignore"):
@@ -188,10 +188,17 @@ class _Capture:
             key = recorder.graph.add("fedra.fresh_key")
             return recorder.bind(torch.zeros((), dtype=torch.int64), key)
 
-        with draws.from_the_start(), draws.keyed_by(fresh_key), _as_while_captured():
-            with self._explaining_failure(recorder), fake, Rewrites(recorder), recorder:
-                results, result_type = self.code.run(inputs.__getitem__)
-                values = list(map(recorder.value_of, results))
+        with (
+            draws.from_the_start(),
+            draws.keyed_by(fresh_key),
+            _as_while_captured(),
+            self._explaining_failure(recorder),
+            fake,
+            Rewrites(recorder),
+            recorder,
+        ):
+            results, result_type = self.code.run(inputs.__getitem__)
+            values = list(map(recorder.value_of, results))
         sizes.check_assumptions()
         return _Recording(recorder, values, result_type)
 

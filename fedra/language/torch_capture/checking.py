@@ -27,7 +27,7 @@ def made_up(dtype: np.dtype, shape: Sequence[int], seed: int, integer: int | Non
     """Floats from 0 to 1. Other entries are `integer`, or for None are 0 or 1 at random."""
     random = np.random.default_rng(seed)
     if dtypes.is_inexact(dtype):
-        entries = random.random(shape, np.float32)
+        entries: Any = random.random(shape, np.float32)
     else:
         entries = random.integers(2, size=shape) if integer is None else np.full(shape, integer)
     return devices.from_numpy(np.asarray(entries).astype(dtype))

@@ -1,11 +1,12 @@
 """Replaces PyTorch's random ops by hashes of a key, while the driver captures or checks code.
 
-A draw then follows from the key and from the op's place in the code. It is the same on every device,
-and for a client alone or in a group.
+A draw then follows from the key and from the op's place in the code. It is the same on every
+device, and for a client alone or in a group.
 """
 
 import contextlib
 import contextvars
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -32,12 +33,10 @@ def keyed_by(key: Callable[[], torch.Tensor]) -> Iterator[None]:
 
 def seeded(seed: torch.Tensor, number: torch.Tensor) -> contextlib.AbstractContextManager[None]:
     """A block whose draws follow from a client's `int64[2]` seed and the number of its batch."""
-    keys = []
 
+    @functools.cache
     def key() -> torch.Tensor:
-        if not keys:
-            keys.append(mixed_bits(mixed_bits(mixed_bits(seed[0]) + seed[1]) + number))
-        return keys[0]
+        return mixed_bits(mixed_bits(mixed_bits(seed[0]) + seed[1]) + number)
 
     return keyed_by(key)
 

@@ -1,4 +1,4 @@
-"""Ops that the driver records as other ops, which are on the allow-list and give the same values."""
+"""Ops that the driver records as equivalent ones that are on the allow-list."""
 
 from collections.abc import Callable
 from typing import Any

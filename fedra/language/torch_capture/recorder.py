@@ -99,14 +99,12 @@ class Recorder(TorchDispatchMode):
         return self._decomposed(op, args, kwargs)
 
     def _record(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        name, environment = op.__name__, self.sizes.environment
-        with (
-            environment.suppress_guards()
-            if name in _CHOOSING_A_KERNEL
-            else contextlib.nullcontext()
-        ):
-            with enable_python_dispatcher():  # Without it, some ops would fix the sizes.
-                result = op(*args, **kwargs)
+        name, guarding = op.__name__, contextlib.nullcontext()
+        if name in _CHOOSING_A_KERNEL:
+            guarding = self.sizes.environment.suppress_guards()
+        # Without the Python dispatcher, some ops would fix the sizes.
+        with guarding, enable_python_dispatcher():
+            result = op(*args, **kwargs)
         outputs = result if isinstance(result, tuple | list) else [result]
         keywords = {key: x for key, x in kwargs.items() if key not in _PLACEMENT_KEYWORDS}
         if allowed_ops()[name] == "factories":

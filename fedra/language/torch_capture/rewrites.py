@@ -16,7 +16,7 @@ _RECURRENT = {getattr(torch, kind): kind for kind in GATES}
 
 
 class Rewrites(TorchFunctionMode):
-    """A function mode that records each recurrent layer as one op, and a few functions as others."""
+    """A function mode that records a recurrent layer as one op, and a few functions as others."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()

@@ -17,12 +17,12 @@ from fedra.language.torch_capture.builder import GraphBuilder
 
 # The op for each class of SymPy's expressions, and of those that PyTorch adds to it.
 _OPS = {
-    **{"Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or"},
-    **{"Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le"},
-    **{"FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod"},
-    **{"IntTrueDiv": "truediv", "FloatTrueDiv": "truediv", "FloatPow": "pow", "ToFloat": "float"},
-    **{"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil"},
-}
+    "Add": "add", "Mul": "mul", "Max": "max", "Min": "min", "And": "and", "Or": "or",
+    "Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le",
+    "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod", "PythonMod": "mod",
+    "IntTrueDiv": "truediv", "FloatTrueDiv": "truediv", "FloatPow": "pow", "ToFloat": "float",
+    "TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil",
+}  # fmt: skip
 # What code assumes about a size must hold for all of these. For others, it is checked in each call.
 _USUAL_SIZES = (*range(2, 34), *(2**power + step for power in range(6, 13) for step in (-1, 0, 1)))
 # Symbols stand for these numbers while code runs. They are unlikely to equal any fixed size.

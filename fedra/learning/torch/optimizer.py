@@ -94,7 +94,7 @@ class TorchOptimizer(FrameworkOptimizer):
     def _run(
         self, weights: Tensors, gradients: Tensors, states: Sequence[State] | None
     ) -> tuple[list[torch.Tensor], list[State]]:
-        """One step of a new optimizer on copies of the weights. Without `states`, it is the first."""
+        """A step of a new optimizer on copied weights. Without `states`, it is its first."""
         parameters = [weight.detach().clone().requires_grad_() for weight in weights]
         optimizer = self._make(parameters)
         _check(optimizer, parameters)
@@ -138,7 +138,7 @@ def _numbers_in(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 
 def _zeros_for(name: str, like: torch.Tensor) -> torch.Tensor:
-    """A stand-in for a slot. PyTorch works out its corrections from the step in double precision."""
+    """A slot's shape and dtype. PyTorch works out corrections from `step` in double precision."""
     dtype = torch.float64 if name == "step" else like.dtype
     return torch.empty(like.shape, dtype=dtype, device="meta")
 

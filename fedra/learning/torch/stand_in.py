@@ -1,4 +1,4 @@
-"""A copy of a user's module that has no weights of its own, on which the driver runs any weights."""
+"""A copy of a user's module without its weights, with which the driver runs any weights."""
 
 import contextlib
 import copy
@@ -43,7 +43,7 @@ class StandIn:
 
     @contextlib.contextmanager
     def with_weights(self, weights: Any, is_training: bool) -> Iterator[torch.nn.Module]:
-        """Gives the module with these weights. Whatever a call leaves in it is dropped afterwards."""
+        """Gives the module with these weights. What a call leaves in it is dropped afterwards."""
         attributes = {inner: dict(vars(inner)) for inner in self._training_modes}
         try:
             self._put(flatten(weights))
@@ -101,7 +101,7 @@ class StandIn:
 
     def _require_no_counter(self, first: Any, second: Any, third: Any) -> None:
         for key, value in third.items():
-            if first.get(key) != second.get(key) != value and value == value:  # noqa: PLR0124 - NaN
+            if first.get(key) != second.get(key) != value and value == value:
                 raise TypeCheckError(
                     f"The module changes {key.partition('#')[0]} in each call, and nothing would "
                     "carry that from batch to batch. Keep it in a tensor, with register_buffer."

@@ -1,4 +1,4 @@
-"""What the PyTorch backend would do on a GPU, tried with fake tensors and with injected failures."""
+"""What the PyTorch backend would do on a GPU, tried with fake tensors and injected failures."""
 
 import contextlib
 from concurrent.futures import ThreadPoolExecutor
@@ -53,7 +53,7 @@ def test_a_shard_stays_on_its_device_and_waits_for_it_only_once(name, count, mon
     monkeypatch.setattr(StageRunner, "run_shard", lambda *a: shards.append(a) or run_shard(*a))
     with fd.local(threads=1):
         process.next(process.initialize(), fd.ClientData(clients[-1:] * count).shuffle(0).batch(4))
-    ((runner, stage, shared, *_, shard),) = shards
+    ((_, stage, shared, *_, shard),) = shards
     device = FakeDevice()
     monkeypatch.setitem(engine._GROUP_BYTES, "meta", 2**28)
     loop = fd.backends.eager.fusion.ClientLoop(stage, engine.TorchEngine(device, True))

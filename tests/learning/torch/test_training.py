@@ -244,7 +244,7 @@ def test_many_small_clients_in_lockstep_equal_a_plain_loop(case):
 
 
 def masks_of(module):
-    """With this loss, a client's change of the weight is the sum of the masks of its two batches."""
+    """With this loss, a client's change is the sum of the masks of its two batches."""
     process = learning.Process(
         learning.from_torch(module, batch_loss=lambda own, x: -own(x).sum(1).mean()),
         lambda trainer, weights, _, data, seed: (
@@ -323,7 +323,10 @@ def remembering(self, x):
     [
         (lambda: Forward(counting, head=mlp(), calls=0), r"changes Forward\.calls in each call"),
         (lambda: Forward(remembering, head=mlp(), last=0), "stored in an earlier call"),
-        (lambda: Forward(lambda self, x, other=mlp(): other(x), head=mlp()), "does not depend"),
+        (
+            lambda: (other := mlp()) and Forward(lambda _, x: other(x), head=mlp()),
+            "does not depend",
+        ),
         (lambda: (own := mlp()) and Forward(lambda self, x: own(x), head=own), "original module"),
         (
             lambda: Forward(
