@@ -33,7 +33,25 @@ def _unary(name: str) -> Callable[[Array], Array]:
 
 def _binary(name: str) -> tuple[Callable[[Array, Any], Array], Callable[[Array, Any], Array]]:
     """An operator's method and its reflection, like `__add__` and `__radd__`."""
-    return lambda own, other: _call(name, own, other), lambda own, other: _call(name, other, own)
+    return (
+        lambda own, other: _call(name, own, _beside(own, other)),
+        lambda own, other: _call(name, _beside(own, other), own),
+    )
+
+
+def _beside(own: Array, other: Any) -> Any:
+    """The other operand of an operator, unless it is one that libraries disagree about.
+
+    TensorFlow casts a NumPy constant to the tensor's dtype, where NumPy would widen the array. With
+    this error, undecorated code that does so goes to TensorFlow, and keeps its meaning.
+    """
+    is_numpy = isinstance(other, np.ndarray | np.generic)
+    if is_numpy and promotion.common_dtype([own.dtype], [other]) != own.dtype:
+        raise TypeCheckError(
+            f"{own!r} cannot be combined with a NumPy value of {other.dtype}. "
+            "Cast one of them, or use a Python number."
+        )
+    return other
 
 
 class Array:

@@ -145,11 +145,11 @@ _elementwise("bitwise_invert", 1, "integer or boolean")
 _elementwise("add subtract multiply pow scale", 2, "numeric")
 _elementwise("divide", 2, "floating")
 _elementwise("atan2", 2, "real floating")
-_elementwise("floor_divide remainder maximum minimum", 2, "real")
+_elementwise("remainder maximum minimum", 2, "real")
 _elementwise("equal", 2, "numeric or boolean", lambda _: BOOL)
 _elementwise("less less_equal", 2, "real", lambda _: BOOL)
 _elementwise("bitwise_and bitwise_or bitwise_xor", 2, "integer or boolean")
-_elementwise("bitwise_left_shift bitwise_right_shift", 2, "integer")
+_elementwise("floor_divide bitwise_left_shift bitwise_right_shift", 2, "integer")
 
 
 @_rule("constant")

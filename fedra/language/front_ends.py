@@ -25,6 +25,9 @@ _FRAMEWORKS = {
     **dict.fromkeys(["jax", "jaxlib", "flax", "optax"], JAX),
     "torch": TORCH,
 }
+_ARRAY_CODE = "__array_namespace__"
+# Code that calls these may take another branch for an array than for a tensor, with no error.
+_PROBES = {"getattr", "hasattr"}
 
 
 def front_end(framework: str) -> Any:
@@ -48,14 +51,19 @@ def frameworks_for(code: Iterable[Any], default: str | None = TENSORFLOW) -> lis
 
     Code that names TensorFlow goes straight to it, since it may ask whether a value is one of its
     tensors. Other code is tried as array code first. If that fails, it goes to the framework that
-    it names, and then to `default`.
+    it names, and then to `default`. Code that probes for attributes tries TensorFlow first.
     """
-    functions = list(code)
-    libraries = {name for function in functions for name in References(function).libraries}
+    found = list(map(References, code))
+    libraries = {name for references in found for name in references.libraries}
+    names = {name for references in found for name in references.names}
     named = sorted({_FRAMEWORKS[name] for name in libraries & _FRAMEWORKS.keys()})
     if TENSORFLOW in named:
         return [TENSORFLOW]
-    if default is None or any(map(is_array_code, functions)):
+    if _ARRAY_CODE in names:
+        return [ARRAYS, *named]
+    if names & _PROBES and not named and default in (None, TENSORFLOW) and is_installed(TENSORFLOW):
+        return [TENSORFLOW, ARRAYS]
+    if default is None:
         return [ARRAYS, *named]
     return list(dict.fromkeys([ARRAYS, *named, *([default] if is_installed(default) else [])]))
 
@@ -65,7 +73,7 @@ def is_installed(framework: str) -> bool:
 
 
 def is_array_code(function: Callable[..., Any]) -> bool:
-    return "__array_namespace__" in References(function).names
+    return _ARRAY_CODE in References(function).names
 
 
 def first_that_works(frameworks: Sequence[str]) -> Tracer:

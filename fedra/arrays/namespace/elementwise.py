@@ -40,7 +40,7 @@ def _rounding(name: str) -> Callable[[Any], Array]:
 
 abs, negative, sign = _primitives("abs negative sign")  # noqa: A001
 add, subtract, multiply, pow = _primitives("add subtract multiply pow")  # noqa: A001
-floor_divide, remainder, maximum, minimum = _primitives("floor_divide remainder maximum minimum")
+remainder, maximum, minimum = _primitives("remainder maximum minimum")
 equal, less, less_equal = _primitives("equal less less_equal")
 bitwise_and, bitwise_or, bitwise_xor = _primitives("bitwise_and bitwise_or bitwise_xor")
 bitwise_left_shift, bitwise_right_shift = _primitives("bitwise_left_shift bitwise_right_shift")
@@ -61,6 +61,12 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Array:
 
 def positive(x: Any, /) -> Array:
     return to_array(x)
+
+
+def floor_divide(x1: Any, x2: Any, /) -> Array:
+    """For floats it is the floor of the rounded quotient. NumPy's own gives 14 for `1.5 // 0.1`."""
+    x1, x2 = promoted(x1, x2)
+    return apply("floor_divide", x1, x2) if dtypes.is_integer(x1.dtype) else floor(x1 / x2)
 
 
 def square(x: Any, /) -> Array:

@@ -44,6 +44,8 @@ def nonzero(x: Any, /) -> tuple[Array, ...]:
 
 def indexed(x: Array, key: Any) -> Array:
     """`x[key]`."""
+    if isinstance(key, list):  # NumPy reads it as an array, and TensorFlow as a tuple.
+        raise TypeCheckError("An index cannot be a list. Use a tuple, or xp.asarray of the list.")
     parts = [part if _is_basic(part) else asarray(part) for part in _as_tuple(key)]
     arrays = [part for part in parts if isinstance(part, Array) and not _is_one_index(part)]
     if not arrays:
