@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from fedra.backends.tensorflow.importing import keep_tensorflow_alone
 from fedra.errors import FedraError
 from fedra.version import __version__
 
@@ -30,8 +31,6 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in self.list_commands(ctx):
             return None
-        from fedra.backends.tensorflow.importing import keep_tensorflow_alone
-
         keep_tensorflow_alone()
         return importlib.import_module(f"{__name__}.{cmd_name}").command
 

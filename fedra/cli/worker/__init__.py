@@ -5,7 +5,6 @@ drivers until it gets a signal.
 """
 
 import asyncio
-import gc
 import logging
 import os
 import signal
@@ -15,7 +14,6 @@ import threading
 import click
 import uvloop
 
-from fedra.cli import terminal
 from fedra.cli.parameters import csv_options, seconds_option
 from fedra.cli.worker.datasets import DataFiles, data_options
 from fedra.cli.worker.device import Device, device_options
