@@ -22,7 +22,8 @@ TYPES = """
 PUBLIC = {
     "fedra": f"""
         {TYPES} {OPERATORS}
-        Computation federated_computation from_model jax_computation tf_computation
+        Computation array_computation federated_computation from_model jax_computation
+        tf_computation torch_computation
         Runtime connect launch_workers listen local on_ray
         dumps load load_tff loads save
         ClientData ClientState client_seeds held
@@ -34,7 +35,7 @@ PUBLIC = {
         secure_mean sum trimmed_mean
     """,
     "fedra.backends": """
-        ArmNN ExecuTorch IREE LiteRT TensorFlow XLA
+        ArmNN ExecuTorch IREE LiteRT NumPy TensorFlow XLA
         Backend BackendWarning Cancellation Executable Leaf quantization_of
     """,
     "fedra.cli": "main",
@@ -53,7 +54,8 @@ PUBLIC = {
     "fedra.graph": "Filter Graph Node by_dtype by_name by_op by_prefix",
     "fedra.learning": """
         Evaluation History Optimizer Process State Trainer Update Weights
-        fed_avg fed_eval fed_prox fed_sgd scaffold fit from_function from_keras proximal
+        fed_avg fed_eval fed_prox fed_sgd scaffold fit proximal
+        from_function from_jax from_keras from_torch
         adagrad adam sgd yogi analytics partitions
     """,
     "fedra.learning.analytics": "count histogram mean_and_variance quantiles",

@@ -51,16 +51,17 @@ def test_fedras_own_backends_are_entry_points():
         "project"
     ]
     declared = project["entry-points"][registry.ENTRY_POINTS]
-    assert sorted(declared) == ["armnn", "executorch", "iree", "litert", "tensorflow", "xla"]
+    names = "armnn executorch iree litert numpy tensorflow xla"
+    assert sorted(declared) == names.split()
     for name, target in declared.items():
         module, _, attribute = target.partition(":")
         assert getattr(importlib.import_module(module), attribute) is registry.factory_named(name)
-        assert name in {"tensorflow", *project["optional-dependencies"]}
+        assert name in {"numpy", "tensorflow", *project["optional-dependencies"]}
 
 
 def test_exactly_these_names_are_exported():
     names = """ArmNN Backend BackendWarning Cancellation ExecuTorch Executable IREE Leaf LiteRT
-        TensorFlow XLA quantization_of"""
+        NumPy TensorFlow XLA quantization_of"""
     assert sorted(fd.backends.__all__) == names.split()
 
 

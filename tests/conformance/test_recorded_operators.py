@@ -13,7 +13,9 @@ ERRORS = [pytest.param(row, id=f"{n}-{row['op']}") for n, row in ROWS if "type_e
 def test_results_are_as_recorded(row, remote):
     computation, arguments, expected = operator_call(row)
     assert str(computation.type_signature) == row["signature"]
-    runtimes = [fd.local(), fd.local(backends=fd.backends.TensorFlow(fuse=False))]
+    engines = fd.backends.TensorFlow, fd.backends.NumPy
+    fusing = [[engine(fuse=fuse), "tensorflow"] for engine in engines for fuse in (True, False)]
+    runtimes = [fd.local(backends=backends) for backends in fusing]
     if "secure" not in row["op"] or row["num_clients"] >= 2:
         runtimes.append(remote)
     for runtime in runtimes:

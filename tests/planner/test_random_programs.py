@@ -5,22 +5,32 @@ import operator
 import random
 import types
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
 import fedra as fd
+from fedra.backends import NumPy, TensorFlow
 
 MODULUS = 1009
 
 
 @functools.cache
-def _real():
-    mix = fd.tf_computation(lambda a, b: (3 * a + b) % MODULUS, "int64", "int64")
-    wrap = fd.tf_computation(lambda a: a % MODULUS, "int64")
-    stateful = fd.tf_computation(lambda a: tf.Variable(a).assign_add(1), "int64")
-    key = fd.tf_computation(lambda a: tf.cast([a % 4, (a + 1) % 4], tf.int32), "int64")
-    lookup = fd.tf_computation(lambda a, key: a + tf.cast(key, tf.int64), "int64", "int32")
-    add = fd.tf_computation(lambda a, b: a + b, "int64", "int64")
+def _real(leaves):
+    """The operations, with leaves of TensorFlow code, of array code, or some of each."""
+    common = fd.tf_computation if leaves == "tensorflow" else fd.array_computation
+    other = fd.array_computation if leaves == "array" else fd.tf_computation
+    mix = common(lambda a, b: (3 * a + b) % MODULUS, "int64", "int64")
+    wrap = other(lambda a: a % MODULUS, "int64")
+    add = common(lambda a, b: a + b, "int64", "int64")
+    if leaves == "array":
+        stateful = other(lambda a: a + 1, "int64")
+        key = other(lambda a: ((a + np.arange(2)) % 4).astype(np.int32), "int64")
+        lookup = other(lambda a, key: a + key, "int64", "int32")
+    else:
+        stateful = other(lambda a: tf.Variable(a).assign_add(1), "int64")
+        key = other(lambda a: tf.cast([a % 4, (a + 1) % 4], tf.int32), "int64")
+        lookup = other(lambda a, key: a + tf.cast(key, tf.int64), "int64", "int32")
     return types.SimpleNamespace(
         mix=lambda a, b: fd.federated_map(mix, (a, b)),
         product=lambda a, b: fd.federated_map(wrap, a * b - a),
@@ -89,9 +99,10 @@ def _run(seed, ops, numbers, sequences, number):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_all_ways_of_running_agree(seed, remote):
+@pytest.mark.parametrize("leaves", ["tensorflow", "array", "mixed"])
+def test_all_ways_of_running_agree(leaves, seed, remote):
     traced = fd.federated_computation(
-        functools.partial(_run, seed, _real()),
+        functools.partial(_run, seed, _real(leaves)),
         "{int64}@CLIENTS",
         "{int64*}@CLIENTS",
         "int64@SERVER",
@@ -99,13 +110,15 @@ def test_all_ways_of_running_agree(seed, remote):
     loaded = fd.loads(fd.dumps(traced))
     assert (repr(loaded), fd.dumps(loaded)) == (repr(traced), fd.dumps(traced))
     chance = random.Random(seed)
-    count = chance.randint(1, 6)
+    # NumPy runs clients in groups only if there are many.
+    count = chance.randint(1, 6) * (15 if leaves == "array" and seed % 2 else 1)
     sequences = [chance.sample(range(100), chance.randint(0, 3)) for _ in range(count)]
     arguments = chance.sample(range(100), count), sequences, chance.randrange(100)
     expected = _run(seed, _naive(count), *arguments)
+    engines = {"tensorflow": [TensorFlow], "array": [NumPy], "mixed": [NumPy, TensorFlow]}[leaves]
     for runtime in (
-        fd.local(threads=3),
-        fd.local(backends=fd.backends.TensorFlow(fuse=False)),
+        fd.local(backends=[engine() for engine in engines], threads=3),
+        fd.local(backends=[engine(fuse=False) for engine in engines]),
         remote,
     ):
         with runtime:

@@ -80,6 +80,35 @@ async def test_cancelling_stops_the_work_and_spares_other_calls(anywhere, addres
     assert await anywhere.call(forever, [-1, -5]) == -6
 
 
+@fd.federated_computation("{float32[?]*}@CLIENTS")
+def churn(batches):
+    """Array code has no endless loop, but this one takes a millisecond or so for each batch."""
+
+    def step(carried, batch):
+        return carried.__array_namespace__().sin(carried) + batch.sum()
+
+    ends = fd.sequence_reduce(batches, np.zeros(2**18, np.float32), step)
+    return fd.federated_sum(fd.federated_map(lambda end: end[0], ends))
+
+
+@pytest.mark.parametrize("way", ["fused", "general", "workers"])
+async def test_cancelling_stops_array_code_too(way, remote, addresses):
+    here = fd.backends.NumPy(fuse=way == "fused")
+    with remote if way == "workers" else fd.local(backends=here, threads=2) as runtime:
+        data = fd.ClientData([np.float32([1]), np.float32([2])])
+        result = await runtime.run(churn, data.batch(1))
+        assert result.value == 3
+        assert {name for stage in result.report.stages for name in stage.backends} == {"numpy"}
+        slow = asyncio.create_task(runtime.call(churn, data.repeat(10**6).batch(1)))
+        await asyncio.sleep(0.5)
+        assert not slow.done()
+        slow.cancel()
+        await asyncio.wait([slow])
+        wait_until(_is_idle)
+        wait_until(lambda: not any(status(address).running for address in addresses))
+        assert await runtime.call(churn, data.batch(1)) == 3
+
+
 def test_ctrl_c_ends_a_call_and_the_process():
     script = """
         import fedra as fd, tensorflow as tf

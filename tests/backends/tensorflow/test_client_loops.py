@@ -24,7 +24,7 @@ def built(monkeypatch):
         return executable
 
     monkeypatch.setattr(fusion, "_compile_loop", recording)
-    with fd.local(threads=1):
+    with fd.local(backends="tensorflow", threads=1):
         yield names
 
 
@@ -74,18 +74,26 @@ def test_large_tensors_are_summed_in_runs(built):
     assert built == ["summing_quickly"]
 
 
-@pytest.mark.parametrize(
-    ("values", "weights", "mean"),
-    [
-        ([3e38, 3e38], [1, 1], 3e38),
-        ([np.nan, 2], [0, 1], 2),
-        ([1, 3], [1e-60, 1e-60], 2),
-        ([1, 3], [1e60, 1e60], 2),
-    ],
-)
+HARD_MEANS = [
+    ([3e38, 3e38], [1, 1], 3e38),
+    ([np.nan, 2], [0, 1], 2),
+    ([1, 3], [1e-60, 1e-60], 2),
+    ([1, 3], [1e60, 1e60], 2),
+]
+
+
+@pytest.mark.parametrize(("values", "weights", "mean"), HARD_MEANS)
 def test_what_single_precision_would_get_wrong_is_summed_again(values, weights, mean, built):
     assert_allclose(large_mean([np.full(2000, v) for v in values], weights), mean, rtol=1e-6)
     assert built == ["summing_quickly", "one_by_one"]
+
+
+@pytest.mark.parametrize("copies", [1, 20], ids=["one by one", "in groups"])
+@pytest.mark.parametrize(("values", "weights", "mean"), HARD_MEANS)
+def test_numpy_gets_those_means_right_too(values, weights, mean, copies):
+    with fd.local(backends="numpy", threads=1):
+        result = large_mean([np.full(2000, v) for v in values] * copies, weights * copies)
+    assert_allclose(result, mean, rtol=1e-6)
 
 
 def test_a_cohort_of_another_size_builds_nothing(built):

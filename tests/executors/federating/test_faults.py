@@ -159,13 +159,17 @@ async def test_sigterm_lets_a_round_of_several_stages_finish(three):
         assert three[1].process.wait(30) == 0
 
 
-def test_an_error_in_user_code_is_not_retried_and_harms_nothing(three):
+@pytest.mark.parametrize(
+    ("decorator", "cause"),
+    [(fd.tf_computation, "division by zero"), (fd.array_computation, "divided by zero")],
+)
+def test_an_error_in_user_code_is_not_retried_and_harms_nothing(three, decorator, cause):
     attempts = fd.federated_computation(
-        lambda x: total(fd.federated_map(lambda v: 6 // v, x)), "{int32}@CLIENTS"
+        lambda x: total(fd.federated_map(decorator(lambda v: 6 // v), x)), "{int32}@CLIENTS"
     )
     with connect(three[:1]):
         opened = three[0].log.count("has opened")
-        with pytest.raises(ExecutionError, match=r"(?s)client 1, worker east.*division by zero"):
+        with pytest.raises(ExecutionError, match=f"(?s)client 1, worker east.*{cause}"):
             attempts([1, 0])
         assert attempts([1, 2]) == 9
         assert three[0].log.count("has opened") == opened + 1
