@@ -30,6 +30,23 @@ def test_inspect_shows_the_program_and_what_it_sends_out(tmp_path):
         assert part in shown
 
 
+def test_inspect_shows_array_code_as_formulas(tmp_path):
+    @fd.array_computation("float32[3]", "float32")
+    def energy(values, centre):
+        gaps = values - centre
+        return values.__array_namespace__().sum(gaps * gaps) / 2, -gaps
+
+    fd.save(fd.federated_computation(lambda x: energy(x, 1.0), "float32[3]"), tmp_path / "file")
+    heading, _, rest = run_command("inspect", tmp_path / "file").output.partition(" computes\n")
+    assert heading.splitlines()[-1].startswith("energy")
+    assert rest.splitlines()[:4] == [
+        "  t0 = x0 - x1",
+        "  y0 = sum(t0 * t0, axes=(0,)) / 2.",
+        "  y1 = -t0",
+        "",
+    ]
+
+
 @pytest.mark.parametrize(
     ("stored", "shown"),
     [

@@ -2,6 +2,7 @@
 
 import json
 
+import attrs
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,6 +13,8 @@ from fedra.data.state.contents import Recall
 from fedra.data.views import Group, Preparation, Single, View
 from fedra.errors import ExecutionError, FormatError, RefusedError
 from fedra.executors import RemoteExecutor, to_value
+from fedra.language.arguments import Arguments
+from fedra.language.computation import TypedComputation
 from fedra.planner.plans import plan_for
 from fedra.runtime import background
 from tests.support.computations import add_rows, total, total_of_rows
@@ -288,6 +291,17 @@ def test_a_site_sets_what_is_released_the_least_rows_and_the_programs(start_site
             with pytest.raises(RefusedError, match=complaint):
                 computation(data)
         assert total_of_rows(AGES) == 181
+
+
+def test_a_leaf_of_an_unknown_format_is_refused_with_advice_to_upgrade(west):
+    leaf = fd.array_computation(lambda rows: -rows, "int64[?]").definition
+    newer = TypedComputation.of_definition(
+        attrs.evolve(leaf, format="fedra.array/2"),
+        Arguments.of_parameter(leaf.type_signature.parameter),
+    )
+    program = fd.federated_computation(lambda x: total_of_rows(fd.federated_map(newer, x)), ROWS)
+    with pytest.raises(RefusedError, match=r"west.*'fedra\.array/2'.*Upgrade Fedra here"):
+        program(AGES)
 
 
 def test_a_site_chooses_the_columns_that_can_single_out_rows(start_site, tmp_path):
