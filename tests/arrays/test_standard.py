@@ -136,7 +136,10 @@ def test_a_failure_names_the_client_even_in_lockstep():
     halve = fd.federated_computation(
         lambda x: fd.federated_map(lambda n: 100 // n, x), "{int32}@CLIENTS"
     )
-    with fd.local(), pytest.raises(InvalidValueError, match=r"client 37: .*divided by zero"):
+    with (
+        fd.local(),
+        pytest.raises(InvalidValueError, match=r"client 37, worker local: .*divided by zero"),
+    ):
         halve([n - 37 for n in range(100)])
 
 
