@@ -170,12 +170,13 @@ class _Memory:
     ) -> None:
         self.last_use = {x: number for number, call in enumerate(calls) for x in call.operands}
         self.last_use.update(dict.fromkeys(results, len(calls)))
-        # For each register, those that allocated the memory which it may be in.
+        # For each register, those that allocated the memory which it may be in. A view is not among
+        # its own, or else a chain of n views would take room in proportion to n squared.
         self._owners = {register: frozenset([register]) for register in inputs}
         self._writable = {inputs[position] for position in donated}
         for register in (x for call in calls for x in call.registers):
             shared = [self._owners_of(source) for source in register.sources]
-            self._owners[register] = frozenset([register]).union(*shared)
+            self._owners[register] = frozenset().union(*shared) or frozenset([register])
             if register.is_writable and self._writable.issuperset(register.sources):
                 self._writable.add(register)
         self._needed_until: dict[Register, int] = {}
