@@ -16,6 +16,9 @@ from fedra.errors import FormatError, TypeCheckError
 from fedra.types import TensorType, dtypes, to_type
 from fedra.values import arrays
 
+# This has room for 64 axes. The time to multiply sizes grows with the square of their number.
+_LONGEST_TYPE = 1300
+
 
 def pack(document: Mapping[str, Any], constants: Sequence[np.ndarray]) -> bytes:
     types = [str(TensorType(constant.dtype, constant.shape)) for constant in constants]
@@ -41,7 +44,7 @@ def unpack(payload: bytes) -> tuple[dict[str, Any], list[np.ndarray]]:
 
 
 def tensor_type(text: Any) -> TensorType:
-    type_ = to_type(text) if isinstance(text, str) else None
+    type_ = to_type(text) if isinstance(text, str) and len(text) <= _LONGEST_TYPE else None
     if not isinstance(type_, TensorType):
         raise ValueError(f"{text!r:.40} is not the type of a tensor")
     return type_

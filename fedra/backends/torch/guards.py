@@ -1,7 +1,8 @@
 """Checks the operands that ATen's kernels would trust, on a driver or a worker.
 
 Some kernels read or write wherever an index or a shape tells them to, and on a GPU a bad index ends
-the process. So each such op is called through a guard, which takes the op, the run and the operands.
+the process. So each such op is called through a guard, which takes the op, the run and the
+operands. `signatures` has made sure that those are of the right kinds and in the right places.
 """
 
 import math
@@ -168,6 +169,14 @@ def _division(op: Op, run: Run, x: Any, y: Any, **named: Any) -> Any:
     return op.overloadpacket(x, divisor.where(is_valid, 1), **named).to(dtype)
 
 
+@_requiring("arange.start_step")
+def _range(start: float, end: float, step: float = 1, dtype: Any = None) -> None:
+    """To count whole numbers, the kernel divides integers, which can trap as well."""
+    if dtype is None or not dtype.is_floating_point:
+        require(abs(start) + abs(end) + abs(step) < 2**62, "A range is too large.")
+        require(dtype is None or abs(step) >= 1, "A range of integers has a step of less than 1.")
+
+
 @_requiring("_log_softmax_backward_data.default", "_softmax_backward_data.default")
 def _softmax_backward(gradient: Any, output: Any, *_: Any) -> None:
     require(gradient.shape == output.shape)
@@ -178,20 +187,35 @@ def _adaptive_pooling_backward(gradient: Any, x: Any) -> None:
     require(x.ndim in (3, 4) and gradient.shape[:-2] == x.shape[:-2] and x.numel())
 
 
+@_requiring("avg_pool2d_backward.default")
+def _average_backward(gradient: Any, x: Any, *_: Any) -> None:
+    require(gradient.ndim == x.ndim and gradient.shape[:-2] == x.shape[:-2])
+
+
+@_requiring("avg_pool3d_backward.default")
+def _average_3d_backward(gradient: Any, x: Any, *_: Any) -> None:
+    require(gradient.ndim == x.ndim and gradient.shape[:-3] == x.shape[:-3])
+
+
 @_requiring("native_layer_norm_backward.default")
-def _layer_norm_backward(gradient: Any, x: Any, shape: Any, mean: Any, scale: Any, *_: Any) -> None:
+def _layer_norm_backward(
+    gradient: Any, x: Any, shape: Any, mean: Any, scale: Any, *rest: Any
+) -> None:
+    weight, bias, wanted = rest
+    require((weight is not None or not wanted[1]) and (bias is not None or not wanted[2]))
     require(gradient.shape == x.shape and 0 < len(shape) <= x.ndim)
     require_sizes(math.prod(x.shape[: -len(shape)]), mean, scale)
     require(mean.is_contiguous() and scale.is_contiguous())
 
 
-@_requiring("native_batch_norm_backward.default")
-def _batch_norm_backward(gradient: Any, x: Any, weight: Any, *rest: Any) -> None:
-    running_mean, running_variance, mean, scale, is_training, _, wanted = rest
+@_guard("native_batch_norm_backward.default")
+def _batch_norm_backward(op: Op, run: Run, gradient: Any, x: Any, *rest: Any) -> Any:
+    weight, running_mean, running_variance, mean, scale, is_training, *_ = rest
     used = (mean, scale) if is_training else (running_mean, running_variance)
-    require(gradient.shape == x.shape and x.ndim > 1 and x.numel() and len(wanted) == 3)
+    require(gradient.shape == x.shape and x.ndim > 1 and x.numel())
     require(all(each is not None and each.ndim == 1 for each in used))
     require_sizes(x.shape[1], weight, running_mean, running_variance, *used)
+    return op(gradient, x, *map(contiguous, rest[:5]), *rest[5:])
 
 
 def _require_groups(x: Any, rows: int, channels: int, positions: int, groups: int) -> None:
@@ -203,7 +227,7 @@ def _require_groups(x: Any, rows: int, channels: int, positions: int, groups: in
 def _group_norm(op: Op, run: Run, x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     _require_groups(x, *rest[:4])
     require_sizes(x.shape[1], weight, bias)
-    return op(*map(_contiguous, (x, weight, bias)), *rest)
+    return op(*map(contiguous, (x, weight, bias)), *rest)
 
 
 @_guard("native_group_norm_backward.default")
@@ -213,10 +237,11 @@ def _group_norm_backward(op: Op, run: Run, *operands: Any) -> Any:
     require(gradient.shape == x.shape)
     require_sizes(x.shape[0] * rest[3], mean, scale)
     require_sizes(x.shape[1], weight)
-    return op(*map(_contiguous, operands[:5]), *rest)
+    return op(*map(contiguous, operands[:5]), *rest)
 
 
-def _contiguous(x: Any) -> Any:
+def contiguous(x: Any) -> Any:
+    """An operand, which may be absent, for a kernel that takes no notice of its strides."""
     return None if x is None else x.contiguous()
 
 
@@ -264,6 +289,49 @@ def _unfold_backward(gradient: Any, shape: Any, axis: int, size: int, step: int)
     require(gradient.shape == torch.empty(shape, device="meta").unfold(axis, size, step).shape)
 
 
-@_requiring("searchsorted.Tensor")
-def _search(edges: Any, x: Any, *, sorter: Any = None, **_: Any) -> None:
-    require(sorter is None, "Sort the edges first.")
+def _padded_shape(x: Any, padding: Sequence[int]) -> list[int]:
+    shape = list(x.shape)
+    for axis, (before, after) in enumerate(zip(padding[::2], padding[1::2], strict=True), 1):
+        require(shape[-axis] + min(before, 0) + min(after, 0) > 0, "Padding crops a whole axis.")
+        shape[-axis] += before + after
+    return shape
+
+
+@_requiring("reflection_pad1d.default", "reflection_pad2d.default")
+@_requiring("replication_pad1d.default", "replication_pad2d.default")
+def _padding(x: Any, padding: Sequence[int]) -> None:
+    _padded_shape(x, padding)
+
+
+@_requiring("reflection_pad1d_backward.default", "reflection_pad2d_backward.default")
+@_requiring("replication_pad1d_backward.default", "replication_pad2d_backward.default")
+def _padding_backward(gradient: Any, x: Any, padding: Sequence[int]) -> None:
+    require(x.ndim - len(padding) // 2 in (1, 2))
+    require(list(gradient.shape) == _padded_shape(x, padding))
+
+
+def _require_scales(before: Sequence[int], after: Sequence[int], settings: Sequence[Any]) -> None:
+    """Kernels find their entries by the scales, so those must be what gave the new sizes."""
+    scales = settings[1:] if settings and isinstance(settings[0], bool) else settings
+    for old, new, scale in zip(before[2:], after, scales, strict=False):
+        require(
+            scale is None or abs(old * scale - new) <= 1 <= 2 * old * scale, "A scale is wrong."
+        )
+
+
+@_requiring("upsample_bilinear2d.default", "upsample_linear1d.default")
+@_requiring("upsample_nearest1d.default", "upsample_nearest2d.default")
+def _upsampling(x: Any, sizes: Sequence[int], *settings: Any) -> None:
+    _require_scales(x.shape, sizes, settings)
+
+
+@_requiring("upsample_bilinear2d_backward.default", "upsample_linear1d_backward.default")
+@_requiring("upsample_nearest1d_backward.default", "upsample_nearest2d_backward.default")
+def _upsampling_backward(_: Any, sizes: Sequence[int], shape: Any, *settings: Any) -> None:
+    _require_scales(shape, sizes, settings)
+
+
+@_guard("diagonal_scatter.default", "select_scatter.default", "slice_scatter.default", "median.dim")
+def _without_overlap(op: Op, run: Run, x: Any, *rest: Any) -> Any:
+    """If `x` overlapped itself, so would a scatter's result, and a median would read beyond it."""
+    return op(x.contiguous(), *rest)

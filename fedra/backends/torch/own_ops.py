@@ -1,7 +1,8 @@
 """The ops of a PyTorch leaf that are Fedra's own, on a driver or a worker.
 
-Attention and recurrent layers are kept whole, because PyTorch has different kernels for them on each
-kind of device. Such an op also gives a *pullback*, from which `fedra.pull_back` gets its gradients.
+Attention and recurrent layers are kept whole, because PyTorch has different kernels for them on
+each kind of device. Such an op also gives a *pullback*, from which `fedra.pull_back` gets its
+gradients.
 """
 
 import math
@@ -20,6 +21,8 @@ from fedra.errors import InvalidValueError
 GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 WITH_PULLBACK = ("fedra.attention", "fedra.recurrent_layer")
 TAKING_THE_RUN = ("fedra.check",)
+# No tensor has this many entries, and kernels can add such sizes without overflow.
+LARGEST_SIZE = 2**40
 
 
 class _Pullback(NamedTuple):
@@ -39,8 +42,7 @@ def _with_pullback(
     return (*(x.detach() for x in outputs), _Pullback(own, outputs))
 
 
-def _pull_back(pullback: Any, gradients: Sequence[torch.Tensor]) -> tuple[Any, ...]:
-    require(isinstance(pullback, _Pullback), "There is nothing to differentiate.")
+def _pull_back(pullback: _Pullback, gradients: Sequence[torch.Tensor]) -> tuple[Any, ...]:
     wanted = [x for x in pullback.inputs if x.requires_grad]
     found = iter(torch.autograd.grad(pullback.outputs, wanted, gradients, materialize_grads=True))
     return tuple(next(found) if x.requires_grad else None for x in pullback.inputs)
@@ -52,6 +54,7 @@ def _attention(
     query, key, value = inputs
     require(query.ndim == key.ndim == 4 and key.shape[:3] == value.shape[:3] and value.ndim == 4)
     require(query.shape[0] == key.shape[0] and key.numel() and query.shape[1] % key.shape[1] == 0)
+    require(query.shape[3] == key.shape[3] and value.numel())
     if mask is not None:
         mask = mask.expand(*mask.shape[:-2], query.shape[2], key.shape[2])
         scores = (*query.shape[:3], key.shape[2])
@@ -117,14 +120,16 @@ def _fresh_key(device: torch.device) -> torch.Tensor:
 
 def _require_size(condition: Any, message: str) -> None:
     if condition is not True:
-        raise InvalidValueError(str(message))
+        raise InvalidValueError(message)
 
 
-def _on_sizes(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*numbers: Any) -> Any:
-        require(all(type(x) in (int, float, bool) for x in numbers), "A size must be a number.")
-        result = function(*numbers)
-        require(abs(result) < 2**63, "A size is too large.")
+def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*operands: Any) -> Any:
+        result = function(*operands)
+        require(
+            abs(result) <= (2**63 if type(result) is float else LARGEST_SIZE),
+            "A size is too large.",
+        )
         return result
 
     return call
@@ -134,17 +139,17 @@ _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "mul", "floordiv", "truediv", "mod")},
     **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le")},
     **{name: getattr(math, name) for name in ("ceil", "floor", "trunc", "pow")},
-    **{"and": operator.and_, "or": operator.or_, "float": float, "max": max, "min": min},
+    **{function.__name__: function for function in (float, max, min)},
+    "and": operator.and_,
+    "or": operator.or_,
 }
 
 OPS: dict[str, Callable[..., Any]] = {
-    **{f"size.{name}": _on_sizes(function) for name, function in _SIZE_FUNCTIONS.items()},
-    "size.of": lambda x, axis: x.shape[operator.index(axis)],
+    **{f"size.{name}": _bounded(function) for name, function in _SIZE_FUNCTIONS.items()},
+    "size.of": _bounded(torch.Tensor.size),
     "fedra.attention": _attention,
     "fedra.batch_norm": _batch_norm,
-    "fedra.check": lambda run, condition, message: guards.check(
-        run, condition.bool(), str(message)
-    ),
+    "fedra.check": lambda run, condition, message: guards.check(run, condition.bool(), message),
     "fedra.fresh_key": _fresh_key,
     "fedra.pull_back": _pull_back,
     "fedra.recurrent_layer": _recurrent_layer,

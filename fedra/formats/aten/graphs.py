@@ -39,7 +39,7 @@ class Reference:
 
 @attrs.frozen
 class Node:
-    """One call of an op. Its arguments are references, plain values, dtypes, and tuples of those."""
+    """One call of an op. An argument is a reference, a plain value, a dtype, or a tuple."""
 
     op: str
     arguments: tuple[Any, ...]
@@ -129,12 +129,16 @@ def runnable(leaf: Leaf) -> Captured:
 
 def effectful_ops(payload: bytes) -> dict[str, Effect]:
     ops = read(payload).ops
+    require_allowed(ops)
+    return {op: _EFFECTS[op] for op in ops & _EFFECTS.keys()}
+
+
+def require_allowed(ops: set[str]) -> None:
     if refused := sorted(ops - allowed_ops().keys()):
         raise FormatError(
             f"A leaf uses the PyTorch op {refused[0]!r:.80}, which is not on this Fedra's "
             "allow-list. If a newer Fedra made the leaf, upgrade this one."
         )
-    return {op: _EFFECTS[op] for op in ops & _EFFECTS.keys()}
 
 
 def _encoded(argument: Any) -> Any:
