@@ -18,7 +18,10 @@ from fedra.ir.leaf import Leaf
 from fedra.types.relations import least_bytes
 
 # What PyTorch raises for operands that an op does not take.
-OP_ERRORS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+OP_ERRORS = (
+    *(ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError),
+    AssertionError,  # Within `vmap`, some ops are written in Python.
+)
 # On a CPU, a group's tensors should stay in the cache. A GPU wants as much work as it can get.
 _GROUP_BYTES = {"cpu": 2**21, "cuda": 2**28}
 

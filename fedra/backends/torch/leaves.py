@@ -10,9 +10,9 @@ import torch
 
 from fedra.backends.eager.engine import Run, Variable
 from fedra.backends.eager.tape import Register, Tape
-from fedra.backends.torch import guards, own_ops
+from fedra.backends.torch import guards, own_ops, signatures
 from fedra.backends.torch.devices import Device, dtype_of
-from fedra.errors import BackendError, ExecutionError
+from fedra.errors import ExecutionError
 from fedra.formats.aten import graphs
 from fedra.formats.aten.graphs import Graph, Node, Reference
 from fedra.ir.leaf import Leaf
@@ -114,6 +114,7 @@ class _Writer:
     ops: Ops
 
     def add(self, graph: Graph, inputs: Sequence[Register]) -> list[Register]:
+        signatures.check(graph)
         values = [*inputs, *(Register(self.device.place(x)) for x in graph.constants)]
         for node in graph.nodes:
             values += self._add_node(node, values)
@@ -129,13 +130,12 @@ class _Writer:
             operands.insert(0, self.run)
         outputs = [Register() for _ in range(node.outputs)]
         if group == "views":
-            outputs = [Register(sources=tuple(operands), is_writable=False) for _ in outputs]
-            if node.op not in _OVERLAPPING_VIEWS:
-                outputs = [Register(sources=tuple(operands[:1])) for _ in outputs]
+            base = self._register_of(node.arguments[0], values)
+            outputs = [Register(sources=(base,), is_writable=node.op not in _OVERLAPPING_VIEWS)]
         elif node.op in own_ops.WITH_PULLBACK and outputs:
             outputs[-1] = Register(sources=(*operands, *outputs[:-1]), is_writable=False)
-        elif node.op == "fedra.pull_back":
-            outputs = [Register(sources=tuple(operands), is_writable=False) for _ in outputs]
+        elif node.op == "fedra.pull_back":  # Two biases may get the same tensor as their gradient.
+            outputs = [Register(is_writable=False) for _ in outputs]
         if node.outputs > 1:
             function = functools.partial(_with_outputs, function, node.outputs)
         where = tuple(outputs) if node.outputs > 1 else next(iter(outputs), None)
@@ -146,13 +146,9 @@ class _Writer:
         if op in self.ops:
             function = self.ops[op]
         else:
-            name, _, overload = op.partition(".")
-            try:
-                function = _QUICK_CALLS.get(op) or getattr(getattr(torch.ops.aten, name), overload)
-            except AttributeError:
-                raise BackendError(f"this version of PyTorch lacks the op {op}") from None
+            function = _QUICK_CALLS.get(op) or signatures.overload_of(op)
         if graphs.allowed_ops()[op] == "factories" or op == "fedra.fresh_key":
-            return functools.partial(function, device=self.device.location)
+            function = functools.partial(function, device=self.device.location)
         return functools.partial(guards.GUARDS[op], function) if op in guards.GUARDS else function
 
     def _register_of(self, argument: Any, values: Sequence[Register]) -> Register:
