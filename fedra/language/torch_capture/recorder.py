@@ -167,7 +167,7 @@ class Recorder(TorchDispatchMode):
                 target.fake_mode.fake_tensor_converter.invalidate_constant_aliases(target.constant)
 
     def _view_in_place(self, op: Any, x: torch.Tensor, *arguments: Any, **named: Any) -> Any:
-        name = op.__name__.replace("_.", ".")
+        name = op.__name__.replace("_.", ".").replace("transpose.default", "transpose.int")
         if allowed_ops().get(name) != "views" and op.__name__ not in _SAME_TENSOR:
             raise _refusal(op)
         base, name = self._alias_of(x), name if name in allowed_ops() else SAME

@@ -124,7 +124,7 @@ def _embedding_bag(bags: torch.Tensor, table: torch.Tensor, **options: Any) -> t
 
 
 def _bilinear(x: torch.Tensor, y: torch.Tensor, weight: torch.Tensor, bias: Any = None) -> Any:
-    product = torch.einsum("...i,kij,...j->...k", x, weight, y)
+    product = (torch.tensordot(x, weight, ([-1], [1])) * y[..., None, :]).sum(-1)
     return product if bias is None else product + bias
 
 
@@ -135,6 +135,8 @@ def _distances(x: torch.Tensor, y: torch.Tensor, p: float = 2.0, **_: Any) -> to
 _REWRITES: dict[Any, Callable[..., Any]] = {
     torch.nn.functional.one_hot: _one_hot,
     torch.nn.functional.embedding_bag: _embedding_bag,
+    torch.nn.functional.hardshrink: lambda x, lambd=0.5: x.masked_fill(x.abs() <= lambd, 0),
+    torch.nn.functional.softshrink: lambda x, lambd=0.5: x - x.clamp(-lambd, lambd),
     torch.bilinear: _bilinear,
     torch.cdist: _distances,
     torch._weight_norm: _weight_norm,
