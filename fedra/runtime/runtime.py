@@ -31,6 +31,10 @@ from fedra.runtime.options import CallOptions, with_options
 from fedra.values.value import Value
 
 _outer_runners = contextvars.ContextVar[tuple[Runner | None, ...]]("outer runners", default=())
+# The list of each open `reports` block, with the stack whose calls it collects.
+_collectors = contextvars.ContextVar[tuple[tuple["_Stack", list[Report]], ...]](
+    "collectors", default=()
+)
 
 
 @attrs.frozen
@@ -73,6 +77,19 @@ class Runtime:
         value = await background.awaited(self._stack.run(call, self._context, recorder))
         report = recorder.report(time.perf_counter() - started)
         return Result(call.read(value), report)
+
+    @contextlib.contextmanager
+    def reports(self) -> Iterator[list[Report]]:
+        """Gives a list that gets a report for each plain call that succeeds within a `with` block.
+
+        That includes the calls that other code makes, such as `process.next` and `fit`.
+        """
+        collected: list[Report] = []
+        token = _collectors.set((*_collectors.get(), (self._stack, collected)))
+        try:
+            yield collected
+        finally:
+            _collectors.reset(token)
 
     def explain(self, computation: Computation) -> Explanation:
         """What will run where, by which path, and why. It dials workers, and compiles nothing."""
@@ -133,15 +150,24 @@ class Runtime:
         return self._is_owner and not self._stack.count_users(-1)
 
     def _call_and_wait(self, call: Invocation) -> Any:
+        recorder, started = Recorder(), time.perf_counter()
+        value = self._value_of(call, recorder)
+        seconds = time.perf_counter() - started
+        for stack, collected in _collectors.get():
+            if stack is self._stack and isinstance(call.function, Function):
+                collected.append(recorder.report(seconds))
+        return call.read(value)
+
+    def _value_of(self, call: Invocation, recorder: Recorder) -> Value:
         plan = known_plan(call.function) if isinstance(call.function, Function) else None
         if self._server is None or plan is None or plan.client_stages:
-            return call.read(background.wait(self._stack.run(call, self._context, Recorder())))
-        context = self._context.changed(recorder=Recorder())
+            return background.wait(self._stack.run(call, self._context, recorder))
+        context = self._context.changed(recorder=recorder)
         with self._stack.naming_failures(call):
             parts = self._server._call_and_wait(
                 plan, call.argument.parts if call.argument else (), context
             )
-        return call.read(Value(call.result_type, parts))
+        return Value(call.result_type, parts)
 
 
 class _Stack:

@@ -101,6 +101,19 @@ def test_ctrl_c_ends_a_call_and_the_process():
         assert "KeyboardInterrupt" in process.communicate(timeout=60)[1]
 
 
+def test_reports_are_collected_for_plain_calls_on_that_runtime_within_the_block(remote):
+    with remote.reports() as reports:
+        assert total([1, 2, 3]) == 6
+        with fd.local():
+            total([1])
+        with remote.reports() as inner:
+            total([1, 2])
+    total([1, 2, 3, 4])
+    assert [report.clients for report in reports] == [3, 2]
+    assert inner == reports[1:]
+    assert all(worker.bytes_sent > 0 for worker in reports[0].workers.values())
+
+
 async def test_the_report_says_what_ran_where(remote, addresses):
     stateful = fd.tf_computation(lambda x: tf.Variable(x) + 0, "int32")
     program = fd.federated_computation(
