@@ -22,6 +22,8 @@ from fedra.types import dtypes
 _PARTS = (2, 3, 7)
 # Rows of more entries than this are tried in fewer and smaller parts, to spare memory.
 _LARGE_ROW, _PARTS_OF_LARGE_ROWS = 2**16, (1, 2)
+# So are the rows of a model with more weights than this, as even a short row costs it much.
+_LARGE_MODEL = 2**25
 # How many other seeds are tried, to tell whether a metric is random.
 _REDRAWS = 3
 
@@ -73,6 +75,7 @@ class ProbedObjective(Objective):
         positions_of: As for `MetricSums`.
         carries_variables: Whether a metric can do more to its variables than add to them.
         is_half_precision: Whether results may differ by the rounding of 16-bit floats.
+        weight_count: How many numbers the model's weights have, or 0 if that is not known.
     """
 
     columns: Sequence[Column]
@@ -80,6 +83,7 @@ class ProbedObjective(Objective):
     positions_of: Mapping[str, tuple[int, ...]]
     is_half_precision: bool
     carries_variables = True
+    weight_count = 0
 
     @abc.abstractmethod
     def score(
@@ -128,6 +132,7 @@ class _Sample:
     ) -> None:
         self._objective = objective
         is_large = sum(np.prod(column.shape) for column in objective.columns) > _LARGE_ROW
+        is_large |= objective.weight_count > _LARGE_MODEL
         sizes = _PARTS_OF_LARGE_ROWS if is_large else _PARTS
         rows = [_made_up(column, sum(sizes), random, *fills) for column in objective.columns]
         bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])

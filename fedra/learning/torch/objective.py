@@ -40,6 +40,7 @@ class TorchObjective(MeanMetrics):
     ) -> None:
         self._stand_in, self._batch_loss = StandIn(module, flatten(names)), batch_loss
         self._tensors = tensors
+        self.weight_count = sum(x.numel() for x in flatten(tensors))
         floats = {x.dtype for x in module.parameters() if x.is_floating_point()}
         # Data for a module that is all in 16 bits arrives as float32.
         self._float_dtype = floats.pop() if len(floats) == 1 else None

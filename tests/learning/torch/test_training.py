@@ -375,3 +375,18 @@ def test_metrics_are_those_of_the_pooled_rows():
     expected = [loss(module(x), y), F.l1_loss(module(x)[:, 0], y), signs(module(x), y)]
     found = [scores[name] for name in ("loss", "mae", "signs")]
     assert found == pytest.approx([each.item() for each in expected], rel=1e-5)
+
+
+@pytest.mark.parametrize(("frozen", "most_rows"), [(1, 12), (2**25, 3)])
+def test_the_metrics_of_a_large_model_are_tried_on_few_rows(frozen, most_rows):
+    module, rows = nn.Linear(2, 1), []
+    module.register_buffer("table", torch.zeros(frozen, dtype=torch.uint8))
+
+    def batch_loss(module, x):
+        rows.append(x.shape[0])
+        return module(x).mean()
+
+    model = learning.from_torch(module, batch_loss=batch_loss)
+    process = learning.fed_avg(model, client_optimizer=learning.sgd(0.1))
+    process.initialize(fd.ClientData([torch.zeros(4, 2)]).batch(2))
+    assert max(rows) == most_rows
