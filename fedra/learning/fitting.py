@@ -33,10 +33,12 @@ def fit(
     clients_per_round: int | None = None,
     local_epochs: int = 1,
     shuffle: bool = True,
+    drop_remainder: bool = False,
     seed: int = 0,
     state: State | None = None,
     validation_data: Viewable | None = None,
     validate_every: int = 1,
+    validation_batch_size: int | None = None,
     callbacks: Callback | Iterable[Callback] = (),
     csv: FilePath | None = None,
     checkpoint_dir: FilePath | None = None,
@@ -52,9 +54,13 @@ def fit(
         clients_per_round: How many clients to draw for each round. By default, all take part.
         local_epochs: How many times a client goes over its rows in a round.
         shuffle: Whether it does so in a new order each time.
+        drop_remainder: Whether training leaves out each batch that is short of `batch_size`. A tiny
+            batch upsets batch normalization, and XLA compiles the model for each size of batch.
         seed: With the round and the clients' ids, it determines cohorts, shuffles and dropout.
         state: Where to start, if there is no checkpoint. By default, `process.initialize()`.
         validation_data: Data to evaluate on, every `validate_every` rounds and after the last.
+        validation_batch_size: By default, 256 or `batch_size` if that is more. Make it smaller if
+            each row takes much memory, as in a language model.
         callbacks: Each is called as `callback(state, metrics)` after each round. It may return
             more metrics to record, or raise `StopIteration` to make this round the last.
         csv: A file that gets a row of metrics after each round.
@@ -75,6 +81,8 @@ def fit(
     ranges.COUNT.check("validate_every", validate_every)
     ranges.COUNT.check("checkpoint_every", checkpoint_every)
     ranges.COUNT.check("keep_checkpoints", keep_checkpoints)
+    if validation_batch_size is not None:
+        ranges.COUNT.check("validation_batch_size", validation_batch_size)
     if clients_per_round is not None:
         ranges.COUNT.check("clients_per_round", clients_per_round)
         if process.aggregator.sampling is not None:
@@ -88,16 +96,17 @@ def fit(
             "A callback is a function of the state and the metrics, "
             f"not a {type(wrong[0]).__name__}. To stop early, have it raise StopIteration."
         )
-    batched = _unbatched(data, "data").batch(batch_size)
+    batched = _unbatched(data, "data").batch(batch_size, drop_remainder=drop_remainder)
     if validation_data is not None:
-        size = max(batch_size, _VALIDATION_BATCH_SIZE)
+        size = validation_batch_size or max(batch_size, _VALIDATION_BATCH_SIZE)
         validation_data = _unbatched(validation_data, "validation_data").batch(size)
 
     def cohort(done: int, draw: int) -> Viewable:
         view = data.repeat(local_epochs)
         if clients_per_round is not None:
             view = view.sample(clients_per_round, seed=(seed, done, 2 * draw))
-        return (view.shuffle((seed, done, 1)) if shuffle else view).batch(batch_size)
+        view = view.shuffle((seed, done, 1)) if shuffle else view
+        return view.batch(batch_size, drop_remainder=drop_remainder)
 
     def train(state: State) -> tuple[State, Mapping[str, Any]]:
         if clients_per_round is not None:
@@ -136,6 +145,7 @@ def fit(
             "clients_per_round": clients_per_round,
             "local_epochs": local_epochs,
             "shuffle": bool(shuffle),
+            "drop_remainder": bool(drop_remainder),
             "seed": seed,
         }
         experiment = Experiment.of(process, history.state, batched, validation_data, settings)

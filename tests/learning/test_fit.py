@@ -99,6 +99,22 @@ def test_cohorts_and_shuffles_repeat_yet_differ_by_seed_and_round(plain):
     assert len({tuple(order) for of_client in orders for order in of_client}) == 4
 
 
+def test_short_batches_can_be_left_out_of_training_but_not_of_validation(plain):
+    options = {"batch_size": 4, "clients_per_round": None, "validation_data": DATA}
+    history = fit(plain, 1, drop_remainder=True, **options)
+    assert (history["examples"], history["val_examples"]) == ([4 + 8 + 0 + 4 + 4], [30])
+
+
+def test_validation_takes_a_batch_size(plain, monkeypatch):
+    given = []
+    monkeypatch.setattr(plain, "evaluate", lambda state, data: given.append(data) or {})
+    fit(plain, 1, validation_data=DATA, validation_batch_size=4)
+    count_batches = fd.federated_computation(
+        lambda data: fd.federated_map(lambda x: fd.sequence_reduce(x, 0, lambda n, _: n + 1), data)
+    )
+    assert list(count_batches(given[0])) == [2, 3, 1, 2, 2]
+
+
 def test_validation_callbacks_and_csv(plain, tmp_path):
     def note(state, metrics):
         return {"=note": "=1+1", "norm": np.linalg.norm(state.weights.trainable[0])}
