@@ -17,7 +17,7 @@ from fedra.errors import TypeCheckError
 from fedra.formats import stablehlo_modules
 from fedra.formats.effects import STABLEHLO_FORMAT
 from fedra.ir.leaf import require_local_data
-from fedra.language import jax_checks, leaves
+from fedra.language import jax_checks, jax_sizes, leaves
 from fedra.language.arguments import Arguments, name_of
 from fedra.language.python_draws import warn_of_python_draws
 from fedra.language.tracing import Closure, Traced, current_leaf, in_leaf
@@ -62,7 +62,7 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
         parameter = leaves.nested(own, arrays[: len(tensors)])
         values = arguments.unpack(parameter, containers.elements_of)
         flat: list[Any] = []
-        with jax.enable_x64(scope.is_wide):
+        with jax.enable_x64(scope.is_wide), jax_sizes.refusing_guesses():
             result_types.append(_flatten(arguments.invoke(function, values), flat, name))
         return flat
 

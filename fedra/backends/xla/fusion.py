@@ -3,6 +3,7 @@
 A stage is compiled once for each way in which its arguments are padded.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -27,6 +28,10 @@ from fedra.values.device_arrays import on_host
 
 # Output columns have rows for at least this many clients, so that small shards share a program.
 _LEAST_ROOM = 16
+# Up to this many kinds of record, compiling takes too little time to warn of.
+_FEW_KINDS = 16
+
+_logger = logging.getLogger("fedra.backends")
 
 
 class ModuleCompiler(Protocol):
@@ -142,6 +147,7 @@ class _Fused:
 
         def build(variant: _Variant) -> Executable:
             def translate() -> bytes:
+                _warn_of_many_kinds(name, variant)
                 module = _lowered(stage, evaluate, variant, backend)
                 return backend.compile_module(module, variant.is_serial)
 
@@ -167,6 +173,23 @@ class _Fused:
         if not np.asarray(checks_passed):
             raise ExecutionError("A check failed.")
         return results
+
+
+def _warn_of_many_kinds(name: str, variant: _Variant) -> None:
+    count = max(map(_most_kinds, variant.layouts), default=0)
+    if count > _FEW_KINDS:
+        _logger.warning(
+            "XLA is compiling %s for %d sizes of batch, which can take minutes for a large model. "
+            "With drop_remainder=True, as an argument of fit or of batch, there is only one size.",
+            name,
+            count,
+        )
+
+
+def _most_kinds(layout: Layout | str | None) -> int:
+    if not isinstance(layout, Layout):
+        return 0
+    return max([len(layout.kinds), *map(_most_kinds, layout.columns)])
 
 
 def _lowered(

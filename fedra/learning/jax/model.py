@@ -10,10 +10,11 @@ import numpy as np
 from jax import numpy as jnp
 
 from fedra.aggregators.tensors import flatten, map_tensors
-from fedra.arrays.extensions import mixed_bits
+from fedra.arrays import namespace as xp
+from fedra.arrays.extensions import checked, mixed_bits
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
-from fedra.language.decorators import jax_computation
+from fedra.language.decorators import array_computation, federated_computation, jax_computation
 from fedra.language.front_ends import JAX
 from fedra.language.jax_leaves import users_own_mode
 from fedra.learning.mean_metrics import MeanMetrics, loss_and_metrics
@@ -31,6 +32,9 @@ from fedra.learning.model import (
 from fedra.types import Type, dtypes
 from fedra.types.relations import tensors_of
 
+_NARROWED = {"int64": np.dtype(np.int32), "uint64": np.dtype(np.uint32)}
+_HOW_TO_WIDEN = 'turn on JAX\'s 64-bit mode with jax.config.update("jax_enable_x64", True)'
+
 
 class JaxModel(Model):
     """A model made by `from_jax`.
@@ -43,6 +47,7 @@ class JaxModel(Model):
 
     def __init__(self, loss: Callable[..., Any], weights: Any) -> None:
         super().__init__()
+        _require_no_running_statistics(weights)
         self._loss = loss
         self._leaves, self._tree = jax.tree.flatten(weights)
         numbers = [at for at, leaf in enumerate(self._leaves) if _is_array_of_numbers(leaf)]
@@ -72,7 +77,7 @@ class JaxModel(Model):
             raise TypeCheckError(
                 "The weights must be a pytree like the model's, as process.weights(state) gives."
             )
-        return map_weights(lambda at: np.asarray(jnp.asarray(leaves[at])), self._positions)
+        return map_weights(lambda at: _as_jax_takes(leaves[at]), self._positions)
 
     def tree_of(self, weights: Any) -> Any:
         """The user's pytree, with these weights in it."""
@@ -102,7 +107,10 @@ class JaxObjective(MeanMetrics):
         self, loss: Callable[..., Any], tree_of: Callable[[Any], Any], initial: Weights, batch: Type
     ) -> None:
         self._loss, self._tree_of, self._initial = loss, tree_of, initial
+        self.weight_count = sum(x.size for x in flatten(initial))
         self._takes_seed = "seed" in inspect.signature(loss).parameters
+        has_wide_integers = any(type_.dtype.name in _NARROWED for type_ in tensors_of(batch))
+        self._narrows_integers = has_wide_integers and not jax.enable_x64.value
         # Compiling for each size of batch takes less time than running op by op does.
         self._compiled = jax.jit(self._call)
         self._find_metrics(batch, any(x.dtype.itemsize == 2 for x in initial.trainable))
@@ -130,7 +138,16 @@ class JaxObjective(MeanMetrics):
                 gradients = tuple(map(jnp.add, gradients, jax.grad(penalty)(weights.trainable)))
             return Descent(Forward(loss, (), self._in_order(metrics)), gradients)
 
-        return differentiate
+        if not self._narrows_integers:
+            return differentiate
+
+        @federated_computation
+        def check_and_differentiate(
+            seed: Any, number: Any, weights: Any, batch: Any, values: Any, scale: Any, factor: Any
+        ) -> Any:
+            return differentiate(seed, number, weights, _in_32_bits(batch), values, scale, factor)
+
+        return check_and_differentiate
 
     def scoring_leaf(self) -> Computation:
         @jax_computation
@@ -140,7 +157,14 @@ class JaxObjective(MeanMetrics):
                 loss, metrics = self._call(weights, batch, None)
             return Forward(loss, (), self._in_order(metrics))
 
-        return score_batch
+        if not self._narrows_integers:
+            return score_batch
+
+        @federated_computation
+        def check_and_score(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Any:
+            return score_batch(seed, number, weights, _in_32_bits(batch), values)
+
+        return check_and_score
 
     def draws_in(self, scoring: Computation) -> bool:
         return False  # In evaluation, the function gets no key.
@@ -155,6 +179,49 @@ class JaxObjective(MeanMetrics):
         loss, metrics = loss_and_metrics(result, lambda x: isinstance(x, jax.Array) and not x.ndim)
         # JAX would sort the keys of a plain dict.
         return loss, collections.OrderedDict((name, jnp.asarray(x)) for name, x in metrics.items())
+
+
+@array_computation
+def _in_32_bits(batch: Any) -> Any:
+    """Narrows a batch's integers, and fails if one would wrap, which JAX code cannot do."""
+
+    def narrowed(column: Any) -> Any:
+        if (dtype := _NARROWED.get(column.dtype.name)) is None:
+            return column
+        narrow = column.astype(dtype)
+        message = (
+            f"The data has an integer that does not fit {dtype}, in which JAX takes it. Leave that "
+            f"column out with .select(...), or {_HOW_TO_WIDEN}."
+        )
+        return checked(narrow, xp.all(narrow.astype(column.dtype) == column), message)
+
+    return map_tensors(narrowed, batch)
+
+
+def _require_no_running_statistics(weights: Any) -> None:
+    """Refuses Flax's statistics of batch normalization, which would be trained as weights."""
+
+    def holds_them(node: Any) -> bool:
+        is_linen = isinstance(node, Mapping) and "batch_stats" in node
+        return is_linen or type(node).__name__ == "BatchStat"
+
+    if any(map(holds_them, jax.tree.leaves(weights, is_leaf=holds_them))):
+        raise TypeCheckError(
+            "The weights have running statistics of batch normalization, which a loss function "
+            "cannot update. Use GroupNorm or LayerNorm. Or to keep the statistics fixed, leave "
+            "them out of the weights, and have the loss function close over them."
+        )
+
+
+def _as_jax_takes(weight: Any) -> np.ndarray:
+    """A weight in the dtype that JAX gives it. It refuses integers that would wrap."""
+    taken = np.asarray(jnp.asarray(weight))
+    if taken.dtype.kind in "iu" and not np.array_equal(taken, weight):
+        raise TypeCheckError(
+            f"The weights have an integer that does not fit {taken.dtype}, in which JAX takes it. "
+            f"Make it smaller, or {_HOW_TO_WIDEN}."
+        )
+    return taken
 
 
 def _in_users_dtypes(batch: Any) -> Any:
