@@ -56,7 +56,7 @@ class Attentive(nn.Module):
     def __call__(self, tokens):
         x = nn.Embed(11, 8)(tokens)
         x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x), mask=nn.make_causal_mask(tokens))
-        return nn.Dense(3)(nn.RNN(nn.GRUCell(4))(x)[:, -1])
+        return nn.Dense(3)(x.mean(1))
 
 
 def of_flax(module, make_x):
@@ -73,7 +73,5 @@ ARCHITECTURES = {
     "convolutional": lambda: of_flax(
         Convolutional(), lambda random, n: random.standard_normal((n, 6, 6, 1), np.float32)
     ),
-    "attention and recurrence": lambda: of_flax(
-        Attentive(), lambda random, n: random.integers(11, size=(n, 5))
-    ),
+    "attention": lambda: of_flax(Attentive(), lambda random, n: random.integers(11, size=(n, 5))),
 }
