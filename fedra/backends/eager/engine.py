@@ -9,7 +9,7 @@ import attrs
 import numpy as np
 
 from fedra.arrays.graph import Node
-from fedra.backends.eager.tape import Register, Tape
+from fedra.backends.eager.tape import Play, Register, Tape
 from fedra.backends.protocol import Cancellation
 from fedra.errors import ExecutionError
 from fedra.ir.leaf import Leaf
@@ -28,6 +28,9 @@ class Run:
     cancellation: Cancellation
     puts_off_checks: bool = False
     passed: Any = None
+
+    def put_off(self, passed: Any, message: str, error: type[ExecutionError]) -> None:
+        self.passed = passed if self.passed is None else self.passed & passed
 
 
 class Variable(NamedTuple):
@@ -49,10 +52,14 @@ class Engine(abc.ABC):
     Attributes:
         overwriting: The primitives whose functions take an operand as their `out`.
         group_bytes: About how large a tensor of a group of clients in lockstep should be.
+        shortcut: How to make a stretch of a tape quicker to play, if there is a way.
+        add_step: How to add `weight - rate * gradient` to a tape as one call, if there is a way.
     """
 
     overwriting: Collection[str]
     group_bytes: int
+    shortcut: Callable[[Play], Play] | None = None
+    add_step: Callable[[Tape, Register, Register, Register], Register] | None = None
 
     @abc.abstractmethod
     def function_of(self, node: Node) -> Callable[..., Any]:

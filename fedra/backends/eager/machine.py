@@ -7,6 +7,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fedra.arrays import batching, primitives
 from fedra.arrays.array import apply, trace
 from fedra.arrays.graph import Graph, Node
@@ -34,12 +36,14 @@ class TapeMachine:
     """
 
     def __init__(self, engine: Engine, is_for_group: bool = False) -> None:
-        self.tape = Tape()
+        self.tape = Tape(engine.shortcut)
         self._engine = engine
         self._run = self.tape.input()
         self.group = self.tape.input() if is_for_group else None
         # The register of each primitive on the tape so far, so that none is computed twice.
         self._known: dict[Any, Register] = {}
+        # For each product that may be a rate times a gradient, those two.
+        self._scalings: dict[Register, tuple[Register, Register]] = {}
 
     def inputs(self, types: Sequence[Type], is_batched: bool = False) -> list[Variable]:
         return [Variable(self.tape.input(), is_batched, _element_of(type_)) for type_ in types]
@@ -69,7 +73,7 @@ class TapeMachine:
         operands = (self._run, sequence.register, *around)
         output = Register(sources=operands, is_writable=False)
         function = functools.partial(_map, tape)
-        self.tape.call(function, operands, output, has_effect=tape.has_effect)
+        self.tape.call(function, operands, output, has_effect=tape.has_effect, is_loop=True)
         return Variable(output, self.group is not None, types)
 
     def reduce(
@@ -87,7 +91,7 @@ class TapeMachine:
             for position in range(len(first))
         )
         function = functools.partial(_reduce, self._engine, tape, len(first))
-        self.tape.call(function, operands, outputs, has_effect=tape.has_effect)
+        self.tape.call(function, operands, outputs, has_effect=tape.has_effect, is_loop=True)
         return [Variable(output, self.group is not None) for output in outputs]
 
     def for_each_client(self, values: Sequence[Variable], types: Sequence[Any]) -> list[Variable]:
@@ -108,7 +112,7 @@ class TapeMachine:
         The tape takes the state, then the element, and then those registers.
         """
         outer, known = self.tape, self._known
-        self.tape, self._known = Tape(), {}
+        self.tape, self._known = Tape(self._engine.shortcut), {}
         carried = self.inputs(types, self.group is not None)
         arguments = carried + self.inputs(sequence.element, sequence.is_batched)
         tape = self.finish(body(arguments))
@@ -133,7 +137,12 @@ class TapeMachine:
         is_cheap = node.primitive == "full" or holds_few_numbers(node)
         if is_cheap and all(x.is_constant for x in operands):
             return Register(function(*(x.value for x in operands)))
-        output = Register()
+        output, add_step = Register(), self._engine.add_step
+        if add_step and _is_difference(node) and operands[1] in self._scalings:
+            return add_step(self.tape, operands[0], *self._scalings[operands[1]])
+        if node.primitive == "multiply" and () in (shapes := [x.type.shape for x in node.operands]):
+            scalar = shapes.index(())
+            self._scalings[output] = operands[scalar], operands[1 - scalar]
         if node.primitive in (*_VIEWS, *_OVERLAPPING_VIEWS):
             is_copy = node.primitive == "astype" and node.type.dtype != node.operands[0].type.dtype
             sources = () if is_copy else (operands[0],)
@@ -144,6 +153,13 @@ class TapeMachine:
 
 def _element_of(type_: Type) -> Sequence[Type]:
     return type_.element.atoms if isinstance(type_, SequenceType) else ()
+
+
+def _is_difference(node: Node) -> bool:
+    """Whether a node subtracts float32 tensors of one known shape, as gradient descent does."""
+    is_weight = node.type.dtype == np.float32 and bool(node.type.static_shape)
+    is_alike = all(x.type == node.type for x in node.operands)
+    return node.primitive == "subtract" and is_weight and is_alike
 
 
 def _like_the_result(node: Node) -> list[int]:

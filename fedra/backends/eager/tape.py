@@ -6,11 +6,16 @@ a large result over an operand that nothing needs any more.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import attrs
+
+# A function from the values that some calls need to those that they give.
+Play = Callable[[Sequence[Any]], Sequence[Any]]
 
 _UNKNOWN: Any = object()
 
@@ -23,11 +28,13 @@ class Register:
         value: The value itself, if it is a constant.
         sources: The registers whose memory it may share.
         is_writable: Whether it can be written over if they can. A broadcast view cannot.
+        factors: The two matrices whose product it is, if it is known to be one.
     """
 
     value: Any = _UNKNOWN
     sources: tuple[Register, ...] = ()
     is_writable: bool = True
+    factors: tuple[Register, ...] = ()
 
     @property
     def is_constant(self) -> bool:
@@ -40,6 +47,8 @@ class _Call(NamedTuple):
     outputs: Register | tuple[Register, ...]
     has_effect: bool
     overwrites: tuple[int, ...]
+    may_broadcast: bool
+    is_loop: bool
 
     @property
     def registers(self) -> tuple[Register, ...]:
@@ -49,12 +58,17 @@ class _Call(NamedTuple):
 class Tape:
     """A list of calls, which is first written and then played.
 
+    Args:
+        shortcut: Takes the function that plays a stretch of calls with no loop among them, and
+            gives a quicker one with the same results.
+
     Attributes:
         inputs: The registers that arguments go to. A register of another tape that is used here is
             added to them, so a loop's body can read the values around it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, shortcut: Callable[[Play], Play] | None = None) -> None:
+        self._shortcut = shortcut
         self.inputs: list[Register] = []
         self._own: set[Register] = set()
         self._calls: list[_Call] = []
@@ -74,6 +88,8 @@ class Tape:
         *,
         has_effect: bool = False,
         overwrites: Sequence[int] = (),
+        may_broadcast: bool = True,
+        is_loop: bool = False,
     ) -> Any:
         """Adds a call, and returns its outputs.
 
@@ -81,8 +97,10 @@ class Tape:
             outputs: A register, or a tuple of them if the function gives several values. By
                 default, one for a value in new memory.
             overwrites: The positions of the operands that the function can take as its `out`.
+            may_broadcast: Whether the result may turn out to be larger than such an operand.
         """
-        call = _Call(function, self._used(operands), outputs, has_effect, tuple(overwrites))
+        used = self._used(operands)
+        call = _Call(function, used, outputs, has_effect, tuple(overwrites), may_broadcast, is_loop)
         if outputs is None:
             call = call._replace(outputs=Register())
         self._calls.append(call)
@@ -106,7 +124,12 @@ class Tape:
     def player(self, donated: frozenset[int] = frozenset()) -> Player:
         """A function that plays the tape, and may write over the arguments at these positions."""
         if donated not in self._players:
-            self._players[donated] = Player(self.inputs, self._calls, self._results, donated)
+            memory = _Memory(self.inputs, self._calls, self._results, donated)
+            calls = [memory.in_place(number, call) for number, call in enumerate(self._calls)]
+            if self._shortcut is not None:
+                calls = list(_in_stretches(calls, memory.last_use, self._shortcut))
+            fresh = memory.fresh(self._results)
+            self._players[donated] = Player(self.inputs, calls, self._results, fresh)
         return self._players[donated]
 
     def _used(self, registers: Sequence[Register]) -> tuple[Register, ...]:
@@ -128,26 +151,23 @@ class Player:
         inputs: Sequence[Register],
         calls: Sequence[_Call],
         results: Sequence[Register],
-        donated: Collection[int],
+        fresh: frozenset[int] = frozenset(),
     ) -> None:
-        memory = _Memory(inputs, calls, results, donated)
+        last_use = _last_uses(calls, results)
         written = [*inputs, *(register for call in calls for register in call.registers)]
         read = [*(register for call in calls for register in call.operands), *results]
         places = {register: at for at, register in enumerate(dict.fromkeys(written + read))}
         self._rest = [x.value if x.is_constant else None for x in list(places)[len(inputs) :]]
         self._steps = []
         for number, call in enumerate(calls):
-            function, target = call.function, memory.operand_to_overwrite(number, call)
-            if target is not None:
-                function = _writing_over(function, target)
             first = places[call.registers[0]] if call.registers else 0
             is_single = isinstance(call.outputs, Register)
             where = first if is_single else slice(first, first + len(call.registers))
             used = dict.fromkeys(call.operands + call.registers)
-            finished = [places[x] for x in used if memory.last_use.get(x, number) == number]
-            self._steps.append((function, _getter(places, call.operands), where, finished))
+            finished = [places[x] for x in used if last_use.get(x, number) == number]
+            self._steps.append((call.function, _getter(places, call.operands), where, finished))
         self._results = _getter(places, results)
-        self.fresh = memory.fresh(results)
+        self.fresh = fresh
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
         frame = [*arguments, *self._rest]
@@ -168,8 +188,7 @@ class _Memory:
         results: Sequence[Register],
         donated: Collection[int],
     ) -> None:
-        self.last_use = {x: number for number, call in enumerate(calls) for x in call.operands}
-        self.last_use.update(dict.fromkeys(results, len(calls)))
+        self.last_use = _last_uses(calls, results)
         # For each register, those that allocated the memory which it may be in. A view is not among
         # its own, or else a chain of n views would take room in proportion to n squared.
         self._owners = {register: frozenset([register]) for register in inputs}
@@ -184,7 +203,8 @@ class _Memory:
             for owner in self._owners_of(register):
                 self._needed_until[owner] = max(last, self._needed_until.get(owner, last))
 
-    def operand_to_overwrite(self, number: int, call: _Call) -> int | None:
+    def in_place(self, number: int, call: _Call) -> _Call:
+        """The call, made to write over an operand if there is one that nothing needs after it."""
         for position in call.overwrites:
             target = call.operands[position]
             owners = self._owners_of(target)
@@ -194,8 +214,9 @@ class _Memory:
                 and all(self._needed_until[owner] == number for owner in owners)
                 and all(map(owners.isdisjoint, others))
             ):
-                return position
-        return None
+                write = _writing_over_if_it_fits if call.may_broadcast else _writing_over
+                return call._replace(function=write(call.function, position))
+        return call
 
     def fresh(self, results: Sequence[Register]) -> frozenset[int]:
         uses: dict[Register, int] = {}
@@ -211,6 +232,35 @@ class _Memory:
         return self._owners.get(register, frozenset())
 
 
+def _last_uses(calls: Sequence[_Call], results: Sequence[Register]) -> dict[Register, int]:
+    last_use = {x: number for number, call in enumerate(calls) for x in call.operands}
+    return last_use | dict.fromkeys(results, len(calls))
+
+
+def _in_stretches(
+    calls: Sequence[_Call], last_use: Mapping[Register, int], shortcut: Callable[[Play], Play]
+) -> Iterator[_Call]:
+    """The loops among some calls, and a single call for each stretch between them."""
+    end = 0
+    for is_loop, group in itertools.groupby(calls, operator.attrgetter("is_loop")):
+        stretch = list(group)
+        end += len(stretch)
+        if is_loop:
+            yield from stretch
+            continue
+        made = dict.fromkeys(x for call in stretch for x in call.registers)
+        read = dict.fromkeys(x for call in stretch for x in call.operands)
+        inputs = tuple(x for x in read if x not in made and not x.is_constant)
+        outputs = tuple(x for x in made if last_use.get(x, -1) >= end)
+        play = shortcut(Player(inputs, stretch, outputs))
+        function = functools.partial(_with_operands, play)
+        yield stretch[0]._replace(function=function, operands=inputs, outputs=outputs)
+
+
+def _with_operands(play: Play, *operands: Any) -> Sequence[Any]:
+    return play(operands)
+
+
 def _getter(places: dict[Register, int], registers: Sequence[Register]) -> Callable[..., Any]:
     """A function from a frame to the values of some registers."""
     wanted = [places[register] for register in registers]
@@ -220,6 +270,10 @@ def _getter(places: dict[Register, int], registers: Sequence[Register]) -> Calla
 
 
 def _writing_over(function: Callable[..., Any], position: int) -> Callable[..., Any]:
+    return lambda *operands: function(*operands, out=operands[position])
+
+
+def _writing_over_if_it_fits(function: Callable[..., Any], position: int) -> Callable[..., Any]:
     def call(*operands: Any) -> Any:
         target = operands[position]
         shape = target.shape

@@ -11,7 +11,7 @@ import torch
 from fedra.arrays.graph import Node
 from fedra.backends.eager.engine import Engine, Run, Variable
 from fedra.backends.eager.tape import Register, Tape
-from fedra.backends.torch import array_ops, devices, guards, leaves
+from fedra.backends.torch import array_ops, descent, devices, guards, leaves, replays
 from fedra.errors import BackendError, ExecutionError, FedraError, OutOfMemoryError
 from fedra.formats.aten import graphs
 from fedra.ir.leaf import Leaf
@@ -22,6 +22,8 @@ OP_ERRORS = (
     *(ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError),
     AssertionError,  # Within `vmap`, some ops are written in Python.
 )
+# In an error from a recording, the op's own message follows this.
+_INTERPRETER_PREFIX = "\nRuntimeError: "
 # On a CPU, a group's tensors should stay in the cache. A GPU wants as much work as it can get.
 _GROUP_BYTES = {"cpu": 2**21, "cuda": 2**28}
 
@@ -35,23 +37,19 @@ class TorchEngine(Engine):
     """
 
     overwriting = frozenset([*array_ops.POINTWISE, "scale"])
+    add_step = staticmethod(descent.add_step)
 
     def __init__(self, device: devices.Device, stays_on_device: bool) -> None:
         self._device, self._stays_on_device = device, stays_on_device
         self.group_bytes = _GROUP_BYTES[device.location.type]
+        if device.uploads is None:
+            self.shortcut = replays.Replayer
 
     def function_of(self, node: Node) -> Callable[..., Any]:
         function = array_ops.function_of(node)
         if node.type.dtype.kind == "u" and node.primitive in self.overwriting:
             return lambda *operands, out=None: function(*operands)  # noqa: PLW0108 - it drops `out`
-        if node.primitive != "scale":
-            return function
-
-        def scale(x: torch.Tensor, factor: torch.Tensor, out: Any = None) -> torch.Tensor:
-            is_plain = not self._stays_on_device and factor.all()
-            return torch.multiply(x, factor, out=out) if is_plain else function(x, factor)
-
-        return scale
+        return function
 
     def place(self, array: Any) -> torch.Tensor:
         return self._device.place(array)
@@ -108,7 +106,7 @@ class TorchEngine(Engine):
         return least_bytes(leaf.type_signature.result) + rows * captured.bytes_per_row
 
     def _failure(self, error: Exception) -> FedraError:
-        detail = "\n  ".join(str(error).splitlines()[:3])
+        detail = "\n  ".join(str(error).rpartition(_INTERPRETER_PREFIX)[2].splitlines()[:3])
         is_memory = isinstance(error, MemoryError | torch.OutOfMemoryError)
         if is_memory or "can't allocate memory" in detail:
             self._device.free_memory()

@@ -18,6 +18,7 @@ Op = Callable[..., Any]
 
 GUARDS: dict[str, Op] = {}
 
+_CHANNELS_AT_ONCE = 8
 _OUT_OF_RANGE = "An index or a label is out of range."
 
 
@@ -27,7 +28,7 @@ def check(
     """Fails the run, now or at its end, unless a condition holds for every entry."""
     passed = condition.all() if condition.ndim else condition
     if run.puts_off_checks:
-        run.passed = passed if run.passed is None else run.passed & passed
+        run.put_off(passed, message, error)
     elif not passed:
         raise error(message)
 
@@ -140,6 +141,15 @@ def _loss_backward(op: Op, run: Run, gradient: Any, scores: Any, labels: Any, *r
     return op(gradient, scores, _labels(run, scores, labels, weights, ignored), *rest)
 
 
+@_guard("max_pool2d_with_indices.default")
+def _max_pooling(op: Op, run: Run, x: Any, *settings: Any) -> Any:
+    """A CPU compares many channels at once, but only if they lie side by side in memory."""
+    if not (x.is_cpu and x.ndim == 4 and x.shape[1] >= _CHANNELS_AT_ONCE and x.is_contiguous()):
+        return op(x, *settings)
+    side_by_side = x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    return tuple(map(contiguous, op(side_by_side, *settings)))
+
+
 def _pooling_backward(axes: int) -> Op:
     def guard(op: Op, run: Run, gradient: Any, x: Any, *rest: Any) -> Any:
         *settings, index = rest
@@ -157,7 +167,7 @@ _guard("max_pool3d_with_indices_backward.default")(_pooling_backward(3))
 
 @_guard("div.Scalar_mode", "div.Tensor_mode", "floor_divide.default")
 @_guard("fmod.Scalar", "fmod.Tensor", "remainder.Scalar", "remainder.Tensor")
-def _division(op: Op, run: Run, x: Any, y: Any, **named: Any) -> Any:
+def _division(op: Any, run: Run, x: Any, y: Any, **named: Any) -> Any:
     """Dividing an integer by zero, or the least one by -1, makes a processor trap."""
     dtype = torch.result_type(x, y)
     is_exact = not dtype.is_floating_point and named.get("rounding_mode", "floor") is not None

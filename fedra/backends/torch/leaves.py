@@ -1,7 +1,7 @@
 """Writes the graph of a PyTorch leaf onto a tape, on a driver or a worker."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -16,6 +16,7 @@ from fedra.errors import ExecutionError
 from fedra.formats.aten import graphs
 from fedra.formats.aten.graphs import Graph, Node, Reference
 from fedra.ir.leaf import Leaf
+from fedra.types import TensorType
 from fedra.types.relations import tensors_of
 
 Ops = Mapping[str, Callable[..., Any]]
@@ -40,8 +41,7 @@ def add_leaf(
     are_batched = [x.is_batched for x in arguments]
     if captured.for_one_row is None and not any(are_batched):
         results = _Writer(tape, run, device, own_ops.OPS).add(captured.graph, operands)
-        tape.call(_type_check(leaf), results, has_effect=True)
-        return list(map(Variable, results))
+        return list(map(Variable, _checked(tape, results, _result_types(leaf))))
     play = _as_one_call(leaf, device)
     if any(are_batched):
         play = functools.partial(_for_group, play, tuple(0 if x else None for x in are_batched))
@@ -61,7 +61,7 @@ def player_of(graph: Graph, device: Device, ops: Ops = own_ops.OPS) -> Callable[
 
 
 def _as_one_call(leaf: Leaf, device: Device) -> Callable[..., Sequence[Any]]:
-    captured, check_types = graphs.runnable(leaf), _type_check(leaf)
+    captured, check_types = graphs.runnable(leaf), _type_check(_result_types(leaf))
     general = player_of(captured.graph, device)
     for_one_row = captured.for_one_row and player_of(captured.for_one_row, device)
     parameter = leaf.type_signature.parameter
@@ -71,8 +71,7 @@ def _as_one_call(leaf: Leaf, device: Device) -> Callable[..., Sequence[Any]]:
     def play(run: Run, *inputs: torch.Tensor) -> tuple[Any, ...]:
         is_one_row = any(inputs[at].shape[axis] == 1 for at, axis in unknown)
         results = (for_one_row if for_one_row and is_one_row else general)(run, *inputs)
-        check_types(*results)
-        return tuple(results)
+        return tuple(check_types(*results))
 
     return play
 
@@ -83,7 +82,7 @@ def _for_group(
     """Runs a leaf for clients in lockstep. Within `vmap`, nothing can look at a check."""
 
     def for_one(*own: torch.Tensor) -> tuple[Any, Any]:
-        inner = attrs.evolve(run, puts_off_checks=True, passed=None)
+        inner = Run(run.cancellation, puts_off_checks=True)
         return play(inner, *own), () if inner.passed is None else (inner.passed,)
 
     results, passed = torch.vmap(for_one, axes)(*inputs)
@@ -92,16 +91,29 @@ def _for_group(
     return results
 
 
-def _type_check(leaf: Leaf) -> Callable[..., None]:
+def _result_types(leaf: Leaf) -> Sequence[TensorType]:
+    return tensors_of(leaf.type_signature.result)
+
+
+def _checked(
+    tape: Tape, results: Sequence[Register], types: Sequence[TensorType]
+) -> Iterator[Register]:
+    """The results, by way of a check of each one's type. One that is not used is not computed."""
+    for result, type_ in zip(results, types, strict=True):
+        output = Register(sources=(result,), factors=result.factors)
+        yield tape.call(_type_check([type_]), [result], (output,))[0]
+
+
+def _type_check(types: Sequence[TensorType]) -> Callable[..., Sequence[Any]]:
     """A graph may not keep to the type that its leaf declares, and nothing later would notice."""
-    types = tensors_of(leaf.type_signature.result)
     expected = [(dtype_of(type_.dtype), type_.shape, type_.admits_shape) for type_ in types]
 
-    def check(*results: Any) -> None:
+    def check(*results: Any) -> tuple[Any, ...]:
         for x, (dtype, shape, admits) in zip(results, expected, strict=True):
             is_tensor = isinstance(x, torch.Tensor) and x.dtype is dtype
             if not (is_tensor and (x.shape == shape or admits(tuple(x.shape)))):
                 raise ExecutionError("The results do not have the leaf's type.")
+        return results
 
     return check
 
@@ -112,6 +124,8 @@ class _Writer:
     run: Register
     device: Device
     ops: Ops
+    # For each transpose, the matrix that it is of. Gradients are often transposed twice.
+    _transposed: dict[Register, Register] = attrs.field(factory=dict, init=False)
 
     def add(self, graph: Graph, inputs: Sequence[Register]) -> list[Register]:
         signatures.check(graph)
@@ -124,6 +138,8 @@ class _Writer:
         group, function = graphs.allowed_ops()[node.op], self._function_of(node.op)
         given = [*node.arguments, *node.keywords.values()]
         operands = [self._register_of(argument, values) for argument in given]
+        if node.op == "t.default" and operands[0] in self._transposed:
+            return [self._transposed[operands[0]]]
         if node.keywords:
             function = functools.partial(_with_keywords, function, tuple(node.keywords))
         if node.op in guards.GUARDS or node.op in own_ops.TAKING_THE_RUN:
@@ -136,6 +152,10 @@ class _Writer:
             outputs[-1] = Register(sources=(*operands, *outputs[:-1]), is_writable=False)
         elif node.op == "fedra.pull_back":  # Two biases may get the same tensor as their gradient.
             outputs = [Register(is_writable=False) for _ in outputs]
+        if node.op == "t.default":
+            self._transposed.update(dict.fromkeys(outputs, operands[0]))
+        elif node.op == "mm.default":
+            outputs = [Register(factors=tuple(operands))]
         if node.outputs > 1:
             function = functools.partial(_with_outputs, function, node.outputs)
         where = tuple(outputs) if node.outputs > 1 else next(iter(outputs), None)

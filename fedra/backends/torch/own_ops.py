@@ -115,7 +115,8 @@ def _batch_norm(x: Any, *operands: Any) -> tuple[Any, ...]:
 
 
 def _fresh_key(device: torch.device) -> torch.Tensor:
-    return torch.full((), secrets.randbits(63), dtype=torch.int64, device=device)
+    # With `torch.full`, a recording would take the key for a constant, and keep it.
+    return torch.tensor(secrets.randbits(63), dtype=torch.int64, device=device)
 
 
 def _require_size(condition: Any, message: str) -> None:

@@ -1,0 +1,191 @@
+"""Replays stretches of a tape without Python's global lock, on a driver or a worker.
+
+Each call to PyTorch lets go of the lock and takes it again. With small tensors, two shards then
+spend longer on handing it over than on their work. So once a stretch has been played a few times on
+tensors of the same layout, the kernels that it calls are recorded, and PyTorch's own interpreter
+calls them from then on. They are the same kernels in the same order, so no result changes.
+
+The guards looked at the shapes during the recording. Their checks of values are part of it.
+"""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import attrs
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fedra.backends.eager.engine import Run
+from fedra.backends.eager.tape import Play
+from fedra.backends.protocol import Cancellation
+from fedra.errors import ExecutionError
+
+# A recording takes about as long as this many plays save.
+_PLAYS_BEFORE_RECORDING = 16
+_MOST_LAYOUTS = 256
+
+# What these give may differ between calls whose operands have the same layout, by more than the
+# values in a tensor: they give Python a value, choose a shape, draw numbers, or take data from it.
+_UNSTEADY_TAGS = frozenset(
+    [
+        torch.Tag.data_dependent_output,
+        torch.Tag.dynamic_output_shape,
+        torch.Tag.nondeterministic_seeded,
+    ]
+)
+_UNSTEADY_OPS = ("aten::lift_fresh", "aten::as_strided")
+# The interpreter knows these by their positions.
+_MEMORY_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
+
+
+class Replayer:
+    """Plays a tape, or its recording for the layout of the arguments. Threads may share it."""
+
+    def __init__(self, play: Play) -> None:
+        self._play = play
+        self._plays: collections.Counter[Any] = collections.Counter()
+        self._settled: dict[Any, Play] = {}
+
+    def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        tensors = [x for x in arguments if not isinstance(x, Run)]
+        if not all(type(x) is torch.Tensor for x in tensors):
+            return self._play(arguments)
+        layout = tuple([(x.shape, x.stride()) for x in tensors])
+        if layout in self._settled:
+            return self._settled[layout](arguments)
+        if layout in self._plays or len(self._plays) < _MOST_LAYOUTS:
+            self._plays[layout] += 1
+            if self._plays[layout] == _PLAYS_BEFORE_RECORDING:
+                results, self._settled[layout] = _record(self._play, arguments)
+                return results
+        return self._play(arguments)
+
+
+class _Check(NamedTuple):
+    message: str
+    error: type[ExecutionError]
+
+
+@attrs.define(eq=False)
+class _RecordedRun(Run):
+    """A run that keeps its checks apart, so that each can fail with its own message."""
+
+    conditions: list[torch.Tensor] = attrs.Factory(list)
+    checks: list[_Check] = attrs.Factory(list)
+
+    def put_off(self, passed: Any, message: str, error: type[ExecutionError]) -> None:
+        self.conditions.append(passed)
+        self.checks.append(_Check(message, error))
+
+
+def _record(play: Play, arguments: Sequence[Any]) -> tuple[Sequence[Any], Play]:
+    """Plays a tape. Returns its results, and what to call for such arguments in future."""
+    run = next((x for x in arguments if isinstance(x, Run)), None)
+    recorded = _RecordedRun(run.cancellation if run else Cancellation(), puts_off_checks=True)
+    # One tensor may be given in two places this time, and not the next, so each gets an alias.
+    own = [recorded if x is run else x.detach() for x in arguments]
+    with _Recorder([x for x in own if x is not recorded]) as recorder:
+        results = play(own)
+    checks, count = recorded.checks, len(results)
+    _look_at(checks, recorded.conditions)
+    function = recorder.function_giving([*results, *recorded.conditions])
+    if function is None:
+        return results, play
+
+    def replay(arguments: Sequence[Any]) -> Sequence[Any]:
+        with torch.jit.optimized_execution(False):  # The optimizer could change the rounding.
+            given = function(*[x for x in arguments if not isinstance(x, Run)])
+        _look_at(checks, given[count:])
+        return given[:count]
+
+    return results, replay
+
+
+def _look_at(checks: Sequence[_Check], conditions: Sequence[torch.Tensor]) -> None:
+    for check, passed in zip(checks, conditions, strict=True):
+        if not passed:
+            raise check.error(check.message)
+
+
+class _Recorder(TorchDispatchMode):
+    """Writes the kernels that are called within it into a graph for PyTorch's interpreter."""
+
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._graph: Any = torch._C.Graph()
+        self._values = WeakIdKeyDictionary()
+        self._is_faithful = True
+        for tensor in inputs:
+            self._values[tensor] = self._graph.addInput()
+
+    def __torch_dispatch__(
+        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = op(*args, **(kwargs or {}))
+        try:
+            self._is_faithful = self._is_faithful and self._add(op, args, kwargs or {}, result)
+        except TypeError:  # A graph cannot hold every constant, such as an integer of 2**63.
+            self._is_faithful = False
+        return result
+
+    def function_giving(self, results: Sequence[Any]) -> Callable[..., Any] | None:
+        """The graph as a function of the inputs, or None if it might not do what the tape does."""
+        if not self._is_faithful:
+            return None
+        packed = self._append("prim::TupleConstruct", list(map(self._value_of, results))).output()
+        packed.setType(torch._C.TupleType([torch._C.TensorType.get()] * len(results)))
+        self._graph.registerOutput(packed)
+        # Both know which ops write to their operands, and neither changes a kernel.
+        torch._C._jit_pass_cse(self._graph)
+        torch._C._jit_pass_dce(self._graph)
+        return torch._C._create_function_from_graph("replay", self._graph)
+
+    def _add(self, op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> bool:
+        """Adds a call to the graph, and says whether that could be done."""
+        schema, outputs = op._schema, result if isinstance(result, tuple) else (result,)
+        if (
+            schema.name in _UNSTEADY_OPS
+            or not _UNSTEADY_TAGS.isdisjoint(op.tags)
+            or torch.is_grad_enabled()
+            or not all(str(each.type) == "Tensor" for each in schema.returns)
+        ):
+            return False
+        rest = [kwargs.get(each.name, each.default_value) for each in schema.arguments[len(args) :]]
+        given = zip([*args, *rest], schema.arguments, strict=True)
+        operands = [self._value_of(x, each.type) for x, each in given]
+        if schema.name == "aten::_unsafe_view":  # Its schema hides that it shares memory.
+            schema = torch.ops.aten.view.default._schema
+        node = self._append(schema.name, operands, len(schema.returns))
+        for tensor, value in zip(outputs, node.outputs(), strict=False):
+            if tensor is not None:
+                self._values[tensor] = value
+        # The interpreter chooses among overloads by the operands' types. For a plain number in the
+        # place of a tensor, it rightly chooses the one that takes a scalar.
+        chosen = node.schema()
+        return chosen == str(schema) or (chosen != "(no schema)" and _has_number(args, schema))
+
+    def _value_of(self, x: Any, declared: Any = None) -> Any:
+        if isinstance(x, torch.Tensor) and x in self._values:
+            return self._values[x]
+        if isinstance(x, torch.memory_format):
+            return self._graph.insertConstant(_MEMORY_FORMATS.index(x))
+        if not isinstance(x, list | tuple):
+            return self._graph.insertConstant(x)
+        is_optional = isinstance(declared, torch._C.OptionalType)
+        packed = self._append("prim::ListConstruct", list(map(self._value_of, x))).output()
+        return packed.setType(declared.getElementType() if is_optional else declared)
+
+    def _append(self, name: str, operands: Sequence[Any], outputs: int = 1) -> Any:
+        return self._graph.insertNode(self._graph.create(name, operands, outputs))
+
+
+def _has_number(args: Sequence[Any], schema: Any) -> bool:
+    pairs = zip(args, schema.arguments, strict=False)
+    return any(isinstance(x, int | float) and str(each.type) == "Tensor" for x, each in pairs)

@@ -1,0 +1,122 @@
+"""A recording must give exactly what its tape gives, and fail as it does."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+
+import fedra as fd
+from fedra import learning
+from fedra.backends.eager.engine import Run
+from fedra.backends.protocol import Cancellation
+from fedra.backends.torch import guards, own_ops, replays
+from fedra.errors import InvalidValueError
+from tests.learning.torch.architectures import ARCHITECTURES
+
+
+@pytest.fixture(autouse=True)
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def warmed_up(function, *arguments):
+    """A function that replays `function`, and the list of the calls that still reach Python."""
+    calls = []
+    replayer = replays.Replayer(lambda given: calls.append(given) or function(*given))
+    for _ in range(replays._PLAYS_BEFORE_RECORDING):
+        replayer(arguments)
+    calls.clear()
+    return lambda *given: replayer(given), calls
+
+
+@pytest.mark.parametrize("name", ["mlp", "convolutional", "residual"])
+def test_a_round_is_the_same_to_the_bit_whenever_it_is_recorded(name, monkeypatch):
+    architecture, recorded = ARCHITECTURES[name], []
+    record = replays._Recorder.function_giving
+    monkeypatch.setattr(
+        replays._Recorder, "function_giving", lambda *a: recorded.append(record(*a)) or recorded[-1]
+    )
+    with torch.enable_grad():
+        module, clients = architecture.build()
+        model = learning.from_torch(module, batch_loss=architecture.batch_loss)
+        process = learning.fed_avg(model, client_optimizer=learning.sgd(0.1))
+        data, weights = fd.ClientData(clients * 2).batch(2), []
+        for plays in (10**9, 1):
+            monkeypatch.setattr(replays, "_PLAYS_BEFORE_RECORDING", plays)
+            with fd.local(threads=2):
+                weights.append(process.weights(process.next(process.initialize(), data)[0]))
+    assert recorded
+    assert None not in recorded
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_a_recording_serves_only_its_own_shapes_and_strides():
+    play, calls = warmed_up(lambda x: [x.reshape(-1) * len(x)], torch.ones(2, 2))
+    x = torch.tensor([[1.0, 2], [3, 4]])
+    assert (play(x)[0].tolist(), len(calls)) == ([2, 4, 6, 8], 0)
+    assert (play(x.t())[0].tolist(), len(calls)) == ([2, 6, 4, 8], 1)
+    assert (play(x[:1])[0].tolist(), len(calls)) == ([1, 2], 2)
+
+
+def test_one_tensor_in_two_places_is_not_taken_for_a_rule():
+    x = torch.ones(())
+    play, calls = warmed_up(lambda a, b: [a - b], x, x)
+    assert (play(torch.tensor(5.0), x)[0], calls) == (4, [])
+
+
+def test_equal_results_do_not_come_to_share_memory():
+    play, calls = warmed_up(lambda x: [x + 1, x + 1, (x + 1).t()], torch.ones(2, 2))
+    assert len({x.data_ptr() for x in play(torch.ones(2, 2))}) == 3
+    assert not calls
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [(lambda x: [x * x.item()], 9), (lambda x: [x[x > 2].sum()], 3)],
+    ids=["a value read by Python", "a shape that depends on values"],
+)
+def test_what_depends_on_values_is_left_to_python(function, expected):
+    play, calls = warmed_up(function, torch.ones(1))
+    assert (play(torch.tensor([3.0]))[0], len(calls)) == (expected, 1)
+
+
+def test_a_fresh_key_is_never_kept():
+    play, _ = warmed_up(lambda: [own_ops.OPS["fedra.fresh_key"](torch.device("cpu"))])
+    assert len({play()[0].item() for _ in range(5)}) == 5
+
+
+def test_an_index_is_still_checked():
+    def look_up(run, table, index):
+        return [guards.GUARDS["embedding.default"](torch.embedding, run, table, index)]
+
+    run, table = Run(Cancellation()), torch.arange(3.0)[:, None]
+    play, calls = warmed_up(look_up, run, table, torch.tensor([0]))
+    assert play(run, table, torch.tensor([2]))[0] == 2
+    with pytest.raises(InvalidValueError, match="out of range"):
+        play(run, table, torch.tensor([3]))
+    assert not calls
+
+
+def test_threads_share_a_recording():
+    play, _ = warmed_up(lambda x: [(x * 2).add_(1)], torch.ones(3))
+    found = {}
+
+    def work(number):
+        found[number] = {play(torch.full([3], float(number)))[0][0].item() for _ in range(200)}
+
+    threads = [threading.Thread(target=work, args=[number]) for number in range(3)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found == {0: {1}, 1: {3}, 2: {5}}
+
+
+def test_pooling_with_channels_side_by_side_chooses_the_same_entries():
+    x = torch.from_numpy(np.random.default_rng(0).integers(0, 3, (2, 19, 7, 7))).float()
+    x[0, 0, 0, 0] = torch.nan
+    op = torch.ops.aten.max_pool2d_with_indices.default
+    found = guards.GUARDS["max_pool2d_with_indices.default"](op, None, x, [3, 3], [2, 2], [1, 1])
+    torch.testing.assert_close(found, op(x, [3, 3], [2, 2], [1, 1]), equal_nan=True, rtol=0, atol=0)
