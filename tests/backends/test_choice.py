@@ -279,3 +279,14 @@ def test_shards_spread_over_devices():
         "91 CPU:0 CPU:1 CPU:2 | 0 1 2",
         "91 CPU:2 | 2",
     ]
+
+
+def test_a_worker_without_pytorch_says_what_to_install(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text('import sys\nsys.modules["torch"] = None\n')
+    monkeypatch.syspath_prepend(tmp_path)
+    double = fd.torch_computation(lambda x: x * 2, "float32")
+    doubles = fd.federated_computation(lambda x: fd.federated_map(double, x), "{float32}@CLIENTS")
+    with fd.launch_workers(1) as addresses, fd.connect(addresses):
+        with pytest.raises(BackendError, match=r"pip install 'torch>="):
+            doubles([1.0])
+        assert fd.federated_computation(fd.federated_sum, "{int32}@CLIENTS")([1, 2]) == 3
