@@ -287,6 +287,6 @@ def test_a_worker_without_pytorch_says_what_to_install(tmp_path, monkeypatch):
     double = fd.torch_computation(lambda x: x * 2, "float32")
     doubles = fd.federated_computation(lambda x: fd.federated_map(double, x), "{float32}@CLIENTS")
     with fd.launch_workers(1) as addresses, fd.connect(addresses):
-        with pytest.raises(BackendError, match=r"pip install 'torch>="):
+        with pytest.raises(BackendError, match=r"fedra\[torch\] with: pip install 'torch[<>]"):
             doubles([1.0])
         assert fd.federated_computation(fd.federated_sum, "{int32}@CLIENTS")([1, 2]) == 3
