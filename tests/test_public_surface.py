@@ -35,7 +35,7 @@ PUBLIC = {
         secure_mean sum trimmed_mean
     """,
     "fedra.backends": """
-        ArmNN ExecuTorch IREE LiteRT NumPy TensorFlow XLA
+        ArmNN ExecuTorch IREE LiteRT NumPy TensorFlow Torch XLA
         Backend BackendWarning Cancellation Executable Leaf quantization_of
     """,
     "fedra.cli": "main",

@@ -83,7 +83,8 @@ def test_missing_backends_are_skipped_with_one_warning_each():
     with pytest.warns(BackendWarning) as caught, fd.local(backends=["tpu9", absent, "tensorflow"]):
         assert [double(1), double(2), double_wide(3)] == [2, 4, 6]
     unknown, unavailable = (str(w.message) for w in caught if w.category is BackendWarning)
-    assert "tpu9: there is no backend of that name. Use one of numpy, tensorflow, xla" in unknown
+    assert "tpu9: there is no backend of that name" in unknown
+    assert "Use one of numpy, tensorflow, torch, xla" in unknown
     assert "apt-get install python3-pyarmnn" in unavailable
 
 

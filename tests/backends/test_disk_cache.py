@@ -59,7 +59,7 @@ def test_the_key_has_shapes_options_versions_and_the_cpu(tmp_path, compiles, mon
         run(XLA(cache_dir=tmp_path, **options), models.mlp, rows)
         return compiles() - before
 
-    assert [compiles_for(), compiles_for(), compiles_for(zero_copy=False)] == [1, 0, 0]
+    assert [compiles_for(), compiles_for(), compiles_for(fuse=False)] == [1, 0, 0]
     assert [compiles_for(models.ROWS[:2]), compiles_for(fast_math=True)] == [1, 1]
     monkeypatch.setattr(compiling, "processor", lambda: "another CPU")
     assert [compiles_for(), compiles_for()] == [1, 0]

@@ -51,7 +51,7 @@ def test_fedras_own_backends_are_entry_points():
         "project"
     ]
     declared = project["entry-points"][registry.ENTRY_POINTS]
-    names = "armnn executorch iree litert numpy tensorflow xla"
+    names = "armnn executorch iree litert numpy tensorflow torch xla"
     assert sorted(declared) == names.split()
     for name, target in declared.items():
         module, _, attribute = target.partition(":")
@@ -61,7 +61,7 @@ def test_fedras_own_backends_are_entry_points():
 
 def test_exactly_these_names_are_exported():
     names = """ArmNN Backend BackendWarning Cancellation ExecuTorch Executable IREE Leaf LiteRT
-        NumPy TensorFlow XLA quantization_of"""
+        NumPy TensorFlow Torch XLA quantization_of"""
     assert sorted(fd.backends.__all__) == names.split()
 
 

@@ -26,7 +26,8 @@ def test_the_page_of_errors_has_each_class_and_quotes_real_messages():
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Constant) and isinstance(node.value, str)
     ]
-    quoted = re.findall(r'(?m)^\| "(.*?)" \|', page)
+    cells = re.findall(r'(?m)^\| (".*?") \|', page)
+    quoted = [quote for cell in cells for quote in cell[1:-1].split('", "')]
     assert quoted
     assert [quote for quote in quoted if not any(quote in text for text in texts)] == []
 

@@ -85,6 +85,7 @@ def test_running_statistics_are_not_trained_as_weights():
 
 
 def test_compiling_for_many_sizes_of_batch_is_explained(caplog):
+    caplog.set_level("WARNING", "fedra.backends")
     process = process_of(lambda w, x: w * x.mean())
     data = fd.ClientData([np.ones(rows) for rows in (17, 20, 23)])
     with fd.local(threads=1):
