@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import click
@@ -61,8 +62,21 @@ def imports():
         script = f"import timeit; print(timeit.timeit('import {module}', 'gc.enable()', number=1))"
         return float(subprocess.check_output([sys.executable, "-c", script]))
 
-    turns = [(seconds("numpy"), seconds("fedra")) for _ in range(11)]
-    return dict(zip(("numpy", "fedra"), np.median(turns, axis=0).tolist(), strict=True))
+    turns = [(seconds("numpy"), seconds("fedra"), until_a_worker_answers()) for _ in range(11)]
+    return dict(zip(("numpy", "fedra", "worker"), np.median(turns, axis=0).tolist(), strict=True))
+
+
+def until_a_worker_answers():
+    """The seconds from launching a worker to the result of its first array program."""
+    import fedra as fd
+
+    total = fd.federated_computation(
+        lambda x: fd.federated_sum(fd.federated_map(lambda n: n + 1, x)), "{int32}@CLIENTS"
+    )
+    started = time.perf_counter()
+    with fd.launch_workers(1) as addresses, fd.connect(addresses):
+        assert total([1, 2]) == 5
+        return time.perf_counter() - started
 
 
 def secure_mean():

@@ -96,6 +96,7 @@ def _comparisons(rounds, others):
         add("256 MB to a worker", remote["tensor"], "a bare stream", remote["stream"])
     if imports := others.get("imports"):
         add("`import fedra`", imports["fedra"], "`import numpy`", imports["numpy"])
+        add("A new worker's first answer", imports["worker"], "`import numpy`", imports["numpy"])
     return rows
 
 
