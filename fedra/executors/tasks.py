@@ -65,6 +65,11 @@ async def cancel(tasks: Iterable[asyncio.Future[Any]]) -> None:
     await asyncio.gather(*tasks, return_exceptions=True)
 
 
+async def let_others_run(turns: int) -> None:
+    for _ in range(turns):
+        await asyncio.sleep(0)
+
+
 async def planned(function: Function) -> Plan:
     """A function's plan, made off the event loop if it is new."""
     return known_plan(function) or await asyncio.to_thread(plan_for, function)

@@ -31,6 +31,9 @@ from fedra.worker.budget import Budget
 
 Admission = Callable[[Value | Callee], Awaitable[Value | Callee]]
 
+# gRPC takes a while to start a read. A quick call is computed in one turn of the event loop and
+# written in the next, and need not wait for that.
+_TURNS_TO_REPLY = 2
 # Requests are walked by recursion, which keys keep shallow.
 _MOST_UNKEYED_LEVELS = 8
 _STAGE_FIELDS = tuple(pb.StageRun.DESCRIPTOR.fields_by_name)
@@ -94,6 +97,7 @@ class Service:
         try:
             while True:
                 await self._serve_message()
+                await tasks.let_others_run(_TURNS_TO_REPLY)
         except WorkerLostError:
             pass
         except FedraError as error:

@@ -3,6 +3,7 @@
 PyTorch itself is imported when something is first compiled.
 """
 
+import functools
 import importlib.util
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -42,7 +43,7 @@ class Torch(Configured):
         "Whether a CPU reads values where they are, or copies them as a GPU does.",
     )
 
-    @property
+    @functools.cached_property
     def holds_values(self) -> bool:
         return not self.zero_copy or not all(name.startswith("CPU") for name in self.device)
 

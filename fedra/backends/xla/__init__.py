@@ -1,5 +1,6 @@
 """The XLA backend, on a driver or a worker. It compiles StableHLO with the XLA that JAX ships."""
 
+import functools
 import logging
 import re
 from collections.abc import Mapping, Sequence
@@ -60,7 +61,7 @@ class XLA(CompilingBackend):
         names = (re.sub(r"^CUDA\b", "GPU", name) for name in self.device)
         object.__setattr__(self, "device", tuple(dict.fromkeys(names)))
 
-    @property
+    @functools.cached_property
     def holds_values(self) -> bool:
         """Whether the results of fused stages stay in the memory of a device."""
         return not (self.zero_copy and all(map(_is_cpu, self.device)))

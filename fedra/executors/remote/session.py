@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from fedra.data.site_functions.base import SiteFunction
 from fedra.errors import FedraError, FormatError, RefusedError, TypeCheckError, WorkerLostError
+from fedra.executors import tasks
 from fedra.executors.context import StageReport, current_call
 from fedra.executors.layers import require_value
 from fedra.executors.leases import Lease
@@ -29,6 +30,9 @@ from fedra.serialization.values import decode_value
 from fedra.types import Type
 from fedra.values.value import Value
 
+# gRPC takes a while to start a read. A reply reaches the caller in this many turns of the event
+# loop, and need not wait for that.
+_TURNS_TO_RETURN = 4
 _PROGRAMS_KEPT = 64
 _encoded_names = functools.lru_cache(maxsize=256)(encode_names)
 
@@ -71,6 +75,7 @@ class Session:
         try:
             while self.loss is None:
                 self._deliver(*await self._link.receive(pb.Reply, self.worker.max_message_bytes))
+                await tasks.let_others_run(_TURNS_TO_RETURN)
         except FedraError as error:
             self.loss = error.message
         finally:
