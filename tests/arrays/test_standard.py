@@ -165,3 +165,12 @@ def test_constants_take_the_dtype_of_the_array():
     scaled = fd.array_computation(lambda x: np.float64(2) * x + np.ones(2) + [1, 2], "float32[2]")
     assert str(scaled.type_signature.result) == "float32[2]"
     assert scaled([1, 2]).tolist() == [4, 7]
+
+
+def test_no_optimizer_reasons_nan_away(backend):
+    def tests(x):
+        return ~(x < 1), ~(x >= 1), x * 0, x * x.__array_namespace__().zeros(3, dtype=x.dtype)
+
+    x = np.float32([np.nan, np.inf, 0])
+    found = fd.array_computation(tests, "float32[3]")(x)
+    np.testing.assert_array_equal(found, [[1, 1, 0], [1, 0, 1], *[[np.nan, np.nan, 0]] * 2])

@@ -116,8 +116,24 @@ def _compress(x: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
 
 
 def _multiply(x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
-    """The gradient of a square takes one pass over it, and that of a product three."""
-    return tf.square(x) if x is y and x.dtype.is_floating else x * y
+    if not x.dtype.is_floating:
+        return x * y
+    if x is y:  # The gradient of a square takes one pass over it, and that of a product three.
+        return tf.square(x)
+    for factor, other in ((x, y), (y, x)):
+        if _is_constant_zero(factor):  # TensorFlow's optimizer would give 0, even for NaN.
+            return other - other + factor
+    return x * y
+
+
+def _is_constant_zero(x: tf.Tensor) -> bool:
+    known = tf.get_static_value(x) if tf.is_symbolic_tensor(x) else None
+    return known is not None and not np.any(known)
+
+
+def _invert(x: tf.Tensor) -> tf.Tensor:
+    """TensorFlow's optimizer would turn `not x < y` into `x >= y`, which differs for NaN."""
+    return tf.equal(x, False) if x.dtype == tf.bool else ~x
 
 
 def _scale(x: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
@@ -157,7 +173,7 @@ OPS: dict[str, Op] = {
     "remainder": tf.math.floormod,
     "scale": _scale,
     "isfinite": tf.math.is_finite,
-    "bitwise_invert": lambda x: ~x,
+    "bitwise_invert": _invert,
     "bitwise_and": lambda x, y: x & y,
     "bitwise_or": lambda x, y: x | y,
     "bitwise_xor": lambda x, y: x ^ y,
