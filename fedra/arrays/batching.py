@@ -9,38 +9,24 @@ from typing import Any
 
 from fedra.arrays import primitives
 from fedra.arrays.array import Array, apply, to_array
-from fedra.arrays.graph import INPUT, Graph, Node, placeholder
+from fedra.arrays.graph import Node
 from fedra.types import TensorType
 
 # An array, and whether it is batched.
 Operand = tuple[Array, bool]
 
 
-def can_batch(graph: Graph) -> bool:
-    nodes = (*graph.inputs, *graph.nodes)
-    return all(node.type.shape is not None and node.primitive in (*_RULES, INPUT) for node in nodes)
+def can_batch(node: Node) -> bool:
+    return node.type.shape is not None and node.primitive in _RULES
 
 
 def batched_type(type_: TensorType) -> TensorType:
     return TensorType(type_.dtype, (None, *primitives.shape_of(type_)))
 
 
-def batched(graph: Graph, are_batched: Sequence[bool]) -> tuple[Graph, list[bool]]:
-    """The graph for a group, given which inputs are batched. Also says which results are."""
-    if not any(are_batched):
-        return graph, [False] * len(graph.results)
-    inputs = [
-        placeholder(batched_type(node.type) if is_batched else node.type)
-        for node, is_batched in zip(graph.inputs, are_batched, strict=True)
-    ]
-    results = graph.evaluate(_apply, zip(map(Array, inputs), are_batched, strict=True))
-    return Graph(inputs, [x.node for x, _ in results]), [is_batched for _, is_batched in results]
-
-
-def _apply(node: Node, operands: list[Operand]) -> Operand:
-    if any(is_batched for _, is_batched in operands):
-        return _RULES[node.primitive](node, *operands)
-    return _again(node, *(x for x, _ in operands)), False
+def apply_rule(node: Node, operands: Sequence[Operand]) -> Operand:
+    """A node for a group of clients, given that one or more of its operands are batched."""
+    return _RULES[node.primitive](node, *operands)
 
 
 def _again(node: Node, *operands: Array, **changes: Any) -> Array:
@@ -54,7 +40,7 @@ def _with_rank(x: Array, rank: int) -> Array:
     return x
 
 
-def _all_batched(operands: Sequence[Operand]) -> list[Array]:
+def all_batched(operands: Sequence[Operand]) -> list[Array]:
     """The operands, with those that the clients share repeated for each of them."""
     group = apply("positions", next(x for x, is_batched in operands if is_batched), axis=0)
     return [
@@ -75,7 +61,7 @@ def _along_axes(node: Node, *operands: Operand) -> Operand:
     if "axes" in options:
         first = (0,) if node.primitive == "permute_dims" else ()
         moved["axes"] = (*first, *(axis + 1 for axis in options["axes"]))
-    return _again(node, *_all_batched(operands), **moved), True
+    return _again(node, *all_batched(operands), **moved), True
 
 
 def _of_shape(node: Node, x: Operand) -> Operand:

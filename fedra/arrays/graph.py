@@ -104,6 +104,11 @@ class Graph:
         return finished[::-1]
 
 
+def copy(node: Node, operands: Sequence[Node]) -> Node:
+    """Like `rebind`, but it keeps the node's type as it is."""
+    return Node(node.primitive, tuple(operands), node.options, node.type)
+
+
 def rebind(node: Node, operands: Sequence[Node]) -> Node:
     """The same primitive on other operands. As an `Apply`, it copies one graph into another."""
     return bind(node.primitive, *operands, **node.options)

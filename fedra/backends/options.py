@@ -30,6 +30,10 @@ def option(values: Values, default: Any, description: str) -> Any:
     return attrs.field(default=default, metadata={"values": values, "description": description})
 
 
+def lockstep_option() -> Any:
+    return option(FLAG, True, "Whether clients take their steps together, where that is quicker.")
+
+
 class Configured:
     """The base class of a backend that has options, which are attrs fields made by `option`."""
 

@@ -12,6 +12,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 from fedra.backends.options import Configured
 from fedra.errors import BackendError
 from fedra.ir.leaf import Leaf
+from fedra.planner.lockstep.explaining import WeightExplanation
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.values.columns import Records
 
@@ -104,6 +105,17 @@ class FusingBackend(Backend, Protocol):
         columns of all the per-client arguments. It returns the atoms of the partial aggregates, and
         then records of the clients' outputs.
         """
+
+
+@runtime_checkable
+class LockstepBackend(FusingBackend, Protocol):
+    """A backend that may run a fused stage for groups of clients, if its option says so."""
+
+    @property
+    def lockstep(self) -> bool: ...
+
+    def explain_lockstep(self, stage: ClientStage) -> tuple[WeightExplanation, ...]:
+        """What it does with each weight that a stage trains, when that option is true."""
 
 
 @runtime_checkable

@@ -36,7 +36,7 @@ _OWN: dict[str, Factory] = {
 # By default, each format of leaf goes to the engine that it was made for.
 _DEFAULTS = (NumPy, TensorFlow, XLA, LiteRT, ExecuTorch, Torch)
 # The options that affect which backend a leaf or a stage goes to.
-_ANNOUNCED = ("allow", "fuse", "partition", "precision")
+_ANNOUNCED = ("allow", "fuse", "lockstep", "partition", "precision")
 
 
 class BackendWarning(RuntimeWarning):

@@ -93,7 +93,7 @@ class Viewable(ClientSource):
     def subset(self, ids: Iterable[int | str]) -> Self:
         """Keeps the clients that have these ids."""
         chosen = _scalars(ids)
-        if not all(type(id_) in (int, str) for id_ in chosen) or len(set(chosen)) < len(chosen):
+        if not {int, str}.issuperset(map(type, chosen)) or len(set(chosen)) < len(chosen):
             raise DataError("subset() takes distinct ids, each an integer or a string.")
         return self._chosen(views.Subset(typing.cast("tuple[int | str, ...]", chosen)))
 
@@ -152,6 +152,8 @@ def _scalar(value: Any) -> Scalar:
 def _scalars(values: Any) -> tuple[Scalar, ...]:
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise DataError(f"Expected a list, but got {values!r:.80}.")
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iu":
+        return tuple(values.tolist())
     return tuple(map(_scalar, values))
 
 

@@ -14,8 +14,8 @@ from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.program import Function
 from fedra.planner.exchanges import Bundle, Fetch, Fold
-from fedra.planner.steps import Block, Slot, Slots, leaves_in, types_of
-from fedra.types import CLIENTS, FederatedType, FunctionType, StructType
+from fedra.planner.steps import Block, Loop, Slot, Slots, leaves_in, types_of
+from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, TensorType, dtypes
 from fedra.types.relations import least_bytes
 from fedra.values.digests import digest_of
 
@@ -89,6 +89,8 @@ class ClientStage(Stage):
             slots, then its fetched ones.
         merge: Takes two states and then `merge_shared`, and gives one state.
         kept: The values that stay at the clients for later stages.
+        has_piles: Whether each tensor that grows in a loop is a factor of one client's weight.
+            That is so only in a stage that `lockstep` has rewritten.
     """
 
     shared: Slots
@@ -100,6 +102,7 @@ class ClientStage(Stage):
     folds: tuple[Fold, ...]
     fetches: tuple[Fetch, ...]
     kept: Bundle
+    has_piles: bool = False
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -144,6 +147,17 @@ class ClientStage(Stage):
     def outputs(self) -> Slots:
         """What each client has afterwards: the kept slots, then the fetched ones."""
         return self.step.results[len(self.state) :]
+
+    @cached_property
+    def trained(self) -> list[TensorType]:
+        """The types of the floating tensors that its loops carry, unless they start constant."""
+        varying, carried = {*self.shared, *self.inputs}, []
+        for step in self.step.steps:
+            if isinstance(step, Loop):
+                carried += [slot.type for slot in step.initial or () if slot in varying]
+            if not varying.isdisjoint(step.inputs):
+                varying.update(step.outputs)
+        return [x for x in carried if isinstance(x, TensorType) and dtypes.is_floating(x.dtype)]
 
     @cached_property
     def results(self) -> tuple[Bundle, ...]:

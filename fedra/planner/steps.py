@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import attrs
 
 from fedra.arrays import array
-from fedra.arrays.graph import Graph, Node
+from fedra.arrays.graph import Graph, Node, copy
 from fedra.attributes import as_tuple, cached_property
 from fedra.ir.leaf import Leaf
 from fedra.types import TensorType, Type, dtypes
@@ -99,6 +99,13 @@ class Compute:
     kernel: Callable[..., Sequence[Any]]
     inputs: Slots
     outputs: Slots
+
+    @classmethod
+    def of_graph(cls, graph: Graph, inputs: Slots) -> Compute:
+        def kernel(*arrays: array.Array) -> list[array.Array]:
+            return list(map(array.Array, graph.evaluate(copy, [x.node for x in arrays])))
+
+        return cls(kernel, inputs, tuple(Slot(node.type) for node in graph.results))
 
     @cached_property
     def graph(self) -> Graph:

@@ -8,16 +8,17 @@ import attrs
 
 from fedra.backends import registry
 from fedra.backends.offloading import SubgraphReport
-from fedra.backends.protocol import Backend, label_of
+from fedra.backends.protocol import Backend, LockstepBackend, OptionalBackend, label_of
 from fedra.backends.splitting import Split
 from fedra.executors.context import SERVER_NAME, CallContext, call_context
 from fedra.executors.device.compilation import Compiler
 from fedra.executors.device.executor import DeviceExecutor
-from fedra.executors.device.routing import Choice, Runnable
+from fedra.executors.device.routing import Choice, Route, Runnable
 from fedra.executors.device.tuning import Candidate, Tuner
 from fedra.executors.federating.fleet import Fleet
 from fedra.executors.tasks import planned
 from fedra.ir.program import Function
+from fedra.planner.lockstep.explaining import WeightExplanation, all_alike
 from fedra.planner.plans import Plan
 from fedra.planner.stages import ClientStage, SelectStage
 
@@ -46,11 +47,12 @@ class StageExplanation:
     backends: tuple[str, ...]
     why: str
     leaves: tuple[LeafExplanation, ...]
+    weights: tuple[WeightExplanation, ...] = ()
 
 
 @attrs.frozen(repr=False)
 class Explanation:
-    """The result of `Runtime.explain`. Printing it shows a line for each stage and each leaf."""
+    """The result of `Runtime.explain`. Printed, it has a line for each stage, leaf and weight."""
 
     stages: tuple[StageExplanation, ...]
 
@@ -73,7 +75,7 @@ class Topology:
     async def explain(self, function: Function, context: CallContext) -> Explanation:
         plan = await planned(function)
         own = context.backends or self.device.backends
-        workers = {"local": own}
+        workers, older = {"local": own}, set()
         if self.fleet is not None and plan.client_stages:
             with call_context(context):
                 members = await self.fleet.wait_for_members(needs_all=False, excluded={})
@@ -83,7 +85,13 @@ class Topology:
                     )
                     for member in members
                 }
-        return await asyncio.to_thread(self._explanation, plan, own, workers)
+                older = {x.connection.name for x in members if not x.connection.revision}
+        explanation = await asyncio.to_thread(self._explanation, plan, own, workers)
+        # A worker of the first release knows nothing of lockstep.
+        stages = (
+            attrs.evolve(x, weights=()) if x.worker in older else x for x in explanation.stages
+        )
+        return Explanation(tuple(stages))
 
     def _explanation(
         self, plan: Plan, own: tuple[Backend, ...], workers: Mapping[str, tuple[Backend, ...]]
@@ -123,7 +131,18 @@ def _explained(
         backends=tuple(dict.fromkeys(backend.name for backend in route.backends)),
         why=why,
         leaves=tuple(map(_explained_leaf, route.choices)),
+        weights=_weights(stage, route) if isinstance(stage, ClientStage) else (),
     )
+
+
+def _weights(stage: ClientStage, route: Route) -> tuple[WeightExplanation, ...]:
+    backend = route.fused_by
+    if not isinstance(backend, LockstepBackend):
+        return all_alike(stage, "one by one", "no backend that has lockstep fuses the stage")
+    if not backend.lockstep:
+        return all_alike(stage, "one by one", "the backend's option lockstep is false")
+    is_missing = isinstance(backend, OptionalBackend) and backend.why_unavailable()
+    return () if is_missing else backend.explain_lockstep(stage)
 
 
 def _explained_leaf(choice: Choice) -> LeafExplanation:
@@ -140,3 +159,5 @@ def _lines(stage: StageExplanation) -> Iterator[str]:
         yield f"  {leaf.name} on {leaf.backend or 'no backend'}"
         yield from (f"    not {refusal}" for refusal in leaf.refusals)
         yield from (f"    {line}" for each in leaf.subgraphs for line in str(each).splitlines())
+    for number, weight in enumerate(stage.weights):
+        yield f"  weight {number}, {weight.type}: {weight.method} ({weight.why})"

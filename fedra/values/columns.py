@@ -10,7 +10,7 @@ and `shapes`, from which its packed form is made.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -165,6 +165,28 @@ class Records:
         """A guess at the relative work that each record takes."""
         lengths = (column.lengths for column in self.columns if not isinstance(column, Stacked))
         return sum(lengths, np.ones(self.count, np.int64))
+
+
+@attrs.frozen(eq=False)
+class Groups:
+    """Records of clients, read a group at a time, with an axis for its members before each tensor.
+
+    After the clients' own atoms, a group has the vector of its members.
+
+    Attributes:
+        types: The types of a client's atoms.
+        members: The positions of each group's clients, whose tensors all have the same shapes.
+        has_few_shapes: Whether the same few shapes come up in all the groups.
+    """
+
+    clients: Records
+    types: Sequence[Any]
+    members: Sliced
+    has_few_shapes: bool
+
+    @property
+    def count(self) -> int:
+        return len(self.members.starts)
 
 
 # A tensor or a sequence: what a struct is flattened to.

@@ -12,7 +12,8 @@ import torch
 import fedra as fd
 from fedra.backends.eager.engine import Run
 from fedra.backends.protocol import Cancellation
-from fedra.backends.torch import Torch, guards, signatures
+from fedra.backends.torch import Torch, batching, devices, guards, leaves, signatures
+from fedra.backends.torch.engine import TorchEngine
 from fedra.errors import ExecutionError, FormatError
 from fedra.formats.aten import graphs
 from fedra.formats.aten.graphs import Graph, Node, Reference
@@ -149,8 +150,10 @@ def test_an_op_that_fails_an_assertion_in_lockstep_is_an_execution_error():
     labels, total = np.zeros((2, 3), np.int64), np.ones((), np.float32)
     operands = floats(2, 3), floats(2, 4, 3), labels, None, 0, -1, total
     graph, arrays = call("nll_loss_backward.default", *operands).as_graph()
-    with pytest.raises(ExecutionError):
-        trials.run_in_lockstep(leaf_of(graph, arrays), arrays, [True] * 4)
+    engine, run = TorchEngine(devices.named("CPU:0", True), False), Run(Cancellation())
+    play, rule = leaves.player_of(graph, engine._device), batching.rule_for(graph.nodes[0].op)
+    with pytest.raises(ExecutionError), engine.running(run):
+        rule(play, run, [engine.place(x[None]) for x in arrays], [True] * 4)
 
 
 def test_the_median_of_a_broadcast_tensor_reads_only_that_tensor():

@@ -3,17 +3,16 @@
 import abc
 import contextlib
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
 
 from fedra.arrays.graph import Node
-from fedra.backends.eager.tape import Play, Register, Tape
+from fedra.backends.eager.tape import Register, Shortcut, Tape
 from fedra.backends.protocol import Cancellation
 from fedra.errors import ExecutionError
 from fedra.ir.leaf import Leaf
-from fedra.types import Type
 
 
 @attrs.define(eq=False)
@@ -33,32 +32,17 @@ class Run:
         self.passed = passed if self.passed is None else self.passed & passed
 
 
-class Variable(NamedTuple):
-    """A tensor or a sequence on a tape.
-
-    Attributes:
-        is_batched: Whether it is for a whole group of clients, with an axis for them in front.
-        element: For a sequence, the types of the atoms of an element.
-    """
-
-    register: Register
-    is_batched: bool = False
-    element: Sequence[Type] = ()
-
-
 class Engine(abc.ABC):
     """An array library on one device.
 
     Attributes:
         overwriting: The primitives whose functions take an operand as their `out`.
-        group_bytes: About how large a tensor of a group of clients in lockstep should be.
         shortcut: How to make a stretch of a tape quicker to play, if there is a way.
         add_step: How to add `weight - rate * gradient` to a tape as one call, if there is a way.
     """
 
     overwriting: Collection[str]
-    group_bytes: int
-    shortcut: Callable[[Play], Play] | None = None
+    shortcut: Shortcut | None = None
     add_step: Callable[[Tape, Register, Register, Register], Register] | None = None
 
     @abc.abstractmethod
@@ -101,11 +85,11 @@ class Engine(abc.ABC):
             raise error(message)
 
     def add_leaf(
-        self, tape: Tape, run: Register, leaf: Leaf, arguments: Sequence[Variable]
-    ) -> list[Variable]:
+        self, tape: Tape, run: Register, leaf: Leaf, arguments: Sequence[Register]
+    ) -> list[Register]:
         """Adds the ops of a leaf in the library's own format."""
         raise NotImplementedError
 
-    def leaf_bytes(self, leaf: Leaf, rows: int) -> float:
-        """The memory that such a leaf needs for one client, or infinity if it cannot be batched."""
+    def add_native(self, tape: Tape, run: Register, node: Node, operands: list[Register]) -> Any:
+        """Adds an op of an opened leaf. Returns a register, or a tuple for several results."""
         raise NotImplementedError

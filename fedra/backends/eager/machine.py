@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from fedra.arrays import batching, primitives
-from fedra.arrays.array import apply, trace
+from fedra.arrays import primitives
 from fedra.arrays.graph import Graph, Node
 from fedra.backends.eager import sequences
-from fedra.backends.eager.engine import Engine, Run, Variable
+from fedra.backends.eager.engine import Engine, Run
 from fedra.backends.eager.tape import Register, Tape
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT
 from fedra.ir.leaf import Leaf
+from fedra.planner.lockstep.opened import NATIVE, OUTPUT, is_matrix
 from fedra.planner.steps import SMALL_TENSOR, Body, holds_few_numbers
 from fedra.types import SequenceType, TensorType, Type
 from fedra.values.columns import Atom
@@ -28,84 +28,75 @@ _OVERLAPPING_VIEWS = ("full", "broadcast", "append", "real", "imag", "conj")
 
 
 class TapeMachine:
-    """A machine that evaluates steps by adding calls to a tape. Its values are `Variable`s.
+    """A machine that evaluates steps by adding calls to a tape. Its values are `Register`s.
+
+    Args:
+        has_piles: As for a `ClientStage`.
 
     Attributes:
         tape: The tape being written. Its first input is the `Run`.
-        group: For clients in lockstep, a register with a vector that has an entry for each.
     """
 
-    def __init__(self, engine: Engine, is_for_group: bool = False) -> None:
+    def __init__(self, engine: Engine, has_piles: bool = False) -> None:
         self.tape = Tape(engine.shortcut)
-        self._engine = engine
+        self._engine, self._has_piles = engine, has_piles
         self._run = self.tape.input()
-        self.group = self.tape.input() if is_for_group else None
         # The register of each primitive on the tape so far, so that none is computed twice.
         self._known: dict[Any, Register] = {}
         # For each product that may be a rate times a gradient, those two.
         self._scalings: dict[Register, tuple[Register, Register]] = {}
+        # For each sequence, the types of the atoms of an element.
+        self._elements: dict[Register, Sequence[Type]] = {}
 
-    def inputs(self, types: Sequence[Type], is_batched: bool = False) -> list[Variable]:
-        return [Variable(self.tape.input(), is_batched, _element_of(type_)) for type_ in types]
+    def inputs(self, types: Sequence[Type]) -> list[Register]:
+        return [self._typed(self.tape.input(), type_) for type_ in types]
 
-    def finish(self, results: Iterable[Variable]) -> Tape:
-        return self.tape.finish([result.register for result in results])
+    def finish(self, results: Sequence[Register]) -> Tape:
+        return self.tape.finish(results)
 
-    def constant(self, atom: Atom, type_: Type) -> Variable:
-        placed = sequences.placed_atom(self._engine, atom, type_)
-        return Variable(Register(placed), False, _element_of(type_))
+    def constant(self, atom: Atom, type_: Type) -> Register:
+        return self._typed(Register(sequences.placed_atom(self._engine, atom, type_)), type_)
 
-    def compute(self, graph: Graph, arguments: Sequence[Variable]) -> list[Variable]:
-        graph, are_batched = batching.batched(graph, [x.is_batched for x in arguments])
-        registers = graph.evaluate(self._add_node, [x.register for x in arguments])
-        return list(map(Variable, registers, are_batched))
+    def compute(self, graph: Graph, arguments: Sequence[Register]) -> list[Register]:
+        return graph.evaluate(self._add_node, arguments)
 
-    def apply(self, leaf: Leaf, arguments: Sequence[Variable]) -> list[Variable]:
+    def apply(self, leaf: Leaf, arguments: Sequence[Register]) -> list[Register]:
         if leaf.format == ARRAY_FORMAT:
             return self.compute(array_graphs.runnable(leaf), arguments)
         return self._engine.add_leaf(self.tape, self._run, leaf, arguments)
 
-    def map(self, body: Body, sequence: Variable, types: Sequence[Type]) -> Variable:
-        def mapped(element: Sequence[Any]) -> list[Variable]:
-            return self.for_each_client(body(element), types)
-
-        tape, around = self._body(mapped, [], sequence)
-        operands = (self._run, sequence.register, *around)
+    def map(self, body: Body, sequence: Register, types: Sequence[Type]) -> Register:
+        tape, around = self._body(body, [], sequence)
+        operands = (self._run, sequence, *around)
         output = Register(sources=operands, is_writable=False)
         function = functools.partial(_map, tape)
         self.tape.call(function, operands, output, has_effect=tape.has_effect, is_loop=True)
-        return Variable(output, self.group is not None, types)
+        self._elements[output] = types
+        return output
 
     def reduce(
-        self, body: Body, sequence: Variable, initial: Sequence[Any], types: Sequence[Type]
-    ) -> list[Variable]:
-        def step(arguments: Sequence[Any]) -> list[Variable]:
-            return self.for_each_client(body(arguments), types)
-
-        first = self.for_each_client(initial, types)
-        tape, around = self._body(step, types, sequence)
-        operands = (self._run, sequence.register, *(x.register for x in first), *around)
-        fresh = tape.player().fresh
+        self, body: Body, sequence: Register, initial: Sequence[Any], types: Sequence[Type]
+    ) -> list[Register]:
+        tape, around = self._body(body, types, sequence)
+        operands = (self._run, sequence, *initial, *around)
+        fresh = tape.fresh()
         outputs = tuple(
             Register() if position in fresh else Register(sources=operands, is_writable=False)
-            for position in range(len(first))
+            for position in range(len(initial))
         )
-        function = functools.partial(_reduce, self._engine, tape, len(first))
+        for inside, after, type_ in zip(tape.inputs, outputs, types, strict=False):
+            inside.is_pile = after.is_pile = self._has_piles and _may_grow(type_)
+        function = functools.partial(_reduce, self._engine, tape, len(initial))
         self.tape.call(function, operands, outputs, has_effect=tape.has_effect, is_loop=True)
-        return [Variable(output, self.group is not None) for output in outputs]
+        return list(outputs)
 
-    def for_each_client(self, values: Sequence[Variable], types: Sequence[Any]) -> list[Variable]:
-        """The tensors, with those that a group's clients share repeated for each of them."""
-        if self.group is None:
-            return list(values)
-        group = Variable(self.group, is_batched=True)
-        return [
-            x if x.is_batched else self.compute(_repeating(type_), [x, group])[0]
-            for x, type_ in zip(values, types, strict=True)
-        ]
+    def _typed(self, register: Register, type_: Type) -> Register:
+        if isinstance(type_, SequenceType):
+            self._elements[register] = type_.element.atoms
+        return register
 
     def _body(
-        self, body: Body, types: Sequence[Type], sequence: Variable
+        self, body: Body, types: Sequence[Type], sequence: Register
     ) -> tuple[Tape, list[Register]]:
         """The tape of a loop's body, and the registers around the loop that it reads.
 
@@ -113,13 +104,16 @@ class TapeMachine:
         """
         outer, known = self.tape, self._known
         self.tape, self._known = Tape(self._engine.shortcut), {}
-        carried = self.inputs(types, self.group is not None)
-        arguments = carried + self.inputs(sequence.element, sequence.is_batched)
+        arguments = self.inputs([*types, *self._elements[sequence]])
         tape = self.finish(body(arguments))
         self.tape, self._known = outer, known
         return tape, tape.inputs[len(arguments) :]
 
-    def _add_node(self, node: Node, operands: list[Register]) -> Register:
+    def _add_node(self, node: Node, operands: list[Any]) -> Register:
+        if node.primitive == NATIVE:
+            return self._engine.add_native(self.tape, self._run, node, operands)
+        if node.primitive == OUTPUT:
+            return operands[0][node.options["index"]]
         if node.primitive == "constant":
             return Register(self._engine.place(node.options["value"]))
         if node.primitive == "checked":
@@ -143,16 +137,21 @@ class TapeMachine:
         if node.primitive == "multiply" and () in (shapes := [x.type.shape for x in node.operands]):
             scalar = shapes.index(())
             self._scalings[output] = operands[scalar], operands[1 - scalar]
+        if node.primitive == "matmul" and all(is_matrix(x.type) for x in node.operands):
+            output = Register(factors=tuple(operands))
         if node.primitive in (*_VIEWS, *_OVERLAPPING_VIEWS):
             is_copy = node.primitive == "astype" and node.type.dtype != node.operands[0].type.dtype
             sources = () if is_copy else (operands[0],)
             output = Register(sources=sources, is_writable=node.primitive in _VIEWS)
         overwrites = _like_the_result(node) if node.primitive in self._engine.overwriting else []
-        return self.tape.call(function, operands, output, overwrites=overwrites)
+        is_entrywise = node.primitive in primitives.ELEMENTWISE
+        return self.tape.call(
+            function, operands, output, overwrites=overwrites, may_broadcast=is_entrywise
+        )
 
 
-def _element_of(type_: Type) -> Sequence[Type]:
-    return type_.element.atoms if isinstance(type_, SequenceType) else ()
+def _may_grow(type_: Type) -> bool:
+    return isinstance(type_, TensorType) and type_.static_shape is None
 
 
 def _is_difference(node: Node) -> bool:
@@ -168,12 +167,6 @@ def _like_the_result(node: Node) -> list[int]:
     if math.prod(size or 64 for size in shape) <= 4 * SMALL_TENSOR:
         return []
     return [position for position, x in enumerate(node.operands) if x.type == node.type]
-
-
-@functools.lru_cache(maxsize=256)
-def _repeating(type_: TensorType) -> Graph:
-    """A graph that gives its first input. Batching it for its second repeats the first."""
-    return trace(lambda x, group: [apply("broadcast", x, group)], [type_, TensorType("int64")])
 
 
 def _map(body: Tape, run: Run, sequence: Iterable[Any], *around: Any) -> list[Sequence[Any]]:

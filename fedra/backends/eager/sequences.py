@@ -5,7 +5,7 @@ The tables of rows go to the engine's device. The indices into them stay NumPy a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -14,7 +14,7 @@ import numpy as np
 from fedra.backends.eager.engine import Engine
 from fedra.types import Type
 from fedra.values import packing
-from fedra.values.columns import Column, Nested, Records, Reshaped, Sliced, Stacked
+from fedra.values.columns import Column, Groups, Nested, Records, Reshaped, Sliced, Stacked
 
 # Takes the position of one record, or an array of positions whose tensors have the same shapes.
 Reader = Callable[[Any], Any]
@@ -48,6 +48,15 @@ def placed(engine: Engine, records: Records, types: Sequence[Type]) -> Span:
     if not all(map(engine.has_room_for, tables_in(records))):
         records = packing.compact(records, types)
     return Span([_reader(engine, column) for column in records.columns], 0, records.count)
+
+
+def each_in(engine: Engine, shard: Records | Groups, types: Sequence[Type]) -> Iterable[list[Any]]:
+    """The atoms of each client of a shard, or of each group."""
+    if isinstance(shard, Records):
+        return placed(engine, shard, types)
+    clients = placed(engine, shard.clients, shard.types)
+    groups = map(shard.members.__getitem__, range(shard.count))
+    return ([*clients.at(members), engine.place(members)] for members in groups)
 
 
 def tables_in(records: Records) -> Iterator[np.ndarray]:

@@ -16,6 +16,8 @@ import attrs
 
 # A function from the values that some calls need to those that they give.
 Play = Callable[[Sequence[Any]], Sequence[Any]]
+# Gives a quicker function with the same results. It is told the positions of the piles.
+Shortcut = Callable[[Play, Collection[int]], Play]
 
 _UNKNOWN: Any = object()
 
@@ -29,12 +31,14 @@ class Register:
         sources: The registers whose memory it may share.
         is_writable: Whether it can be written over if they can. A broadcast view cannot.
         factors: The two matrices whose product it is, if it is known to be one.
+        is_pile: Whether it is a factor of a weight, to which each step adds rows.
     """
 
     value: Any = _UNKNOWN
     sources: tuple[Register, ...] = ()
     is_writable: bool = True
     factors: tuple[Register, ...] = ()
+    is_pile: bool = False
 
     @property
     def is_constant(self) -> bool:
@@ -59,15 +63,14 @@ class Tape:
     """A list of calls, which is first written and then played.
 
     Args:
-        shortcut: Takes the function that plays a stretch of calls with no loop among them, and
-            gives a quicker one with the same results.
+        shortcut: Is applied to each stretch of calls with no loop among them.
 
     Attributes:
         inputs: The registers that arguments go to. A register of another tape that is used here is
             added to them, so a loop's body can read the values around it.
     """
 
-    def __init__(self, shortcut: Callable[[Play], Play] | None = None) -> None:
+    def __init__(self, shortcut: Shortcut | None = None) -> None:
         self._shortcut = shortcut
         self.inputs: list[Register] = []
         self._own: set[Register] = set()
@@ -120,6 +123,10 @@ class Tape:
     @property
     def has_effect(self) -> bool:
         return any(call.has_effect for call in self._calls)
+
+    def fresh(self) -> frozenset[int]:
+        """The positions of the results that share no memory with anything else."""
+        return _Memory(self.inputs, self._calls, self._results, ()).fresh(self._results)
 
     def player(self, donated: frozenset[int] = frozenset()) -> Player:
         """A function that plays the tape, and may write over the arguments at these positions."""
@@ -238,7 +245,7 @@ def _last_uses(calls: Sequence[_Call], results: Sequence[Register]) -> dict[Regi
 
 
 def _in_stretches(
-    calls: Sequence[_Call], last_use: Mapping[Register, int], shortcut: Callable[[Play], Play]
+    calls: Sequence[_Call], last_use: Mapping[Register, int], shortcut: Shortcut
 ) -> Iterator[_Call]:
     """The loops among some calls, and a single call for each stretch between them."""
     end = 0
@@ -252,7 +259,8 @@ def _in_stretches(
         read = dict.fromkeys(x for call in stretch for x in call.operands)
         inputs = tuple(x for x in read if x not in made and not x.is_constant)
         outputs = tuple(x for x in made if last_use.get(x, -1) >= end)
-        play = shortcut(Player(inputs, stretch, outputs))
+        piles = {at for at, x in enumerate(inputs) if x.is_pile}
+        play = shortcut(Player(inputs, stretch, outputs), piles)
         function = functools.partial(_with_operands, play)
         yield stretch[0]._replace(function=function, operands=inputs, outputs=outputs)
 

@@ -15,7 +15,6 @@ from fedra.types import dtypes
 
 class NumPyEngine(Engine):
     overwriting = frozenset([*ops.UFUNCS, "scale"])
-    group_bytes = 2**20
 
     def function_of(self, node: Node) -> Callable[..., Any]:
         if node.primitive == "astype":

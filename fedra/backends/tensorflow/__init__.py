@@ -3,21 +3,30 @@
 TensorFlow itself is imported when something is first compiled.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import ClassVar, Self
 
 import attrs
 
 from fedra.backends import options
+from fedra.backends.eager.fusion import compile_block
+from fedra.backends.lockstep import Library, Lockstep
+from fedra.backends.numpy.engine import NumPyEngine
 from fedra.backends.options import Configured, option
 from fedra.backends.protocol import Executable
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Effect, Leaf
+from fedra.planner.lockstep.explaining import WeightExplanation, explained
+from fedra.planner.lockstep.opened import Opened
+from fedra.planner.lockstep.schedule import Limits
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import Block, Loop, is_quick, types_of
 from fedra.types import TensorType
 from fedra.values.columns import Records
+
+_LIMITS = Limits(group_bytes=2**24, least_steps=512)
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -33,6 +42,7 @@ class TensorFlow(Configured):
         options.DEVICES, ("CPU",), "Where shards run, in turn. Ops that it lacks run on the CPU."
     )
     fuse: bool = option(options.FLAG, True, "Whether to build loops over clients into one graph.")
+    lockstep: bool = options.lockstep_option()
 
     def by_device(self) -> dict[str, Self]:
         names = options.devices_named(self.device, _device_count)
@@ -78,7 +88,19 @@ class TensorFlow(Configured):
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
         from fedra.backends.tensorflow import fusion
 
-        return fusion.compile_client_stage(stage, example, self._first_device)
+        compile_stage = functools.partial(fusion.compile_client_stage, device=self._first_device)
+        if not self.lockstep:
+            return compile_stage(stage, example)
+        in_numpy = functools.partial(compile_block, engine=NumPyEngine())
+        return Lockstep(stage, Library(self._open_leaf, compile_stage, in_numpy, _LIMITS))
+
+    def explain_lockstep(self, stage: ClientStage) -> tuple[WeightExplanation, ...]:
+        return explained(stage, self._open_leaf, _LIMITS)
+
+    def _open_leaf(self, leaf: Leaf) -> Opened:
+        from fedra.backends.tensorflow import opening
+
+        return opening.opened(leaf)
 
     @property
     def _first_device(self) -> str:

@@ -1,7 +1,7 @@
 """The ways to build a graph's loop over the clients of a shard, on a driver or a worker.
 
-They are `one_by_one`, `summing_quickly` and `vectorized`. Each returns the final state, which is
-the partial aggregates, and the clients' packed outputs. A *lane* is one tensor of that state.
+They are `one_by_one` and `summing_quickly`. Each returns the final state, which is the partial
+aggregates, and the clients' packed outputs. A *lane* is one tensor of that state.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -14,23 +14,12 @@ import tensorflow as tf
 from fedra.backends.quick_sums import LEAST_WEIGHT, quick_sums
 from fedra.backends.tensorflow import sequences
 from fedra.backends.tensorflow.machine import GraphMachine
-from fedra.backends.tensorflow.quick_graphs import is_small
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
-from fedra.formats.effects import TENSORFLOW_FORMAT
-from fedra.formats.tensorflow import graph_defs
-from fedra.ir.leaf import Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.stages import ClientStage
-from fedra.planner.steps import Block, Environment, Loop, Slots, holds_few_numbers, types_of
+from fedra.planner.steps import Block, Environment, Slots, types_of
 from fedra.types import TensorType
-from fedra.values.columns import Records, Stacked
-
-# How many clients one vectorized step takes. For fewer, it is not worth building one.
-VECTOR_WIDTH = 512
-
-_REDUCTIONS = {"sum": tf.reduce_sum, "min": tf.reduce_min, "max": tf.reduce_max}
-_COMBINATIONS = {"sum": tf.add, "min": tf.minimum, "max": tf.maximum}
 
 Built = tuple[Tensors, Tensors]
 
@@ -107,7 +96,7 @@ class Shard:
         return GraphSequence((self.clients.length + length - 1) // length, read)
 
 
-Strategy = Callable[[Shard], Built | None]
+Strategy = Callable[[Shard], Built]
 
 
 def large_sums(stage: ClientStage) -> set[int]:
@@ -172,57 +161,3 @@ def _narrowed(weight: tf.Tensor) -> tf.Tensor:
     return tf.where(
         (weight > 0) & (weight < LEAST_WEIGHT), np.float32(np.nan), tf.cast(weight, tf.float32)
     )
-
-
-def may_vectorize(stage: ClientStage, example: Records) -> bool:
-    """Whether each client only applies code without loops or effects to small numeric tensors."""
-    slots = [*stage.inputs, *(slot for step in stage.step.steps for slot in step.outputs)]
-    return (
-        not stage.effects
-        and all(fold.combiner for fold in stage.folds)
-        and all(isinstance(column, Stacked) for column in example.columns)
-        and not any(isinstance(step, Loop) for step in stage.step.steps)
-        and all(map(holds_few_numbers, slots))
-        and not any(map(_has_functions, stage.leaves))
-    )
-
-
-def _has_functions(leaf: Leaf) -> bool:
-    is_graph = leaf.format == TENSORFLOW_FORMAT
-    return is_graph and bool(graph_defs.parse(leaf.payload).library.function)
-
-
-def vectorized(shard: Shard) -> Built | None:
-    """A loop that takes many clients in each step, or None if some op cannot be vectorized.
-
-    Each client is added to an empty state of its own, and those states are then reduced to one.
-    """
-    combiners = [fold.combiner for fold in shard.stage.folds for _ in fold.outputs]
-    empty, machine = shard.start(), shard.machine
-
-    def alone(client: list[Any]) -> tuple[Tensors, Tensors]:
-        graph = tf.compat.v1.get_default_graph()
-        known = len(graph.get_operations())
-        outer, machine.effects = machine.effects, []
-        state, outputs, _ = shard.visit(empty, client)
-        if not all(is_small(t.shape) for op in graph.get_operations()[known:] for t in op.outputs):
-            raise ValueError("The stage has a tensor that may be large.")
-        with tf.control_dependencies(machine.effects):
-            machine.effects = outer
-            return list(map(tf.identity, state)), list(map(tf.identity, outputs))
-
-    def add_run(state: Tensors, run: list[GraphSequence]) -> tuple[Tensors, Tensors]:
-        indices = tf.range(run[0].length)
-        states, outputs = tf.vectorized_map(
-            lambda i: alone(run[0].read(i)), indices, fallback_to_while_loop=False
-        )
-        following = [
-            _COMBINATIONS[str(how)](x, _REDUCTIONS[str(how)](each, 0))
-            for how, x, each in zip(combiners, state, states, strict=True)
-        ]
-        return following, [tf.reshape(each, [-1]) for each in outputs]
-
-    try:
-        return shard.loop(shard.runs(VECTOR_WIDTH), add_run, empty)
-    except (ValueError, TypeError):  # Not every op can be vectorized.
-        return None

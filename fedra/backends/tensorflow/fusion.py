@@ -1,9 +1,10 @@
 """Builds a leaf or a whole stage into one TensorFlow graph, on a driver or a worker."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import cachetools
 import numpy as np
@@ -14,12 +15,13 @@ from fedra.backends.quick_sums import quick_sums
 from fedra.backends.tensorflow import client_loops, sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.session import GraphRunner, failure
+from fedra.errors import ExecutionError
 from fedra.formats.tensorflow.graph_defs import spec_of
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import Block, types_of
 from fedra.types import SequenceType, Type
 from fedra.values import packing
-from fedra.values.columns import Atom, Records
+from fedra.values.columns import Atom, Groups, Records
 
 
 def compile_block(block: Block, device: str) -> Executable:
@@ -34,49 +36,47 @@ def compile_block(block: Block, device: str) -> Executable:
     return run
 
 
-def compile_client_stage(stage: ClientStage, example: Records, device: str) -> Executable:
+def compile_client_stage(stage: ClientStage, example: Records | Groups, device: str) -> Executable:
     """An executable that runs a stage on a shard, with the quickest loop that suits the shard.
 
     Each kind of loop is built when it is first needed. Which one runs depends only on the shard.
     """
 
     @cachetools.cached({}, condition=threading.Condition())
-    def compiled(strategy: client_loops.Strategy) -> Executable | None:
-        return _compile_loop(stage, example, device, strategy)
+    def compiled(strategy: client_loops.Strategy) -> Executable:
+        try:
+            return _compile_loop(stage, example, device, strategy)
+        except ExecutionError as error:  # Trying again would take as long, and end the same way.
+            return functools.partial(_fail, error.message, error.detail)
 
     quick_lanes = quick_sums(stage)
-    may_vectorize = client_loops.may_vectorize(stage, example)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Atom]:
-        is_many = may_vectorize and arguments[-1].count >= client_loops.VECTOR_WIDTH
-        if is_many and (vectorized := compiled(client_loops.vectorized)):
-            return vectorized(arguments, cancellation)
-        if quick_lanes and (quick := compiled(client_loops.summing_quickly)):
-            results = quick(arguments, cancellation)
+        if quick_lanes:
+            results = compiled(client_loops.summing_quickly)(arguments, cancellation)
             if client_loops.are_finite(results, quick_lanes):
                 return results
-        exact = compiled(client_loops.one_by_one)
-        assert exact is not None
-        return exact(arguments, cancellation)
+        return compiled(client_loops.one_by_one)(arguments, cancellation)
 
     return run
 
 
+def _fail(message: str, detail: str, *_: Any) -> NoReturn:
+    raise ExecutionError(message, detail=detail)
+
+
 def _compile_loop(
-    stage: ClientStage, example: Records, device: str, strategy: client_loops.Strategy
-) -> Executable | None:
-    """An executable with one kind of loop over the clients, or None if the stage cannot have it."""
+    stage: ClientStage, example: Records | Groups, device: str, strategy: client_loops.Strategy
+) -> Executable:
+    """An executable with one kind of loop over the clients."""
     shared, state = types_of(stage.shared), types_of(stage.state)
     outputs = types_of(stage.outputs)
-    with _building(device) as graph:
+    with _building(device, isinstance(example, Groups) and example.has_few_shapes) as graph:
         values = {slot: graph.input(slot.type) for slot in stage.shared}
         clients = sequences.mirror(example, types_of(stage.inputs), graph.placeholder_like)
         lazy_lanes = client_loops.large_sums(stage)
         shard = client_loops.Shard(graph.machine, stage, values, clients, lazy_lanes)
-        built = strategy(shard)
-        if built is None:
-            return None
-        final_state, packed_outputs = built
+        final_state, packed_outputs = strategy(shard)
         runner = graph.finish(shard.finish(final_state) + packed_outputs)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
@@ -92,8 +92,8 @@ def _compile_loop(
 class _Graph:
     """A graph under construction, and its placeholders in the order in which they are fed."""
 
-    def __init__(self, graph: tf.Graph, device: str) -> None:
-        self.machine = GraphMachine(is_on_cpu=device.startswith("CPU"))
+    def __init__(self, graph: tf.Graph, device: str, has_few_shapes: bool) -> None:
+        self.machine = GraphMachine(device.startswith("CPU"), has_few_shapes)
         self._graph = graph
         self._device = device
         self._placeholders: list[tf.Tensor] = []
@@ -120,10 +120,10 @@ class _Graph:
 
 
 @contextlib.contextmanager
-def _building(device: str) -> Iterator[_Graph]:
+def _building(device: str, has_few_shapes: bool = False) -> Iterator[_Graph]:
     try:
         with tf.Graph().as_default() as graph, graph.device(f"/device:{device}"):
-            yield _Graph(graph, device)
+            yield _Graph(graph, device, has_few_shapes)
     except (ValueError, tf.errors.OpError) as error:
         raise failure("TensorFlow cannot build the graph.", error) from error
 

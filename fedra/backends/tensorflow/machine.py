@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from fedra.arrays.graph import Graph
-from fedra.backends.tensorflow import array_ops, pooling, sequences
+from fedra.arrays.graph import Graph, Node, Table
+from fedra.backends.tensorflow import array_ops, opening, pooling, products, sequences
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT, effects_of
 from fedra.formats.tensorflow import graph_defs
 from fedra.ir.leaf import Effect, Leaf
+from fedra.planner.lockstep.opened import ADD_ROWS, NATIVE, OUTPUT
 from fedra.planner.steps import Body
 from fedra.types import SequenceType, Type
 from fedra.values.columns import Atom, Records
@@ -21,13 +22,32 @@ from fedra.values.columns import Atom, Records
 class GraphMachine:
     """A machine that evaluates steps by adding ops to the current graph."""
 
-    def __init__(self, is_on_cpu: bool) -> None:
-        self._is_on_cpu = is_on_cpu
+    def __init__(self, is_on_cpu: bool, has_few_shapes: bool = False) -> None:
+        self._is_on_cpu, self._has_few_shapes = is_on_cpu, has_few_shapes
         # The ops of the current graph or loop body that must run even if nothing reads them.
         self.effects: list[tf.Operation] = []
+        self._ops: Table = {
+            **array_ops.OPS,
+            "checked": self._checked,
+            "matmul": lambda x, y: products.product(x, y, self._uses_onednn, self._has_few_shapes),
+            NATIVE: opening.add_native,
+            OUTPUT: lambda outputs, index: outputs[index],
+            ADD_ROWS: opening.add_rows,
+        }
+
+    @property
+    def _uses_onednn(self) -> bool:
+        is_in_loop = tf.compat.v1.get_default_graph().building_function
+        return self._is_on_cpu and is_in_loop and products.has_onednn()
 
     def compute(self, graph: Graph, arguments: Sequence[Any]) -> Tensors:
-        return graph.run({**array_ops.OPS, "checked": self._checked}, arguments)
+        return graph.evaluate(self._add_node, arguments)
+
+    def _add_node(self, node: Node, operands: list[Any]) -> Any:
+        result = self._ops[node.primitive](*operands, **node.options)
+        if node.primitive in (NATIVE, OUTPUT) and node.type.shape is not None:
+            result.set_shape(node.type.shape)
+        return result
 
     def _checked(self, x: tf.Tensor, condition: tf.Tensor, error: str, message: str) -> tf.Tensor:
         self.effects.append(array_ops.assertion(condition, message))
@@ -43,7 +63,8 @@ class GraphMachine:
             return self.compute(array_graphs.runnable(leaf), arguments)
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
         quickened = pooling.with_quick_gradients(leaf) if self._is_on_cpu else leaf
-        outputs, effects = graph_defs.inline(quickened, inputs)
+        graph = products.with_onednn(graph_defs.runnable(quickened)) if self._uses_onednn else None
+        outputs, effects = graph_defs.inline(quickened, inputs, graph)
         lengths = [a.length for a in arguments if isinstance(a, GraphSequence)]
         atoms = [
             sequences.from_dataset(output, type_, lengths)

@@ -1,13 +1,12 @@
 """Replaces the gradient of max pooling by a quicker one, on a driver or a worker.
 
-The result is the same. It is for CPUs on which oneDNN is off, where TensorFlow's own kernel handles
-one number at a time and takes a quarter of a small CNN's training.
+The result is the same. On a CPU, TensorFlow's own kernel handles one number at a time and takes a
+quarter of a small CNN's training. In a fused loop, it does so even where oneDNN is on.
 """
 
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.util import _pywrap_util_port
 
 from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.formats.tensorflow.graph_defs import EFFECTS, INPUT, OUTPUT
@@ -23,7 +22,7 @@ _LARGEST_WINDOW = 9
 
 
 def with_quick_gradients(leaf: Leaf) -> Leaf:
-    if _OP.encode() not in leaf.payload or is_onednn_on():
+    if _OP.encode() not in leaf.payload:
         return leaf
     graph = OpGraph(leaf)
     if any(node.op.endswith("Enter") for node in graph.nodes.values()):
@@ -35,10 +34,6 @@ def with_quick_gradients(leaf: Leaf) -> Leaf:
             results = draft.call(quick, [images, gradient], node.name, node.control_inputs)
             draft.replace(node, "Identity", results)
     return draft.finish().leaf
-
-
-def is_onednn_on() -> bool:
-    return _pywrap_util_port.IsMklEnabled()
 
 
 def _replacement(graph: OpGraph, node: Node) -> Leaf | None:

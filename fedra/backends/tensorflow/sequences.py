@@ -10,7 +10,16 @@ import tensorflow as tf
 from fedra.formats.tensorflow.graph_defs import element_specs, spec_of
 from fedra.types import SequenceType, TensorType, Type
 from fedra.values import lengths, packing
-from fedra.values.columns import Column, Nested, Records, Reshaped, Sliced, Stacked, fields_of
+from fedra.values.columns import (
+    Column,
+    Groups,
+    Nested,
+    Records,
+    Reshaped,
+    Sliced,
+    Stacked,
+    fields_of,
+)
 
 Tensors = list[tf.Tensor]
 
@@ -27,15 +36,19 @@ class GraphSequence:
     """A sequence inside a graph.
 
     Attributes:
-        read: Takes an int64 index, adds the ops that read that element, and returns its atoms.
+        read: Takes an int64 index, adds the ops that read that element, and returns its atoms. For
+            a group of clients, it takes a vector of indices.
     """
 
     length: tf.Tensor
     read: Callable[[tf.Tensor], list["tf.Tensor | GraphSequence"]]
 
 
-def arrays_in(records: Records) -> Iterator[np.ndarray]:
+def arrays_in(records: Records | Groups) -> Iterator[np.ndarray]:
     """The arrays that hold some records, in the order in which `mirror` asks for them."""
+    if isinstance(records, Groups):
+        yield from arrays_in(records.clients)
+        records = Records(records.count, [records.members])
     yield np.array(records.count, np.int64)
     for column in records.columns:
         yield from _column_arrays(column)
@@ -50,12 +63,21 @@ def _column_arrays(column: Column) -> Iterator[np.ndarray]:
 
 
 def mirror(
-    example: Records, types: Sequence[Type], tensor_for: Callable[[np.ndarray], tf.Tensor]
+    example: Records | Groups, types: Sequence[Type], tensor_for: Callable[[np.ndarray], tf.Tensor]
 ) -> GraphSequence:
     """A sequence that reads records laid out like `example`.
 
     `tensor_for` gets each array of the example, and returns a placeholder or a constant for it.
     """
+    if isinstance(example, Groups):
+        clients = mirror(example.clients, types[:-1], tensor_for)
+        groups = mirror(Records(example.count, [example.members]), types[-1:], tensor_for)
+
+        def read_group(index: tf.Tensor) -> list[tf.Tensor | GraphSequence]:
+            (members,) = groups.read(index)
+            return [*clients.read(members), members]
+
+        return GraphSequence(groups.length, read_group)
     length = tensor_for(np.array(example.count, np.int64))
     readers = [
         _reader(c, type_, tensor_for) for c, type_ in zip(example.columns, types, strict=True)
@@ -80,10 +102,17 @@ def _reader(
             return lambda i: tf.gather(data, tf.gather(index, i))
         case Sliced():
             data, starts, stops = map(tensor_for, (column.data, column.starts, column.stops))
-            if column.order is None:
-                return lambda i: data[tf.gather(starts, i) : tf.gather(stops, i)]
-            order = tensor_for(column.order)
-            return lambda i: tf.gather(data, order[tf.gather(starts, i) : tf.gather(stops, i)])
+            order = None if column.order is None else tensor_for(column.order)
+
+            def read_rows(index: tf.Tensor) -> tf.Tensor:
+                if index.shape.rank:
+                    start, length = _span(starts, stops, index)
+                    rows = start[:, None] + tf.range(length)
+                    return tf.gather(data, rows if order is None else tf.gather(order, rows))
+                own = slice(tf.gather(starts, index), tf.gather(stops, index))
+                return data[own] if order is None else tf.gather(data, order[own])
+
+            return read_rows
         case Reshaped():
             flat, dims = (_reader(part, type_, tensor_for) for part in (column.flat, column.dims))
             return lambda i: tf.reshape(flat(i), dims(i))
@@ -92,12 +121,17 @@ def _reader(
             starts, stops = tensor_for(column.starts), tensor_for(column.stops)
 
             def read(index: tf.Tensor) -> GraphSequence:
-                start = tf.gather(starts, index)
-                return GraphSequence(
-                    tf.gather(stops, index) - start, lambda i: elements.read(start + i)
-                )
+                start, length = _span(starts, stops, index)
+                return GraphSequence(length, lambda i: elements.read(start + i))
 
             return read
+
+
+def _span(starts: tf.Tensor, stops: tf.Tensor, index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """The start and the length of a value, or the starts of a group's values and their length."""
+    start = tf.gather(starts, index)
+    lengths = tf.gather(stops, index) - start
+    return start, lengths[0] if index.shape.rank else lengths
 
 
 def loop(

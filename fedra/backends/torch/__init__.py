@@ -13,15 +13,23 @@ import attrs
 from fedra import extras
 from fedra.backends import options
 from fedra.backends.eager import fusion
-from fedra.backends.eager.engine import Engine
+from fedra.backends.eager.engine import Engine, Run
+from fedra.backends.lockstep import Lockstep
 from fedra.backends.options import Configured, option
-from fedra.backends.protocol import Executable
+from fedra.backends.protocol import Cancellation, Executable
+from fedra.errors import ExecutionError
 from fedra.formats.effects import ARRAY_FORMAT, ATEN_FORMAT, effects_of
 from fedra.ir.leaf import Leaf
+from fedra.planner.lockstep.explaining import WeightExplanation, explained
+from fedra.planner.lockstep.opened import Opened, UnsuitableError
+from fedra.planner.lockstep.schedule import Limits
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import Block, types_of
 from fedra.types import TensorType, Type, dtypes
 from fedra.values.columns import Records
+
+# On a CPU, a group's tensors should stay in the cache. A GPU wants much work in few calls.
+_LIMITS = {"CPU": Limits(2**24), "GPU": Limits(2**28, factors_alone=False)}
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)
@@ -37,6 +45,7 @@ class Torch(Configured):
         options.DEVICES, ("CPU",), "Where shards run, in turn. `cuda` stands for each visible GPU."
     )
     fuse: bool = option(options.FLAG, True, "Whether to run a whole stage in one call.")
+    lockstep: bool = options.lockstep_option()
     zero_copy: bool = option(
         options.FLAG,
         True,
@@ -89,7 +98,27 @@ class Torch(Configured):
         return fusion.compile_block(stage.block, self._engine(is_fused=True))
 
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
-        return fusion.ClientLoop(stage, self._engine(is_fused=True))
+        engine = self._engine(is_fused=True)
+        if not self.lockstep:
+            return fusion.ClientLoop(stage, engine)
+        return Lockstep(stage, fusion.library_of(engine, self._open_leaf, self._limits))
+
+    def explain_lockstep(self, stage: ClientStage) -> tuple[WeightExplanation, ...]:
+        return explained(stage, self._open_leaf, self._limits)
+
+    def _open_leaf(self, leaf: Leaf) -> Opened:
+        from fedra.backends.torch import devices, engine, opening
+
+        on_cpu = engine.TorchEngine(devices.named("CPU:0", True), stays_on_device=False)
+        try:
+            with on_cpu.running(Run(Cancellation())):
+                return opening.opened(leaf)
+        except ExecutionError:
+            raise UnsuitableError(f"{leaf.name} does not take a small batch of zeros") from None
+
+    @property
+    def _limits(self) -> Limits:
+        return _LIMITS["CPU" if self.device[0].startswith("CPU") else "GPU"]
 
     def _engine(self, is_fused: bool) -> Engine:
         from fedra.backends.torch import devices, engine

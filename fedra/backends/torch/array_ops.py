@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from fedra.arrays.graph import Node
+from fedra.backends.torch import products
 from fedra.backends.torch.devices import dtype_of, from_numpy
+from fedra.planner.lockstep.opened import ADD_ROWS
 
 Op = Callable[..., torch.Tensor]
 
@@ -109,6 +111,8 @@ def _slice(x: torch.Tensor, axis: int, start: Any, stop: Any, step: int) -> torc
 def _take(x: torch.Tensor, indices: torch.Tensor, axis: int) -> torch.Tensor:
     if x.shape[:axis] != indices.shape[:axis]:
         raise ValueError(f"The shapes {x.shape} and {indices.shape} do not start alike.")
+    if axis == 0 and x.ndim == 2:
+        return torch.embedding(x, indices)
     flat = indices.reshape(*indices.shape[:axis], -1, *[1] * (x.ndim - axis - 1))
     taken = x.gather(axis, flat.expand(*flat.shape[: axis + 1], *x.shape[axis + 1 :]))
     return taken.reshape((*indices.shape, *x.shape[axis + 1 :]))
@@ -120,6 +124,13 @@ def _product(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     return x
 
 
+def _add_rows(table: Any, rows: Any, ids: Any, shape: Any, out: Any = None) -> torch.Tensor:
+    if table.is_cpu:
+        return torch.index_add(table, 0, ids, rows, out=out)
+    # On a GPU, only this one adds repeated rows in a fixed order.
+    return (table.index_put if out is None else table.index_put_)([ids], rows, accumulate=True)
+
+
 def _bincount(x: torch.Tensor, length: int) -> torch.Tensor:
     return x.new_zeros(length).index_add(0, x, torch.ones_like(x))
 
@@ -127,7 +138,8 @@ def _bincount(x: torch.Tensor, length: int) -> torch.Tensor:
 _OPS: dict[str, Op] = {
     **POINTWISE,
     **{name: getattr(torch, name) for name in ("less", "less_equal", "isfinite", "where")},
-    **{name: getattr(torch, name) for name in ("real", "imag", "matmul")},
+    **{name: getattr(torch, name) for name in ("real", "imag")},
+    "matmul": products.product,
     "conj": torch.conj_physical,
     "sign": _sign,
     "equal": torch.eq,
@@ -167,4 +179,5 @@ _OPS: dict[str, Op] = {
         edges.contiguous(), x.contiguous(), side=side
     ),
     "bincount": _bincount,
+    ADD_ROWS: _add_rows,
 }

@@ -1,7 +1,6 @@
 """PyTorch as an engine that tapes are played with, on a driver or a worker."""
 
 import contextlib
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,13 +8,20 @@ import numpy as np
 import torch
 
 from fedra.arrays.graph import Node
-from fedra.backends.eager.engine import Engine, Run, Variable
+from fedra.backends.eager.engine import Engine, Run
 from fedra.backends.eager.tape import Register, Tape
-from fedra.backends.torch import array_ops, descent, devices, guards, leaves, replays
+from fedra.backends.torch import (
+    array_ops,
+    descent,
+    devices,
+    guards,
+    leaves,
+    opening,
+    replays,
+)
 from fedra.errors import BackendError, ExecutionError, FedraError, OutOfMemoryError
-from fedra.formats.aten import graphs
 from fedra.ir.leaf import Leaf
-from fedra.types.relations import least_bytes
+from fedra.planner.lockstep.opened import ADD_ROWS
 
 # What PyTorch raises for operands that an op does not take.
 OP_ERRORS = (
@@ -24,8 +30,6 @@ OP_ERRORS = (
 )
 # In an error from a recording, the op's own message follows this.
 _INTERPRETER_PREFIX = "\nRuntimeError: "
-# On a CPU, a group's tensors should stay in the cache. A GPU wants as much work as it can get.
-_GROUP_BYTES = {"cpu": 2**21, "cuda": 2**28}
 
 
 class TorchEngine(Engine):
@@ -36,12 +40,11 @@ class TorchEngine(Engine):
             the end, so that the host never has to wait for the device between ops.
     """
 
-    overwriting = frozenset([*array_ops.POINTWISE, "scale"])
+    overwriting = frozenset([*array_ops.POINTWISE, "scale", ADD_ROWS])
     add_step = staticmethod(descent.add_step)
 
     def __init__(self, device: devices.Device, stays_on_device: bool) -> None:
         self._device, self._stays_on_device = device, stays_on_device
-        self.group_bytes = _GROUP_BYTES[device.location.type]
         if device.uploads is None:
             self.shortcut = replays.Replayer
 
@@ -95,15 +98,12 @@ class TorchEngine(Engine):
             raise self._failure(error) from None
 
     def add_leaf(
-        self, tape: Tape, run: Register, leaf: Leaf, arguments: Sequence[Variable]
-    ) -> list[Variable]:
+        self, tape: Tape, run: Register, leaf: Leaf, arguments: Sequence[Register]
+    ) -> list[Register]:
         return leaves.add_leaf(tape, run, self._device, leaf, arguments)
 
-    def leaf_bytes(self, leaf: Leaf, rows: int) -> float:
-        captured = graphs.runnable(leaf)
-        if "alone" in map(graphs.allowed_ops().get, captured.ops):
-            return math.inf
-        return least_bytes(leaf.type_signature.result) + rows * captured.bytes_per_row
+    def add_native(self, tape: Tape, run: Register, node: Node, operands: list[Register]) -> Any:
+        return opening.add_native(tape, run, self._device, node, operands)
 
     def _failure(self, error: Exception) -> FedraError:
         detail = "\n  ".join(str(error).rpartition(_INTERPRETER_PREFIX)[2].splitlines()[:3])

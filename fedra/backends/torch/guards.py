@@ -18,7 +18,6 @@ Op = Callable[..., Any]
 
 GUARDS: dict[str, Op] = {}
 
-_CHANNELS_AT_ONCE = 8
 _OUT_OF_RANGE = "An index or a label is out of range."
 
 
@@ -143,11 +142,18 @@ def _loss_backward(op: Op, run: Run, gradient: Any, scores: Any, labels: Any, *r
 
 @_guard("max_pool2d_with_indices.default")
 def _max_pooling(op: Op, run: Run, x: Any, *settings: Any) -> Any:
-    """A CPU compares many channels at once, but only if they lie side by side in memory."""
-    if not (x.is_cpu and x.ndim == 4 and x.shape[1] >= _CHANNELS_AT_ONCE and x.is_contiguous()):
-        return op(x, *settings)
-    side_by_side = x.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
-    return tuple(map(contiguous, op(side_by_side, *settings)))
+    return op(_with_channels_last(x), *settings)
+
+
+def _with_channels_last(x: Any) -> Any:
+    """A CPU works on many channels at once, but only if they lie side by side in memory.
+
+    The results of a convolution or a pooling are then laid out in that way too.
+    """
+    if not (x.is_cpu and x.ndim == 4 and x.dtype == torch.float32):
+        return x
+    # With one channel, only the strides that this gives say which layout is meant.
+    return x.to(memory_format=torch.channels_last)
 
 
 def _pooling_backward(axes: int) -> Op:
@@ -284,14 +290,16 @@ def _convolved_shape(x: Any, weight: Any, *settings: Any) -> tuple[int, ...]:
     return x.shape[0], weight.shape[1] * groups if is_transposed else weight.shape[0], *sizes
 
 
-@_requiring("convolution.default")
-def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> None:
+@_guard("convolution.default")
+def _convolution(op: Op, run: Run, x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
     require_sizes(_convolved_shape(x, weight, *settings)[1], bias)
+    return op(_with_channels_last(x), weight, bias, *settings)
 
 
-@_requiring("convolution_backward.default")
-def _convolution_backward(gradient: Any, x: Any, weight: Any, _: Any, *settings: Any) -> None:
-    require(gradient.shape == _convolved_shape(x, weight, *settings[:-1]))
+@_guard("convolution_backward.default")
+def _convolution_backward(op: Op, run: Run, gradient: Any, x: Any, weight: Any, *rest: Any) -> Any:
+    require(gradient.shape == _convolved_shape(x, weight, *rest[1:-1]))
+    return op(gradient, _with_channels_last(x), weight, *rest)
 
 
 @_requiring("unfold_backward.default")

@@ -8,9 +8,9 @@ import attrs
 import numpy as np
 import torch
 
-from fedra.backends.eager.engine import Run, Variable
+from fedra.backends.eager.engine import Run
 from fedra.backends.eager.tape import Register, Tape
-from fedra.backends.torch import guards, own_ops, signatures
+from fedra.backends.torch import guards, own_ops, products, signatures
 from fedra.backends.torch.devices import Device, dtype_of
 from fedra.errors import ExecutionError
 from fedra.formats.aten import graphs
@@ -23,40 +23,35 @@ Ops = Mapping[str, Callable[..., Any]]
 
 # These take half as long to call as the same overloads do by way of `torch.ops`.
 _QUICK_CALLS: Ops = {
-    "addmm.default": torch.addmm,
-    "mm.default": torch.mm,
+    "addmm.default": products.plus_bias,
+    "mm.default": products.of_matrices,
     "relu.default": torch.relu,
     "reshape.default": torch.reshape,
     "t.default": torch.t,
     "transpose.int": torch.transpose,
 }
 _OVERLAPPING_VIEWS = ("expand.default", "unfold.default")
-_WITH_EFFECT = ("fedra.check", "fedra.require")
+WITH_EFFECT = ("fedra.check", "fedra.require")
 
 
 def add_leaf(
-    tape: Tape, run: Register, device: Device, leaf: Leaf, arguments: Sequence[Variable]
-) -> list[Variable]:
-    captured, operands = graphs.runnable(leaf), [x.register for x in arguments]
-    are_batched = [x.is_batched for x in arguments]
-    if captured.for_one_row is None and not any(are_batched):
-        results = _Writer(tape, run, device, own_ops.OPS).add(captured.graph, operands)
-        return list(map(Variable, _checked(tape, results, _result_types(leaf))))
-    play = _as_one_call(leaf, device)
-    if any(are_batched):
-        play = functools.partial(_for_group, play, tuple(0 if x else None for x in are_batched))
-    count = len(captured.graph.results)
-    # A result may be an argument, or be the same for all the clients.
-    outputs = tuple(Register(sources=tuple(operands), is_writable=False) for _ in range(count))
-    tape.call(play, [run, *operands], outputs, has_effect=True)
-    return [Variable(output, any(are_batched)) for output in outputs]
+    tape: Tape, run: Register, device: Device, leaf: Leaf, operands: Sequence[Register]
+) -> list[Register]:
+    captured = graphs.runnable(leaf)
+    if captured.for_one_row is None:
+        results = Writer(tape, run, device, own_ops.OPS).add(captured.graph, operands)
+        return list(_checked(tape, results, _result_types(leaf)))
+    # A result may be an argument.
+    outputs = [Register(sources=tuple(operands), is_writable=False) for _ in captured.graph.results]
+    tape.call(_as_one_call(leaf, device), [run, *operands], tuple(outputs), has_effect=True)
+    return outputs
 
 
 def player_of(graph: Graph, device: Device, ops: Ops = own_ops.OPS) -> Callable[..., Sequence[Any]]:
     """A function from a `Run` and the inputs of a graph to its results."""
     tape = Tape()
     run, *inputs = (tape.input() for _ in range(1 + graph.inputs))
-    play = tape.finish(_Writer(tape, run, device, ops).add(graph, inputs)).player()
+    play = tape.finish(Writer(tape, run, device, ops).add(graph, inputs)).player()
     return lambda *arguments: play(arguments)
 
 
@@ -74,21 +69,6 @@ def _as_one_call(leaf: Leaf, device: Device) -> Callable[..., Sequence[Any]]:
         return tuple(check_types(*results))
 
     return play
-
-
-def _for_group(
-    play: Callable[..., Any], axes: tuple[int | None, ...], run: Run, *inputs: torch.Tensor
-) -> tuple[torch.Tensor, ...]:
-    """Runs a leaf for clients in lockstep. Within `vmap`, nothing can look at a check."""
-
-    def for_one(*own: torch.Tensor) -> tuple[Any, Any]:
-        inner = Run(run.cancellation, puts_off_checks=True)
-        return play(inner, *own), () if inner.passed is None else (inner.passed,)
-
-    results, passed = torch.vmap(for_one, axes)(*inputs)
-    for condition in passed:
-        guards.check(run, condition, "A check failed.")
-    return results
 
 
 def _result_types(leaf: Leaf) -> Sequence[TensorType]:
@@ -119,7 +99,9 @@ def _type_check(types: Sequence[TensorType]) -> Callable[..., Sequence[Any]]:
 
 
 @attrs.frozen
-class _Writer:
+class Writer:
+    """Writes ops onto a tape. `values` has the register of each value by its number."""
+
     tape: Tape
     run: Register
     device: Device
@@ -131,10 +113,10 @@ class _Writer:
         signatures.check(graph)
         values = [*inputs, *(Register(self.device.place(x)) for x in graph.constants)]
         for node in graph.nodes:
-            values += self._add_node(node, values)
+            values += self.add_node(node, values)
         return [values[result.number] for result in graph.results]
 
-    def _add_node(self, node: Node, values: Sequence[Register]) -> Sequence[Register]:
+    def add_node(self, node: Node, values: Sequence[Register]) -> Sequence[Register]:
         group, function = graphs.allowed_ops()[node.op], self._function_of(node.op)
         given = [*node.arguments, *node.keywords.values()]
         operands = [self._register_of(argument, values) for argument in given]
@@ -159,7 +141,7 @@ class _Writer:
         if node.outputs > 1:
             function = functools.partial(_with_outputs, function, node.outputs)
         where = tuple(outputs) if node.outputs > 1 else next(iter(outputs), None)
-        self.tape.call(function, operands, where, has_effect=node.op in _WITH_EFFECT)
+        self.tape.call(function, operands, where, has_effect=node.op in WITH_EFFECT)
         return outputs
 
     def _function_of(self, op: str) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ The guards looked at the shapes during the recording. Their checks of values are
 """
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -23,7 +23,7 @@ from fedra.backends.protocol import Cancellation
 from fedra.errors import ExecutionError
 
 # A recording takes about as long as this many plays save.
-_PLAYS_BEFORE_RECORDING = 16
+_PLAYS_BEFORE_RECORDING = 8
 _MOST_LAYOUTS = 256
 
 # What these give may differ between calls whose operands have the same layout, by more than the
@@ -48,16 +48,17 @@ _MEMORY_FORMATS = (
 class Replayer:
     """Plays a tape, or its recording for the layout of the arguments. Threads may share it."""
 
-    def __init__(self, play: Play) -> None:
-        self._play = play
+    def __init__(self, play: Play, piles: Collection[int] = ()) -> None:
+        self._play, self._piles = play, piles
         self._plays: collections.Counter[Any] = collections.Counter()
         self._settled: dict[Any, Play] = {}
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        tensors = [x for x in arguments if not isinstance(x, Run)]
-        if not all(type(x) is torch.Tensor for x in tensors):
+        tensors = [(at, x) for at, x in enumerate(arguments) if not isinstance(x, Run)]
+        if not all(type(x) is torch.Tensor for _, x in tensors):
             return self._play(arguments)
-        layout = tuple([(x.shape, x.stride()) for x in tensors])
+        # The kernels that a pile goes to take any number of rows.
+        layout = tuple([(x.shape[at in self._piles :], x.stride()) for at, x in tensors])
         if layout in self._settled:
             return self._settled[layout](arguments)
         if layout in self._plays or len(self._plays) < _MOST_LAYOUTS:

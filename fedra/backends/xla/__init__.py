@@ -16,6 +16,7 @@ from fedra.backends.xla import array_graphs, fusion
 from fedra.formats.array_graphs import runnable
 from fedra.formats.effects import ARRAY_FORMAT, STABLEHLO_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
+from fedra.planner.lockstep.explaining import WeightExplanation
 from fedra.planner.stages import ClientStage, ServerStage
 from fedra.planner.steps import Compute, types_of
 from fedra.types import TensorType, dtypes
@@ -33,10 +34,11 @@ class XLA(CompilingBackend):
     name: ClassVar[str] = "xla"
     formats: ClassVar[tuple[str, ...]] = (TENSORFLOW_FORMAT, STABLEHLO_FORMAT, ARRAY_FORMAT)
     libraries: ClassVar[Mapping[str, str]] = {"jax": "jax", "jaxlib": "jaxlib"}
-    _run_time_options: ClassVar[tuple[str, ...]] = ("fuse", "zero_copy")
+    _run_time_options: ClassVar[tuple[str, ...]] = ("fuse", "lockstep", "zero_copy")
 
     device: str | Sequence[str] = option(options.DEVICES, ("CPU",), "Where shards run, in turn.")
     fuse: bool = option(options.FLAG, True, "Whether to compile loops over clients and batches.")
+    lockstep: bool = options.lockstep_option()
     fast_math: bool = option(
         options.FLAG, False, "Whether to reorder arithmetic, and assume no NaN or infinity."
     )
@@ -171,6 +173,9 @@ class XLA(CompilingBackend):
 
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
         return fusion.fuse_client_stage(stage, self)
+
+    def explain_lockstep(self, stage: ClientStage) -> tuple[WeightExplanation, ...]:
+        return fusion.explained(stage, self)
 
     def _hardware(self) -> str:
         from fedra.backends.xla import engine

@@ -6,6 +6,7 @@ A *lane* is one tensor of the state, which is the shard's partial aggregates.
 from typing import Any
 
 import attrs
+import jax
 import numpy as np
 from jax import lax
 from jax import numpy as jnp
@@ -18,6 +19,11 @@ from fedra.planner.steps import Block
 from fedra.types.relations import tensors_of
 
 _EXPONENT_BITS = 0x7FF << 52
+_COMBINERS: dict[str, tuple[Any, Any]] = {
+    "sum": (jnp.sum, jnp.add),
+    "min": (jnp.min, jnp.minimum),
+    "max": (jnp.max, jnp.maximum),
+}
 
 
 def one_by_one(stage: ClientStage, machine: StaticMachine, atoms: list[Any], room: int) -> Tensors:
@@ -32,9 +38,47 @@ def one_by_one(stage: ClientStage, machine: StaticMachine, atoms: list[Any], roo
         pairs = zip(carried[lanes:], results[lanes:], strict=True)
         return [*results[:lanes], *(with_row(column, index, row) for column, row in pairs)]
 
+    first = [*stage.start.evaluate(machine, values, ()), *_empty_columns(stage, room)]
+    return machine.loop(clients, visit, first)
+
+
+def in_groups(
+    stage: ClientStage, machine: StaticMachine, atoms: list[Any], room: int, size: int
+) -> Tensors:
+    """Like `one_by_one`, but `size` clients take their steps together. They must be of one kind.
+
+    Each client is added to an empty state of its own, and those are then reduced to one.
+    """
+    *shared, clients = atoms
+    values = dict(zip(stage.shared, shared, strict=True))
+    empty, lanes = stage.start.evaluate(machine, values, ()), len(stage.state)
+    combiners = [_COMBINERS[str(fold.combiner)] for fold in stage.folds for _ in fold.outputs]
+
+    def alone(index: Tensor) -> Tensors:
+        # The last group is filled up with copies of the last client, which add nothing.
+        client = clients.readers[0](jnp.minimum(index, clients.stop - 1))
+        values.update(zip(stage.inputs, client, strict=True))
+        outer, machine.checks_passed = machine.checks_passed, np.True_
+        results = stage.step.evaluate(machine, values, empty)
+        checks_passed, machine.checks_passed = machine.checks_passed, outer
+        state = map(jnp.where, [index < clients.stop] * lanes, results, empty)
+        return [checks_passed, *state, *results[lanes:]]
+
+    def add_group(index: Tensor, carried: Tensors, _: Any) -> Tensors:
+        checks_passed, *results = jax.vmap(alone)(index * size + jnp.arange(size))
+        machine.require(checks_passed.all())
+        triples = zip(combiners, carried, results, strict=False)
+        state = [add(x, reduce(each, 0).astype(x.dtype)) for (reduce, add), x, each in triples]
+        pairs = zip(carried[lanes:], results[lanes:], strict=True)
+        return [*state, *(lax.dynamic_update_slice_in_dim(*x, index * size, 0) for x in pairs)]
+
+    groups = Span(clients.start, (clients.stop + size - 1) // size, None, [lambda _: []])
+    return machine.loop(groups, add_group, [*empty, *_empty_columns(stage, room)])
+
+
+def _empty_columns(stage: ClientStage, room: int) -> Tensors:
     outputs: list[Any] = [tensor for slot in stage.outputs for tensor in tensors_of(slot.type)]
-    columns = [jnp.zeros((room, *tensor.shape), tensor.dtype) for tensor in outputs]
-    return machine.loop(clients, visit, [*stage.start.evaluate(machine, values, ()), *columns])
+    return [jnp.zeros((room, *tensor.shape), tensor.dtype) for tensor in outputs]
 
 
 def summing_quickly(

@@ -11,11 +11,12 @@ import attrs
 import jax
 import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 from jax.interpreters.mlir import ir
 
 from fedra.backends import stablehlo
 from fedra.backends.compiling import checked
+from fedra.backends.xla import interpreting
 from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
 from fedra.planner.steps import SMALL_TENSOR
@@ -74,7 +75,13 @@ def _lower_call(context: Any, *operands: Any, module: _Module) -> Sequence[Any]:
     return list(ir.Operation.create("func.call", types, list(operands), callee).results)
 
 
+def _batch_call(operands: Sequence[Any], axes: Sequence[Any], module: _Module) -> Any:
+    results = jax.vmap(interpreting.as_function(module.text), tuple(axes))(*operands)
+    return results, [0] * len(results)
+
+
 _call = Primitive("fedra_leaf")
 _call.multiple_results = True
 _call.def_abstract_eval(lambda *_, module: module.results)
 mlir.register_lowering(_call, _lower_call)
+batching.primitive_batchers[_call] = _batch_call

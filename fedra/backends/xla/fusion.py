@@ -3,22 +3,27 @@
 A stage is compiled once for each way in which its arguments are padded.
 """
 
+import contextlib
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import attrs
 import numpy as np
 
 from fedra.backends.compiling import checked
-from fedra.backends.protocol import Cancellation, Executable
+from fedra.backends.protocol import Cancellation, CompileError, Executable
 from fedra.backends.quick_sums import quick_sums
 from fedra.backends.reuse import once_each
 from fedra.backends.xla import padding
 from fedra.backends.xla.padding import Layout, Padder
 from fedra.cores import threads_per_op
-from fedra.errors import ExecutionError
+from fedra.errors import ExecutionError, OutOfMemoryError
 from fedra.ir.leaf import Leaf
+from fedra.planner.lockstep import explaining, schedule
+from fedra.planner.lockstep.explaining import WeightExplanation
+from fedra.planner.lockstep.plans import why_not_rewrite
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 from fedra.planner.steps import types_of
 from fedra.types import TensorType, Type
@@ -30,6 +35,9 @@ from fedra.values.device_arrays import on_host
 _LEAST_ROOM = 16
 # Up to this many kinds of record, compiling takes too little time to warn of.
 _FEW_KINDS = 16
+# How large the partial aggregates of a group's clients may be, as a measure of their models.
+_GROUP_BYTES = {"CPU": 2**19, "GPU": 2**28}
+_MOST_GROUP = 64
 
 _logger = logging.getLogger("fedra.backends")
 
@@ -42,6 +50,9 @@ class ModuleCompiler(Protocol):
 
     @property
     def holds_values(self) -> bool: ...
+
+    @property
+    def lockstep(self) -> bool: ...
 
     def memory(self) -> Any: ...
 
@@ -91,26 +102,51 @@ def fuse_server_stage(stage: ServerStage, backend: ModuleCompiler) -> Executable
 def fuse_client_stage(stage: ClientStage, backend: ModuleCompiler) -> Executable:
     from fedra.backends.xla import client_loops
 
-    lanes = len(stage.state)
+    lanes, size = len(stage.state), group_size(stage, backend)
     exact = _Fused(stage, backend, client_loops.one_by_one)
     quick = _Fused(stage, backend, client_loops.summing_quickly)
+    in_groups = functools.partial(client_loops.in_groups, size=size)
+    together = _Fused(stage, backend, in_groups, f"in groups of {size}")
     has_quick_sums = not stage.outputs and bool(quick_sums(stage))
     inputs = types_of(stage.inputs)
 
-    def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
+    def loop(fused: _Fused, arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         count = arguments[-1].count
-        arguments = [*arguments[:-1], _fitted(arguments[-1], inputs, backend)]
-        if has_quick_sums:
-            are_finite, *results = quick(arguments, 0, cancellation)
-            if np.asarray(are_finite):
-                return [*results, Records(count, ())]
-            del results  # The plain loop may need their memory.
-        room = padding.capacity(max(count, _LEAST_ROOM)) if stage.outputs else 0
-        results = exact(arguments, room, cancellation)
+        room = padding.capacity(max(count, size, _LEAST_ROOM)) if stage.outputs else 0
+        results = fused(arguments, room, cancellation)
         columns = [Stacked(rows[:count], np.arange(count)) for rows in on_host(results[lanes:])]
         return [*results[:lanes], Records(count, columns)]
 
+    def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
+        *shared, records = arguments = [*arguments[:-1], _fitted(arguments[-1], inputs, backend)]
+        if (order := schedule.order_for_fixed_groups(records, size)) is not None:
+            with contextlib.suppress(CompileError, OutOfMemoryError):
+                *state, outputs = loop(together, [*shared, records.take(order)], cancellation)
+                return [*state, cast("Records", outputs).take(np.argsort(order))]
+        if has_quick_sums:
+            are_finite, *results = quick(arguments, 0, cancellation)
+            if np.asarray(are_finite):
+                return [*results, Records(records.count, ())]
+            del results  # The plain loop may need their memory.
+        return loop(exact, arguments, cancellation)
+
     return run
+
+
+def explained(stage: ClientStage, backend: ModuleCompiler) -> tuple[WeightExplanation, ...]:
+    if group_size(stage, backend) > 1:
+        why = "XLA has no factors, and takes groups only if it can batch each op of the leaves"
+        return explaining.all_alike(stage, "lockstep", why)
+    why = why_not_rewrite(stage) or explaining.TOO_LARGE
+    return explaining.all_alike(stage, "one by one", why)
+
+
+def group_size(stage: ClientStage, backend: ModuleCompiler) -> int:
+    """How many clients take their steps together. It is a power of two, and 1 if none do."""
+    if not backend.lockstep or why_not_rewrite(stage):
+        return 1
+    room = _GROUP_BYTES["GPU" if backend.holds_values else "CPU"] // max(stage.state_bytes, 1)
+    return min(_MOST_GROUP, padding.capacity(room + 1) // 2) if room >= schedule.LEAST_GROUP else 1
 
 
 def _fitted(records: Records, types: Sequence[Type], backend: ModuleCompiler) -> Records:
@@ -137,10 +173,15 @@ class _Fused:
 
     Args:
         evaluate: Takes `(stage, machine, atoms, room)`, adds the stage's ops, and returns tensors.
+        label: What tells it apart in the cache on disk. By default, its name does.
     """
 
     def __init__(
-        self, stage: Stage, backend: ModuleCompiler, evaluate: Callable[..., list[Any]]
+        self,
+        stage: Stage,
+        backend: ModuleCompiler,
+        evaluate: Callable[..., list[Any]],
+        label: str = "",
     ) -> None:
         self._padder = Padder(keeps_tables=backend.holds_values)
         name = f"stage {stage.index} of {stage.function.name}"
@@ -151,7 +192,7 @@ class _Fused:
                 module = _lowered(stage, evaluate, variant, backend)
                 return backend.compile_module(module, variant.is_serial)
 
-            key = (evaluate.__name__, variant)
+            key = (label or evaluate.__name__, variant)
             return backend.load_module(backend.artifact(name, stage.digest, key, translate))
 
         self._executable_for = once_each(build)

@@ -99,10 +99,10 @@ class StaticMachine:
         return graph.run({**array_ops.OPS, "checked": self._checked}, arguments)
 
     def _checked(self, x: Tensor, condition: Tensor, error: str, message: str) -> Tensor:
-        self._require(jnp.all(condition))
+        self.require(jnp.all(condition))
         return x
 
-    def _require(self, condition: Tensor) -> None:
+    def require(self, condition: Tensor) -> None:
         self.checks_passed = jnp.logical_and(self.checks_passed, condition)
 
     def constant(self, atom: Atom, type_: Type) -> Tensor | Span:
@@ -117,7 +117,7 @@ class StaticMachine:
         if (with_status := self._checked_form(leaf)) is None:
             return embedding.call(leaf, arguments)
         *results, status = embedding.call(with_status, arguments)
-        self._require(status == 0)
+        self.require(status == 0)
         return results
 
     def map(self, body: Body, sequence: Span, types: Sequence[Type]) -> Span:
@@ -137,7 +137,7 @@ class StaticMachine:
 
             def read_mapped(index: Tensor) -> Tensors:
                 checks_passed, *element = function(index)
-                self._require(checks_passed)
+                self.require(checks_passed)
                 return element
 
             return read_mapped

@@ -6,6 +6,7 @@ A graph has the number of its `inputs`, its `nodes` as `[op, arguments, keywords
 """
 
 import functools
+import itertools
 import threading
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
@@ -49,6 +50,19 @@ class Node:
     @property
     def references(self) -> Iterator[Reference]:
         return references_in((self.arguments, tuple(self.keywords.values())))
+
+    def renumbered(self) -> "Node":
+        """The same call, with its `references` numbered from 0."""
+        numbers = itertools.count()
+
+        def moved(argument: Any) -> Any:
+            if isinstance(argument, tuple):
+                return tuple(map(moved, argument))
+            return Reference(next(numbers)) if isinstance(argument, Reference) else argument
+
+        arguments = moved(self.arguments)
+        keywords = {name: moved(value) for name, value in self.keywords.items()}
+        return Node(self.op, arguments, keywords, self.outputs)
 
 
 @attrs.frozen

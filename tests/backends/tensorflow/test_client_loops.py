@@ -6,10 +6,11 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import fedra as fd
-from fedra.backends.tensorflow import client_loops, fusion
+from fedra.backends.tensorflow import fusion
+from fedra.values.columns import Groups
 from tests.support.computations import total_of_rows
 
-MANY = 2 * client_loops.VECTOR_WIDTH + 7
+MANY = 5007
 RANDOM = np.random.default_rng(0)
 
 
@@ -19,16 +20,15 @@ def built(monkeypatch):
     names, compile_loop = [], fusion._compile_loop
 
     def recording(stage, example, device, strategy):
-        executable = compile_loop(stage, example, device, strategy)
-        names.extend([strategy.__name__] * bool(executable))
-        return executable
+        names.append("in groups" if isinstance(example, Groups) else strategy.__name__)
+        return compile_loop(stage, example, device, strategy)
 
     monkeypatch.setattr(fusion, "_compile_loop", recording)
     with fd.local(backends="tensorflow", threads=1):
         yield names
 
 
-def test_small_clients_are_vectorized(built):
+def test_small_clients_go_in_groups(built):
     @fd.federated_computation("{float32[3]}@CLIENTS", "{int64}@CLIENTS")
     def summarize(vectors, weights):
         clipped = fd.federated_map(lambda v: tf.clip_by_norm(v, 1.0), vectors)
@@ -42,7 +42,7 @@ def test_small_clients_are_vectorized(built):
     vectors, weights = RANDOM.normal(size=(MANY, 3)), RANDOM.integers(2**50, size=MANY)
     expected = vectors / np.maximum(1, np.linalg.norm(vectors, axis=1, keepdims=True))
     clipped, mean, least, total = summarize(vectors, weights)
-    assert built == ["vectorized"]
+    assert built == ["in groups"]
     assert_allclose(clipped, expected, atol=1e-6)
     assert_allclose(mean, np.average(expected, 0, weights.astype(float)), atol=1e-6)
     assert_allclose(least, vectors.min(0), atol=1e-6)

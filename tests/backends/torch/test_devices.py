@@ -14,6 +14,7 @@ from fedra.backends.torch import devices, engine
 from fedra.backends.uploads import Uploads
 from fedra.errors import BackendError
 from fedra.executors.device.stage_runs import StageRunner
+from fedra.formats.effects import ATEN_FORMAT
 from tests.learning.torch.architectures import ARCHITECTURES
 
 HOLDING = "torch:zero_copy=false"
@@ -55,8 +56,11 @@ def test_a_shard_stays_on_its_device_and_waits_for_it_only_once(name, count, mon
         process.next(process.initialize(), fd.ClientData(clients[-1:] * count).shuffle(0).batch(4))
     ((_, stage, shared, *_, shard),) = shards
     device = FakeDevice()
-    monkeypatch.setitem(engine._GROUP_BYTES, "meta", 2**28)
-    loop = fd.backends.eager.fusion.ClientLoop(stage, engine.TorchEngine(device, True))
+    on_gpu = fd.backends.Torch(device="cuda")
+    monkeypatch.setattr(type(on_gpu), "_engine", lambda *_, **__: engine.TorchEngine(device, True))
+    opened = {leaf: on_gpu._open_leaf(leaf) for leaf in stage.leaves if leaf.format == ATEN_FORMAT}
+    monkeypatch.setattr(type(on_gpu), "_open_leaf", lambda _, leaf: opened[leaf])
+    loop = on_gpu.fuse_client_stage(stage, shard.records)
     with device.mode:
         *totals, _ = loop([*shared, shard.records], fd.backends.Cancellation())
     assert {total.buffer.device.type for total in totals} == {"meta"}

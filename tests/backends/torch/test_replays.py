@@ -120,3 +120,12 @@ def test_pooling_with_channels_side_by_side_chooses_the_same_entries():
     op = torch.ops.aten.max_pool2d_with_indices.default
     found = guards.GUARDS["max_pool2d_with_indices.default"](op, None, x, [3, 3], [2, 2], [1, 1])
     torch.testing.assert_close(found, op(x, [3, 3], [2, 2], [1, 1]), equal_nan=True, rtol=0, atol=0)
+
+
+def test_one_recording_serves_a_pile_of_any_length():
+    plays = []
+    replayer = replays.Replayer(lambda x: plays.append(1) or [x[0].t() @ x[0]], piles={0})
+    for rows in range(1, 40):
+        with torch.no_grad():
+            assert replayer([torch.ones(rows, 2)])[0].tolist() == [[rows] * 2] * 2
+    assert len(plays) == replays._PLAYS_BEFORE_RECORDING

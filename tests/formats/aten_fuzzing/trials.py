@@ -10,18 +10,19 @@ import torch
 
 from fedra.backends.eager import fusion
 from fedra.backends.eager.engine import Run
-from fedra.backends.eager.machine import TapeMachine
 from fedra.backends.protocol import Cancellation
 from fedra.backends.torch import Torch, devices, leaves
 from fedra.backends.torch.engine import TorchEngine
 from fedra.errors import BackendError, ExecutionError, FormatError
 from fedra.formats.aten import graphs
 from fedra.formats.effects import effects_of
-from fedra.planner.steps import Block
+from fedra.planner.lockstep import grouping
+from fedra.planner.lockstep.opened import UnsuitableError
+from fedra.planner.steps import Block, Compute, Slot
 from fedra.types import TensorType, torch_tensors
 from tests.formats.aten_fuzzing.cases import leaf_of
 
-REFUSALS = (FormatError, ExecutionError, BackendError)
+REFUSALS = (FormatError, ExecutionError, BackendError, UnsuitableError)
 _FILLS = (0x3D, 0xC2)
 _MARGIN = 4096
 _MOST_COMPARED = 2**20
@@ -52,14 +53,15 @@ def run_with_checks_put_off(leaf, arrays):
 
 
 def run_in_lockstep(leaf, arrays, are_batched):
-    engine, run = _engine(), Run(Cancellation())
-    machine, inputs, placed = TapeMachine(engine), [], []
-    for x, is_batched in zip(arrays, are_batched, strict=True):
-        inputs += machine.inputs([TensorType(x.dtype, x.shape)], is_batched)
-        placed.append(engine.place(np.stack([x] * 3) if is_batched else x))
-    with engine.running(run):
-        results = machine.finish(machine.apply(leaf, inputs)).player()([run, *placed])
-        return list(map(engine.fetch, results))
+    effects_of(leaf)
+    graph = grouping.batched(Torch()._open_leaf(leaf).graph, are_batched)
+    slots = tuple(Slot(node.type) for node in graph.inputs)
+    step = Compute.of_graph(graph, slots)
+    pairs = zip(arrays, are_batched, strict=True)
+    given = [np.arange(3), *(np.stack([x] * 3) if is_batched else x for x, is_batched in pairs)]
+    return fusion.compile_block(Block(slots, [step], step.outputs), _engine())(
+        given, Cancellation()
+    )
 
 
 def try_leaf(leaf, arrays, are_batched=()):

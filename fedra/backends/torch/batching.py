@@ -1,0 +1,72 @@
+"""Runs an op of a PyTorch leaf for a group of clients at once, on a driver or a worker.
+
+A *batched* operand has one more axis in front, with an entry for each client. Each rule takes the
+function that runs the op for one client, the run, the operands, and which of those are batched.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from fedra.backends.eager.engine import Run
+from fedra.backends.torch import guards
+
+Play = Callable[..., Sequence[Any]]
+Rule = Callable[[Play, Run, Sequence[Any], Sequence[bool]], Sequence[Any]]
+
+
+def rule_for(op: str) -> Rule:
+    return _RULES.get(op, _by_vmap)
+
+
+def _by_vmap(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
+    results: list[Any] = []
+
+    def for_one(*own: Any) -> tuple[dict[int, Any], list[Any]]:
+        # Within `vmap`, nothing can look at a check, and every result must be a tensor.
+        inner = Run(run.cancellation, puts_off_checks=True)
+        results.extend(play(inner, *own))
+        tensors = {at: x for at, x in enumerate(results) if x is not None}
+        return tensors, [] if inner.passed is None else [inner.passed]
+
+    tensors, passed = torch.vmap(for_one, tuple(0 if x else None for x in are_batched))(*operands)
+    for condition in passed:
+        guards.check(run, condition, "A check failed.")
+    return list(map(tensors.get, range(len(results))))
+
+
+def _size(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
+    x, *rest = operands
+    return play(run, x[0], *rest)
+
+
+def _check(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
+    return play(run, *operands)
+
+
+def _attention(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
+    """The kernel treats each row by itself, so it gets the rows of all the clients."""
+    count = len(operands[are_batched.index(True)])
+    stacks = [x if own else x[None] for x, own in zip(operands, are_batched, strict=True)]
+    guards.require(all(x.ndim == 5 and x.shape[1] == stacks[0].shape[1] for x in stacks[:3]))
+    # A mask may have fewer axes.
+    stacks = [x.reshape(len(x), *[1] * (5 - x.ndim), *x.shape[1:]) for x in stacks]
+    rows = (x.expand(count, stacks[0].shape[1], -1, -1, -1).flatten(0, 1) for x in stacks)
+    attended, pullback = play(run, *rows)
+    return attended.unflatten(0, (count, -1)), pullback
+
+
+def _pull_back(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
+    pullback, gradient = operands
+    guards.require(all(are_batched))
+    found = play(run, pullback, gradient.flatten(0, 1))
+    return [None if x is None else x.unflatten(0, (len(gradient), -1)) for x in found]
+
+
+_RULES: dict[str, Rule] = {
+    "size.of": _size,
+    "fedra.check": _check,
+    "fedra.attention": _attention,
+    "fedra.pull_back": _pull_back,
+}

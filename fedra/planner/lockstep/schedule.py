@@ -1,0 +1,230 @@
+"""Chooses the way in which each client of a shard is run, on a driver or a worker.
+
+Every choice follows only from shapes, so that a seeded run repeats bit for bit.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fedra.planner.accumulators import RUN_LENGTH
+from fedra.planner.lockstep.opened import TRIAL_ROWS
+from fedra.planner.lockstep.plans import LockstepPlan, Variant, Weight
+from fedra.planner.lockstep.weights import why_not_factor
+from fedra.planner.stages import ClientStage
+from fedra.values import arrays
+from fedra.values.columns import Column, Nested, Records, Reshaped, Sliced, Stacked, longest_batch
+
+# A smaller group costs more than it saves.
+LEAST_GROUP = 8
+# Clients go in groups only if this many fit in one, and if that takes this share of them.
+LEAST_ROOM, _LEAST_SHARE = 4, 1 / 8
+# Beyond this many shapes of group, a library's kernels for fixed shapes do not pay.
+_FEW_SHAPES = 4
+# With fewer steps in a shard, compiling groups of a fixed size takes longer than they could save.
+_LEAST_FIXED_STEPS = 64
+
+
+class Limits(NamedTuple):
+    """What is worth doing with a library on a device.
+
+    Attributes:
+        group_bytes: About how much memory a group's tensors should take.
+        least_steps: The fewest steps in a shard that are worth compiling a stage of groups for.
+        factors_alone: Whether a client that is in no group may have factors, which add small ops.
+    """
+
+    group_bytes: int
+    least_steps: int = 0
+    factors_alone: bool = True
+    most_in_group: int = 4096
+
+
+class Part(NamedTuple):
+    """Some clients, by their positions, and the variant of the stage that runs them.
+
+    Attributes:
+        variant: None for the original stage.
+        sizes: For groups, how many of the positions each takes in turn.
+        has_few_shapes: Whether the groups have tensors of only a few shapes.
+    """
+
+    variant: Variant | None
+    positions: np.ndarray
+    sizes: np.ndarray | None = None
+    has_few_shapes: bool = False
+
+
+Planner = Callable[[Variant], LockstepPlan | None]
+
+
+def parts_of(stage: ClientStage, records: Records, plan_for: Planner, limits: Limits) -> list[Part]:
+    """Divides a shard into groups, clients that go alone with factors, and the rest."""
+    parts, left = [], np.arange(records.count)
+    if not _is_readable(records):
+        return [Part(None, left)]
+    is_many = records.count >= LEAST_GROUP and _steps_in(records) >= limits.least_steps
+    is_large = _has_large_matrix(stage)
+    may_group = is_many or (is_large and records.count >= LEAST_GROUP)
+    if may_group and (part := _in_groups(records, plan_for, limits)):
+        parts, left = [part], np.delete(left, part.positions)
+    may_go_alone = is_large and limits.factors_alone and len(left)
+    if may_go_alone and (part := _alone(records.take(left), plan_for)):
+        parts.append(part._replace(positions=left[part.positions]))
+        left = np.delete(left, part.positions)
+    return [*parts, Part(None, left)] if len(left) or not parts else parts
+
+
+def order_for_fixed_groups(records: Records, size: int) -> np.ndarray | None:
+    """An order in which most runs of `size` clients have the same shapes, if that would pay.
+
+    It is for a backend whose groups have a fixed size, and make short clients wait for long ones.
+    """
+    is_many = LEAST_GROUP <= size <= records.count and _steps_in(records) >= _LEAST_FIXED_STEPS
+    if not is_many or not all(isinstance(column, Stacked | Nested) for column in records.columns):
+        return None
+    kinds = _kinds(records)
+    mixed_groups = len(np.unique(kinds)) - 1
+    return np.argsort(kinds, kind="stable") if 4 * mixed_groups * size <= records.count else None
+
+
+def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | None:
+    _, firsts, kinds, counts = np.unique(_kinds(records), True, True, True)
+    common = np.flatnonzero(counts >= LEAST_GROUP)
+    examples, counts = records.take(firsts[common]), counts[common]
+    rows = _rows_of(examples)
+    plan = _plan_for_rows(np.repeat(rows, counts), plan_for, is_for_groups=True)
+    if plan is None:
+        return None
+    # A group's values are added up in single precision.
+    most = min(RUN_LENGTH, limits.most_in_group) if plan.has_doubts else limits.most_in_group
+    costs = np.maximum(plan.memory.of(longest_batch(examples), rows), 1)
+    room = np.minimum(limits.group_bytes // costs, most)
+    groups: list[np.ndarray] = []
+    shapes = 0
+    for at in np.flatnonzero(_suits(plan, examples, rows) & (room >= LEAST_ROOM)):
+        alike = np.array_split(
+            np.flatnonzero(kinds == common[at]), math.ceil(counts[at] / room[at])
+        )
+        groups, shapes = groups + alike, shapes + len(set(map(len, alike)))
+    sizes = np.array(list(map(len, groups)))
+    if sizes.sum() < _LEAST_SHARE * records.count:
+        return None
+    return Part(plan.variant, np.concatenate(groups), sizes, shapes <= _FEW_SHAPES)
+
+
+def _alone(records: Records, plan_for: Planner) -> Part | None:
+    rows = _rows_of(records)
+    plan = _plan_for_rows(rows, plan_for, is_for_groups=False)
+    if plan is None or not _factored_in(plan):
+        return None
+    positions = np.flatnonzero(_suits(plan, records, rows))
+    return Part(plan.variant, positions) if len(positions) else None
+
+
+def _plan_for_rows(rows: np.ndarray, plan_for: Planner, is_for_groups: bool) -> LockstepPlan | None:
+    """The plan with factors for each weight for which they pay at the median client."""
+    survey = plan_for(Variant(is_for_groups)) if len(rows) else None
+    if survey is None:
+        return None
+    formed = frozenset(
+        number
+        for number, weight in enumerate(survey.weights)
+        if weight.why_formed is None
+        and (weight.most_rows < np.median(rows) or not (is_for_groups or weight.pays_alone))
+    )
+    return plan_for(Variant(is_for_groups, formed))
+
+
+def _factored_in(plan: LockstepPlan) -> list[Weight]:
+    return [weight for weight in plan.weights if weight.why_formed is None]
+
+
+def _suits(plan: LockstepPlan, records: Records, rows: np.ndarray) -> np.ndarray:
+    """For each client, whether a plan is right for it, and pays for its largest factored weight."""
+    largest = max(_factored_in(plan), key=lambda weight: weight.entries, default=None)
+    pays = rows <= (math.inf if largest is None else largest.most_rows)
+    return pays if plan.takes_one_row else pays & ~_has_one_row(records)
+
+
+def _has_large_matrix(stage: ClientStage) -> bool:
+    """Whether to make a plan even for a few steps. That takes as long as many small ones do."""
+    matrices = (type_ for type_ in stage.trained if why_not_factor(type_) is None)
+    return any(Weight(type_, is_table=True).pays_alone for type_ in matrices)
+
+
+def _is_readable(records: Records) -> bool:
+    """Whether the tensors in each column differ at most in their number of rows."""
+    return all(
+        _is_readable(column.elements)
+        if isinstance(column, Nested)
+        else type(column) is not Reshaped
+        for column in records.columns
+    )
+
+
+def _steps_in(records: Records) -> int:
+    lengths = (column.lengths.sum() for column in records.columns if isinstance(column, Nested))
+    return max(lengths, default=records.count)
+
+
+def _rows_of(records: Records) -> np.ndarray:
+    """For each client, the number of rows in its longest sequence of batches."""
+    rows = np.zeros(records.count, np.int64)
+    for column in (column for column in records.columns if isinstance(column, Nested)):
+        lengths = _lengths_in(column)
+        counts = lengths[0] if lengths else np.full(column.lengths.sum(), TRIAL_ROWS[0])
+        rows = np.maximum(rows, _sums_by_client(column, counts))
+    return rows
+
+
+def _has_one_row(records: Records) -> np.ndarray:
+    found = np.zeros(records.count, bool)
+    for column in records.columns:
+        if isinstance(column, Sliced):
+            found |= column.lengths == 1
+        elif isinstance(column, Nested):
+            for lengths in _lengths_in(column):
+                found |= _sums_by_client(column, lengths == 1) > 0
+    return found
+
+
+def _lengths_in(column: Nested) -> list[np.ndarray]:
+    """The number of rows in each of the clients' elements, for each tensor in which that varies."""
+    elements = column.elements.take(arrays.ranges(column.starts, column.lengths))
+    return [each.lengths for each in elements.columns if isinstance(each, Sliced)]
+
+
+def _sums_by_client(column: Nested, numbers: np.ndarray) -> np.ndarray:
+    return np.diff(arrays.offsets_of(numbers)[arrays.offsets_of(column.lengths)])
+
+
+def _kinds(records: Records) -> np.ndarray:
+    """A number for each record. Those with the same number have the same shapes throughout."""
+    varying = [_column_kinds(c) for c in records.columns if not isinstance(c, Stacked)]
+    if not varying:
+        return np.zeros(records.count, np.int64)
+    return _row_numbers(np.stack(varying, axis=1))
+
+
+def _column_kinds(column: Column) -> np.ndarray:
+    assert not isinstance(column, Stacked)
+    if not isinstance(column, Nested):
+        return column.lengths
+    kinds, lengths = np.zeros(len(column.starts), np.int64), column.lengths
+    for length in np.unique(lengths[lengths > 0]).tolist():
+        chosen = np.flatnonzero(lengths == length)
+        elements = column.elements.take((column.starts[chosen, None] + np.arange(length)).ravel())
+        kinds[chosen] = kinds.max() + 1 + _row_numbers(_kinds(elements).reshape(-1, length))
+    return kinds
+
+
+def _row_numbers(matrix: np.ndarray) -> np.ndarray:
+    """Numbers the distinct rows of a matrix."""
+    if (matrix == matrix[:1]).all():
+        return np.zeros(len(matrix), np.int64)
+    if (matrix == matrix[:, :1]).all():
+        return np.unique(matrix[:, 0], return_inverse=True)[1]
+    return np.unique(matrix, axis=0, return_inverse=True)[1].reshape(-1)

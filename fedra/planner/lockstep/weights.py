@@ -1,0 +1,168 @@
+"""Follows one matrix around a client's loop, for the planner on a driver or a worker.
+
+A factored weight is its first value, plus a multiple of each matrix that it drifts along, plus the
+product of the factors that its steps have piled up. The loop carries only those multiples and
+factors. Which of them there are is found by tracing the loop's body until nothing new turns up.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import attrs
+
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array, to_array
+from fedra.arrays.graph import Node, placeholder
+from fedra.planner.lockstep.factors import Coefficient, Combination, Factor, Outer, Term, Whole
+from fedra.planner.lockstep.opened import TRIAL_ROWS, is_like_a_weight, name_of
+from fedra.planner.lockstep.tracing import Tracer
+from fedra.types import TensorType
+
+# A smaller matrix stays in the cache anyway, and factors would only add ops.
+LEAST_ENTRIES = 4096
+# Factors stop paying when they have this many times the entries of a dense layer's kernel.
+_MOST_GROWTH = 2.5
+# A lookup compares each id with all earlier ones. That pays until a client has this many ids for
+# each row of the table, divided by the number of ids in one example.
+_MOST_IDS = 8
+# Decay is kept as one scale for all earlier rows, by which new rows are divided.
+_LEAST_SCALE = 2.0**-40
+
+# For the left and the right factor, its width if it is one-hot.
+Kind = tuple[int | None, int | None]
+
+
+class NotFactoredError(Exception):
+    """The reason that a weight must be formed."""
+
+
+class Carried(NamedTuple):
+    """A tensor that a loop carries: its placeholder, its first value and its next one."""
+
+    current: Node
+    first: Node
+    following: Node
+
+
+def why_not_factor(type_: TensorType) -> str | None:
+    """What a tensor's type alone has against keeping it as factors, if anything."""
+    if len(type_.shape or ()) != 2:
+        return "it is not a matrix"
+    if not is_like_a_weight(type_):
+        return "factors would not be rounded to 16 bits at each step"
+    return "it is small" if math.prod(type_.static_shape or ()) < LEAST_ENTRIES else None
+
+
+@attrs.define
+class FactoredWeight:
+    """A matrix that a loop carries as factors.
+
+    Attributes:
+        node: What stands for it within the loop, and after it.
+        carried: The multiples and factors that the loop carries. `finish` sets this and the rest.
+        most_rows: For clients with more rows than this, the matrix itself is cheaper.
+        is_table: Whether steps change only the rows that they look up.
+    """
+
+    _tracer: Tracer
+    _first: Combination
+    node: Node = attrs.field(init=False)
+    carried: list[Carried] = attrs.Factory(list)
+    most_rows: float = math.inf
+    is_table: bool = False
+    _drifts: dict[Term, Array] = attrs.Factory(dict)
+    _piled: dict[Kind, Outer] = attrs.Factory(dict)
+    _scales: dict[Outer, Array] = attrs.Factory(dict)
+
+    @property
+    def placeholders(self) -> list[Node]:
+        scalars = [*self._drifts.values(), *self._scales.values()]
+        return [x.node for x in scalars] + [x for term in self._piled.values() for x in term.nodes]
+
+    @property
+    def bases(self) -> list[Node]:
+        """The matrices in its first value. They cancel in its change only if they are finite."""
+        return [term.node for term in self._first.coefficients() if isinstance(term, Whole)]
+
+    def start(self) -> Node:
+        """Its node, for one more trace of the loop's body."""
+        piled = ((term, self._scales.get(term, 1.0)) for term in self._piled.values())
+        changes = Combination(self._first.type, [*self._drifts.items(), *piled])
+        self.node = self._tracer.factored(self._first + changes)
+        return self.node
+
+    def learn(self, following: Node, is_invariant: Callable[[Term], bool]) -> bool:
+        """Makes room for each term of its next value. Says whether the body needs another trace."""
+        before, changes = len(self.placeholders), self._changes(following)
+        for pile in self._piled.values():
+            if pile not in changes:
+                raise NotFactoredError("a step does not build on the one before")
+            coefficient = changes.pop(pile)
+            if pile not in self._scales and (isinstance(coefficient, Array) or coefficient != 1):
+                self._scales[pile] = self._new_scalar()
+        for term in changes:
+            if is_invariant(term):
+                self._drifts.setdefault(term, self._new_scalar())
+            elif isinstance(term, Whole):
+                raise NotFactoredError(f"its update comes from {name_of(term.node)}, not a product")
+            elif _kind_of(term) not in self._piled:
+                self._piled[_kind_of(term)] = Outer(*map(self._new_factor, term, self._first.shape))
+        return len(self.placeholders) > before
+
+    def finish(self, following: Node) -> None:
+        """Works out what the loop carries, once `learn` has found nothing new."""
+        changes = self._changes(following)
+        for term, multiple in self._drifts.items():
+            self._carry(multiple, 0.0, changes.pop(term, 0.0))
+        scales = {kind: changes.pop(term) for kind, term in self._piled.items()}
+        for kind, piled in self._piled.items():
+            added = {term: c for term, c in changes.items() if _kind_of(term) == kind}
+            if piled in self._scales:
+                scale = self._carry(self._scales[piled], 1.0, scales[kind])
+                self._tracer.conditions.append((~(xp.abs(scale) < _LEAST_SCALE)).node)
+                added = {term: coefficient / scale for term, coefficient in added.items()}
+            self._pile(piled, added)
+
+    def _pile(self, piled: Outer, added: dict[Term, Coefficient]) -> None:
+        shape, dtype = self._first.shape, self._first.type.dtype
+        terms = [term.scaled(c, shape, dtype) for term, c in added.items() if type(term) is Outer]
+        for side, node in enumerate(piled.nodes):
+            pile = Array(node)
+            rows = [to_array(Array(term.nodes[side]), pile.dtype) for term in terms]
+            empty = xp.zeros((0, *pile.shape[1:]), dtype=pile.dtype)
+            self.carried.append(Carried(node, empty.node, xp.concat([pile, *rows]).node))
+        # How many rows each row of a batch adds to the factors, such as its number of tokens.
+        lengths = (max(self._tracer.shape_of(x)[0] for x in term.nodes) for term in added)
+        growth = max(1, sum(lengths)) / TRIAL_ROWS[0]
+        table_rows = piled.left.one_hot_width or piled.right.one_hot_width
+        self.is_table |= table_rows is not None
+        most = _MOST_IDS * table_rows / growth if table_rows else most_factor_rows(shape)
+        self.most_rows = min(self.most_rows, most / growth)
+        for node, width in zip(piled.nodes, shape, strict=True):
+            self._tracer.note_shape(node, (int(growth * TRIAL_ROWS[0]), width)[: Array(node).ndim])
+
+    def _changes(self, following: Node) -> dict[Term, Coefficient]:
+        return (self._tracer.combination(following) - self._first).coefficients()
+
+    def _carry(self, current: Array, first: float, following: Coefficient) -> Array:
+        result = to_array(following, current.dtype)
+        self.carried.append(Carried(current.node, to_array(first, current.dtype).node, result.node))
+        return result
+
+    def _new_scalar(self) -> Array:
+        return Array(placeholder(TensorType(self._first.type.dtype)))
+
+    def _new_factor(self, like: Factor, width: int) -> Factor:
+        if like.is_one_hot:
+            return like._replace(node=placeholder(TensorType("int64", [None])))
+        return Factor(placeholder(TensorType(self._first.type.dtype, [None, width])))
+
+
+def most_factor_rows(shape: tuple[int, ...]) -> float:
+    return _MOST_GROWTH * math.prod(shape) / sum(shape)
+
+
+def _kind_of(term: Term) -> Kind:
+    assert isinstance(term, Outer)
+    return term.left.one_hot_width, term.right.one_hot_width

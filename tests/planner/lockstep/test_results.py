@@ -1,0 +1,225 @@
+"""Rounds in lockstep, and with factors, equal those of the general path."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+import torch
+from torch import nn
+
+import fedra as fd
+from fedra import aggregators, learning
+
+WORDS, CONTEXT, CLASSES = 40, 3, 4
+TOLERANCES = {"float32": 3e-6, "float64": 1e-10}
+BOTH = {"factors, groups", "factors, alone"}
+
+
+def random_layers(chance):
+    """Whether there is an embedding, and each hidden layer's width, activation and other traits."""
+    traits = ["plain", "dropout", "frozen", "normalized", "adapted"]
+    layers = [
+        (int(chance.integers(3, 9)), chance.choice(["relu", "tanh"]), chance.choice(traits))
+        for _ in range(chance.integers(1, 4))
+    ]
+    return chance.random() < 0.5, layers
+
+
+def keras_model(has_embedding, hidden):
+    given = keras.Input([CONTEXT], dtype="int32" if has_embedding else None)
+    x = keras.layers.Embedding(WORDS, 5)(given) if has_embedding else given
+    for width, activation, trait in hidden:
+        y = keras.layers.Dense(width, activation, trainable=trait not in ("frozen", "adapted"))(x)
+        if trait == "adapted":
+            y += keras.layers.Dense(width)(keras.layers.Dense(2, use_bias=False)(x))
+        after = {
+            "dropout": keras.layers.Dropout(0.3),
+            "normalized": keras.layers.RMSNormalization(),
+        }
+        x = after[trait](y) if trait in after else y
+    model = keras.Model(given, keras.layers.Dense(CLASSES)(keras.layers.Flatten()(x)))
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return learning.from_keras(model, loss=loss, metrics=["accuracy"])
+
+
+class Adapted(nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        down = nn.Linear(base.in_features, 2, bias=False)
+        self.base, self.adapter = base, nn.Sequential(down, nn.Linear(2, base.out_features))
+
+    def forward(self, x):
+        return self.base(x) + self.adapter(x)
+
+
+def torch_model(has_embedding, hidden, dtype):
+    layers, size = ([nn.Embedding(WORDS, 5, padding_idx=0)], 5) if has_embedding else ([], CONTEXT)
+    for width, activation, trait in hidden:
+        dense = nn.Linear(size, width).requires_grad_(trait not in ("frozen", "adapted"))
+        after = {"dropout": nn.Dropout(0.3), "normalized": nn.LayerNorm(width)}
+        layers += [Adapted(dense) if trait == "adapted" else dense, after.get(trait, nn.Identity())]
+        layers, size = [*layers, nn.ReLU() if activation == "relu" else nn.Tanh()], width
+    head = nn.Linear(size * (CONTEXT if has_embedding else 1), CLASSES)
+    module = nn.Sequential(*layers, nn.Flatten(), head).to(getattr(torch, dtype))
+    return learning.from_torch(module, loss=nn.functional.cross_entropy, metrics=["accuracy"])
+
+
+def random_clients(chance, has_embedding):
+    """Two sizes that fill groups, and some that do not, among them an empty client."""
+    sizes = [*np.repeat(chance.integers(2, 12, 2), [9, 8]), 0, 1, *chance.integers(12, 20, 2)]
+    clients = []
+    for size in chance.permutation(sizes):
+        ids, labels = chance.integers(WORDS, size=(size, CONTEXT)), chance.integers(4, size=size)
+        clients.append((np.int32(ids) if has_embedding else np.float32(ids / 20 - 1), labels))
+    return clients
+
+
+def private():
+    return aggregators.differentially_private(
+        noise_multiplier=0.1, clip_norm=0.05, population=21, insecure_seed=0
+    )
+
+
+SGD = learning.sgd(0.1)
+ALGORITHMS = {
+    "plain": lambda model: learning.fed_avg(model, client_optimizer=SGD),
+    "decay": lambda model: learning.fed_avg(
+        model, client_optimizer=learning.sgd(0.1, weight_decay=0.3)
+    ),
+    "proximal": lambda model: learning.fed_prox(model, mu=0.7, client_optimizer=SGD),
+    "clipping": lambda model: learning.fed_avg(
+        model, client_optimizer=SGD, aggregator=aggregators.clipping(0.05)
+    ),
+    "private": lambda model: learning.fed_avg(model, client_optimizer=SGD, aggregator=private()),
+    "gradients": lambda model: learning.fed_sgd(model, server_optimizer=SGD),
+    "momentum": lambda model: learning.fed_avg(
+        model, client_optimizer=learning.sgd(0.1, momentum=0.5)
+    ),
+    "scaffold": lambda model: learning.scaffold(model, client_learning_rate=0.1, population=21),
+}
+WITH_FACTORS = ("plain", "decay", "proximal", "clipping", "private")
+
+
+def rounds(process, data, backend):
+    """The weights after two rounds, and the last one's metrics."""
+    with fd.local(backends=[backend, "numpy"], threads=1):
+        state = process.initialize()
+        for _ in range(2):
+            state, metrics = process.next(state, data)
+    weights = process.weights(state)
+    return list(
+        map(np.asarray, weights.values() if hasattr(weights, "values") else weights)
+    ), metrics
+
+
+def assert_like_the_general_path(process, data, backend):
+    weights, metrics = rounds(process, data, backend)
+    expected, expected_metrics = rounds(process, data, f"{backend}:fuse=false")
+    for found, wanted in zip(weights, expected, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=TOLERANCES[found.dtype.name], equal_nan=True)
+    assert metrics == pytest.approx(expected_metrics, rel=1e-4, nan_ok=True)
+    return weights, metrics
+
+
+def model_of(backend, has_embedding, hidden, seed=0):
+    keras.utils.set_random_seed(seed)
+    torch.manual_seed(seed)
+    # To normalize a few numbers may magnify their rounding errors a thousand times.
+    dtype = "float64" if any("normalized" in layer for layer in hidden) else "float32"
+    if backend == "torch":
+        return torch_model(has_embedding, hidden, dtype)
+    try:
+        keras.config.set_floatx(dtype)
+        keras.config.set_dtype_policy(dtype)
+        return keras_model(has_embedding, hidden)
+    finally:
+        keras.config.set_floatx("float32")
+        keras.config.set_dtype_policy("float32")
+
+
+def check_a_random_case(backend, seed, variants):
+    chance, name = np.random.default_rng(seed), list(ALGORITHMS)[seed % len(ALGORITHMS)]
+    has_embedding, hidden = random_layers(chance)
+    process = ALGORITHMS[name](model_of(backend, has_embedding, hidden, seed))
+    data = fd.ClientData(random_clients(chance, has_embedding)).shuffle(seed)
+    data = data.repeat(int(chance.integers(1, 3))).batch(int(chance.integers(3, 6)))
+    assert_like_the_general_path(process, data, backend)
+    assert "failure" not in variants
+    assert variants == BOTH if name in WITH_FACTORS else variants & {"groups", "factors, groups"}
+
+
+@pytest.mark.parametrize("seed", range(len(ALGORITHMS)))
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_random_models_and_cohorts(backend, seed, variants):
+    check_a_random_case(backend, seed, variants)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(ALGORITHMS), 80))
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_more_random_models_and_cohorts(backend, seed, variants):
+    check_a_random_case(backend, seed, variants)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_a_client_that_is_not_finite_is_left_out_of_its_group_and_runs_repeat(backend, variants):
+    clients = random_clients(np.random.default_rng(0), has_embedding=False)
+    sizes = [len(labels) for _, labels in clients]
+    for at in (sizes.index(max(sizes)), sizes.index(np.bincount(sizes).argmax())):
+        clients[at][0][-1, 0] = np.nan
+    process = ALGORITHMS["clipping"](model_of(backend, False, [(6, "tanh", "dropout")]))
+    data = fd.ClientData(clients).batch(4)
+    weights, metrics = assert_like_the_general_path(process, data, backend)
+    assert metrics["clients"] == len(clients) - 3  # One is empty.
+    assert variants == {"failure", *BOTH}
+    np.testing.assert_equal(rounds(process, data, backend)[0], weights)
+
+
+def test_a_weight_that_is_infinite_leaves_every_client_out_even_if_none_reads_it(variants):
+    module = nn.Sequential(nn.Embedding(WORDS + 1, 5), nn.Flatten(), nn.Linear(15, CLASSES))
+    module[0].weight.data[WORDS] = np.inf
+    process = learning.fed_avg(module, loss=nn.functional.cross_entropy, client_optimizer=SGD)
+    data = fd.ClientData(random_clients(np.random.default_rng(0), has_embedding=True)).batch(4)
+    assert assert_like_the_general_path(process, data, "torch")[1]["clients"] == 0
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_an_id_outside_the_table_names_its_client(backend, variants):
+    clients = [(np.zeros((4, CONTEXT), np.int32), np.zeros(4, np.int64)) for _ in range(9)]
+    clients[6][0][2, 1] = WORDS
+    process = ALGORITHMS["plain"](model_of(backend, True, []))
+    with pytest.raises(fd.errors.ExecutionError, match="client 6"):
+        rounds(process, fd.ClientData(clients).batch(2), backend)
+    assert "failure with masks" in variants
+
+
+def test_a_function_with_a_tied_and_transposed_matrix(variants):
+    def loss(weights, batch):
+        (table,), (ids, labels) = weights, batch
+        logits = tf.tanh(tf.reduce_mean(tf.gather(table, ids), 1)) @ tf.transpose(table)
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+    chance = np.random.default_rng(0)
+    model = learning.from_function(loss, [chance.standard_normal((WORDS, 6), np.float32)])
+    data = fd.ClientData(random_clients(chance, has_embedding=True)).batch(4)
+    assert_like_the_general_path(ALGORITHMS["clipping"](model), data, "tensorflow")
+    assert variants == BOTH
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(WORDS, 8), nn.Linear(8, CLASSES)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def forward(self, ids):
+        x, is_ignored = self.embedding(ids), (ids % 2 == 0) & (torch.arange(CONTEXT) > 0)
+        return self.head(self.attention(x, x, x, is_ignored, need_weights=False)[0].mean(1))
+
+
+def test_attention_with_a_mask_for_each_client(variants):
+    torch.manual_seed(0)
+    process = learning.fed_avg(Attending(), loss=nn.functional.cross_entropy, client_optimizer=SGD)
+    data = fd.ClientData(random_clients(np.random.default_rng(0), has_embedding=True)).batch(4)
+    assert_like_the_general_path(process, data, "torch")
+    assert variants == BOTH
