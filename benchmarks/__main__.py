@@ -4,7 +4,6 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -13,36 +12,44 @@ import numpy as np
 
 from benchmarks import environments, reporting
 from benchmarks.environments import PEERS, measure
-from benchmarks.workloads import WORKLOADS, fashion_mnist
+from benchmarks.workloads import WORKLOADS
 
 # FedJAX orders and pads batches in its own way. The others see exactly the same batches.
 _ACCURACY_TOLERANCE = 0.03
 # The noise between two runs is as large as what separates these systems, so they take turns.
-_REPEATED = ("fedra", "fedra tuned", "fedra on workers", "fedjax", "fedra_torch", "plain_torch")
+_REPEATED = ("fedra", "fedra on workers", "fedjax", "fedra_torch", "plain_torch", "trial")
 
 
 def accuracy(workload, weights):
-    import keras
+    import torch
 
-    model, (pixels, labels) = workload.keras_model(keras), fashion_mnist("t10k")
-    model.set_weights(weights)
-    return float(np.mean(np.argmax(model(pixels), axis=1) == labels))
+    module, (inputs, labels) = workload.torch_model(torch), workload.test_set()
+    workload.load(module, weights)
+    with torch.no_grad():
+        return float(np.mean(module(torch.from_numpy(inputs)).argmax(1).numpy() == labels))
+
+
+def systems_for(workload, peers):
+    """The name and the options of each system that can run a workload."""
+    names = ["fedra", "fedra_torch", "plain_torch", *peers]
+    if not hasattr(workload, "keras_model"):
+        names = [name for name in names if name.endswith("torch")]
+    systems = {name: {} for name in names}
+    if workload.name in ("devices", "mlp"):
+        systems["trial"] = {}
+    if workload.name == "mlp":
+        systems["fedra on workers"] = {"workers": 2}
+    return systems
 
 
 def training(workload, peers, repeats):
-    with tempfile.TemporaryDirectory() as folder:
-        tuned = {"tuning_file": Path(folder, "tuning")}
-        measure("fedra", workload.name, **tuned)
-        systems = {"fedra": {}, "fedra tuned": tuned, **{peer: {} for peer in peers}}
-        systems |= {"fedra_torch": {}, "plain_torch": {}}
-        if workload.name == "mlp":
-            systems["fedra on workers"] = {"workers": 2}
-        runs = {name: [] for name in systems}
-        for turn in range(repeats):
-            for name in (name for name in systems if not turn or name in _REPEATED):
-                figures, weights = measure(name.split()[0], workload.name, **systems[name])
-                runs[name].append(figures | {"accuracy": accuracy(workload, weights)})
-                click.echo(f"{workload.name}, {name}: {runs[name][-1]}", err=True)
+    systems = systems_for(workload, peers)
+    runs = {name: [] for name in systems}
+    for turn in range(repeats):
+        for name in (name for name in systems if not turn or name in _REPEATED):
+            figures, weights = measure(name.split()[0], workload.name, **systems[name])
+            runs[name].append(figures | {"accuracy": accuracy(workload, weights)})
+            click.echo(f"{workload.name}, {name}: {runs[name][-1]}", err=True)
     return {
         name: {key: statistics.median(run[key] for run in each) for key in each[0]}
         for name, each in runs.items()
@@ -120,7 +127,7 @@ _GPU = {"gpu": printed_by("gpu")}
     type=click.IntRange(1),
     default=3,
     show_default=True,
-    help="Runs of Fedra, of FedJAX and of the plain PyTorch loop.",
+    help="Runs of Fedra, of FedJAX, and of the loops without a framework.",
 )
 @click.option(
     "--chart", type=click.Path(path_type=Path), help="Draw the time per round into this file."
@@ -141,12 +148,14 @@ def main(parts, peers, repeats, chart, set_up_only):
         name: training(WORKLOADS[name], peers, repeats) for name in parts if name in WORKLOADS
     }
     others = {name: (_PARTS | _GPU)[name](peers) for name in parts if name not in WORKLOADS}
+    if rounds:
+        others["arithmetic"] = printed_by("arithmetic")(peers)
     click.echo(reporting.tables(rounds, others))
     if chart:
         reporting.draw(rounds, chart)
     for name, systems in rounds.items():
         for system, figures in systems.items():
-            if abs(figures["accuracy"] - systems["fedra"]["accuracy"]) > _ACCURACY_TOLERANCE:
+            if abs(figures["accuracy"] - systems["fedra_torch"]["accuracy"]) > _ACCURACY_TOLERANCE:
                 raise click.ClickException(
                     f"On {name}, {system} reached another accuracy, so its time is no measure."
                 )

@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 import fedra as fd
-from benchmarks.workloads import LEARNING_RATE, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 _WORKLOAD = WORKLOADS["mlp"]
 _WARM_UP_ROUNDS, _ROUNDS = 2, 10
@@ -61,7 +61,7 @@ def training(counts):
     process = fd.learning.fed_avg(
         _WORKLOAD.keras_model(keras),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        client_optimizer=fd.learning.sgd(LEARNING_RATE),
+        client_optimizer=fd.learning.sgd(_WORKLOAD.learning_rate),
     )
 
     def train(runtime):

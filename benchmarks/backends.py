@@ -9,9 +9,9 @@ import tensorflow as tf
 
 import fedra as fd
 from benchmarks.timing import median_seconds
-from benchmarks.workloads import LEARNING_RATE, WORKLOADS, fashion_mnist
+from benchmarks.workloads import WORKLOADS
 
-_BATCH = 32
+_BATCH, _LEARNING_RATE = 32, 0.05
 _IMAGES = f"float32[{_BATCH},784]"
 
 
@@ -26,7 +26,7 @@ def training_step(model):
                 tf.nn.softmax_cross_entropy_with_logits(tf.one_hot(labels, 10), logits)
             )
         pairs = zip(weights, tape.gradient(loss, weights), strict=True)
-        return [weight - LEARNING_RATE * gradient for weight, gradient in pairs]
+        return [weight - _LEARNING_RATE * gradient for weight, gradient in pairs]
 
     return step
 
@@ -75,7 +75,7 @@ def timed(backend, computation, arguments, expected):
 
 
 def latencies():
-    pixels, labels = (array[:_BATCH] for array in fashion_mnist("t10k"))
+    pixels, labels = (array[:_BATCH] for array in WORKLOADS["mlp"].test_set())
     figures = {name: {} for name in ("tensorflow", "xla", "litert", "iree", "armnn", "executorch")}
     for name in ("mlp", "cnn"):
         model = WORKLOADS[name].keras_model(keras)

@@ -17,6 +17,8 @@ PEERS = {
     "tff": ["tensorflow-federated==0.87.0"],
     "pfl": ["pfl[tf]==0.6.0"],
     "flower": ["flwr[simulation]==1.42.0", "tensorflow-cpu"],
+    "pfl_torch": ["pfl==0.6.0", "torch==2.13.0"],
+    "flower_torch": ["flwr[simulation]==1.42.0", "torch==2.13.0"],
 }
 # The jaxlib that TensorFlow Federated pins is no longer published.
 _OVERRIDES = {"tff": "jax==0.4.18\njaxlib==0.4.18\n"}

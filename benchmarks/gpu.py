@@ -15,7 +15,7 @@ import torch
 
 import fedra as fd
 from benchmarks.timing import Stopwatch
-from benchmarks.workloads import LEARNING_RATE, WORKLOADS
+from benchmarks.workloads import WORKLOADS
 
 # JAX would otherwise take most of the memory that PyTorch needs too.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -33,7 +33,9 @@ def by_fedra(workload, clients, model, backend):
     data, stopwatch = fd.ClientData(clients), Stopwatch()
     with fd.local(backends=backend):
         stopwatch.start()
-        process = fd.learning.fed_avg(model, client_optimizer=fd.learning.sgd(LEARNING_RATE))
+        process = fd.learning.fed_avg(
+            model, client_optimizer=fd.learning.sgd(workload.learning_rate)
+        )
         state = process.initialize()
         for round_ in range(workload.rounds):
             cohort = data.subset(workload.cohort(round_)).batch(workload.batch_size)
@@ -47,7 +49,7 @@ def by_plain_loop(workload, clients, device):
     clients = [[torch.from_numpy(column).to(device) for column in rows] for rows in clients]
     weights = [weight.data for weight in module.parameters()]
     server = [weight.clone() for weight in weights]
-    optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE)
+    optimizer = torch.optim.SGD(module.parameters(), workload.learning_rate)
     stopwatch.start()
     for round_ in range(workload.rounds):
         totals, losses = list(map(torch.zeros_like, server)), []
@@ -100,5 +102,5 @@ if __name__ == "__main__":
     device = sys.argv[1] if sys.argv[1:] else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU.")
-    even = (dataclasses.replace(x, rounds=6) for x in WORKLOADS.values() if not x.is_uneven)
+    even = (dataclasses.replace(WORKLOADS[name], rounds=6) for name in ("devices", "mlp", "cnn"))
     print(json.dumps({workload.name: compare(workload, device) for workload in even}))

@@ -1,19 +1,31 @@
 """The measurements as Markdown tables, and as a chart."""
 
+import math
+
 _LABELS = {
-    "fedra": "Fedra",
-    "fedra tuned": "Fedra, tuned",
+    "fedra": "Fedra with Keras",
     "fedra_torch": "Fedra with PyTorch",
+    "trial": "Factors by hand",
     "plain_torch": "A plain PyTorch loop",
     "fedjax": "FedJAX",
     "tff": "TensorFlow Federated",
-    "pfl": "pfl",
-    "flower": "Flower",
+    "pfl": "pfl with Keras",
+    "pfl_torch": "pfl with PyTorch",
+    "flower": "Flower with Keras",
+    "flower_torch": "Flower with PyTorch",
+}
+# Each row is the time of one system, divided by that of another.
+_RATIOS = {
+    "With Keras, times as fast as FedJAX": ("fedjax", "fedra"),
+    "With Keras, time against factors by hand": ("fedra", "trial"),
+    "With PyTorch, times as fast as a plain loop": ("plain_torch", "fedra_torch"),
+    "With PyTorch, time against Keras": ("fedra_torch", "fedra"),
 }
 
 
 def tables(rounds, others):
-    parts = [_by_system(rounds), _comparisons(rounds, others), *_growth(others.get("growth"))]
+    parts = [_by_system(rounds, others["arithmetic"]), _ratios(rounds)] if rounds else []
+    parts += [_comparisons(rounds, others), *_growth(others.get("growth"))]
     parts += _sizes(others.get("size"))
     parts += [_secure(others.get("secure", {})), _backends(others.get("backends", {}))]
     parts += [_on_gpu(others.get("gpu", {}))]
@@ -24,17 +36,14 @@ def tables(rounds, others):
 def draw(rounds, path):
     from matplotlib.figure import Figure
 
-    figure = Figure((10, 2.6), layout="constrained")
-    axes = figure.subplots(1, len(rounds), sharey=True, squeeze=False)[0]
-    for axis, (workload, systems) in zip(axes, rounds.items(), strict=True):
-        names = [name for name in _LABELS if name in systems]
-        seconds = [systems[name]["round"] for name in names]
+    figure = Figure((10, 5.2), layout="constrained")
+    axes = figure.subplots(2, math.ceil(len(rounds) / 2), sharey=True, squeeze=False).flat
+    names = [name for name in _LABELS if name != "trial"]
+    for axis, (workload, systems) in zip(axes, rounds.items(), strict=False):
+        seconds = [systems[name]["round"] if name in systems else 0 for name in names]
         colours = ["tab:blue" if name.startswith("fedra") else "tab:gray" for name in names]
-        axis.bar_label(
-            axis.barh([_LABELS[name] for name in names], seconds, color=colours),
-            fmt="%.2f",
-            padding=2,
-        )
+        bars = axis.barh([_LABELS[name] for name in names], seconds, color=colours)
+        axis.bar_label(bars, [f"{each:.2f}" if each else "" for each in seconds], padding=2)
         axis.set(
             title=workload, xlim=(0, 1.3 * max(seconds)), xticks=[], ylim=(len(names) - 0.4, -0.6)
         )
@@ -43,12 +52,32 @@ def draw(rounds, path):
     figure.savefig(path, metadata={"Software": None})
 
 
-def _by_system(rounds):
+def _by_system(rounds, arithmetic):
+    def cell(figures):
+        return f"{figures['round']:.3f} ({figures['accuracy']:.3f})" if figures else ""
+
     rows = [["Seconds per round (accuracy)", *rounds]]
-    for name, label in _LABELS.items():
-        found = [systems[name] for systems in rounds.values() if name in systems]
-        rows += [[label, *(f"{f['round']:.3f} ({f['accuracy']:.3f})" for f in found)]] * bool(found)
-    return rows
+    rows += [
+        [label, *(cell(x.get(name)) for x in rounds.values())] for name, label in _LABELS.items()
+    ]
+    limit = f"The products alone, at {arithmetic['rate'] / 1e9:.0f} GFLOP/s"
+    rows.append([limit, *(f"{arithmetic[name]:.3f}" for name in rounds)])
+    return [row for row in rows if any(row[1:])]
+
+
+def _ratios(rounds):
+    def ratio(systems, over, under):
+        has_both = over in systems and under in systems
+        return f"{systems[over]['round'] / systems[under]['round']:.2f}" if has_both else ""
+
+    rows = [["Fedra", *rounds]]
+    rows += [
+        [label, *(ratio(x, *pair) for x in rounds.values())] for label, pair in _RATIOS.items()
+    ]
+    for name, framework in (("fedra", "Keras"), ("fedra_torch", "PyTorch")):
+        firsts = (_time(x[name]["first"]) if name in x else "" for x in rounds.values())
+        rows.append([f"With {framework}, building and the first round", *firsts])
+    return [row for row in rows if any(row[1:])]
 
 
 def _comparisons(rounds, others):
@@ -60,27 +89,9 @@ def _comparisons(rounds, others):
         )
         rows.append([measure, _time(ours), baseline, _time(theirs), verdict])
 
-    for workload, systems in rounds.items():
-        ours = systems["fedra"]
-        if "fedjax" in systems:
-            for measure, name in ((workload, "fedra"), (f"{workload}, tuned", "fedra tuned")):
-                add(measure, systems[name]["round"], "FedJAX", systems["fedjax"]["round"])
-        with_torch, plain = (systems[name]["round"] for name in ("fedra_torch", "plain_torch"))
-        add(f"{workload}, with PyTorch", with_torch, "a plain loop", plain)
-        if "tff" in systems:
-            add(
-                f"{workload}, building and the first round",
-                ours["first"],
-                "TFF",
-                systems["tff"]["first"],
-            )
-        if "fedra on workers" in systems:
-            add(
-                f"{workload}, held by two workers",
-                systems["fedra on workers"]["round"],
-                "in process",
-                ours["round"],
-            )
+    if systems := rounds.get("mlp"):
+        held, local = systems["fedra on workers"]["round"], systems["fedra"]["round"]
+        add("A round of mlp, held by two workers", held, "in process", local)
     if "tff" in (small := others.get("small", {})):
         add("A warm scalar call", small["fedra"]["scalar"], "TFF", small["tff"]["scalar"])
         add(

@@ -2,15 +2,17 @@ import fedjax
 import jax
 import optax
 
-from benchmarks.workloads import LEARNING_RATE
-
 # FedJAX's last release uses a name that JAX has since dropped.
 jax.tree_map = jax.tree.map
 
 
 def _loss(weights, batch, _):
+    if batch["x"].dtype == "int32":
+        table, *weights = weights
+        x = table[batch["x"]]
+    else:
+        x = batch["x"].reshape(-1, 28, 28, 1)
     *hidden, (last_kernel, last_bias) = zip(weights[::2], weights[1::2], strict=True)
-    x = batch["x"].reshape(-1, 28, 28, 1)
     for kernel, bias in hidden:
         if kernel.ndim == 2:
             x = jax.nn.relu(x.reshape(len(x), -1) @ kernel + bias)
@@ -29,7 +31,7 @@ def train(workload, stopwatch):
     stopwatch.start()
     algorithm = fedjax.algorithms.fed_avg.federated_averaging(
         grad_fn=jax.jit(jax.grad(_loss)),
-        client_optimizer=fedjax.optimizers.sgd(LEARNING_RATE),
+        client_optimizer=fedjax.optimizers.sgd(workload.learning_rate),
         server_optimizer=fedjax.optimizers.sgd(1.0),
         client_batch_hparams=fedjax.ShuffleRepeatBatchHParams(workload.batch_size, seed=0),
     )

@@ -7,17 +7,20 @@ import numpy as np
 import tensorflow as tf
 
 import fedra as fd
-from benchmarks.workloads import LEARNING_RATE, vectors_to_clip
+from benchmarks.workloads import vectors_to_clip
 
 
-def train(workload, stopwatch, tuning_file=None, workers=None, clip_norm=None):
+def train(workload, stopwatch, workers=None, clip_norm=None):
     clients = workload.clients()
-    with _held(clients, int(workers)) if workers else _in_process(clients, tuning_file) as data:
+    source = (
+        _held(clients, int(workers)) if workers else contextlib.nullcontext(fd.ClientData(clients))
+    )
+    with source as data:
         stopwatch.start()
         process = fd.learning.fed_avg(
             workload.keras_model(keras),
             loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            client_optimizer=fd.learning.sgd(LEARNING_RATE),
+            client_optimizer=fd.learning.sgd(workload.learning_rate),
             aggregator=clip_norm and fd.aggregators.secure_mean(float(clip_norm)),
         )
         state = process.initialize()
@@ -27,13 +30,6 @@ def train(workload, stopwatch, tuning_file=None, workers=None, clip_norm=None):
             )
             stopwatch.lap()
         return process.weights(state)
-
-
-@contextlib.contextmanager
-def _in_process(clients, tuning_file):
-    backends = tuning_file and ["tensorflow", fd.backends.XLA(cache_dir=f"{tuning_file}.cache")]
-    with fd.local(backends=backends, tuning_file=tuning_file):
-        yield fd.ClientData(clients)
 
 
 @contextlib.contextmanager

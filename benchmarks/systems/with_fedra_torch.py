@@ -1,7 +1,6 @@
 import torch
 
 import fedra as fd
-from benchmarks.workloads import LEARNING_RATE
 
 
 def train(workload, stopwatch):
@@ -10,7 +9,7 @@ def train(workload, stopwatch):
     process = fd.learning.fed_avg(
         module,
         loss=torch.nn.functional.cross_entropy,
-        client_optimizer=fd.learning.sgd(LEARNING_RATE),
+        client_optimizer=fd.learning.sgd(workload.learning_rate),
     )
     state = process.initialize()
     for round_ in range(workload.rounds):

@@ -6,29 +6,30 @@ import os
 import numpy as np
 import torch
 
-from benchmarks.workloads import LEARNING_RATE
+
+def take_steps(module, optimizer, client, batch_size):
+    for inputs, labels in zip(*(column.split(batch_size) for column in client), strict=True):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(module(inputs), labels).backward()
+        optimizer.step()
 
 
 def train(workload, stopwatch):
     torch.set_num_threads(1)
     clients = [(torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in workload.clients()]
     module, cores = workload.torch_model(torch), len(os.sched_getaffinity(0))
-    weights = [weight.data for weight in module.parameters()]
+    weights = [weight.data for weight in module.parameters() if weight.requires_grad]
     server = [weight.clone().share_memory_() for weight in weights]
     totals = [[torch.zeros_like(x).share_memory_() for x in server] for _ in range(cores)]
 
     def serve(connection, total):
-        optimizer = torch.optim.SGD(module.parameters(), LEARNING_RATE)
+        optimizer = torch.optim.SGD(module.parameters(), workload.learning_rate)
         while True:
             ids = connection.recv()
             torch._foreach_zero_(total)
             for id_ in ids:
                 torch._foreach_copy_(weights, server)
-                batches = (column.split(workload.batch_size) for column in clients[id_])
-                for pixels, labels in zip(*batches, strict=True):
-                    optimizer.zero_grad()
-                    torch.nn.functional.cross_entropy(module(pixels), labels).backward()
-                    optimizer.step()
+                take_steps(module, optimizer, clients[id_], workload.batch_size)
                 torch._foreach_add_(total, weights, alpha=len(clients[id_][1]))
             connection.send(None)
 

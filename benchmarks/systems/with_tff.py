@@ -2,7 +2,7 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from benchmarks.workloads import LEARNING_RATE, vectors_to_clip
+from benchmarks.workloads import vectors_to_clip
 
 
 def train(workload, stopwatch):
@@ -19,10 +19,10 @@ def train(workload, stopwatch):
         )
 
     # Whichever of its two loops is the faster for the model.
-    loop = "DATASET_REDUCE" if workload.model == "cnn" else "DATASET_ITERATOR"
+    loop = "DATASET_REDUCE" if workload.name == "cnn" else "DATASET_ITERATOR"
     process = tff.learning.algorithms.build_weighted_fed_avg(
         model,
-        tff.learning.optimizers.build_sgdm(LEARNING_RATE),
+        tff.learning.optimizers.build_sgdm(workload.learning_rate),
         loop_implementation=tff.learning.LoopImplementation[loop],
     )
     start = tff.learning.models.ModelWeights(workload.initial_weights(), [])

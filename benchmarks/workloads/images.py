@@ -1,4 +1,4 @@
-"""The training jobs that every system gets. This needs only NumPy, so that all can import it."""
+"""Jobs that classify images of clothes."""
 
 import dataclasses
 import gzip
@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-LEARNING_RATE = 0.05
+from benchmarks.workloads.base import Workload, glorot
+
 # Fashion-MNIST, by Zalando Research, where Debian's dataset-fashion-mnist puts it.
 _FOLDER = Path(os.environ.get("FASHION_MNIST_DIR", "/usr/share/datasets/fashion-mnist"))
 _KERNELS = {
@@ -26,20 +27,12 @@ def fashion_mnist(split):
     return pixels / np.float32(255), content("labels-idx1", 8).astype(np.int32)
 
 
-@dataclasses.dataclass(frozen=True)
-class Workload:
-    """Federated averaging, with one local epoch of SGD and a fresh cohort each round."""
-
-    name: str
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Images(Workload):
     model: str
-    population: int
-    cohort_size: int
-    batch_size: int
-    rounds: int
     is_uneven: bool = False
 
     def clients(self):
-        """The (pixels, labels) of each client."""
         pixels, labels = fashion_mnist("train")
         chance = np.random.default_rng(0)
         rows = chance.permutation(len(labels))
@@ -52,21 +45,11 @@ class Workload:
         )
         return [(pixels[own], labels[own]) for own in owned]
 
-    def cohort(self, round_):
-        return np.random.default_rng(round_).choice(
-            self.population, self.cohort_size, replace=False
-        )
+    def test_set(self):
+        return fashion_mnist("t10k")
 
     def initial_weights(self):
-        """A Glorot kernel and a zero bias for each layer."""
-        chance, weights = np.random.default_rng(0), []
-        for *window, inputs, outputs in _KERNELS[self.model]:
-            bound = np.sqrt(6 / (np.prod(window) * (inputs + outputs)))
-            weights += [
-                chance.uniform(-bound, bound, (*window, inputs, outputs)),
-                np.zeros(outputs),
-            ]
-        return [array.astype(np.float32) for array in weights]
+        return glorot(_KERNELS[self.model])
 
     def keras_model(self, keras):
         """It gives logits. Peers differ in which Keras they need."""
@@ -95,33 +78,14 @@ class Workload:
         if self.model == "cnn":
             layers = [nn.Unflatten(1, (1, 28, 28)), *layers[:6], nn.Flatten(), *layers[6:]]
         module = nn.Sequential(*layers[:-1])
-        pairs = zip(module.parameters(), self.initial_weights(), strict=True)
-        for parameter, weight in pairs:
-            self._in_keras_layout(parameter.data.numpy()).flat[:] = weight.ravel()
+        self.load(module, self.initial_weights())
         return module
 
     def weights_of(self, module):
-        """The weights of a `torch_model`, as Keras has them."""
-        pairs = zip(module.parameters(), self.initial_weights(), strict=True)
-        return [self._in_keras_layout(x.data.numpy()).reshape(like.shape) for x, like in pairs]
+        return list(map(self._in_keras_layout, super().weights_of(module)))
 
     def _in_keras_layout(self, weight):
         """A view of a weight with its entries in Keras's order, which has the channels last."""
         if self.model == "cnn" and weight.shape[1:] == (800,):
             weight = weight.reshape(-1, 32, 5, 5)
         return weight.transpose(2, 3, 1, 0) if weight.ndim == 4 else weight.T
-
-
-WORKLOADS = {
-    workload.name: workload
-    for workload in [
-        Workload("devices", "linear", population=3000, cohort_size=1000, batch_size=10, rounds=8),
-        Workload("mlp", "mlp", population=1000, cohort_size=100, batch_size=10, rounds=10),
-        Workload("uneven", "mlp", 1000, cohort_size=100, batch_size=10, rounds=10, is_uneven=True),
-        Workload("cnn", "cnn", population=300, cohort_size=10, batch_size=20, rounds=8),
-    ]
-}
-
-
-def vectors_to_clip():
-    return list(np.random.default_rng(0).standard_normal((10_000, 100), np.float32))
