@@ -24,7 +24,7 @@ LEAST_ROOM, _LEAST_SHARE = 4, 1 / 8
 # Beyond this many shapes of group, a library's kernels for fixed shapes do not pay.
 _FEW_SHAPES = 4
 # With fewer steps in a shard, compiling groups of a fixed size takes longer than they could save.
-_LEAST_FIXED_STEPS = 64
+_LEAST_FIXED_STEPS = 256
 
 
 class Limits(NamedTuple):

@@ -81,7 +81,7 @@ def test_a_leaf_that_cannot_be_batched_goes_one_by_one(replays):
     medians = fd.federated_computation(
         lambda x: fd.federated_map(median, x), "{float32[3]}@CLIENTS"
     )
-    rows = np.random.default_rng(0).random((100, 3), np.float32)
+    rows = np.random.default_rng(0).random((300, 3), np.float32)
     with fd.local(backends="xla", threads=1):
         np.testing.assert_array_equal(medians(rows), np.median(rows, 1))
     assert replays

@@ -49,7 +49,7 @@ def test_a_client_of_a_late_wave_is_named_when_it_fails():
 def test_memory_does_not_grow_with_the_clients():
     def peak_bytes(clients):
         data = table_of(clients)
-        total_of_rows(data.subset(range(10)))
+        total_of_rows(data.subset(range(WAVE_CLIENTS)))  # This compiles the stage for groups.
         tracemalloc.start()
         try:
             assert total_of_rows(data) == clients * (2 * clients - 1)
