@@ -154,8 +154,9 @@ def main(parts, peers, repeats, chart, set_up_only):
     if chart:
         reporting.draw(rounds, chart)
     for name, systems in rounds.items():
+        ours = systems.get("fedra", systems["fedra_torch"])
         for system, figures in systems.items():
-            if abs(figures["accuracy"] - systems["fedra_torch"]["accuracy"]) > _ACCURACY_TOLERANCE:
+            if abs(figures["accuracy"] - ours["accuracy"]) > _ACCURACY_TOLERANCE:
                 raise click.ClickException(
                     f"On {name}, {system} reached another accuracy, so its time is no measure."
                 )

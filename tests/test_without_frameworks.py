@@ -83,3 +83,12 @@ def test_analytics_and_aggregators_import_no_framework(tmp_path):
         for worker in (east, west):
             print(file=worker.stdin, flush=True)
             assert worker.stdout.readline() == "[]\n"
+
+
+def test_bfloat16_is_imported_only_when_it_is_used():
+    code = """
+        import sys, fedra
+        from fedra.arrays import namespace as xp
+        print(xp.finfo(xp.float16).bits, "ml_dtypes" in sys.modules, xp.finfo(xp.bfloat16).eps)
+    """
+    assert run_python(code).split() == ["16", "False", "0.0078125"]

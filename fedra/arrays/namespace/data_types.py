@@ -3,7 +3,6 @@
 import builtins
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from fedra.arrays import promotion
@@ -13,7 +12,6 @@ from fedra.types import dtypes
 
 __all__ = [
     "astype",
-    "bfloat16",
     "bool",
     "can_cast",
     "complex64",
@@ -40,7 +38,6 @@ int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
 uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
 float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
 complex64, complex128 = np.dtype("complex64"), np.dtype("complex128")
-bfloat16 = np.dtype(ml_dtypes.bfloat16)
 
 _KINDS = {
     "bool": lambda dtype: dtype.kind == "b",
@@ -65,7 +62,12 @@ def can_cast(from_: Any, to: Any, /) -> builtins.bool:
 
 
 def finfo(type_: Any, /) -> Any:
-    return ml_dtypes.finfo(_dtype_of(type_))
+    dtype = _dtype_of(type_)
+    if dtype.name != "bfloat16":
+        return np.finfo(dtype)
+    import ml_dtypes  # It takes several times as long to import as NumPy does.
+
+    return ml_dtypes.finfo(dtype)
 
 
 def iinfo(type_: Any, /) -> Any:
