@@ -47,11 +47,14 @@ def by_equations(count):
     return dict(zip(("trace", "plan", "save"), np.diff(marks).tolist(), strict=True))
 
 
+def median_by_equations(count):
+    """One run may be held up by a full garbage collection."""
+    runs = [by_equations(count) for _ in range(3)]
+    return {part: float(np.median([run[part] for run in runs])) for part in runs[0]}
+
+
 if __name__ == "__main__":
     by_equations(10)
     clients = {count: by_clients(count) for count in (10**3, 10**4, 10**5, 10**6)}
-    print(
-        json.dumps(
-            {"clients": clients, "equations": {n: by_equations(n) for n in (100, 1000, 10_000)}}
-        )
-    )
+    equations = {count: median_by_equations(count) for count in (100, 1000, 10_000)}
+    print(json.dumps({"clients": clients, "equations": equations}))
