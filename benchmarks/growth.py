@@ -1,5 +1,6 @@
 """How time and memory grow with the clients, and with the size of a program. Prints JSON."""
 
+import gc
 import json
 import time
 
@@ -37,6 +38,7 @@ def by_equations(count):
             values = fd.federated_map(increment, values)
         return fd.federated_sum(values)
 
+    gc.collect()  # A full collection, if one were due, would take longer than what is timed.
     marks = [time.perf_counter()]
     program = fd.federated_computation(chain, "{int32}@CLIENTS")
     marks.append(time.perf_counter())
@@ -47,14 +49,11 @@ def by_equations(count):
     return dict(zip(("trace", "plan", "save"), np.diff(marks).tolist(), strict=True))
 
 
-def median_by_equations(count):
-    """One run may be held up by a full garbage collection."""
-    runs = [by_equations(count) for _ in range(3)]
-    return {part: float(np.median([run[part] for run in runs])) for part in runs[0]}
-
-
 if __name__ == "__main__":
     by_equations(10)
     clients = {count: by_clients(count) for count in (10**3, 10**4, 10**5, 10**6)}
-    equations = {count: median_by_equations(count) for count in (100, 1000, 10_000)}
-    print(json.dumps({"clients": clients, "equations": equations}))
+    print(
+        json.dumps(
+            {"clients": clients, "equations": {n: by_equations(n) for n in (100, 1000, 10_000)}}
+        )
+    )

@@ -7,7 +7,7 @@ import attrs
 
 from fedra.planner.lockstep.opened import Opener, UnsuitableError
 from fedra.planner.lockstep.plans import Variant, Weight, plan_lockstep
-from fedra.planner.lockstep.schedule import LEAST_ROOM, Limits
+from fedra.planner.lockstep.schedule import Limits
 from fedra.planner.stages import ClientStage
 from fedra.types import TensorType
 
@@ -45,8 +45,8 @@ def explained(
     except UnsuitableError as error:
         return all_alike(stage, "one by one", str(error))
     try:
-        memory = plan_lockstep(stage, open_leaf, Variant(is_for_groups=True)).memory
-        why_alone = TOO_LARGE if LEAST_ROOM * memory.fixed > limits.group_bytes else None
+        plan = plan_lockstep(stage, open_leaf, Variant(is_for_groups=True))
+        why_alone = None if limits.has_room_for(plan) else TOO_LARGE
     except UnsuitableError as error:
         why_alone = str(error)
     return tuple(WeightExplanation(x.type, *_verdict(x, why_alone, limits)) for x in weights)

@@ -64,6 +64,10 @@ class Weight:
         """Whether factors are quicker even for a client that is in no group."""
         return self.entries >= (_LEAST_TABLE_ALONE if self.is_table else _LEAST_MATRIX_ALONE)
 
+    def with_norm(self) -> "Weight":
+        """A norm takes a product of all pairs of rows in double precision, so fewer rows pay."""
+        return self if self.is_table else attrs.evolve(self, most_rows=self.most_rows / 10)
+
 
 class Variant(NamedTuple):
     """One way to rewrite a stage.
@@ -163,7 +167,7 @@ class _Planner:
         return LockstepPlan(
             self._variant,
             self._rewriter.finish(sums, all_hold(self._tracer.conditions), finite),
-            self._weights,
+            [x.with_norm() if self._tracer.takes_norms else x for x in self._weights],
             self._memory([*sums.gathered, *(x.following for x in self._carried)]),
             bool(sums.doubts),
             all(opened.takes_one_row for opened in self._opened.values()),

@@ -20,7 +20,7 @@ from fedra.values.columns import Column, Nested, Records, Reshaped, Sliced, Stac
 # A smaller group costs more than it saves.
 LEAST_GROUP = 8
 # Clients go in groups only if this many fit in one, and if that takes this share of them.
-LEAST_ROOM, _LEAST_SHARE = 4, 1 / 8
+_LEAST_ROOM, _LEAST_SHARE = 4, 1 / 8
 # Beyond this many shapes of group, a library's kernels for fixed shapes do not pay.
 _FEW_SHAPES = 4
 # With fewer steps in a shard, compiling groups of a fixed size takes longer than they could save.
@@ -40,6 +40,10 @@ class Limits(NamedTuple):
     least_steps: int = 0
     factors_alone: bool = True
     most_in_group: int = 4096
+
+    def has_room_for(self, plan: LockstepPlan) -> bool:
+        """Whether clients' own tensors are small enough. Large ones are quicker one at a time."""
+        return 64 * plan.memory.fixed <= self.group_bytes
 
 
 class Part(NamedTuple):
@@ -96,7 +100,7 @@ def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | No
     examples, counts = records.take(firsts[common]), counts[common]
     rows = _rows_of(examples)
     plan = _plan_for_rows(np.repeat(rows, counts), plan_for, is_for_groups=True)
-    if plan is None:
+    if plan is None or not limits.has_room_for(plan):
         return None
     # A group's values are added up in single precision.
     most = min(RUN_LENGTH, limits.most_in_group) if plan.has_doubts else limits.most_in_group
@@ -104,7 +108,7 @@ def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | No
     room = np.minimum(limits.group_bytes // costs, most)
     groups: list[np.ndarray] = []
     shapes = 0
-    for at in np.flatnonzero(_suits(plan, examples, rows) & (room >= LEAST_ROOM)):
+    for at in np.flatnonzero(_suits(plan, examples, rows) & (room >= _LEAST_ROOM)):
         alike = np.array_split(
             np.flatnonzero(kinds == common[at]), math.ceil(counts[at] / room[at])
         )

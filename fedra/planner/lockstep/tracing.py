@@ -53,12 +53,14 @@ class Tracer:
         conditions: The nodes that must be true, since they were last taken away.
         is_in_loop: Whether a loop's body is being copied.
         unformed: The nodes that would form a factored weight, or something computed from one.
+        takes_norms: Whether the norm of such a matrix has been found from its factors.
     """
 
     masks: bool
     conditions: list[Node] = attrs.Factory(list)
     is_in_loop: bool = False
     unformed: set[Node] = attrs.Factory(set)
+    takes_norms: bool = False
     _combinations: dict[Node, Combination] = attrs.Factory(dict)
     _shapes: dict[Node, tuple[int, ...]] = attrs.Factory(dict)
 
@@ -164,6 +166,7 @@ def _sum(tracer: Tracer, node: Node) -> Node | None:
         return tracer.combination(x).total().node
     is_square = x.primitive == "multiply" and x.operands[0] is x.operands[1]
     if is_square and x.operands[0] in tracer.unformed:
+        tracer.takes_norms = True
         return tracer.combination(x.operands[0]).squared_norm().node
     return None
 

@@ -8,7 +8,7 @@ from fedra.planner.lockstep import plans, weights
 def variants(monkeypatch):
     """What has run, as words such as "groups" and "factors". Small models then get everything."""
     monkeypatch.setattr(weights, "LEAST_ENTRIES", 1)
-    monkeypatch.setattr(weights, "_MOST_GROWTH", 100)
+    monkeypatch.setattr(weights, "_MOST_GROWTH", 1000)
     monkeypatch.setattr(plans, "_LEAST_MATRIX_ALONE", 1)
     monkeypatch.setattr(plans, "_LEAST_TABLE_ALONE", 1)
     seen, run_parts = set(), Lockstep._run_parts

@@ -50,7 +50,8 @@ def test_each_weight_is_decided_by_itself():
 def test_the_reasons_against_factors_and_against_groups():
     data = clients_with(3)
     method, why = weights_in(process_of(*words(), optimizer=learning.adam()), data)[1]
-    assert (method, why) == ("lockstep", "its update comes from divide, not a product")
+    assert method == "one by one"
+    assert why.startswith("its update comes from divide, not a product, and a group's weights")
     turned_off = weights_in(process_of(*words()), data, "torch:lockstep=false")
     assert turned_off == [("one by one", "the backend's option lockstep is false")] * 5
     table, *dense = words()
