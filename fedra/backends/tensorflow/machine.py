@@ -62,7 +62,9 @@ class GraphMachine:
         if leaf.format == ARRAY_FORMAT:
             return self.compute(array_graphs.runnable(leaf), arguments)
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
-        quickened = pooling.with_quick_gradients(leaf) if self._is_on_cpu else leaf
+        # Outside a loop, oneDNN's own gradient of pooling is used, and is quicker still.
+        is_slow = self._uses_onednn or (self._is_on_cpu and not products.has_onednn())
+        quickened = pooling.with_quick_gradients(leaf) if is_slow else leaf
         graph = products.with_onednn(graph_defs.runnable(quickened)) if self._uses_onednn else None
         outputs, effects = graph_defs.inline(quickened, inputs, graph)
         lengths = [a.length for a in arguments if isinstance(a, GraphSequence)]

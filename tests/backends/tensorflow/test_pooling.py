@@ -6,7 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_array_equal
 
 import fedra as fd
-from fedra.backends.tensorflow import pooling
+from fedra.backends.tensorflow import pooling, products
 from fedra.graph.structure import OpGraph
 
 
@@ -24,6 +24,7 @@ from fedra.graph.structure import OpGraph
 def test_ties_go_to_the_first_and_edges_get_nothing(
     shape, window, strides, padding, is_rewritten, monkeypatch
 ):
+    monkeypatch.setattr(products, "has_onednn", lambda: False)
 
     def gradient(images):
         with tf.GradientTape() as tape:
