@@ -1,5 +1,6 @@
 """The errors that Fedra raises. Each is also the built-in exception that a caller would expect."""
 
+import inspect
 import sysconfig
 import traceback
 from pathlib import Path
@@ -84,6 +85,14 @@ class TypeCheckError(FedraError, TypeError):
         self._users_line = _users_line(frames) or self._users_line
         return self
 
+    def _at_function(self, function: object) -> Self:
+        """Names the first line of a user's function, for a mistake in what it takes or returns."""
+        code = getattr(inspect.unwrap(function), "__code__", None)  # type: ignore[arg-type]
+        if code is not None:
+            frame = traceback.FrameSummary(code.co_filename, code.co_firstlineno, code.co_name)
+            self._users_line = _users_line([frame]) or self._users_line
+        return self
+
     def __str__(self) -> str:
         return super().__str__() + self._users_line
 
@@ -140,7 +149,7 @@ class WorkerLostError(WorkerError):
     """The connection to a worker ended, so the values that it held for this driver are lost."""
 
 
-def _users_line(frames: traceback.StackSummary) -> str:
+def _users_line(frames: list[traceback.FrameSummary]) -> str:
     """The innermost line on the stack that belongs neither to Fedra nor to a library."""
     libraries = (
         f"{Path(__file__).parent}/",

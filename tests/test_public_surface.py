@@ -31,8 +31,8 @@ PUBLIC = {
     """,
     "fedra.aggregators": """
         Aggregate Aggregator Inputs Sampling Wrapper
-        adaptive_clipping clipping differentially_private drop_non_finite mean median quantized
-        secure_mean sum trimmed_mean
+        adaptive_clipping clipping differentially_private drop_non_finite krum mean median quantized
+        secure_mean sum top_k trimmed_mean
     """,
     "fedra.backends": """
         ArmNN ExecuTorch IREE LiteRT NumPy TensorFlow Torch XLA
@@ -56,7 +56,8 @@ PUBLIC = {
         Evaluation History Optimizer Process State Trainer Update Weights
         fed_avg fed_eval fed_prox fed_sgd scaffold fit proximal
         from_function from_jax from_keras from_torch
-        adagrad adam sgd yogi analytics partitions
+        adagrad adam adamw sgd yogi chain clip_by_norm clip_by_value
+        buffered counted dp_sgd analytics partitions
     """,
     "fedra.learning.analytics": "count histogram mean_and_variance quantiles",
     "fedra.learning.partitions": "by_column dirichlet iid label_shards",

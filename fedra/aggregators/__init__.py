@@ -11,8 +11,9 @@ from fedra.aggregators.clipping import adaptive_clipping, clipping
 from fedra.aggregators.privacy import differentially_private
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Sampling, Wrapper
 from fedra.aggregators.quantization import quantized
-from fedra.aggregators.robust import median, trimmed_mean
+from fedra.aggregators.robust import krum, median, trimmed_mean
 from fedra.aggregators.secure import secure_mean
+from fedra.aggregators.sparsification import top_k
 
 __all__ = [
     "Aggregate",
@@ -24,10 +25,12 @@ __all__ = [
     "clipping",
     "differentially_private",
     "drop_non_finite",
+    "krum",
     "mean",
     "median",
     "quantized",
     "secure_mean",
     "sum",
+    "top_k",
     "trimmed_mean",
 ]

@@ -111,6 +111,10 @@ class Aggregator(abc.ABC):
         """Adds up something else that clients send, such as counts, as securely as their values."""
         return plain_sum(value)
 
+    def upload_bytes(self, value_type: Type) -> int:
+        """How many bytes a client would send for a value, if it were a device of its own."""
+        return least_bytes(value_type)
+
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
         """The secret random bits that one call needs, as `uint64[?]`. Never use them twice."""
         return np.empty(0, np.uint64)
@@ -138,6 +142,9 @@ class Wrapper(Aggregator):
 
     def total(self, value: Any) -> Any:
         return self.inner.total(value)
+
+    def upload_bytes(self, value_type: Type) -> int:
+        return self.inner.upload_bytes(value_type)
 
     def entropy(self, state: Any, value_type: Any) -> np.ndarray:
         return self.inner.entropy(state, value_type)

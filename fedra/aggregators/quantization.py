@@ -27,6 +27,8 @@ from fedra.arrays.extensions import (
 from fedra.errors import TypeCheckError
 from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_map
+from fedra.types import TensorType, Type
+from fedra.types.relations import least_bytes, tensors_of
 
 
 def quantized(bits: int = 8, inner: Aggregator | None = None) -> Aggregator:
@@ -53,13 +55,18 @@ class Quantized(Wrapper):
         @array_computation
         def quantize(value: Any, weight: Array, seed: Array) -> tuple[Any, Any]:
             parts = tensors.floats_in(value, "quantized()")
-            size = sum(map(self._packed_size, parts))
+            size = sum(self._packed_size(x.type_signature) for x in parts)
             rounded = list(map(self._round, parts, philox.streams(seed, len(parts))))
             return tensors.pack_like(value, rounded), size * xp.astype(weight > 0, xp.int64)
 
         value, size = federated_map(quantize, (inputs.value, inputs.weight, inputs.seeds))
         aggregate = apply(self.inner, state, attrs.evolve(inputs, value=value))
         return with_measurements(aggregate, uplink_bytes=self.total(size))
+
+    def upload_bytes(self, value_type: Type) -> int:
+        own = sum(map(self._packed_size, tensors_of(value_type)))
+        inner = self.inner.upload_bytes(value_type)
+        return own if inner == least_bytes(value_type) else inner
 
     def _round(self, tensor: Array, stream: Array) -> Array:
         if not tensor.size:
@@ -72,10 +79,8 @@ class Quantized(Wrapper):
         # x - x is NaN wherever x is not finite, so an inner drop_non_finite still sees that.
         return xp.astype(least + code * spacing + (x - x), tensor.dtype)
 
-    def _packed_size(self, tensor: Array) -> int:
+    def _packed_size(self, type_: TensorType) -> int:
         """The bytes of a tensor's codes, and of its least and greatest entry."""
-        if tensor.size is None:
-            raise TypeCheckError(
-                f"quantized() needs fixed shapes, but got {tensor.type_signature}."
-            )
-        return math.ceil(tensor.size * self.bits / 8) + 2 * tensor.dtype.itemsize
+        if type_.static_shape is None:
+            raise TypeCheckError(f"quantized() needs fixed shapes, but got {type_}.")
+        return math.ceil(math.prod(type_.static_shape) * self.bits / 8) + 2 * type_.dtype.itemsize

@@ -22,8 +22,8 @@ from fedra.arrays.extensions import (
 )
 from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_map, federated_secure_sum_bitwidth
-from fedra.types import containers
-from fedra.types.relations import member_of, tensors_of
+from fedra.types import TensorType, Type, containers
+from fedra.types.relations import least_bytes, map_tensors, member_of, tensors_of
 
 # The clipping norm is divided into this many steps. An int64 then holds a total weight of 2**32.
 _STEPS = 2**30
@@ -49,6 +49,10 @@ def secure_mean(clip_norm: float, *, weighted: bool = True) -> Aggregator:
 class SecureMean(Aggregator):
     clip_norm: float = attrs.field(validator=ranges.POSITIVE)
     weighted: bool
+
+    def upload_bytes(self, value_type: Type) -> int:
+        """Each entry becomes a 64-bit integer."""
+        return least_bytes(map_tensors(lambda x: TensorType("int64", x.shape), value_type))
 
     def aggregate(self, state: Any, inputs: Inputs) -> Aggregate:
         step = self.clip_norm / _STEPS

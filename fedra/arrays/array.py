@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import importlib
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,11 @@ from fedra.types import TensorType, dtypes
 
 # These are not in the standard, but NumPy, PyTorch and JAX all have them.
 _METHODS = ("all", "any", "argmax", "argmin", "astype", "max", "mean", "min", "prod", "sum")
+
+# While array code is being debugged, the function that computes an array.
+contents_of = contextvars.ContextVar[Callable[["Array"], np.ndarray] | None](
+    "contents", default=None
+)
 
 
 def _namespace() -> Any:
@@ -135,6 +141,8 @@ class Array:
     __array__ = __bool__ = __complex__ = __float__ = __index__ = __int__ = _has_no_contents
 
     def __repr__(self) -> str:
+        if (compute := contents_of.get()) is not None:
+            return f"<array {self.node.type}: {compute(self)}>"
         return f"<array {self.node.type}>"
 
     __hash__ = None  # type: ignore[assignment]

@@ -8,6 +8,7 @@ import numpy as np
 from fedra.cli import terminal
 from fedra.cli.parameters import FILE, csv_options
 from fedra.data.tables.files import CsvOptions, read_table
+from fedra.data.tables.ragged import Ragged
 
 _CATEGORIES_SHOWN = 5
 
@@ -24,14 +25,18 @@ def command(file: Path, client_column: str | None, csv: CsvOptions) -> None:
     each = f", with {counts.min():,} to {counts.max():,} each" if len(counts) > 1 else ""
     click.echo(f"{counts.sum():,} rows at {clients}{each}\n")
     rows = [
-        (name, table.column_types[name], np.ma.count_masked(column), _summary(column))
+        (name, table.column_types[name], np.ma.count_masked(_entries(column)), _summary(column))
         for name, column in table.columns.items()
     ]
     terminal.show_table(("column", "type", "missing", "values"), rows)
 
 
-def _summary(column: np.ndarray) -> str:
-    values = np.ma.compressed(column)
+def _entries(column: np.ndarray | Ragged) -> np.ndarray:
+    return column.entries() if isinstance(column, Ragged) else column
+
+
+def _summary(column: np.ndarray | Ragged) -> str:
+    values = np.ma.compressed(_entries(column))
     if not len(values):
         return ""
     if not values.dtype.hasobject:

@@ -1,15 +1,19 @@
 """Shuffles, repeats and batches clients' rows, as an `Arrangement` says.
 
-It only computes indices and copies no rows. It runs where the clients run: on a worker, or in the
-driver's process.
+It only computes indices, and copies no rows unless it must pad them. It runs where the clients run:
+on a worker, or in the driver's process.
 """
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedra.data import seeds
+from fedra.data import poisson, seeds
+from fedra.data.tables.ragged import Ragged, padded_batches
 from fedra.data.views import Arrangement
 from fedra.errors import DataError, TypeCheckError
-from fedra.types import SequenceType, TensorType, Type
+from fedra.types import SequenceType, StructType, TensorType, Type
 from fedra.types.relations import map_tensors, tensors_of
 from fedra.values import arrays
 from fedra.values.clients import Clients
@@ -17,6 +21,7 @@ from fedra.values.columns import Column, Nested, Records, Sliced, Stacked
 
 # The rows are not copied, but each repeated row needs an index in memory.
 _MAX_REPEATED_ROWS = 2**28
+_SEED = TensorType("int64", [2])
 
 
 def row_type(member: Type, arrangement: Arrangement, where: str) -> Type:
@@ -39,72 +44,158 @@ def row_type(member: Type, arrangement: Arrangement, where: str) -> Type:
             )
         return TensorType(tensor.dtype, None if tensor.shape is None else tensor.shape[1:])
 
-    return map_tensors(one_row, member.element if isinstance(member, SequenceType) else member)
+    return map_tensors(one_row, rows_in(member, arrangement))
 
 
-def member_type(row: Type, arrangement: Arrangement) -> Type:
-    """The type that a client's data has when none is declared."""
+def rows_type(row: Type, arrangement: Arrangement) -> Type:
+    """The type of the rows that a client gets at once: a batch, or all that it has."""
     length = arrangement.batch_size if arrangement.drop_remainder else None
-    rows = map_tensors(
-        lambda tensor: TensorType(tensor.dtype, (length, *(tensor.shape or ()))), row
-    )
+    return map_tensors(lambda x: TensorType(x.dtype, (length, *(x.shape or ()))), row)
+
+
+def member_type(rows: Type, arrangement: Arrangement) -> Type:
+    """The type of a client's data, from that of the rows which it gets at once."""
+    if arrangement.has_seeds:
+        rows = StructType([rows, _SEED])
+    if arrangement.is_poisson:
+        rows = poisson.step_type(rows)
     return rows if arrangement.batch_size is None else SequenceType(rows)
+
+
+def rows_in(member: Type, arrangement: Arrangement) -> Type:
+    """Undoes `member_type`."""
+    depth = isinstance(member, SequenceType) + 2 * arrangement.is_poisson + arrangement.has_seeds
+    rows = member
+    for _ in range(depth):
+        rows = rows.children[0] if rows.children else rows
+    if depth > isinstance(member, SequenceType) and member_type(rows, arrangement) != member:
+        raise TypeCheckError(f"The data cannot be arranged as {member}.")
+    return rows
+
+
+class _Pieces(NamedTuple):
+    """Runs of rows that are each a batch, or all of a client's. They are cut as by `Sliced`."""
+
+    starts: np.ndarray
+    stops: np.ndarray
+    order: np.ndarray | None
 
 
 def arrange(cohort: Clients, arrangement: Arrangement, member: Type) -> Clients:
     """Views a cohort's rows, which come from a `Projection`, as values of type `member`."""
     columns = [column for column in cohort.records.columns if isinstance(column, Sliced)]
-    epochs, size = arrangement.epochs, arrangement.batch_size
-    if epochs > 1 and epochs * (len(cohort) + int(columns[0].lengths.sum())) > _MAX_REPEATED_ROWS:
+    tables: list[Any] = [column.data for column in columns]
+    size, lengths = arrangement.batch_size, columns[0].lengths
+    # The number of batches in an epoch. Negating twice rounds up, and cannot overflow.
+    batches = lengths // size if size and arrangement.drop_remainder else -(-lengths // (size or 1))
+    steps = _step_counts(cohort.ids, batches, arrangement)
+    epochs = np.full(len(cohort), arrangement.epochs)
+    if arrangement.steps is not None:
+        epochs = -(-steps // np.maximum(batches, 1))
+    if epochs.max(initial=0) > 1 and epochs @ (1.0 + lengths) > _MAX_REPEATED_ROWS:
         raise DataError(f"repeat() can give at most {_MAX_REPEATED_ROWS:,} rows. Use fewer epochs.")
-    # A run is the rows of one client in one epoch.
-    starts, lengths = np.repeat(columns[0].starts, epochs), np.repeat(columns[0].lengths, epochs)
-    is_sequence_of_rows = isinstance(member, SequenceType) and size is None
-    order = None
-    if arrangement.shuffle_seed is not None or epochs > 1 or is_sequence_of_rows:
-        order = arrays.ranges(starts, lengths)
-        if arrangement.shuffle_seed is not None:
-            order = order[_shuffled(cohort.ids, lengths, epochs, arrangement.shuffle_seed)]
-        starts = arrays.offsets_of(lengths)[:-1]
 
-    def per_client(counts: np.ndarray) -> np.ndarray:
-        return counts.reshape(len(cohort), epochs).sum(axis=1)
+    def records_of(pieces: _Pieces, counts: np.ndarray) -> Records:
+        """A record for each piece, of which each client has its count."""
+        _check_lengths(rows_in(member, arrangement), pieces.stops - pieces.starts, counts, cohort)
+        own = _columns_of(tables, pieces)
+        if arrangement.has_seeds:
+            own.append(_seeds_of(cohort.ids, counts, arrangement))
+        return Records(len(pieces.starts), own)
 
-    arranged: list[Column]
-    if not isinstance(member, SequenceType):
-        firsts, totals = starts[::epochs], per_client(lengths)
-        _check_lengths(member, totals, np.arange(len(cohort)), cohort)
-        arranged = [Sliced(column.data, firsts, firsts + totals, order) for column in columns]
-    elif size is None:
-        assert order is not None
-        rows = Records(len(order), [Stacked(column.data, order) for column in columns])
-        arranged = [Nested.of_lengths(rows, per_client(lengths))]
+    if arrangement.is_poisson and size:
+        draws = poisson.draw(
+            cohort.ids, columns[0].starts, lengths, steps, size, arrangement.poisson_seed
+        )
+        drawn = _Pieces(draws.rows, draws.rows + 1, None)
+        records = draws.steps(records_of(drawn, _sums(draws.sizes, steps)))
     else:
-        # The number of batches in each run. Negating twice rounds up, and cannot overflow.
-        counts = lengths // size if arrangement.drop_remainder else -(-lengths // size)
-        firsts = np.repeat(starts, counts) + size * arrays.ranges(np.zeros_like(counts), counts)
-        lasts = np.minimum(firsts + size, np.repeat(starts + lengths, counts))
-        owners = np.repeat(np.arange(len(cohort)), per_client(counts))
-        _check_lengths(member.element, lasts - firsts, owners, cohort)
-        batches = Records(len(firsts), [Sliced(c.data, firsts, lasts, order) for c in columns])
-        arranged = [Nested.of_lengths(batches, per_client(counts))]
-    return Clients(cohort.ids, Records(len(cohort), arranged))
+        is_sequence_of_rows = isinstance(member, SequenceType) and size is None
+        runs = _epochs_of(cohort.ids, columns[0], epochs, arrangement, is_sequence_of_rows)
+        if not isinstance(member, SequenceType):
+            firsts = runs.starts[:: arrangement.epochs]
+            whole = _Pieces(firsts, firsts + lengths * epochs, runs.order)
+            return Clients(cohort.ids, records_of(whole, np.ones_like(lengths)))
+        if size is None:
+            assert runs.order is not None
+            records = Records(len(runs.order), [_rows_of(table, runs.order) for table in tables])
+        else:
+            records = records_of(_batches_of(runs, batches, epochs, steps, size), steps)
+    return Clients(cohort.ids, Records(len(cohort), [Nested.of_lengths(records, steps)]))
 
 
-def _shuffled(ids: np.ndarray, lengths: np.ndarray, epochs: int, seed: int) -> np.ndarray:
-    """A permutation within each run, which follows from the seed, the client's id and the epoch."""
-    client_seeds = np.repeat(seeds.mix(seeds.keys_of(ids), seed), epochs)
-    run_seeds = seeds.mix(np.tile(np.arange(epochs, dtype=np.uint64), len(ids)), client_seeds)
-    rows = arrays.ranges(np.zeros_like(lengths), lengths).astype(np.uint64)
-    runs = np.repeat(np.arange(len(lengths)), lengths)
-    return np.lexsort((seeds.mix(rows, run_seeds[runs]), runs))
+def _step_counts(ids: np.ndarray, batches: np.ndarray, arrangement: Arrangement) -> np.ndarray:
+    """How many batches each client gets, given how many it has in an epoch."""
+    if arrangement.steps is None:
+        return batches * min(arrangement.epochs, _MAX_REPEATED_ROWS)
+    least, most = (min(bound, _MAX_REPEATED_ROWS) for bound in arrangement.steps)
+    draws = seeds.mix(seeds.keys_of(ids), seeds.to_seed((*arrangement.seeds, 3)))
+    return np.where(batches > 0, least + (draws % np.uint64(most - least + 1)).astype(np.int64), 0)
 
 
-def _check_lengths(type_: Type, lengths: np.ndarray, owners: np.ndarray, cohort: Clients) -> None:
-    """Checks row counts against a declared first axis. `owners` gives the client of each count."""
+def _epochs_of(
+    ids: np.ndarray, rows: Sliced, epochs: np.ndarray, arrangement: Arrangement, needs_order: bool
+) -> _Pieces:
+    """A piece for each epoch of each client."""
+    starts, lengths = np.repeat(rows.starts, epochs), np.repeat(rows.lengths, epochs)
+    seed = arrangement.shuffle_seed
+    if seed is None and not needs_order and epochs.max(initial=0) <= 1:
+        return _Pieces(starts, starts + lengths, None)
+    order = arrays.ranges(starts, lengths)
+    if seed is not None:
+        order = order[seeds.shuffled(ids, rows.lengths, epochs, seed)]
+    offsets = arrays.offsets_of(lengths)
+    return _Pieces(offsets[:-1], offsets[1:], order)
+
+
+def _batches_of(
+    runs: _Pieces, batches: np.ndarray, epochs: np.ndarray, steps: np.ndarray, size: int
+) -> _Pieces:
+    """The first `steps` batches of each client, which has `batches` in each of its `epochs`."""
+    numbers = arrays.ranges(np.zeros_like(steps), steps)
+    epoch, number = np.divmod(numbers, np.repeat(batches, steps))
+    run = np.repeat(arrays.offsets_of(epochs)[:-1], steps) + epoch
+    starts = runs.starts[run] + size * number
+    return _Pieces(starts, np.minimum(starts + size, runs.stops[run]), runs.order)
+
+
+def _columns_of(tables: Sequence[Any], pieces: _Pieces) -> list[Column]:
+    padded: Any = iter(())
+    if ragged := [table for table in tables if isinstance(table, Ragged)]:
+        sizes = pieces.stops - pieces.starts
+        rows = arrays.ranges(pieces.starts, sizes)
+        rows = rows if pieces.order is None else pieces.order[rows]
+        padded = iter(padded_batches([table[rows] for table in ragged], sizes))
+    return [next(padded) if isinstance(x, Ragged) else Sliced(x, *pieces) for x in tables]
+
+
+def _rows_of(table: Any, order: np.ndarray) -> Column:
+    """A column of single rows. They need no padding, since each comes by itself."""
+    if not isinstance(table, Ragged):
+        return Stacked(table, order)
+    starts = table.starts[order]
+    return Sliced(table.values, starts, starts + table.lengths[order])
+
+
+def _seeds_of(ids: np.ndarray, counts: np.ndarray, arrangement: Arrangement) -> Stacked:
+    """A seed for each piece, which follows from its client's id and its number at that client."""
+    own = seeds.mix(seeds.keys_of(ids), seeds.to_seed((*arrangement.seeds, 4)))
+    numbers = 2 * arrays.ranges(np.zeros_like(counts), counts)[:, None] + np.arange(2)
+    pairs = seeds.mix(numbers.astype(np.uint64), np.repeat(own, counts)[:, None])
+    return Stacked(pairs.view(np.int64), np.arange(len(pairs)))
+
+
+def _sums(numbers: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The sums of consecutive runs of numbers, which have these lengths."""
+    return np.diff(arrays.offsets_of(numbers)[arrays.offsets_of(counts)])
+
+
+def _check_lengths(type_: Type, lengths: np.ndarray, counts: np.ndarray, cohort: Clients) -> None:
+    """Checks row counts against a declared first axis. Each client has its count of them."""
     for tensor in tensors_of(type_):
         declared = tensor.shape[0] if tensor.shape else None
         if declared is not None and (wrong := lengths != declared).any():
+            owners = np.repeat(np.arange(len(cohort)), counts)
             raise TypeCheckError(
                 f"The data should be {tensor}, but has another number of rows. Declare the first "
                 "size as ?, or batch with drop_remainder=True.",

@@ -1,21 +1,24 @@
 """`ClientData`: the rows of several clients, in the driver's memory."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from fedra import ranges
 from fedra.data import views
-from fedra.data.arrangement import member_type, row_type
-from fedra.data.site_functions.dataset_views import ResidentView
-from fedra.data.tables import files, tabulation
+from fedra.data.arrangement import row_type
+from fedra.data.site_functions.dataset_views import LazyView, ResidentView
+from fedra.data.tables import files, stored_rows, tabulation
+from fedra.data.tables.lazy_table import DEFAULT_CACHE_BYTES, LazyTable
+from fedra.data.tables.preparation import find_column
 from fedra.data.tables.table import Table
-from fedra.data.viewable import Viewable
+from fedra.data.viewable import Viewable, distinct_ids
 from fedra.data.views import View
-from fedra.errors import DataError, TypeCheckError
+from fedra.errors import DataError
 from fedra.paths import FilePath
-from fedra.types import CLIENTS, FederatedType, Type
+from fedra.types import Type
 from fedra.values.clients import readable_id
 from fedra.values.reading import to_python_list
 
@@ -24,11 +27,12 @@ class ClientData(Viewable):
     """A dataset of several clients, each with a stable id. Pass it for a `{T}@CLIENTS` parameter.
 
     The data is copied once, here. Views share that copy, and workers keep their part of it between
-    calls.
+    calls. Arrow tables, Hugging Face datasets and read-only memory maps are not copied: each call
+    reads the rows of its own clients.
 
     Args:
-        clients: For each client, an array of rows, or a tuple or dict of arrays with the same
-            number of rows. A mapping gives the ids, all integers or all strings; otherwise
+        clients: For each client, an array or list of rows, or a tuple or dict of those with the
+            same number of rows. A mapping gives the ids, all integers or all strings; otherwise
             clients are numbered from 0.
     """
 
@@ -36,11 +40,42 @@ class ClientData(Viewable):
         by_id: Mapping[Any, Any] = (
             clients if isinstance(clients, Mapping) else dict(enumerate(clients))
         )
-        self._set_table(tabulation.table_of_clients(list(by_id), list(by_id.values())))
+        if any(map(stored_rows.is_stored, by_id.values())):
+            pinned = {id_: stored_rows.pinned(rows) for id_, rows in by_id.items()}
+            self._set_table(LazyTable(list(pinned), pinned.__getitem__))
+        else:
+            self._set_table(tabulation.table_of_clients(list(by_id), list(by_id.values())))
+
+    @classmethod
+    def from_function(
+        cls,
+        ids: Iterable[int] | Iterable[str],
+        load: Callable[[Any], Any],
+        *,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> Self:
+        """Clients whose rows are loaded when a call needs them, so they need not fit in memory.
+
+        Args:
+            load: Takes an id, and gives that client's rows as for `ClientData`, the same each time.
+                The first client's columns tell the type of all.
+            cache_bytes: How much to keep between calls. A call in this process needs about as much
+                again, however many clients it has.
+        """
+        listed = list(distinct_ids(ids, "from_function"))
+        if not callable(load):
+            raise DataError(f"load must be a function of a client's id, not {load!r:.80}.")
+        return cls._of(LazyTable(listed, load, int(ranges.COUNT.check("cache_bytes", cache_bytes))))
 
     @classmethod
     def from_columns(cls, columns: Mapping[str, Any], *, client_column: str) -> Self:
-        """One client for each value of `client_column`, from arrays or a pandas DataFrame."""
+        """One client for each value of `client_column`, from arrays, a DataFrame or a table."""
+        if stored_rows.is_stored(columns):
+            data = stored_rows.pinned(columns)
+            stored_rows.row_count(data)
+            name = find_column(dict.fromkeys(getattr(data, "column_names", data)), client_column)
+            rows = tabulation.rows_by_owner(name, stored_rows.column_of(data, name))
+            return cls._of(LazyTable.of_rows(data, rows))
         return cls._of(tabulation.table_of_columns(dict(columns), client_column, ""))
 
     @classmethod
@@ -75,42 +110,45 @@ class ClientData(Viewable):
     def ids(self) -> list[int | str]:
         return [readable_id(id_) for id_ in self._table.ids[self._positions]]
 
-    @property
-    def type_signature(self) -> FederatedType:
-        """The type that the data has when none is declared."""
-        row = self._table.row_type(self._view.preparation)
-        return FederatedType(member_type(row, self._view.arrangement), CLIENTS)
-
     def __len__(self) -> int:
         return len(self._positions)
 
     def __iter__(self) -> Iterator[Any]:
         """A copy of each client's value, as a computation would see it."""
+        if self._maps:
+            return self._maps[-1]._values_of(self)
         member = self.type_signature.member
-        return to_python_list(member, self._bind(member, "The data").resolve().records)
+        view = self._bind_rows(member, "The data")
+        parts = [view]
+        if isinstance(view, LazyView):
+            parts = [view.take(slice(at, at + 1)) for at in range(len(view))]
+        return (x for part in parts for x in to_python_list(member, part.resolve().records))
 
     def __repr__(self) -> str:
         return f"<ClientData of {len(self)} clients>"
 
     @classmethod
-    def _of(cls, table: Table) -> Self:
+    def _of(cls, table: Table | LazyTable) -> Self:
         data = cls.__new__(cls)
         data._set_table(table)
         return data
 
-    def _set_table(self, table: Table) -> None:
+    def _set_table(self, table: Table | LazyTable) -> None:
         self._table = table
         self._view = View()
         self._positions = np.arange(len(table.ids))
 
-    def _bind(self, member: Type, where: str) -> ResidentView:
+    def _row_type(self) -> Type:
+        return self._table.row_type(self._view.preparation)
+
+    def _bind_rows(self, member: Type, where: str) -> ResidentView | LazyView:
         row = row_type(member, self._view.arrangement, where)
-        try:
-            base = self._table.project(self._view.preparation, row)
-        except TypeCheckError as error:
-            message = f"{where} should be {member} at each client. {error.message}"
-            raise TypeCheckError(message, detail=error.detail) from None
-        return ResidentView(base, self._positions, self._view.arrangement, member)
+        table, positions = self._table, self._positions
+        if isinstance(table, LazyTable):
+            return LazyView(table, positions, self._view, row, member, where)
+        if table.is_far_larger_than(positions):
+            table, positions = table.take(positions), np.arange(len(positions))
+        return ResidentView.of_table(table, positions, self._view, row, member, where)
 
     def _chosen(self, choice: views.Choice) -> Self:
         data = copy.copy(self)

@@ -10,6 +10,7 @@ import blake3
 import numpy as np
 
 from fedra.errors import DataError
+from fedra.values import arrays
 from fedra.values.digests import digest_of
 
 Seed = int | Sequence[int] | None
@@ -48,3 +49,16 @@ def mix(keys: np.ndarray, seed: int | np.ndarray) -> np.ndarray:
     mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return mixed ^ (mixed >> np.uint64(31))
+
+
+def shuffled(ids: np.ndarray, lengths: np.ndarray, epochs: np.ndarray, seed: int) -> np.ndarray:
+    """A permutation of each client's rows in each of its epochs, all end to end.
+
+    Each follows from the seed, the client's id and the number of the epoch.
+    """
+    numbers = arrays.ranges(np.zeros_like(epochs), epochs).astype(np.uint64)
+    epoch_seeds = mix(numbers, np.repeat(mix(keys_of(ids), seed), epochs))
+    lengths = np.repeat(lengths, epochs)
+    rows = arrays.ranges(np.zeros_like(lengths), lengths).astype(np.uint64)
+    runs = np.repeat(np.arange(len(lengths)), lengths)
+    return np.lexsort((mix(rows, epoch_seeds[runs]), runs))

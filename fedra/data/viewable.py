@@ -1,6 +1,8 @@
 """The methods with which a user, on the driver, makes views of `ClientData` and of held data."""
 
+import abc
 import copy
+import numbers
 import typing
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Self
@@ -9,11 +11,15 @@ import attrs
 import numpy as np
 
 from fedra.data import seeds, views
+from fedra.data.arrangement import member_type, rows_type
+from fedra.data.row_maps import RowFunction
 from fedra.data.views import Scalar, View
 from fedra.errors import DataError
+from fedra.types import CLIENTS, FederatedType, Type
 from fedra.values.client_sources import ClientSource
 
 Key = str | int
+Selection = Key | Sequence["Selection"] | Mapping[str, "Selection"]
 
 
 class Viewable(ClientSource):
@@ -21,16 +27,30 @@ class Viewable(ClientSource):
 
     Columns always go by their original names. Whatever the order of the calls, missing values are
     filled and dropped first, then rows are filtered, categories encoded and columns selected.
+    Only `take` and `split` heed the order: they choose among the rows that are left by then.
     """
 
     _view: View
+    _maps: tuple[RowFunction, ...] = ()
 
-    def select(self, /, *columns: Key | Sequence[Key], **named: Key | Sequence[Key]) -> Self:
+    @property
+    def type_signature(self) -> FederatedType:
+        """The type that the data has when none is declared. Workers tell that of held data."""
+        arrangement = self._view.arrangement
+        rows = rows_type(self._row_type(), arrangement)
+        for function in self._maps:
+            rows = function._type_after_map(rows)
+        return FederatedType(member_type(rows, arrangement), CLIENTS)
+
+    def select(self, /, *columns: Selection, **named: Selection) -> Self:
         """Chooses columns, by name or by position. A list of columns becomes a matrix.
 
         `select("age")` gives a vector, `select(["age", "bmi"], "outcome")` a tuple of a matrix and
-        a vector, and `select(x=["age", "bmi"], y="outcome")` a named struct of the same.
+        a vector, and `select(x=["age", "bmi"], y="outcome")` a named struct of the same. A dict
+        nests a struct, as in `select(x={"image": "pixels", "facts": ["age", "bmi"]}, y="label")`.
         """
+        if self._maps:
+            raise DataError("select() chooses what map() gets. Call it before map().")
         if self._view.preparation.layout is not None:
             raise DataError("Columns are selected already. Call select() once, with all of them.")
         children = tuple(map(_layout_of, [*columns, *named.values()]))
@@ -75,6 +95,61 @@ class Viewable(ClientSource):
             raise DataError(f"The levels of {column!r} must be distinct, and at least one.")
         return self._prepared(encodings=(*self._view.preparation.encodings, encoding))
 
+    def pad(
+        self, column: Key, value: float = 0, *, mask: str | None = None, length: int | None = None
+    ) -> Self:
+        """Fills up the rows of a column, which may differ in length, with `value`.
+
+        Args:
+            mask: The name of a new column, which is true at the row's own entries.
+            length: The length of every row. By default, each batch has its own: that of its longest
+                row in any such column, rounded up to one of a few sizes.
+        """
+        if isinstance(value := _scalar(value), str):  # type: ignore[assignment]
+            raise DataError(f"pad() fills rows with a number, not with {value!r:.80}.")
+        length = None if length is None else _whole_number(length, "length", 1)
+        padding = views.Padding(str(column), value, None if mask is None else str(mask), length)
+        paddings = self._view.preparation.paddings
+        if padding.column in (each.column for each in paddings):
+            raise DataError(f"Column {column!r} is padded already. Call pad() once for a column.")
+        return self._prepared(paddings=(*paddings, padding))
+
+    def take(self, count: int) -> Self:
+        """Keeps each client's first `count` rows, or after `shuffle` that many at random."""
+        seed = self._view.arrangement.shuffle_seed
+        return self._of_rows(
+            views.Take(self._so_far("take"), _whole_number(count, "count", 0), seed)
+        )
+
+    def split(self, fraction: float, *, seed: seeds.Seed = None) -> tuple[Self, Self]:
+        """Divides each client's rows at random into two views. The first gets `fraction` of them.
+
+        Their number is rounded to the nearest. No later step can put a row into both views.
+        """
+        if not isinstance(fraction, numbers.Real) or not 0 <= fraction <= 1:
+            raise DataError(f"The fraction must be a number from 0 to 1, not {fraction!r:.80}.")
+        # Another key than that of a shuffle with the same seed.
+        key = seeds.to_seed((seeds.to_seed(seed), 2))
+        first = views.Split(self._so_far("split"), float(fraction), key, is_first=True)
+        return self._of_rows(first), self._of_rows(attrs.evolve(first, is_first=False))
+
+    def map(self, computation: RowFunction) -> Self:
+        """Passes each batch through a computation, or all of a client's rows if there are none.
+
+        That happens last, wherever the client runs, as part of the program that gets the view. If
+        the computation's decorator has no types, its random draws differ by client, batch and round
+        of training, and repeat from run to run. JAX code gets its key in a parameter `seed`.
+        """
+        if not isinstance(computation, RowFunction):
+            raise DataError(
+                f"map() takes a computation, not {computation!r:.80}. Decorate the function with "
+                "fd.array_computation, fd.torch_computation, fd.jax_computation or "
+                "fd.tf_computation."
+            )
+        data = copy.copy(self)
+        data._maps = (*self._maps, computation)
+        return data
+
     def sample(
         self, count: int | None = None, *, rate: float | None = None, seed: seeds.Seed = None
     ) -> Self:
@@ -92,10 +167,7 @@ class Viewable(ClientSource):
 
     def subset(self, ids: Iterable[int | str]) -> Self:
         """Keeps the clients that have these ids."""
-        chosen = _scalars(ids)
-        if not {int, str}.issuperset(map(type, chosen)) or len(set(chosen)) < len(chosen):
-            raise DataError("subset() takes distinct ids, each an integer or a string.")
-        return self._chosen(views.Subset(typing.cast("tuple[int | str, ...]", chosen)))
+        return self._chosen(views.Subset(distinct_ids(ids, "subset")))
 
     def shuffle(self, seed: seeds.Seed = None) -> Self:
         """Puts each client's rows in a random order, which differs by client and by epoch."""
@@ -103,18 +175,62 @@ class Viewable(ClientSource):
             raise DataError("shuffle() mixes rows, not batches. Call it before batch().")
         return self._arranged(shuffle_seed=seeds.to_seed(seed))
 
-    def batch(self, size: int, *, drop_remainder: bool = False) -> Self:
-        """Turns each client's rows into a sequence of batches. The last may be shorter."""
+    def batch(
+        self, size: int, *, drop_remainder: bool = False, steps: int | tuple[int, int] | None = None
+    ) -> Self:
+        """Turns each client's rows into a sequence of batches. An epoch's last may be shorter.
+
+        With `steps`, each client that has rows gets that many batches, in as many epochs as that
+        takes. With a pair, each client gets a random number from the first to the second.
+        """
         if self._view.arrangement.batch_size is not None:
             raise DataError("The rows are batched already. Call batch() once.")
         size = _whole_number(size, "batch size", 1)
-        return self._arranged(batch_size=size, drop_remainder=bool(drop_remainder))
+        bounds = None if steps is None else _range_of(steps)
+        data = self._arranged(batch_size=size, drop_remainder=bool(drop_remainder), steps=bounds)
+        return data._require_steps_or_epochs()
 
     def repeat(self, epochs: int) -> Self:
         """Goes over each client's rows several times. No batch spans two epochs."""
-        return self._arranged(
-            epochs=self._view.arrangement.epochs * _whole_number(epochs, "epochs", 1)
-        )
+        epochs = self._view.arrangement.epochs * _whole_number(epochs, "epochs", 1)
+        return self._arranged(epochs=epochs)._require_steps_or_epochs()
+
+    @abc.abstractmethod
+    def _row_type(self) -> Type:
+        """The type of one prepared row, before any map."""
+
+    @abc.abstractmethod
+    def _bind_rows(self, member: Type, where: str) -> Any:
+        """What `_bind` gives for a view that has no maps."""
+
+    def _bind(self, member: Type, where: str) -> Any:
+        return Mapped(self, where) if self._maps else self._bind_rows(member, where)
+
+    def _before_maps(self) -> Self:
+        """The view that the maps are applied to, in which each batch comes with a seed."""
+        data = self._arranged(has_seeds=True)
+        data._maps = ()
+        return data
+
+    def _require_steps_or_epochs(self) -> Self:
+        if self._view.arrangement.steps is not None and self._view.arrangement.epochs > 1:
+            raise DataError("The steps take as many epochs as they need. Give only one of the two.")
+        return self
+
+    def _so_far(self, method: str) -> views.Preparation:
+        """The steps that decide which rows there are at this point, for `take` or `split`."""
+        arrangement = self._view.arrangement
+        if arrangement.batch_size is not None or arrangement.epochs > 1:
+            raise DataError(f"{method}() chooses rows. Call it before batch() and repeat().")
+        return attrs.evolve(self._view.preparation, encodings=(), row_choices=())
+
+    def _of_rows(self, choice: views.RowChoice) -> Self:
+        if None in choice.among.drops and choice.among.layout is None:
+            raise DataError(
+                "drop_missing() looks at the columns that are used, which are not known yet. "
+                "Name its columns, or call select() before take() and split()."
+            )
+        return self._prepared(row_choices=(*self._view.preparation.row_choices, choice))
 
     def _with_view(self, view: View) -> Self:
         data = copy.copy(self)
@@ -133,13 +249,47 @@ class Viewable(ClientSource):
         return self._with_view(attrs.evolve(self._view, arrangement=arrangement))
 
 
-def _layout_of(columns: Key | Sequence[Key]) -> views.Layout:
+@attrs.frozen
+class Mapped:
+    """A view with maps, as part of an argument, until its maps are made part of the program.
+
+    Attributes:
+        where: What an error calls the argument.
+    """
+
+    data: Viewable
+    where: str
+
+    def pack(self, member: Type) -> list[np.ndarray]:
+        raise DataError("A view with a map has values only in a call. Pass list(view) instead.")
+
+
+def distinct_ids(ids: Any, method: str) -> tuple[int | str, ...]:
+    chosen = _scalars(ids)
+    if not {int, str}.issuperset(map(type, chosen)) or len(set(chosen)) < len(chosen):
+        raise DataError(f"{method}() takes distinct ids, each an integer or a string.")
+    return typing.cast("tuple[int | str, ...]", chosen)
+
+
+def _layout_of(columns: Selection) -> views.Layout:
     if isinstance(columns, str | int | np.integer):
         return views.Single(str(columns))
+    if isinstance(columns, Mapping) and columns:
+        return views.Group(tuple(map(str, columns)), tuple(map(_layout_of, columns.values())))
+    if isinstance(columns, tuple | list) and any(
+        isinstance(x, tuple | list | dict) for x in columns
+    ):
+        return views.Group((None,) * len(columns), tuple(map(_layout_of, columns)))
     names = tuple(map(str, _scalars(columns)))
     if not names:
         raise DataError("A matrix needs at least one column.")
     return views.Matrix(names)
+
+
+def _range_of(steps: Any) -> tuple[int, int]:
+    least, most = steps if isinstance(steps, tuple | list) and len(steps) == 2 else (steps, steps)
+    least = _whole_number(least, "number of steps", 1)
+    return least, _whole_number(most, "greatest number of steps", least)
 
 
 def _scalar(value: Any) -> Scalar:

@@ -66,14 +66,65 @@ class Encoding:
 
 
 @attrs.frozen
+class Padding:
+    """The filling up of a column's rows, to `length` or else to a length for each batch.
+
+    Attributes:
+        mask: The name of a new column that is true where the rows have values of their own.
+    """
+
+    column: str
+    value: bool | int | float
+    mask: str | None
+    length: int | None = attrs.field(validator=validators.optional(validators.ge(1)))
+
+
+@attrs.frozen
+class Take:
+    """A choice of each client's first rows, which are shuffled first if there is a seed.
+
+    Attributes:
+        among: The steps that came before it, less any other choices of rows.
+    """
+
+    among: Preparation
+    count: int = attrs.field(validator=validators.ge(0))
+    seed: int | None
+
+
+@attrs.frozen
+class Split:
+    """A choice of a random `fraction` of each client's rows, or else of all the others."""
+
+    among: Preparation
+    fraction: float = attrs.field(validator=[validators.ge(0), validators.le(1)])
+    seed: int
+    is_first: bool
+
+
+RowChoice = Take | Split
+
+
+@attrs.frozen
 class Preparation:
-    """The steps that choose and clean rows and columns. They apply in the order of the fields."""
+    """The steps that choose and clean rows and columns.
+
+    Rows are chosen first, and padded next. The other steps apply in the order of the fields.
+    """
 
     fills: tuple[Fill, ...] = ()
     drops: tuple[str | None, ...] = ()  # None stands for every column that is used.
     filters: tuple[Filter, ...] = ()
     encodings: tuple[Encoding, ...] = ()
     layout: Layout | None = None
+    row_choices: tuple[RowChoice, ...] = ()
+    paddings: tuple[Padding, ...] = ()
+
+    @property
+    def all_filters(self) -> list[Filter]:
+        """Its own filters, and those that its choices of rows were made among."""
+        earlier = (test for choice in self.row_choices for test in choice.among.all_filters)
+        return list(dict.fromkeys([*self.filters, *earlier]))
 
 
 @attrs.frozen
@@ -108,7 +159,15 @@ Choice = Sample | PoissonSample | Subset
 
 @attrs.frozen
 class Arrangement:
-    """The order and the batching of each client's rows."""
+    """The order and the batching of each client's rows.
+
+    Attributes:
+        steps: In place of epochs, the fewest and the most batches that a client gets.
+        round_seed: What stands for the round of training that the view is passed to.
+        has_seeds: Whether each batch comes in a pair with a seed of its own, for a `map`.
+        is_poisson: Whether batches are drawn as for DP-SGD. See `poisson`.
+        poisson_seed: None for draws that are secret from the driver.
+    """
 
     shuffle_seed: int | None = None
     batch_size: int | None = attrs.field(
@@ -116,6 +175,26 @@ class Arrangement:
     )
     drop_remainder: bool = False
     epochs: int = attrs.field(default=1, validator=validators.ge(1))
+    steps: tuple[int, int] | None = attrs.field(default=None)
+    round_seed: int = 0
+    has_seeds: bool = False
+    is_poisson: bool = False
+    poisson_seed: int | None = None
+
+    @steps.validator
+    def _require_range(self, _: object, steps: tuple[int, int] | None) -> None:
+        if steps is not None and not (self.batch_size and 1 <= steps[0] <= steps[1]):
+            raise ValueError("The steps must be a range of batches, from 1 up.")
+
+    @property
+    def seeds(self) -> tuple[int, int]:
+        """What the number of a client's batches follows from, and so do the batches' seeds."""
+        return self.shuffle_seed or 0, self.round_seed
+
+    @property
+    def is_extended(self) -> bool:
+        """Whether it has anything that Fedra's first release would ignore."""
+        return self.steps is not None or self.has_seeds or self.is_poisson
 
 
 @attrs.frozen
@@ -125,6 +204,13 @@ class View:
     preparation: Preparation = Preparation()
     choices: tuple[Choice, ...] = ()
     arrangement: Arrangement = Arrangement()
+
+    @property
+    def chooses_rows(self) -> bool:
+        """Whether a driver could use it to single out a row by its position."""
+        arrangement = self.arrangement
+        is_foreseen = arrangement.steps is not None or arrangement.poisson_seed is not None
+        return bool(self.preparation.row_choices) or is_foreseen
 
 
 def columns_in(layout: Layout) -> list[str]:

@@ -4,13 +4,14 @@ That is its options, and a recorder that collects what goes into its report.
 """
 
 import contextvars
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import attrs
 
 from fedra.backends.protocol import Backend
 from fedra.data.site_functions.participation import Participation
+from fedra.language.tracing import Closure
 
 DEFAULT_TIMEOUT = 30.0
 SERVER_NAME = "server"
@@ -97,6 +98,8 @@ class CallContext:
     worker: str = SERVER_NAME
     recorder: Recorder = attrs.field(factory=Recorder)
     participation: Participation | None = None
+    traced_leaves: Sequence[Closure] = ()
+    only_worker: str | None = None
 
     @property
     def is_private(self) -> bool:

@@ -39,6 +39,8 @@ KEY = TensorType("int32")
 FLOAT32_SUM = "federated_float32_sum"
 # From this size up, a model is summed that way, and Fedra spends a little time to save memory.
 LARGE_MODEL_BYTES = 2**24
+# The operator behind a trainer's `steps`. Users do not call it themselves.
+CYCLE = "sequence_cycle"
 
 
 @attrs.frozen
@@ -303,6 +305,13 @@ def _sequence_map(function: Type, sequence: Type) -> Type:
 @_defines("sequence_reduce")
 def _sequence_reduce(sequence: Type, zero: Type, step: Type) -> Type:
     return need.fold_state(step, zero, need.element_of(sequence), "op")
+
+
+@_defines(CYCLE)
+def _sequence_cycle(sequence: Type, count: Type) -> Type:
+    """The first `count` elements, going round again as need be. An empty sequence stays empty."""
+    require_assignable(TensorType("int32"), count, "The count")
+    return SequenceType(need.element_of(sequence))
 
 
 @_defines("sequence_sum")

@@ -1,15 +1,20 @@
 """Traces functions that are written against the array API standard into leaves, on the driver."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from fedra.arrays import array, graph
 from fedra.arrays.array import Array
-from fedra.arrays.graph import Graph
+from fedra.arrays.graph import Graph, Node
+from fedra.backends.numpy import ops
 from fedra.errors import TypeCheckError
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT
-from fedra.ir.leaf import require_local_data
+from fedra.ir.leaf import Leaf, require_local_data
 from fedra.language import leaves
 from fedra.language.arguments import Arguments, name_of
 from fedra.language.python_draws import warn_of_python_draws
@@ -25,24 +30,61 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
     name, own = name_of(function), arguments.parameter or StructType([])
     require_local_data(own, f"The array_computation {name}")
     inputs = [graph.placeholder(_require_tensor(atom, name)) for atom in own.atoms]
-    scope, where = _Scope(), f"The result of {name}"
-    with warn_of_python_draws(function, _HOW_TO_DRAW), in_leaf(scope):
-        values = arguments.unpack(leaves.nested(own, map(Array, inputs)), containers.elements_of)
-        result = arguments.invoke(function, values)
-        result_type = type_of(result, where)
-        require_local_data(result_type, f"The array_computation {name}")
-        results = [x.node for x in leaves.flattened(result, result_type, where, _to_array)]
+    scope = _Scope({})
+    with warn_of_python_draws(function, _HOW_TO_DRAW):
+        results, result_type = scope.record(function, arguments, list(map(Array, inputs)))
     traced = Graph([*inputs, *(x.node for x in scope.captured.values())], results)
-    signature = FunctionType(arguments.parameter, result_type)
+    signature, rerun = (
+        FunctionType(arguments.parameter, result_type),
+        functools.partial(_rerun, function, arguments),
+    )
     payload = array_graphs.write(traced)
-    return leaves.closure_of(name, signature, ARRAY_FORMAT, payload, scope.captured)
+    return leaves.closure_of(name, signature, ARRAY_FORMAT, payload, scope.captured, rerun)
+
+
+def seeding(seed: Array, number: Array) -> contextlib.AbstractContextManager[Array]:
+    """Array code has no random ops. The block gives it a seed that it can hash."""
+    return contextlib.nullcontext(seed + number)
+
+
+def _rerun(
+    function: Callable[..., Any], arguments: Arguments, closure: Closure, atoms: Sequence[Any]
+) -> Sequence[Any]:
+    """Traces the function on constants, so that each of its arrays can show its value."""
+    assert isinstance(closure.function, Leaf)
+    if any(atom.dtype.hasobject for atom in atoms):
+        return _computed(array_graphs.runnable(closure.function), atoms)
+    inputs = [array.apply("constant", value=np.asarray(atom)) for atom in atoms]
+    token = array.contents_of.set(lambda x: _computed(Graph([], [x.node]), [])[0])
+    try:
+        results, _ = _Scope(leaves.captured_in(closure, inputs)).record(function, arguments, inputs)
+    finally:
+        array.contents_of.reset(token)
+    return _computed(Graph([], results), [])
+
+
+def _computed(whole: Graph, arguments: Sequence[Any]) -> list[np.ndarray]:
+    with ops.running():
+        return list(map(np.asarray, whole.run(ops.OPS, arguments)))
 
 
 class _Scope:
     """The array leaf that is being traced, with an input for each value that it has captured."""
 
-    def __init__(self) -> None:
-        self.captured: dict[Traced, Array] = {}
+    def __init__(self, captured: dict[Traced, Array]) -> None:
+        self.captured = captured
+
+    def record(
+        self, function: Callable[..., Any], arguments: Arguments, inputs: Sequence[Array]
+    ) -> tuple[list[Node], Type]:
+        """The nodes of a function's result, and the type that they make up."""
+        name = name_of(function)
+        with in_leaf(self):
+            own = leaves.nested(arguments.parameter or StructType([]), inputs)
+            result = arguments.invoke(function, arguments.unpack(own, containers.elements_of))
+            type_ = type_of(result, where := f"The result of {name}")
+            require_local_data(type_, f"The array_computation {name}")
+            return [x.node for x in leaves.flattened(result, type_, where, _to_array)], type_
 
     def capture(self, value: Traced) -> Array:
         if value not in self.captured:

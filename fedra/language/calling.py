@@ -6,7 +6,8 @@ This package is below `runtime` and cannot import it, so a runtime makes itself 
 
 import contextvars
 import secrets
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from typing import Any, Protocol
 
 import attrs
@@ -14,6 +15,7 @@ import attrs
 from fedra.data.site_functions.base import SiteFunction
 from fedra.data.site_functions.participation import Participation
 from fedra.ir.program import Function
+from fedra.language.tracing import Closure
 from fedra.types import FunctionType, Type
 from fedra.values.reading import to_python
 from fedra.values.value import Value
@@ -47,6 +49,8 @@ class Invocation:
         result_type: The type of the result, with the Python containers to return it in.
         read: Makes the Python value of the result.
         participation: Marks the call as a round of training, and records who took part in it.
+        traced_leaves: The Python functions behind the computation's leaves, for debugging.
+        only_worker: The name of the one worker whose clients the call is for, if not for all.
     """
 
     function: Function | WorkerQuery
@@ -54,12 +58,20 @@ class Invocation:
     result_type: Type
     read: Callable[[Value], Any] = to_python
     participation: Participation | None = None
+    traced_leaves: Sequence[Closure] = ()
+    only_worker: str | None = None
 
 
 class Runner(Protocol):
     """The part of a `Runtime` that a computation needs in order to run."""
 
+    @property
+    def _min_workers(self) -> int | None: ...
+
     def _call_and_wait(self, call: Invocation) -> Any: ...
+
+    def _start_call(self, call: Invocation) -> Future[Value]:
+        """Starts a call and does not wait. Cancelling the future stops the work."""
 
 
 current_runner: contextvars.ContextVar[Runner | None] = contextvars.ContextVar(
@@ -86,3 +98,10 @@ def ask_workers(query: WorkerQuery) -> dict[str, str]:
     """Runs a query, and returns each answer under the name of its worker."""
     rows = run(Invocation(query, None, query.type_signature.result))
     return {worker.decode(): answer.decode() for worker, answer in rows}
+
+
+def worker_names() -> list[str]:
+    """The names of the current runtime's workers that are there now."""
+    names: list[str] = []
+    ask_workers(WorkerQuery("fit", lambda name: names.append(name)))  # noqa: PLW0108 - it asks nothing
+    return names

@@ -9,22 +9,31 @@ from __future__ import annotations
 import abc
 import functools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import cachetools
+
+from fedra.data.row_maps import RowFunction
+from fedra.data.viewable import Mapped, Viewable
 from fedra.errors import FedraError, TypeCheckError
 from fedra.ir import requirements
 from fedra.ir.printing import describe
 from fedra.ir.program import Function
-from fedra.language import calling, display, operands
+from fedra.language import calling, display, operands, row_maps
 from fedra.language.arguments import Arguments, Names, name_of, named_arguments
-from fedra.language.front_ends import TENSORFLOW, Tracer, front_end
+from fedra.language.front_ends import TENSORFLOW, FrontEndTracer, Tracer, front_end
 from fedra.language.tracing import Closure, current_leaf, current_trace, type_of
 from fedra.types import FunctionType, StructType, Type, containers, to_type
 from fedra.values.conversion import to_value
+from fedra.values.value import Value, part_types
+
+_MAPPED_PROGRAMS_KEPT = 8
+_lock = threading.Lock()
 
 
-class Computation(operands.Traceable):
+class Computation(operands.Traceable, RowFunction):
     """A typed function, made by a decorator such as `tf_computation`, or by `load`.
 
     Calling it runs it on the current runtime. Inside another computation, the call becomes part
@@ -85,18 +94,45 @@ class Computation(operands.Traceable):
     def _prepare(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> calling.Invocation:
         """Checks a call's arguments against the parameter, and copies them into one `Value`."""
         typed, argument = self._resolve(args, kwargs)
-        function, signature = typed.definition, typed.type_signature
-        parameter = signature.parameter
-        if parameter is None:
-            return calling.Invocation(function, None, signature.result)
+        typed.definition  # noqa: B018 - this refuses one that has captured values
+        closure, signature, value = typed.closure, typed.type_signature, None
         try:
-            if parameter.contains(FunctionType):
-                function, parameter, argument = _bind_functions(typed.closure, parameter, argument)
-            name = typed.arguments.names[0] if len(typed.arguments.names) == 1 else None
-            value = to_value(argument, parameter, name=name or "argument")
+            if (parameter := signature.parameter) is not None:
+                if parameter.contains(FunctionType):
+                    closure, parameter, argument = _bind_functions(closure, parameter, argument)
+                name = typed.arguments.names[0] if len(typed.arguments.names) == 1 else None
+                value = to_value(argument, parameter, name=name or "argument")
+                if Mapped in map(type, value.parts):
+                    closure, value = typed._bind_maps(closure, value)
         except FedraError as error:
             raise error.at(computation=self.__name__) from None
-        return calling.Invocation(function, value, signature.result)
+        return calling.Invocation(
+            closure.function, value, signature.result, traced_leaves=closure.traced_leaves
+        )
+
+    def _for_view(self, data: Any, argument: int) -> Computation:
+        """What really runs if one of its several arguments is `data`, which may have maps."""
+        typed = self._typed()
+        if not getattr(data, "_maps", ()):
+            return typed
+        earlier = typed.type_signature.children[0].children[:argument]
+        closure = typed._after_maps(typed.closure, {len(part_types(StructType(earlier))): data})
+        arguments = Arguments(closure.type_signature.parameter, typed.arguments.names)
+        return TypedComputation(closure, arguments, typed.__doc__)
+
+    def _type_to_map(self, rows: Type) -> Type:
+        return self._declared_parameter() or rows
+
+    def _type_after_map(self, rows: Type) -> Type:
+        return self._closure_for(rows).type_signature.result
+
+    def _map_rows(self, seed: Any, number: Any, rows: Any) -> Any:
+        return operands.call_closure(self._closure_for(rows.type_signature), rows)
+
+    def _values_of(self, mapped: Any) -> Iterator[Any]:
+        arguments = Arguments.of_parameter(mapped.type_signature)
+        same = operands.trace_program(lambda values: values, arguments, "map")
+        return iter(TypedComputation(same, arguments, None)(mapped))
 
 
 class TypedComputation(Computation):
@@ -107,6 +143,7 @@ class TypedComputation(Computation):
         self.arguments = arguments
         self.__name__ = self.__qualname__ = closure.function.name
         self.__doc__ = doc
+        self._with_maps = cachetools.LRUCache[object, Closure](_MAPPED_PROGRAMS_KEPT)
 
     @classmethod
     def of_function(
@@ -148,6 +185,28 @@ class TypedComputation(Computation):
     def _declared_parameter(self) -> Type | None:
         return self.type_signature.parameter
 
+    def _after_maps(self, closure: Closure, views: Mapping[int, Viewable]) -> Closure:
+        """A closure of this computation that first applies the maps of some of its parts."""
+        facts = ((at, x._maps, row_maps.type_before_maps(x)) for at, x in views.items())
+        key = (closure.function.digest, *facts)
+        with _lock:
+            mapped = self._with_maps.get(key)
+        mapped = mapped or row_maps.with_maps(closure, views)
+        with _lock:
+            self._with_maps[key] = mapped
+        return mapped
+
+    def _bind_maps(self, closure: Closure, value: Value) -> tuple[Closure, Value]:
+        """Moves the maps of the views in an argument into the program."""
+        parts = list(value.parts)
+        views = {at: part.data for at, part in enumerate(parts) if isinstance(part, Mapped)}
+        closure = self._after_maps(closure, views)
+        (parameter, _) = closure.type_signature.children
+        for at, data in views.items():
+            (member,) = part_types(parameter)[at].children
+            parts[at] = data._before_maps()._bind(member, parts[at].where)
+        return closure, Value(parameter, parts)
+
 
 class PolymorphicComputation(Computation):
     """A computation without declared types, which is traced once for each type of argument."""
@@ -158,6 +217,7 @@ class PolymorphicComputation(Computation):
         self._function = function
         self._tracer = tracer
         self._traces: dict[object, TypedComputation] = {}
+        self._seeded: dict[object, Closure] = {}
 
     def specialize(self, *types: Any) -> TypedComputation:
         return self._traced(Arguments.of_types(self._function, [to_type(spec) for spec in types]))
@@ -182,6 +242,22 @@ class PolymorphicComputation(Computation):
 
     def _declared_parameter(self) -> None:
         return None
+
+    def _type_after_map(self, rows: Type) -> Type:
+        return (self._seeded_for(rows) or self._closure_for(rows)).type_signature.result
+
+    def _map_rows(self, seed: Any, number: Any, rows: Any) -> Any:
+        if (leaf := self._seeded_for(rows.type_signature)) is None:
+            return super()._map_rows(seed, number, rows)
+        return operands.call_closure(leaf, (seed, number, rows))
+
+    def _seeded_for(self, rows: Type) -> Closure | None:
+        """The leaf that a map makes of the function, unless that is a federated computation."""
+        if not isinstance(self._tracer, FrontEndTracer):
+            return None
+        if (key := (rows, rows.containers)) not in self._seeded:
+            self._seeded[key] = row_maps.seeded_leaf(self._function, self._tracer.framework, rows)
+        return self._seeded[key]
 
     def _traced(self, arguments: Arguments) -> TypedComputation:
         parameter = arguments.parameter
@@ -208,7 +284,7 @@ def _is_in_tf_function() -> bool:
     return current_trace.get() is None and hasattr(tf, "inside_function") and tf.inside_function()
 
 
-def _bind_functions(closure: Closure, parameter: Type, argument: Any) -> tuple[Function, Type, Any]:
+def _bind_functions(closure: Closure, parameter: Type, argument: Any) -> tuple[Closure, Type, Any]:
     """Builds the computations in an argument into a new program, since only data can be sent.
 
     Returns that program, its parameter and its argument, where empty structs take their place.
@@ -234,4 +310,4 @@ def _bind_functions(closure: Closure, parameter: Type, argument: Any) -> tuple[F
         Arguments.of_parameter(data_type),
         closure.function.name,
     )
-    return bound.function, data_type, data
+    return bound, data_type, data

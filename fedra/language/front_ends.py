@@ -1,14 +1,17 @@
 """Chooses the front end that traces a function into a leaf, on the driver.
 
 There is one for array code, and one for each framework. A front end is a module with `trace_leaf`,
-and with `run_graph`, which computes an array graph on its own kind of tensor. A framework's also
-has `from_numpy`. It imports its framework, so it is loaded when it is first needed.
+with `run_graph`, which computes an array graph on its own kind of tensor, and with `seeding`, a
+block whose random draws follow from a seed and a number. A framework's also has `from_numpy`. It
+imports its framework, so it is loaded when it is first needed.
 """
 
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
+
+import attrs
 
 from fedra import extras
 from fedra.language.arguments import Arguments
@@ -36,8 +39,18 @@ def front_end(framework: str) -> Any:
     return importlib.import_module(f"fedra.language.{framework}_leaves")
 
 
+@attrs.frozen
+class FrontEndTracer:
+    """The tracer of one front end."""
+
+    framework: str
+
+    def __call__(self, function: Callable[..., Any], arguments: Arguments) -> Closure:
+        return front_end(self.framework).trace_leaf(function, arguments)
+
+
 def tracer_of(framework: str) -> Tracer:
-    return lambda function, arguments: front_end(framework).trace_leaf(function, arguments)
+    return FrontEndTracer(framework)
 
 
 def framework_of(tensor: Any) -> str | None:

@@ -2,13 +2,13 @@
 
 import weakref
 
-from fedra.data.arrangement import member_type, row_type
+from fedra.data.arrangement import row_type
 from fedra.data.site_functions.dataset_views import DescribeRows, HeldView
 from fedra.data.viewable import Viewable
 from fedra.data.views import Preparation, View
 from fedra.errors import DataError
 from fedra.language import calling
-from fedra.types import CLIENTS, FederatedType, Type, to_type
+from fedra.types import Type, to_type
 from fedra.types.relations import promoted
 
 
@@ -21,14 +21,12 @@ class HeldData(Viewable):
         # All views of this dataset share the cache, so that a loop over rounds asks only once.
         self._row_types = weakref.WeakKeyDictionary[calling.Runner, dict[Preparation, Type]]()
 
-    @property
-    def type_signature(self) -> FederatedType:
-        """The type that the data has when none is declared, as the current workers tell it."""
+    def _row_type(self) -> Type:
         known = self._row_types.setdefault(calling.runner(), {})
         preparation = self._view.preparation
         if preparation not in known:
             known[preparation] = self._ask_row_type()
-        return FederatedType(member_type(known[preparation], self._view.arrangement), CLIENTS)
+        return known[preparation]
 
     def _ask_row_type(self) -> Type:
         question = DescribeRows(self._name, self._view.preparation)
@@ -41,7 +39,7 @@ class HeldData(Viewable):
             )
         return row
 
-    def _bind(self, member: Type, where: str) -> HeldView:
+    def _bind_rows(self, member: Type, where: str) -> HeldView:
         row_type(member, self._view.arrangement, where)  # This rejects a type that cannot fit.
         return HeldView(self._name, self._view, member)
 

@@ -1,6 +1,7 @@
 """Traces JAX functions into StableHLO leaves through `jax.export`, on the driver."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import numpy as jnp
 from jax._src.export.shape_poly import dim_as_value_p
 from jax.interpreters import mlir
 
+from fedra.arrays.extensions import mixed_bits
 from fedra.arrays.graph import Graph, Node
 from fedra.backends.xla import array_graphs, array_ops
 from fedra.errors import TypeCheckError
@@ -75,7 +77,33 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
         )
     signature = FunctionType(arguments.parameter, result_types[-1])
     payload = stablehlo_modules.without_locations(module.mlir_module_serialized)
-    return leaves.closure_of(name, signature, STABLEHLO_FORMAT, payload, scope.captured)
+    rerun = functools.partial(_rerun, function, arguments)
+    return leaves.closure_of(name, signature, STABLEHLO_FORMAT, payload, scope.captured, rerun)
+
+
+def key_of(seed: Any, number: Any) -> Any:
+    """A key for `jax.random`, from an `int64[2]` seed and a number."""
+    words = jax.lax.bitcast_convert_type(mixed_bits(mixed_bits(seed[0]) + seed[1]), "uint32")
+    with users_own_mode():
+        return jax.random.fold_in(jax.random.wrap_key_data(words, impl="threefry2x32"), number)
+
+
+def seeding(seed: Any, number: Any) -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext(key_of(seed, number))
+
+
+def _rerun(
+    function: Callable[..., Any], arguments: Arguments, closure: Closure, atoms: Sequence[Any]
+) -> Sequence[Any]:
+    scope, flat = _Scope([TensorType(atom.dtype) for atom in atoms]), list[Any]()
+    scope.runs_graphs = True
+    with in_leaf(scope), jax.disable_jit(), jax.enable_x64(scope.is_wide):
+        inputs = list(map(jnp.asarray, atoms))
+        scope.tracers = leaves.captured_in(closure, inputs)
+        own = leaves.nested(arguments.parameter or StructType([]), inputs)
+        result = arguments.invoke(function, arguments.unpack(own, containers.elements_of))
+        _flatten(result, flat, name_of(function))
+    return list(map(np.asarray, flat))
 
 
 def users_own_mode() -> contextlib.AbstractContextManager[Any]:

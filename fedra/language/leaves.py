@@ -1,5 +1,6 @@
 """What the front ends of all frameworks share, as the driver traces a function into a leaf."""
 
+import contextvars
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,9 +16,17 @@ from fedra.types.relations import member_of, require_assignable, unplaced
 # Takes a value, the type of the atom that it must be, and what an error should call it.
 Convert = Callable[[Any, Any, str], Any]
 
+# While the function of a leaf runs again, the values that it captured when it was traced.
+_captured_before = contextvars.ContextVar[frozenset[Traced]]("captured", default=frozenset())
+
 
 def closure_of(
-    name: str, signature: FunctionType, format_: str, payload: bytes, captured: Iterable[Traced]
+    name: str,
+    signature: FunctionType,
+    format_: str,
+    payload: bytes,
+    captured: Iterable[Traced],
+    rerun: Callable[[Closure, Sequence[Any]], Sequence[Any]],
 ) -> Closure:
     """A leaf whose payload takes the atoms of the parameter, and then the captured values."""
     values, leaf_type = tuple(captured), signature
@@ -25,12 +34,28 @@ def closure_of(
         members = StructType(member_of(value.type_signature) for value in values)
         own = signature.parameter or StructType([])
         leaf_type = FunctionType(StructType([own, members]), signature.result)
-    return Closure(Leaf(name, leaf_type, format_, payload), signature, values)
+    return Closure(Leaf(name, leaf_type, format_, payload), signature, values, rerun)
+
+
+def run_again(closure: Closure, atoms: Sequence[Any]) -> Sequence[Any]:
+    """Runs the Python function of a leaf on NumPy values, for debugging."""
+    assert closure.rerun is not None
+    token = _captured_before.set(frozenset(closure.captured))
+    try:
+        return closure.rerun(closure, atoms)
+    finally:
+        _captured_before.reset(token)
+
+
+def captured_in(closure: Closure, inputs: Sequence[Any]) -> dict[Traced, Any]:
+    """What stands for each captured value, given something for each of the leaf's inputs."""
+    return dict(zip(closure.captured, inputs[len(inputs) - len(closure.captured) :], strict=True))
 
 
 def type_to_capture(value: Traced) -> TensorType:
     """The type that a value of the enclosing computation has inside a leaf."""
-    value._owner()  # This raises an error if the value's computation has been traced already.
+    if value not in _captured_before.get():
+        value._owner()  # This raises an error if the value's computation has been traced already.
     type_ = member_of(value.type_signature)
     if not isinstance(type_, TensorType):
         raise TypeCheckError(

@@ -147,6 +147,7 @@ def call_closure(closure: Closure, argument: Any = None) -> Traced:
     """Adds a call to the open trace. A program is inlined, and a leaf gets a `call` equation."""
     function, parameter = closure.function, closure.type_signature.parameter
     trace = require_trace(function.name)
+    trace.note_use(closure)
     traced = None
     if parameter is not None:
         traced = conform(trace, argument, parameter, f"The argument of {function.name}")

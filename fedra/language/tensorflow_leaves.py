@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import attrs
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.ops.resource_variable_ops import default_variable_creator_v2
@@ -16,9 +18,9 @@ from fedra.formats.effects import TENSORFLOW_FORMAT
 from fedra.formats.tensorflow import extraction, graph_defs
 from fedra.formats.tensorflow.graph_defs import INPUT
 from fedra.ir.leaf import Leaf, require_local_data
-from fedra.language import keras_seeds, leaves
+from fedra.language import keras_seeds, leaves, tensorflow_draws
 from fedra.language.arguments import Arguments, name_of
-from fedra.language.computation import Computation
+from fedra.language.computation import Computation, PolymorphicComputation
 from fedra.language.decorators import tf_computation
 from fedra.language.python_draws import warn_of_python_draws
 from fedra.language.tracing import Closure, Traced, current_leaf, in_leaf, type_of
@@ -33,6 +35,7 @@ from fedra.types import (
 )
 from fedra.types.relations import require_assignable
 from fedra.types.tensors import to_tensor
+from fedra.values import lengths, packing
 
 _unconverted = tf.autograph.experimental.do_not_convert
 
@@ -58,7 +61,61 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
     with tf.init_scope():
         payload = extraction.extract(traced, len(specs) + len(scope.captured))
     signature = FunctionType(parameter, result_types[-1])
-    return leaves.closure_of(name, signature, TENSORFLOW_FORMAT, payload, scope.captured)
+    rerun = functools.partial(_rerun, function, arguments)
+    return leaves.closure_of(name, signature, TENSORFLOW_FORMAT, payload, scope.captured, rerun)
+
+
+def trace_seeded_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
+    """Like `trace_leaf`, but the leaf's random draws depend only on its first two arguments.
+
+    Those are an `int64[2]` seed and an int32 number.
+    """
+    closure = trace_leaf(function, arguments)
+    assert isinstance(closure.function, Leaf)
+    payload = tensorflow_draws.with_seeded_draws(closure.function.payload)
+    return attrs.evolve(closure, function=attrs.evolve(closure.function, payload=payload))
+
+
+def seeded_step(function: Callable[..., Any]) -> Computation:
+    """A computation that `trace_seeded_leaf` traces, without AutoGraph."""
+    return PolymorphicComputation(_unconverted(function), trace_seeded_leaf)
+
+
+def seeding(seed: tf.Tensor, number: tf.Tensor) -> contextlib.AbstractContextManager[tf.Tensor]:
+    return contextlib.nullcontext(tensorflow_draws.seed_of_batch(seed, number))
+
+
+def _rerun(
+    function: Callable[..., Any], arguments: Arguments, closure: Closure, atoms: Sequence[Any]
+) -> Sequence[Any]:
+    own, result_type = arguments.parameter or StructType([]), closure.type_signature.result
+    inputs = list(map(_eager_tensor, atoms, closure.function.type_signature.children[0].atoms))
+    scope = _Scope(len(own.atoms))
+    scope.captured = leaves.captured_in(closure, inputs)
+    with in_leaf(scope):
+        values = arguments.unpack(
+            _structured(own, inputs[: len(own.atoms)]), containers.elements_of
+        )
+        result = arguments.invoke(function, values)
+        results = _flattened(result, result_type, f"The result of {name_of(function)}")
+        return list(map(_atom_of, results, result_type.atoms))
+
+
+def _eager_tensor(atom: Any, type_: Type) -> tf.Tensor:
+    if not isinstance(type_, SequenceType):
+        return from_numpy(atom)
+    specs = graph_defs.element_specs(type_)
+    dataset = tf.data.Dataset.from_generator(lambda: map(tuple, atom), output_signature=specs)
+    return tf.data.experimental.to_variant(dataset)
+
+
+def _atom_of(tensor: tf.Tensor, type_: Type) -> Any:
+    if not isinstance(type_, SequenceType):
+        return np.asarray(tensor.numpy(), object if tensor.dtype == tf.string else None)
+    dataset = tf.data.experimental.from_variant(tensor, graph_defs.element_specs(type_))
+    elements = lengths.read_to_end(iter(dataset), "A leaf's dataset")
+    types = type_.element.atoms
+    return packing.stack([list(map(_atom_of, element, types)) for element in elements], types)
 
 
 def straight_line_computation(function: Callable[..., Any]) -> Computation:
@@ -80,8 +137,8 @@ def call_in_graph(closure: Closure, argument: Any) -> Any:
     if not isinstance(leaf, Leaf) or leaf.format != TENSORFLOW_FORMAT:
         return leaves.call_array_leaf(closure, argument, _to_atom, run_graph)
     inputs = leaves.inputs_of(closure, argument, _to_atom)
-    if current_leaf.get() is None:
-        # The user's own tf.function will run this, and looks functions up in the eager context.
+    if current_leaf.get() is None or tf.executing_eagerly():
+        # TensorFlow's own runtime will run this, and looks functions up in the eager context.
         for function in graph_defs.runnable(leaf).library.function:
             if not context.context().has_function(function.signature.name):
                 context.context().add_function_def(function)

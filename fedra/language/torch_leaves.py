@@ -1,6 +1,9 @@
 """Traces PyTorch functions into leaves, on the driver. `torch_capture` does the recording."""
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+import functools
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +17,18 @@ from fedra.ir.leaf import require_local_data
 from fedra.language import leaves
 from fedra.language.arguments import Arguments, name_of
 from fedra.language.python_draws import warn_of_python_draws
-from fedra.language.torch_capture.capturing import Code, Options, capture
+from fedra.language.torch_capture import checking, draws
+from fedra.language.torch_capture.capturing import Code, Options, as_while_captured, capture
 from fedra.language.tracing import Closure, Traced, in_leaf, type_of
-from fedra.types import FunctionType, StructType, TensorType, Type, containers, dtypes
+from fedra.types import (
+    FunctionType,
+    StructType,
+    TensorType,
+    Type,
+    containers,
+    dtypes,
+    torch_tensors,
+)
 from fedra.types.relations import require_assignable
 from fedra.types.tensors import to_tensor
 
@@ -34,14 +46,34 @@ def trace_leaf(
     Args:
         examples: Values to check with, by their positions among the atoms of the parameter. Those
             of the others are made up.
-        is_for_batches: Whether all the unknown sizes are one number of rows, which is never 0.
+        is_for_batches: Whether the unknown sizes are those of a batch: one number of rows, which is
+            never 0, and one padded length, which is never 0 or 1.
     """
     name = name_of(function)
     code = _Function(function, arguments)
     with warn_of_python_draws(function, _HOW_TO_DRAW):
         captured, result_type = capture(code, Options(name, examples or {}, is_for_batches))
     signature = FunctionType(arguments.parameter, result_type)
-    return leaves.closure_of(name, signature, ATEN_FORMAT, graphs.write(captured), code.captured)
+    payload, rerun = graphs.write(captured), functools.partial(_rerun, function, arguments)
+    return leaves.closure_of(name, signature, ATEN_FORMAT, payload, code.captured, rerun)
+
+
+@contextlib.contextmanager
+def seeding(seed: torch.Tensor, number: torch.Tensor) -> Iterator[torch.Tensor]:
+    with draws.seeded(seed, number):
+        yield seed + number
+
+
+def _rerun(
+    function: Callable[..., Any], arguments: Arguments, closure: Closure, atoms: Sequence[Any]
+) -> Sequence[Any]:
+    code, inputs = _Function(function, arguments), list(map(from_numpy, atoms))
+    code.captured = leaves.captured_in(closure, range(len(inputs)))
+    with as_while_captured():
+        results, _ = checking.run_eagerly(
+            lambda: code.run(inputs.__getitem__), secrets.randbits(63)
+        )
+    return list(map(torch_tensors.to_numpy, results))
 
 
 def from_numpy(array: Any) -> torch.Tensor:

@@ -74,11 +74,22 @@ class Closure:
 
     A leaf with captured values takes a pair: its own argument, and a struct of those values.
     `type_signature` is the type that callers see, which leaves the captured values out.
+
+    Attributes:
+        rerun: For a leaf, runs its Python function on values. It takes this closure, and the atoms
+            of the leaf's own parameter.
+        inner_leaves: For a program, the closures with a `rerun` of all the leaves in it.
     """
 
     function: Function
     type_signature: FunctionType
     captured: tuple[Traced, ...] = ()
+    rerun: Callable[[Closure, Sequence[Any]], Sequence[Any]] | None = None
+    inner_leaves: tuple[Closure, ...] = ()
+
+    @property
+    def traced_leaves(self) -> tuple[Closure, ...]:
+        return self.inner_leaves if self.rerun is None else (self,)
 
 
 class Trace:
@@ -107,6 +118,7 @@ class Trace:
         self._parent = current_trace.get()
         self._equations: list[Equation] = []
         self._captures: dict[Traced, Traced] = {}
+        self._leaves: dict[Closure, None] = {}
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -137,7 +149,12 @@ class Trace:
             raise NeedsLeafError(f"{self._name} uses a framework. Do that part in {_A_LEAF}.")
         return self.emit("constant", attribute=to_value(value, type_, name=where))
 
+    def note_use(self, closure: Closure) -> None:
+        """Remembers the Python functions behind a closure, so that they can be debugged."""
+        self._leaves.update(dict.fromkeys(closure.traced_leaves))
+
     def function(self, closure: Closure) -> Traced:
+        self.note_use(closure)
         return self.emit("function", *closure.captured, attribute=closure.function)
 
     def struct(
@@ -177,7 +194,9 @@ class Trace:
     def finish(self, result: Traced) -> Closure:
         number = self.adopt(result)._number
         program = Program(self._name, self._equations, number)
-        return Closure(program, program.type_signature, tuple(self._captures))
+        return Closure(
+            program, program.type_signature, tuple(self._captures), None, tuple(self._leaves)
+        )
 
     def _type_when_captured(self, type_: Type) -> Type:
         if not (self.is_local and type_.contains(FederatedType)):

@@ -12,10 +12,13 @@ from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array
 from fedra.language.decorators import array_computation
 from fedra.learning.constructors import to_model
-from fedra.learning.model import Weights, precision_of
+from fedra.learning.example_privacy import ExamplePrivacy
+from fedra.learning.model import Weights, precision_of, replaced
 from fedra.learning.optimizers import LearningRate, sgd
+from fedra.learning.penalties import proximal
 from fedra.learning.process import Process
-from fedra.learning.trainer import Trainer, Update, proximal
+from fedra.learning.trainer import Trainer, Update
+from fedra.learning.weight_names import Names
 
 
 def fed_avg(
@@ -27,6 +30,8 @@ def fed_avg(
     class_weight: Mapping[int, float] | None = None,
     server_optimizer: Any = None,
     aggregator: Aggregator | None = None,
+    local: Names | None = None,
+    example_privacy: ExamplePrivacy | None = None,
 ) -> Process:
     """Federated averaging (McMahan et al., 2017): clients train, and their changes are averaged.
 
@@ -44,6 +49,8 @@ def fed_avg(
         client_optimizer=client_optimizer,
         server_optimizer=server_optimizer,
         aggregator=aggregator,
+        local=local,
+        example_privacy=example_privacy,
     )
 
 
@@ -79,6 +86,8 @@ def fed_prox(
     class_weight: Mapping[int, float] | None = None,
     server_optimizer: Any = None,
     aggregator: Aggregator | None = None,
+    local: Names | None = None,
+    example_privacy: ExamplePrivacy | None = None,
 ) -> Process:
     """FedProx (Li et al., 2020): `fed_avg` with a proximal term of strength `mu`.
 
@@ -95,6 +104,8 @@ def fed_prox(
         client_optimizer=client_optimizer,
         server_optimizer=server_optimizer,
         aggregator=aggregator,
+        local=local,
+        example_privacy=example_privacy,
     )
 
 
@@ -108,6 +119,8 @@ def scaffold(
     class_weight: Mapping[int, float] | None = None,
     server_optimizer: Any = None,
     aggregator: Aggregator | None = None,
+    local: Names | None = None,
+    example_privacy: ExamplePrivacy | None = None,
 ) -> Process:
     """SCAFFOLD (Karimireddy et al., 2020, option II): control variates correct clients' drift.
 
@@ -142,8 +155,10 @@ def scaffold(
             return sum(as_float64(xp.sum(w * c)) for w, c in pairs)
 
         update = trainer.train(weights, data, seed, penalty=correction_penalty)
+        # A local weight has no drift to correct, and the server must learn nothing about it.
+        change = replaced(update.change, trainer._local, (own[at] * 0 for at in trainer._local))
         own, shared_change = revise(
-            own, trainer.shared, update.change, update.totals.batches, trainer.learning_rate
+            own, trainer.shared, change, update.totals.batches, trainer.learning_rate
         )
         return update.replace(state=own, shared_change=shared_change)
 
@@ -155,4 +170,6 @@ def scaffold(
         shared_state=zeros,
         server_optimizer=server_optimizer,
         aggregator=aggregator,
+        local=local,
+        example_privacy=example_privacy,
     )

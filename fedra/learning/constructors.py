@@ -10,6 +10,7 @@ from fedra.extras import require
 from fedra.language.front_ends import JAX, TENSORFLOW, TORCH, framework_of
 from fedra.learning.model import Model
 from fedra.learning.optimizers import Optimizer
+from fedra.learning.transforms import Chain
 
 
 def from_torch(
@@ -30,7 +31,8 @@ def from_torch(
         metrics: A list or a dict of `"accuracy"`, `"mae"`, `"mse"`, or functions like `loss`, each
             of which gives a mean over the batch's rows.
         batch_loss: In place of both, for any other batch. `batch_loss(module, batch)` gives the
-            mean loss, or that and a dict of metrics.
+            mean loss, or that and a dict of metrics. A third result is what a penalty gets as the
+            `outputs`, in place of the module's.
     """
     require("torch", extra="torch", purpose="from_torch")
     from fedra.learning.torch import losses, model
@@ -54,8 +56,9 @@ def from_function(loss: Callable[..., Any], weights: Any) -> Model:
     """Makes a model from TensorFlow code, `loss(weights, batch)`, and arrays in any containers.
 
     The function gives the batch's mean loss, or that and a dict of metrics, each a mean over the
-    batch's rows. If it has a parameter `seed`, that is an `int64[2]` for `tf.random.stateless_*` in
-    training, and None in evaluation.
+    batch's rows. A third result is what a penalty gets as the `outputs`. If the function has a
+    parameter `seed`, that is an `int64[2]` for `tf.random.stateless_*` in training, and None in
+    evaluation.
     """
     from fedra.learning.tensorflow.function_model import FunctionModel
 
@@ -105,13 +108,16 @@ def to_model(
 
 def to_optimizer(optimizer: Any, model: Model) -> Optimizer:
     """Accepts an `Optimizer`, or one of the model's own framework."""
+    if isinstance(optimizer, Chain):
+        inner = to_optimizer(optimizer.inner, model)
+        return Chain(inner.learning_rate, optimizer.transforms, inner)
     if isinstance(optimizer, Optimizer):
         return optimizer
     converted = None
     if framework_of(optimizer) == TENSORFLOW:
         from fedra.learning.tensorflow import keras_optimizers
 
-        converted = keras_optimizers.equivalent_of(optimizer)
+        converted = keras_optimizers.equivalent_of(optimizer, model)
     elif model.framework == JAX and hasattr(optimizer, "init") and hasattr(optimizer, "update"):
         from fedra.learning.jax.optimizer import OptaxOptimizer
 

@@ -4,30 +4,28 @@ import contextlib
 import weakref
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fedra.aggregators import Aggregator
 from fedra.aggregators.basic import Total, inner_or_mean
 from fedra.data.client_data import ClientData
 from fedra.data.site_functions.client_keyed import client_seeds
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
-from fedra.errors import RefusedError, TooFewWorkersError
+from fedra.errors import RefusedError, TooFewWorkersError, TypeCheckError
 from fedra.language import calling
 from fedra.language.computation import Computation
-from fedra.language.decorators import array_computation, federated_computation
+from fedra.language.decorators import federated_computation
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
     federated_sum,
-    sequence_reduce,
 )
 from fedra.language.state import ClientState
 from fedra.learning import totals
 from fedra.learning.constructors import to_model
+from fedra.learning.local_weights import LocalWeights
 from fedra.learning.model import Model, Objective, Weights
+from fedra.learning.scoring import Scorer
 from fedra.learning.state import State
-from fedra.types import CLIENTS, SERVER, FederatedType, SequenceType, Type
-from fedra.types.inference import infer_type
+from fedra.types import CLIENTS, SERVER, FederatedType, SequenceType, StructType, Type
 
 
 def fed_eval(
@@ -47,6 +45,7 @@ class _Variant(NamedTuple):
         total: The operator that adds up the clients' totals, such as a secure sum.
         personal: Whether each client has its own weights.
         per_client: Whether each client's metrics are reported separately.
+        states: The type of the clients' states, if those have local weights to use.
         takes_seeds: Whether the computation takes a seed for each client.
     """
 
@@ -54,26 +53,23 @@ class _Variant(NamedTuple):
     batch: Type
     personal: bool
     per_client: bool
+    states: Type | None = None
     takes_seeds: bool = False
-
-
-class _Step(NamedTuple):
-    """The leaf that scores one batch, and whether the model draws at random in it."""
-
-    computation: Computation
-    draws: bool
 
 
 class Evaluation:
     """A federated evaluation of one model. `fed_eval` gives one, and so does `Process.evaluation`.
 
     The weights to evaluate can be what `Process.weights` gives, a state, a state's `weights`, or a
-    `ClientState`. With a `ClientState`, each client uses its own weights.
+    `ClientState`. With a `ClientState`, each client uses its own weights. With a state, each uses
+    its own `local` weights, if the process has any.
     """
 
     def __init__(self, model: Model, total: Total) -> None:
         self._model, self._total = model, total
-        self._steps: dict[Type, _Step] = {}
+        # A process sets these if it has local weights. The second is the type of a client's state.
+        self._local = LocalWeights()
+        self._states: Type | None = None
         self._computations: dict[_Variant, Computation] = {}
         # For each runtime, the largest number of clients that proved too few for a secure sum.
         self._too_few = weakref.WeakKeyDictionary[calling.Runner, int]()
@@ -99,27 +95,36 @@ class Evaluation:
     ) -> Computation:
         """The evaluation of such data, as a computation of `(weights, data)`.
 
-        With `personal`, each client has its own weights. If the model draws at random, the draws
+        With `personal`, each client has its own weights. With local weights, `weights` is a pair of
+        the server's and the clients' states. If the model draws at random, the draws
         follow from each batch's contents and number, since the computation is given no seeds.
         """
         batch = self._model.batch_type(data)
-        return self._traced(_Variant(self._total, batch, personal, per_client))
+        states = None if personal else self._states
+        return self._traced(_Variant(self._total, batch, personal, per_client, states))._for_view(
+            data, 1
+        )
 
     def _traced(self, variant: _Variant) -> Computation:
         if variant not in self._computations:
-            self._computations[variant] = _trace(self._model, self._step(variant.batch), variant)
+            self._computations[variant] = _trace(self._model, variant, self._local)
         return self._computations[variant]
-
-    def _step(self, batch: Type) -> _Step:
-        if batch not in self._steps:
-            self._steps[batch] = _trace_step(self._model, batch)
-        return self._steps[batch]
 
     def _run(self, weights: Any, data: Any, per_client: bool) -> tuple[Objective, Any]:
         batch = self._model.batch_type(data)
         objective = self._model.objective(batch)
         variant = _Variant(self._total, batch, isinstance(weights, ClientState), per_client)
-        if isinstance(weights, State):
+        if isinstance(weights, State) and self._states is not None:
+            variant, weights = (
+                variant._replace(states=self._states),
+                (weights._weights, weights.clients),
+            )
+        elif isinstance(weights, State):
+            if weights._has_local_weights:
+                raise TypeCheckError(
+                    "The state has local weights, which only its own process knows the places of. "
+                    "Use process.evaluation."
+                )
             weights = weights._weights
         elif not isinstance(weights, Weights | ClientState):
             weights = self._model.adopt(weights)
@@ -143,7 +148,7 @@ class Evaluation:
         approved only the computation without seeds, so that one is used after a refusal.
         """
         runner = calling.runner()
-        if runner in self._without_seeds or not self._step(variant.batch).draws:
+        if runner in self._without_seeds or not Scorer.of(self._model, variant.batch).draws:
             return self._traced(variant)(weights, data)
         with contextlib.suppress(RefusedError):
             return self._traced(variant._replace(takes_seeds=True))(weights, data, client_seeds(0))
@@ -152,43 +157,28 @@ class Evaluation:
         return report
 
 
-def _trace_step(model: Model, batch: Type) -> _Step:
-    objective = model.objective(batch)
-    values = infer_type(objective.metric_sums.initial_values)
-    types = "int64[2]", "int32", model.weights_type, batch, values
-    traced = objective.scoring_leaf().specialize(*types)
-    return _Step(traced, objective.draws_in(traced))
-
-
-def _trace(model: Model, step: _Step, variant: _Variant) -> Computation:
-    objective = model.objective(variant.batch)
-    weights_type = FederatedType(model.weights_type, CLIENTS if variant.personal else SERVER)
+def _trace(model: Model, variant: _Variant, local: LocalWeights) -> Computation:
+    scorer = Scorer.of(model, variant.batch)
+    weights_type: Type = FederatedType(model.weights_type, CLIENTS if variant.personal else SERVER)
+    if variant.states is not None:
+        weights_type = StructType([weights_type, FederatedType(variant.states, CLIENTS)])
     data_type = FederatedType(SequenceType(variant.batch), CLIENTS)
 
     # The names of these functions are part of the digest that sites approve, so they must stay.
-    @array_computation
-    def ledger_of(seen: totals.Totals) -> Any:
-        return totals.pack_for_evaluation(seen)
-
     def read(packed: Any) -> Any:
-        return totals.to_report(objective, packed)
+        return totals.to_report(scorer.objective, packed)
 
-    def score(weights: Any, data: Any, *seeds: Any) -> Any:
-        def advance(seen: Any, batch: Any) -> Any:
-            if seeds:
-                seed = seeds[0]
-            elif step.draws:
-                seed = objective.seed_from_contents(batch)
-            else:
-                seed = np.zeros(2, np.int64)
-            values = totals.before_batch(objective, seen)
-            forward = step.computation(seed, seen.batches, weights, batch, values)
-            return totals.after_batch(objective, seen, batch, forward)
+    def score(weights: Any, data: Any, seed: Any = None) -> Any:
+        return scorer.packed_totals(weights, data, seed)
 
-        return ledger_of(sequence_reduce(data, totals.zero(objective), advance))
+    def with_local(shared: Any, state: Any) -> Any:
+        return local.put_into(shared, state.local)
 
     def report(weights: Any, data: Any, *seeds: Any) -> Any:
-        sent = weights if variant.personal else federated_broadcast(weights)
+        if variant.states is not None:
+            sent = federated_map(with_local, (federated_broadcast(weights[0]), weights[1]))
+        else:
+            sent = weights if variant.personal else federated_broadcast(weights)
         packed = federated_map(lambda local: score(*local), (sent, data, *seeds))
         return federated_map(read, packed if variant.per_client else variant.total(packed))
 

@@ -14,9 +14,9 @@ from typing import Any
 
 import attrs
 
-from fedra.data.site_functions.dataset_views import Census, HeldView
+from fedra.data.site_functions.dataset_views import Census, HeldView, ResidentView
 from fedra.data.viewable import Viewable
-from fedra.language import calling
+from fedra.language import calling, row_maps
 from fedra.language.front_ends import TENSORFLOW
 from fedra.learning import frozen
 from fedra.learning.process import Process
@@ -77,6 +77,7 @@ class Experiment:
                 "the client optimizer": _in_words(process._client_optimizer),
                 "the server optimizer": _in_words(process._server_optimizer),
                 "the aggregator": _in_words(process.aggregator),
+                "the example privacy": _in_words(process._privacy),
             },
             settings={name: str(value) for name, value in settings.items()},
             digests={
@@ -179,18 +180,21 @@ def _numbers(values: Mapping[str, Any]) -> str:
 
 
 def _typed_view(data: Viewable, process: Process) -> Any:
+    if data._maps:  # They are part of the program.
+        return data._before_maps()._bind(row_maps.type_before_maps(data).member, "The data")
     return data._bind(SequenceType(process._model.batch_type(data)), "The data")
 
 
 def _digest_of_data(view: Any) -> str:
-    """A digest of the data. For held data it covers the name and the view, but not the rows."""
-    if not isinstance(view, HeldView):
-        ((_, rows),) = view.base.shares(1)
-        return digest_of(rows.digest, view.positions, str(view.arrangement.epochs))
+    """A digest of the data. It covers the rows only if they are in this process's memory."""
+    if isinstance(view, ResidentView):
+        return digest_of(view.base.digest, view.positions, str(view.arrangement.epochs))
     # Leaving out defaults keeps the digest when a later Fedra gives views more fields.
     given = attrs.asdict(view.view, filter=lambda field, value: value != field.default)
     given["arrangement"] = view.view.arrangement.epochs
-    return digest_of(view.name, json.dumps(given, sort_keys=True))
+    return digest_of(
+        view.name if isinstance(view, HeldView) else view.ids, json.dumps(given, sort_keys=True)
+    )
 
 
 def _sites_of(held: HeldView) -> list[str]:

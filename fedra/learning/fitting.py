@@ -1,7 +1,8 @@
 """The training loop, `fit`, which runs on the driver."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ import numpy as np
 from fedra import ranges
 from fedra.data.viewable import Viewable
 from fedra.errors import TooFewWorkersError, TypeCheckError
+from fedra.learning.asynchronous.buffer import BufferedRun, Buffering
+from fedra.learning.asynchronous.simulation import SimulatedRun
+from fedra.learning.asynchronous.workers import RunOnWorkers
+from fedra.learning.cohorts import Choose, Cohorts
 from fedra.learning.csv_log import CsvLog, require_distinct
 from fedra.learning.experiment import Experiment
 from fedra.learning.history import VALIDATION, History, validation_names
@@ -19,6 +24,8 @@ from fedra.learning.state import State, require_state
 from fedra.paths import FilePath
 
 Callback = Callable[[State, Mapping[str, Any]], Mapping[str, Any] | None]
+# Runs the round that follows a history.
+Train = Callable[[History], tuple[State, Mapping[str, Any]]]
 
 _VALIDATION_BATCH_SIZE = 256
 _REDRAWS = 20
@@ -31,7 +38,11 @@ def fit(
     rounds: int,
     batch_size: int,
     clients_per_round: int | None = None,
+    cohort: Choose | None = None,
+    drop_rate: float = 0.0,
+    asynchronous: Buffering | None = None,
     local_epochs: int = 1,
+    local_steps: int | tuple[int, int] | None = None,
     shuffle: bool = True,
     drop_remainder: bool = False,
     seed: int = 0,
@@ -52,8 +63,14 @@ def fit(
         process: The algorithm.
         data: `ClientData` or held data, not batched.
         clients_per_round: How many clients to draw for each round. By default, all take part.
+        cohort: `(round, history) -> ids` names the clients of each round, counted from 1. With
+            `clients_per_round`, that many of those are drawn.
+        drop_rate: Each client's chance of vanishing from a round that it is in.
+        asynchronous: What `buffered` gives, to have the server step without waiting for all.
         local_epochs: How many times a client goes over its rows in a round.
-        shuffle: Whether it does so in a new order each time.
+        local_steps: In place of that, how many batches it gets. With a pair, each client gets a
+            random number from the first to the second in each round.
+        shuffle: Whether the rows come in a new order each time.
         drop_remainder: Whether training leaves out each batch that is short of `batch_size`. A tiny
             batch upsets batch normalization, and XLA compiles the model for each size of batch.
         seed: With the round and the clients' ids, it determines cohorts, shuffles and dropout.
@@ -83,13 +100,19 @@ def fit(
     ranges.COUNT.check("keep_checkpoints", keep_checkpoints)
     if validation_batch_size is not None:
         ranges.COUNT.check("validation_batch_size", validation_batch_size)
-    if clients_per_round is not None:
-        ranges.COUNT.check("clients_per_round", clients_per_round)
-        if process.aggregator.sampling is not None:
-            raise ValueError(
-                "A private aggregator draws its own cohorts, at its sampling_rate. "
-                "Leave out clients_per_round."
-            )
+    cohorts = Cohorts(
+        batch_size=batch_size,
+        clients_per_round=clients_per_round,
+        local_epochs=local_epochs,
+        shuffle=shuffle,
+        drop_remainder=drop_remainder,
+        seed=seed,
+        local_steps=local_steps,
+        drop_rate=drop_rate,
+        cohort=cohort,
+    )
+    if process.aggregator.sampling is not None:
+        cohorts.require_whole_population()
     callbacks = [callbacks] if callable(callbacks) else list(callbacks)
     if wrong := [callback for callback in callbacks if not callable(callback)]:
         raise TypeError(
@@ -101,25 +124,9 @@ def fit(
         size = validation_batch_size or max(batch_size, _VALIDATION_BATCH_SIZE)
         validation_data = _unbatched(validation_data, "validation_data").batch(size)
 
-    def cohort(done: int, draw: int) -> Viewable:
-        view = data.repeat(local_epochs)
-        if clients_per_round is not None:
-            view = view.sample(clients_per_round, seed=(seed, done, 2 * draw))
-        view = view.shuffle((seed, done, 1)) if shuffle else view
-        return view.batch(batch_size, drop_remainder=drop_remainder)
-
-    def train(state: State) -> tuple[State, Mapping[str, Any]]:
-        if clients_per_round is not None:
-            # By chance, a cohort may be at too few workers for a secure sum. Such a round reveals
-            # nothing, so it is safe to draw another cohort.
-            for draw in range(_REDRAWS):
-                with contextlib.suppress(TooFewWorkersError):
-                    return process.next(state, cohort(state.round, draw), seed=seed)
-        return process.next(state, cohort(state.round, _REDRAWS), seed=seed)
-
-    def advance(history: History) -> tuple[History, bool]:
+    def advance(history: History, train: Train) -> tuple[History, bool]:
         """Runs and records one round. Also says whether it was the last."""
-        state, metrics = train(history.state)
+        state, metrics = train(history)
         if folder:
             folder.note_round(state)
         row = {"round": state.round, **_plain(metrics)}
@@ -140,14 +147,7 @@ def fit(
     history = History(first if state is None else state)
     folder = None
     if checkpoint_dir is not None:
-        settings = {
-            "batch_size": batch_size,
-            "clients_per_round": clients_per_round,
-            "local_epochs": local_epochs,
-            "shuffle": bool(shuffle),
-            "drop_remainder": bool(drop_remainder),
-            "seed": seed,
-        }
+        settings = cohorts.settings | {"asynchronous": asynchronous}
         experiment = Experiment.of(process, history.state, batched, validation_data, settings)
         folder = RunFolder(checkpoint_dir, keep_checkpoints, process, experiment)
         history = folder.resume(first, history.state, rounds)
@@ -157,10 +157,10 @@ def fit(
     display = (
         progress_display(history.state.round, rounds) if progress else contextlib.nullcontext()
     )
-    with display as show:
+    with display as show, _training(process, data, cohorts, asynchronous, history) as train:
         try:
             while not is_over:
-                history, is_over = advance(history)
+                history, is_over = advance(history, train)
                 if folder and history.state.round % checkpoint_every == 0:
                     folder.save(history)
                 if log:
@@ -174,6 +174,42 @@ def fit(
     if folder and history.rows:
         folder.save(history)
     return history
+
+
+@contextlib.contextmanager
+def _training(
+    process: Process, data: Viewable, cohorts: Cohorts, options: Buffering | None, start: History
+) -> Iterator[Train]:
+    done, seconds = start.state.round, start.rows[-1].get("seconds", 0.0) if start.rows else 0.0
+    del start  # Its state is as large as the model.
+    if options is None:
+        yield functools.partial(_train_in_step, process, data, cohorts)
+        return
+    if not isinstance(options, Buffering):
+        raise TypeCheckError(f"asynchronous takes fd.learning.buffered(...), not {options!r:.80}.")
+    if options.delay is None:
+        run: BufferedRun = RunOnWorkers(process, data, cohorts, options, seconds)
+    else:
+        run = SimulatedRun(process, data, cohorts, options, (done, seconds))
+    with run:
+        yield lambda history: run.next(history.state)
+
+
+def _train_in_step(
+    process: Process, data: Viewable, cohorts: Cohorts, history: History
+) -> tuple[State, Mapping[str, Any]]:
+    state, eligible = history.state, cohorts.eligible(data, history)
+
+    def train(draw: int) -> tuple[State, Mapping[str, Any]]:
+        clients = cohorts.drawn(eligible, state.round, draw)
+        return process.next(state, cohorts.batched(clients, state.round), seed=cohorts.seed)
+
+    # By chance, a cohort may be at too few workers for a secure sum. Such a round reveals nothing,
+    # so it is safe to draw another cohort.
+    for draw in range(_REDRAWS if cohorts.is_by_chance else 0):
+        with contextlib.suppress(TooFewWorkersError):
+            return train(draw)
+    return train(_REDRAWS)
 
 
 def _unbatched(data: Any, name: str) -> Viewable:

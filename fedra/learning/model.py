@@ -15,13 +15,11 @@ from fedra.arrays import namespace as xp
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
 from fedra.language.decorators import array_computation
+from fedra.learning.penalties import Penalty
 from fedra.learning.pooling import MetricSums
 from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, dtypes, to_type
 from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, tensors_of
-
-# Gives a term to minimize beside the loss, from the trainable weights.
-Penalty = Callable[[Sequence[Any]], Any]
 
 
 class Weights(NamedTuple):
@@ -35,11 +33,17 @@ class Forward(NamedTuple):
     """The result of a forward pass: the mean loss, the new moving statistics, and the metrics.
 
     The metrics are in whatever form the objective's `updated` takes.
+
+    Attributes:
+        assigned: The new values of the trainable weights that the model itself assigns to.
+        outputs: The model's outputs, for a penalty. They never leave a leaf.
     """
 
     loss: Any
     moving: tuple[Any, ...]
     metrics: tuple[Any, ...]
+    assigned: tuple[Any, ...] = ()
+    outputs: Any = ()
 
 
 class Descent(NamedTuple):
@@ -68,12 +72,18 @@ class Objective(abc.ABC):
     Attributes:
         framework: The name of the front end that traces it.
         moving: The positions of the non-trainable weights that training changes.
+        assigned: The positions of the trainable weights that the model itself assigns to.
+        has_own_count: Whether the loss says how many things it is a mean of, in place of rows.
+        scorer: Once it is traced, the scoring leaf, and whether that draws at random.
         first_loss_scale: What to scale the loss by at first, or `()` if nothing would underflow.
         metric_sums: How the metrics accumulate over batches and clients.
     """
 
     framework: ClassVar[str]
     moving: tuple[int, ...] = ()
+    assigned: tuple[int, ...] = ()
+    has_own_count = False
+    scorer: tuple[Computation, bool] | None = None
     first_loss_scale: Any = ()
     metric_sums: MetricSums
 
@@ -104,6 +114,10 @@ class Objective(abc.ABC):
         """Array code that gives the variables' values after a batch, from its `Forward.metrics`."""
         return metrics
 
+    def own_count(self, values: Any) -> Any:
+        """The loss's own count among a batch's metrics or a client's sums, or None for rows."""
+        return values[-1] if self.has_own_count else None
+
     def constrained(self, trainable: Any) -> Any:
         """Applies the weights' constraints to traced weights, after a step."""
         return trainable
@@ -121,8 +135,17 @@ class Objective(abc.ABC):
 
     def with_moving(self, non_trainable: Sequence[Any], moving: Sequence[Any]) -> tuple[Any, ...]:
         """The non-trainable weights, with new values for the moving statistics among them."""
-        replaced = dict(zip(self.moving, moving, strict=True))
-        return tuple(replaced.get(index, weight) for index, weight in enumerate(non_trainable))
+        return replaced(non_trainable, self.moving, moving)
+
+    def with_assigned(self, trainable: Any, assigned: Sequence[Any]) -> Any:
+        return replaced(trainable, self.assigned, assigned) if self.assigned else trainable
+
+    def references_of(self, penalty: Penalty | None, weights: Any) -> list[Weights]:
+        """The other weights whose outputs a penalty takes, as tensors of the current leaf."""
+        pairs = penalty.reference_weights() if penalty else ()
+        return [
+            Weights(own, self.with_moving(weights.non_trainable, moving)) for own, moving in pairs
+        ]
 
 
 @array_computation
@@ -154,6 +177,11 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def weights_type(self) -> Type:
         """The type of `initial_weights()`, found without copying them."""
+
+    @property
+    @abc.abstractmethod
+    def names(self) -> Weights:
+        """The name of each weight. They never go into a program, since Keras numbers its own."""
 
     @abc.abstractmethod
     def export(self, weights: Weights) -> Any:
@@ -204,6 +232,12 @@ class Model(abc.ABC):
 
 def map_weights(function: Callable[[Any], Any], weights: Weights) -> Weights:
     return Weights(*(tuple(map(function, group)) for group in weights))
+
+
+def replaced(items: Any, positions: Sequence[int], others: Any) -> tuple[Any, ...]:
+    """Some items, with others at some positions."""
+    by_position = dict(zip(positions, others, strict=True))
+    return tuple(by_position.get(at, item) for at, item in enumerate(items))
 
 
 def precision_of(dtypes: Sequence[Any]) -> np.dtype:

@@ -15,6 +15,7 @@ from fedra.language import front_ends
 from fedra.language.computation import PolymorphicComputation
 from fedra.language.decorators import array_computation
 from fedra.learning.eager_calls import call_eagerly, on_any_tensors
+from fedra.types import StructType
 
 Tensors = Sequence[Any]
 LearningRate = float | Callable[[int], Any]
@@ -60,6 +61,10 @@ class Optimizer(abc.ABC):
     def _knows_its_rate(self) -> bool:
         return True
 
+    @property
+    def _is_plain_sgd(self) -> bool:
+        return False
+
     def _frameworks(self, of_model: str) -> list[str]:
         """The front ends to try its methods with."""
         return front_ends.frameworks_for([self.step, self.slots], default=of_model)
@@ -78,13 +83,13 @@ class Optimizer(abc.ABC):
 
         return self._leaf(start_optimizer, framework)(weights)
 
-    def _stepped(self, framework: str, *arguments: Any) -> Any:
+    def _stepped(self, framework: str, weights: Any, gradients: Any, *rest: Any) -> Any:
         """`_step_all` on traced values."""
 
         def step_optimizer(weights: Any, gradients: Any, slots: Any, rate: Any, count: Any) -> Any:
             return self._step_all(weights, gradients, slots, rate, count)
 
-        return self._leaf(step_optimizer, framework)(*arguments)
+        return self._leaf(step_optimizer, framework)(weights, gradients, *rest)
 
     def _leaf(self, function: Callable[..., Any], framework: str) -> PolymorphicComputation:
         tracer = front_ends.first_that_works(self._frameworks(framework))
@@ -133,6 +138,11 @@ class FrameworkOptimizer(Optimizer):
         return [self.framework]
 
 
+def is_absent(gradient: Any) -> bool:
+    """Whether a gradient, which may be traced, is the `()` of a weight that takes no step."""
+    return isinstance(getattr(gradient, "type_signature", gradient), tuple | StructType)
+
+
 @array_computation
 def _in_dtype_of(weight: Any, rate: Any, count: Any) -> tuple[Any, Any]:
     return rate.astype(weight.dtype), count.astype(weight.dtype)
@@ -158,6 +168,18 @@ def adam(
 ) -> Optimizer:
     """Adam (Kingma and Ba, 2015), as Keras computes it. At the server, it makes FedAdam."""
     return Adam(learning_rate, beta_1, beta_2, epsilon)
+
+
+def adamw(
+    learning_rate: LearningRate = 0.001,
+    *,
+    weight_decay: float = 0.004,
+    beta_1: float = 0.9,
+    beta_2: float = 0.999,
+    epsilon: float = 1e-7,
+) -> Optimizer:
+    """AdamW (Loshchilov and Hutter, 2019), as Keras computes it: Adam with decoupled decay."""
+    return Decayed(learning_rate, Adam(learning_rate, beta_1, beta_2, epsilon), weight_decay)
 
 
 def yogi(
@@ -217,6 +239,10 @@ class Sgd(_BuiltIn):
     momentum: float = attrs.field(validator=ranges.FRACTION)
     nesterov: bool
     weight_decay: float = attrs.field(validator=ranges.NON_NEGATIVE)
+
+    @property
+    def _is_plain_sgd(self) -> bool:
+        return not (self.momentum or self.weight_decay)
 
     @on_any_tensors
     def slots(self, weight: Any) -> tuple[Any, ...]:
@@ -279,3 +305,27 @@ class Adagrad(_BuiltIn):
     ) -> tuple[Any, tuple[Any, ...]]:
         squares = slots[0] + xp.square(gradient)
         return weight - rate * gradient / xp.sqrt(squares + self.epsilon), (squares,)
+
+
+@attrs.frozen
+class Decayed(_BuiltIn):
+    """An optimizer that shrinks each weight before its step, except at `spared` positions."""
+
+    inner: Optimizer
+    weight_decay: float = attrs.field(validator=ranges.NON_NEGATIVE)
+    spared: tuple[int, ...] = ()
+
+    def slots(self, weight: Any) -> tuple[Any, ...]:
+        return self.inner.slots(weight)
+
+    @on_any_tensors
+    def step(
+        self, weight: Any, gradient: Any, slots: Tensors, rate: Any, count: Any
+    ) -> tuple[Any, tuple[Any, ...]]:
+        decayed = weight - rate * self.weight_decay * weight
+        return self.inner.step(decayed, gradient, slots, rate, count)
+
+    def _step_all(self, *arguments: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        weights, slots = super()._step_all(*arguments)
+        plain, _ = self.inner._step_all(*arguments) if self.spared else ((), ())
+        return tuple(plain[at] if at in self.spared else x for at, x in enumerate(weights)), slots

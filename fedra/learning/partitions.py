@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from fedra import ranges
-from fedra.aggregators.tensors import flatten, map_tensors
 from fedra.data.client_data import ClientData
+from fedra.data.tables import stored_rows
+from fedra.data.tables.lazy_table import LazyTable
+from fedra.data.tables.ragged import Ragged
 from fedra.data.tables.tabulation import with_named_columns
 from fedra.errors import DataError
 from fedra.types import containers
@@ -74,15 +76,15 @@ def by_column(data: Any, column: Any) -> ClientData:
     data = _as_arrays(data)
     if isinstance(column, str | int):
         try:
-            column = data[column]
+            column = (
+                stored_rows.column_of(data, column) if stored_rows.is_table(data) else data[column]
+            )
         except (KeyError, IndexError, TypeError):
             raise DataError(f"The data has no column {column!r}.") from None
     owners = _one_per_row(column, _row_count(data, 1), "column")
     ids, sizes = np.unique(owners, return_counts=True)
     parts = np.split(np.argsort(owners, kind="stable"), sizes.cumsum()[:-1])
-    return ClientData(
-        {id_: _rows(data, rows) for id_, rows in zip(ids.tolist(), parts, strict=True)}
-    )
+    return _clients(data, parts, ids.tolist())
 
 
 def _by_label(
@@ -106,7 +108,9 @@ def _one_per_row(values: Any, rows: int, name: str) -> np.ndarray:
 
 def _row_count(data: Any, clients: int, least_each: int = 1) -> int:
     ranges.COUNT.check("clients", clients)
-    lengths = set(map(len, flatten(_as_arrays(data))))
+    lengths = (
+        {len(data)} if stored_rows.is_table(data) else set(map(len, _columns(_as_arrays(data))))
+    )
     if len(lengths) != 1:
         raise DataError(
             f"The arrays must have the same number of rows, but have {sorted(lengths)}."
@@ -117,25 +121,39 @@ def _row_count(data: Any, clients: int, least_each: int = 1) -> int:
 
 
 def _as_arrays(data: Any) -> Any:
+    if stored_rows.is_table(data):
+        return stored_rows.pinned(data)
     return _plain(with_named_columns(data))
 
 
 def _plain(data: Any) -> Any:
     """Converts data to plain dicts and tuples of arrays. As in `ClientData`, a list holds rows."""
+    if isinstance(data, Ragged):
+        return data
     if isinstance(data, list) or (fields := containers.fields_of(data)) is None:
         try:
             return np.atleast_1d(np.asanyarray(data))
         except ValueError:
-            raise DataError("The rows differ in shape. For several arrays, pass a tuple.") from None
+            try:
+                return Ragged.of_rows("", data)
+            except DataError:
+                message = (
+                    "The rows differ in more than their length. For several arrays, pass a tuple."
+                )
+                raise DataError(message) from None
     if all(name for name, _ in fields):
         return {name: _plain(field) for name, field in fields}
     return tuple(_plain(field) for _, field in fields)
 
 
-def _rows(data: Any, rows: np.ndarray) -> Any:
-    return map_tensors(lambda column: column[rows], data)
+def _columns(data: Any) -> list[Any]:
+    if not isinstance(data, tuple | dict):
+        return [data]
+    return [column for part in containers.elements_of(data) for column in _columns(part)]
 
 
-def _clients(data: Any, parts: Sequence[np.ndarray]) -> ClientData:
-    data = _as_arrays(data)
-    return ClientData(_rows(data, rows) for rows in parts)
+def _clients(data: Any, parts: Sequence[np.ndarray], ids: Sequence[Any] = ()) -> ClientData:
+    data, rows_by_id = _as_arrays(data), dict(zip(ids or range(len(parts)), parts, strict=True))
+    if stored_rows.is_stored(data):
+        return ClientData._of(LazyTable.of_rows(stored_rows.pinned(data), rows_by_id))
+    return ClientData({id_: stored_rows.rows_of(data, rows) for id_, rows in rows_by_id.items()})

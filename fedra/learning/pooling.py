@@ -144,7 +144,8 @@ def _loss_of_whole_batches(name: str) -> Limit:
     return Limit(
         name,
         f"What is reported as {name!r} depends on how the rows are batched, and is not the value "
-        "for all the rows at once. The loss is a statistic of a whole batch, not a mean over rows.",
+        "for all the rows at once. The loss is a statistic of a whole batch, not a mean over rows. "
+        "If it is a mean over something else, such as tokens, return fd.learning.counted(loss, n).",
         lambda _sums, _clients, batches: batches > 1,
         is_of_loss=True,
     )

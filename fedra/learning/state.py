@@ -10,7 +10,7 @@ from fedra.errors import TypeCheckError
 from fedra.language.state import ClientState
 from fedra.learning.model import Weights, map_weights
 from fedra.learning.privacy import Account
-from fedra.learning.rounds import Server
+from fedra.learning.server_step import Server
 from fedra.values import sealing
 from fedra.values.device_arrays import DeviceArray
 
@@ -22,7 +22,8 @@ class State:
     Attributes:
         round: How many rounds are done.
         aggregator: The aggregator's state.
-        clients: The clients' own states, if the algorithm has them.
+        clients: The clients' own states, if the algorithm has them. With local weights, error
+            feedback or DP-SGD, each is a dict that has the algorithm's own as `state`.
     """
 
     round: int
@@ -64,6 +65,11 @@ class State:
         """What the algorithm shares with the clients beside the weights."""
         object.__setattr__(self, "_shared", to_host(self._shared))
         return self._shared
+
+    @property
+    def _has_local_weights(self) -> bool:
+        member = None if self.clients is None else self.clients.type_signature.member
+        return getattr(member, "names", ())[:2] == ("state", "local")
 
     @property
     def _server(self) -> Server:

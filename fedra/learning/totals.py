@@ -11,7 +11,7 @@ The driver traces this code into client and server steps. `named` then reads a s
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,8 @@ def after_batch(objective: Objective, totals: Any, batch: Any, forward: Any) -> 
         sums = objective.metric_sums.after_batch(
             totals.sums, objective.updated(metrics, rows), rows
         )
-        loss = totals.loss + rows * tensors.as_float64(loss)
+        own, loss = objective.own_count(metrics), tensors.as_float64(loss)
+        loss = totals.loss + (rows * loss if own is None else scale(loss, tensors.as_float64(own)))
         return Totals(totals.batches + 1, totals.examples + rows, loss, sums)
 
     return add_batch(totals, count_rows(batch), forward.loss, forward.metrics)
@@ -143,7 +144,7 @@ def to_report(objective: Objective, packed: Any) -> Any:
         report = {
             "loss": results["loss"],
             "metrics": tuple(results[name] for name in objective.metric_names),
-            "examples": examples.astype(xp.int64),
+            "examples": xp.round(examples).astype(xp.int64),
             "clients": clients.astype(xp.int64),
             "non_finite_clients": non_finite.astype(xp.int64),
         }
@@ -159,7 +160,9 @@ def _nan_if(condition: Array, x: Array) -> Array:
     return xp.where(condition, np.nan, x if tensors.is_floating(x) else tensors.as_float64(x))
 
 
-def named(objective: Objective, report: Mapping[str, Any], /, **others: Any) -> dict[str, Any]:
+def named(
+    objective: Objective, report: Mapping[str, Any], others: Sequence[tuple[str, Any]] = ()
+) -> dict[str, Any]:
     """Turns what `to_report` gave into one flat dict, with Python numbers for scalars.
 
     It raises an error for a metric that would differ from that of the pooled rows.
@@ -175,6 +178,6 @@ def named(objective: Objective, report: Mapping[str, Any], /, **others: Any) -> 
     own = dict(zip(objective.metric_names, metrics, strict=True))
     if not report["examples"]:
         own = {name: value * np.nan for name, value in own.items()}
-    require_distinct(["round", "loss", *counts, *others, *own])
-    merged = {"loss": loss, **own, **counts, **others}
+    require_distinct(["round", "loss", *counts, *(name for name, _ in others), *own])
+    merged = {"loss": loss, **own, **counts, **dict(others)}
     return {name: x.item() if isinstance(x, np.generic) else x for name, x in merged.items()}

@@ -22,7 +22,7 @@ from fedra.ir.requirements import fold_state
 from fedra.planner import accumulators, aggregations
 from fedra.planner.emitter import Emitter
 from fedra.planner.exchanges import Bundle, Fetch, Fold, Node, Scatter
-from fedra.planner.steps import Apply, Constant, Loop, Slot, Slots, slots_for
+from fedra.planner.steps import Apply, Constant, Cycle, Loop, Slot, Slots, slots_for
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type
 from fedra.types.relations import member_of, tensors_of
 from fedra.values.value import part_types
@@ -142,6 +142,9 @@ class _Lowering:
                 element = sequence.type.children[0]
                 body = emitter.block(result.atoms + element.atoms, self._body(step))
                 return emitter.add(Loop(body, sequence.atoms[0], zero.atoms, slots_for(result)))
+            case "sequence_cycle":
+                inputs = tuple(operand.atoms[0] for operand in operands)
+                return emitter.add(Cycle(inputs, (Slot(result),)))
             case "federated_aggregate":
                 return self._aggregate(*operands)
             case "federated_select":

@@ -114,6 +114,11 @@ class ClientStage(Stage):
         return tuple(slot for fold in self.folds for slot in fold.outputs)
 
     @property
+    def combiners(self) -> list[str | None]:
+        """For each slot of the state, the name of the reduction that merges it, if there is one."""
+        return [fold.combiner for fold in self.folds for _ in fold.outputs]
+
+    @property
     def is_large(self) -> bool:
         """Whether it takes or gives a megabyte or more, apart from the clients' own values."""
         return self.shared_bytes + self.state_bytes >= 2**20

@@ -36,6 +36,7 @@ class Machine(Protocol):
     def compute(self, graph: Graph, arguments: Sequence[Any]) -> Sequence[Any]: ...
     def apply(self, leaf: Leaf, arguments: Sequence[Any]) -> Sequence[Any]: ...
     def map(self, body: Body, sequence: Any, types: Sequence[Type]) -> Any: ...
+    def cycle(self, sequence: Any, count: Any) -> Any: ...
 
     def reduce(
         self, body: Body, sequence: Any, initial: Sequence[Any], types: Sequence[Type]
@@ -126,7 +127,15 @@ class Loop:
         return (self.sequence, *(self.initial or ()), *self.body.free)
 
 
-Step = Constant | Apply | Compute | Loop
+@attrs.frozen(eq=False)
+class Cycle:
+    """A step from a sequence and an int32 count to that many of its elements, round and round."""
+
+    inputs: Slots
+    outputs: Slots
+
+
+Step = Constant | Apply | Compute | Loop | Cycle
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -192,6 +201,8 @@ def _evaluate(step: Step, machine: Machine, values: Environment) -> Sequence[Any
             return machine.apply(step.leaf, [values[slot] for slot in step.inputs])
         case Compute():
             return machine.compute(step.graph, [values[slot] for slot in step.inputs])
+        case Cycle():
+            return [machine.cycle(*(values[slot] for slot in step.inputs))]
         case Constant():
             return list(map(machine.constant, step.atoms, types_of(step.outputs)))
 

@@ -149,6 +149,13 @@ class Runtime:
         current_runner.set(previous)
         return self._is_owner and not self._stack.count_users(-1)
 
+    @property
+    def _min_workers(self) -> int | None:
+        return self._context.min_workers
+
+    def _start_call(self, call: Invocation) -> concurrent.futures.Future[Value]:
+        return background.submit(self._stack.run(call, self._context, Recorder()))
+
     def _call_and_wait(self, call: Invocation) -> Any:
         recorder, started = Recorder(), time.perf_counter()
         value = self._value_of(call, recorder)
@@ -197,7 +204,13 @@ class _Stack:
         try:
             with (
                 self.naming_failures(call),
-                call_context(options, recorder=recorder, participation=call.participation),
+                call_context(
+                    options,
+                    recorder=recorder,
+                    participation=call.participation,
+                    traced_leaves=call.traced_leaves,
+                    only_worker=call.only_worker,
+                ),
             ):
                 result = await self._executor.answer(Call(call.function, call.argument))
         finally:

@@ -7,10 +7,12 @@ from typing import Unpack
 from fedra.backends.registry import BackendSpec
 from fedra.executors.caching import CachingExecutor
 from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
+from fedra.executors.debugging import DebuggingExecutor
 from fedra.executors.device.executor import DeviceExecutor
 from fedra.executors.device.tuning import TuningLevel
 from fedra.executors.federating.executor import FederatingExecutor
 from fedra.executors.federating.fleet import Fleet
+from fedra.executors.layers import Layer
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.connections import DialledConnection
 from fedra.executors.remote.credentials import Credentials, checked_name
@@ -33,6 +35,7 @@ def local(
     cache: bool = False,
     tuning_file: FilePath | None = None,
     tuning_level: TuningLevel | None = None,
+    debug: bool = False,
 ) -> Runtime:
     """A runtime that simulates the server and all clients in this process.
 
@@ -47,7 +50,11 @@ def local(
         tuning_file: Has each stage timed on each of the backends, and the winner kept in this file.
         tuning_level: How long to time for: "rapid", "normal" or "exhaustive". With "none", the
             file is only read.
+        debug: Whether to run the Python function of each leaf, such as a model, on real tensors and
+            for one client at a time. It is slow, but `print` and breakpoints work.
     """
+    if debug:
+        threads, cache, tuning_file, tuning_level = 1, False, None, None
     device = DeviceExecutor(
         backends,
         threads=None if threads is None else whole_number("threads", threads, 1),
@@ -55,9 +62,11 @@ def local(
         tuning_level=tuning_level,
     )
     clients = CachingExecutor(device) if cache else device
-    executor = FederatingExecutor(clients, {"local": clients})
+    executor: Layer = FederatingExecutor(clients, {"local": clients})
+    if debug:
+        executor = DebuggingExecutor(executor, device.backends)
     runtime = Runtime(executor, num_clients=num_clients, timeout=timeout, min_workers=min_workers)
-    runtime._topology, runtime._server = Topology(device), None if cache else device
+    runtime._topology, runtime._server = Topology(device), None if cache or debug else device
     return runtime
 
 

@@ -73,9 +73,15 @@ def _describe_source(source: Source) -> dict[str, Any]:
 def describe_view(held: HeldView) -> dict[str, Any]:
     preparation = held.view.preparation
     layout = preparation.layout
-    return {
+    facts: dict[str, Any] = {
         "dataset": dataset_of(held.name),
         "type": str(held.member),
         "columns": None if layout is None else views.columns_in(layout),
-        "filters": [attrs.astuple(test) for test in preparation.filters],
+        "filters": [attrs.astuple(test) for test in preparation.all_filters],
     }
+    if preparation.row_choices:
+        facts["row_choices"] = [
+            attrs.asdict(choice, filter=lambda field, _: field.name != "among")
+            for choice in preparation.row_choices
+        ]
+    return facts

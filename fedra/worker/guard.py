@@ -118,7 +118,7 @@ class Guard(Layer):
                 provenance.require_not_held(argument)
                 return None
             case Reveals.ROWS, HeldView() as view:
-                self._policy.check_filters(view.view.preparation)
+                self._policy.check_view(view.view)
                 return Rows(frozenset([await asyncio.to_thread(self._source, view)]))
             case Reveals.VALUES_OF_COHORT, _:
                 return provenance.of_values_for_cohort(argument)
@@ -127,7 +127,7 @@ class Guard(Layer):
             case Reveals.MASKED_VALUES, SecureStep() as step:
                 return provenance.of_secure_step(step, argument)
             case Reveals.COUNTS, Quorum(cohort=cohort):
-                self._policy.check_filters(cohort.view.preparation)
+                self._policy.check_view(cohort.view)
                 self._audit.record("counted", **describe_view(cohort))
             case Reveals.COUNTS, Census(name=name):
                 self._audit.record("counted", dataset=name)

@@ -7,7 +7,7 @@ import attrs
 
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
 from fedra.data.tables.preparation import fold
-from fedra.data.views import Preparation
+from fedra.data.views import View
 from fedra.errors import RefusedError
 from fedra.formats.effects import effectful_ops, is_known, name_of_format
 from fedra.ir.leaf import Effect, Leaf
@@ -97,6 +97,8 @@ class Policy:
     Attributes:
         approved: The digests of the only programs that may run, or None to allow any.
         filterable: The only columns that a driver may filter by, or None to allow any.
+        allows_row_choices: Whether a driver whose filters are limited may still choose rows by
+            their positions.
         allowed_ops: Ops to allow although they may reach outside the computation.
     """
 
@@ -105,6 +107,7 @@ class Policy:
     min_secure_workers: int = FEWEST_WORKERS
     approved: frozenset[str] | None = None
     filterable: frozenset[str] | None = None
+    allows_row_choices: bool = False
     allowed_ops: frozenset[str] = frozenset()
     max_nesting: int = MAX_NESTING
     max_value_bytes: int = 2**32
@@ -133,11 +136,16 @@ class Policy:
                 "computation. Do without, or ask the site to pass --allow-op."
             )
 
-    def check_filters(self, preparation: Preparation) -> None:
+    def check_view(self, view: View) -> None:
         if self.filterable is None:
             return
-        allowed = set(map(fold, self.filterable))
-        if refused := [t.column for t in preparation.filters if fold(t.column) not in allowed]:
+        if view.chooses_rows and not self.allows_row_choices:
+            raise RefusedError(
+                "This site limits how rows are chosen, so it allows no take(), split(), steps or "
+                "seeded DP-SGD. Do without, or ask the site to pass --allow-row-choices."
+            )
+        allowed, filters = set(map(fold, self.filterable)), view.preparation.all_filters
+        if refused := [test.column for test in filters if fold(test.column) not in allowed]:
             raise RefusedError(
                 f"This site allows no filter on the column {refused[0]!r:.80}. "
                 "Do without, or ask the site to add it to --filterable."

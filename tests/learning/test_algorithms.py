@@ -86,7 +86,12 @@ def test_metrics_are_means_over_examples(fed_avg):
     }
     state = fed_avg.initialize()
     assert fed_avg.evaluate(state, DATA.batch(BATCH)) == expected
-    assert fed_avg.next(state, DATA.batch(100))[1] == {**expected, "skipped": False}
+    assert fed_avg.next(state, DATA.batch(100))[1] == {
+        **expected,
+        "skipped": False,
+        "bytes_to_client": START.nbytes,
+        "bytes_from_client": START.nbytes,
+    }
 
 
 def test_evaluation_by_client():

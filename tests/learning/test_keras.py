@@ -247,7 +247,6 @@ def test_mistakes_are_explained():
 @pytest.mark.parametrize(
     ("layer", "complaint"),
     [
-        (lambda: keras.layers.SpectralNormalization(keras.layers.Dense(2)), "assigns to"),
         (lambda: keras.layers.SimpleRNN(2, stateful=True, return_sequences=True), "stateful"),
     ],
 )
@@ -415,11 +414,11 @@ def test_frozen_weights_come_out_of_no_leaf_at_a_client():
         keras.Sequential([keras.Input((4,)), frozen, layers.Dense(1)]), loss="mse"
     )
     assert model.weights_type == infer_type(model.initial_weights())
-    objective = model.objective(fd.types.to_type("<float32[?,4],float32[?,1]>"))
+    batch = fd.types.to_type("<float32[?,4],float32[?,1]>")
 
     @fd.federated_computation(model.weights_type, "<float32[?,4],float32[?,1]>*", "int64[2]")
     def at_client(weights, data, seed):
-        trainer = learning.Trainer(objective, learning.sgd(0.1), np.float64(0.1), ())
+        trainer = learning.Trainer(model, batch, learning.sgd(0.1), np.float64(0.1), ())
         return trainer.train(weights, data, seed).change, trainer.descend(
             weights, data, seed
         ).change

@@ -122,7 +122,7 @@ def test_a_keras_optimizer_steps_as_in_keras(make):
         (keras.optimizers.RMSprop, r"Pass fd\.learning\.sgd"),
         (lambda: "adam", r"Pass fd\.learning\.sgd"),
         (lambda: keras.optimizers.Adam(amsgrad=True), r"amsgrad has no equal.*learning\.adam"),
-        (lambda: keras.optimizers.SGD(clipnorm=1), "clipnorm has no equal"),
+        (lambda: keras.optimizers.SGD(use_ema=True), "use_ema has no equal"),
         (lambda: keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1, 9)), "rounds"),
     ],
 )

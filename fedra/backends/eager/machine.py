@@ -74,6 +74,11 @@ class TapeMachine:
         self._elements[output] = types
         return output
 
+    def cycle(self, sequence: Register, count: Register) -> Register:
+        output = Register(sources=(sequence,), is_writable=False)
+        self._elements[output] = self._elements[sequence]
+        return self.tape.call(sequences.Cycled, [sequence, count], output, is_loop=True)
+
     def reduce(
         self, body: Body, sequence: Register, initial: Sequence[Any], types: Sequence[Type]
     ) -> list[Register]:

@@ -5,6 +5,7 @@ The tables of rows go to the engine's device. The indices into them stay NumPy a
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -36,6 +37,21 @@ class Span:
 
     def at(self, position: Any) -> list[Any]:
         return [read(position) for read in self.readers]
+
+
+@attrs.frozen
+class Cycled:
+    """The first `count` elements of a sequence that goes round and round, unless it is empty."""
+
+    elements: Any
+    count: int = attrs.field(converter=int)
+
+    def __len__(self) -> int:
+        return max(self.count, 0) if len(self.elements) else 0
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        rounds = itertools.chain.from_iterable(itertools.repeat(self.elements))
+        return itertools.islice(rounds, len(self))
 
 
 def placed_atom(engine: Engine, atom: Any, type_: Type) -> Any:

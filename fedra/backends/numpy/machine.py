@@ -56,6 +56,9 @@ class NumPyMachine:
             results.append(_atoms(body(element)))
         return packing.stack(results, types)
 
+    def cycle(self, sequence: Records, count: Any) -> Records:
+        return sequence.take(np.arange(count if sequence.count else 0) % max(sequence.count, 1))
+
     def reduce(
         self, body: Body, sequence: Records, initial: Sequence[Any], types: Sequence[Type]
     ) -> Sequence[Atom]:

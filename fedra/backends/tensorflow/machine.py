@@ -83,6 +83,10 @@ class GraphMachine:
         _, lists = self.loop(sequence, lambda _, element: ([], body(element)), [], [], specs)
         return sequences.from_lists(sequence.length, lists)
 
+    def cycle(self, sequence: GraphSequence, count: tf.Tensor) -> GraphSequence:
+        length = tf.sign(sequence.length) * tf.cast(tf.maximum(count, 0), tf.int64)
+        return GraphSequence(length, lambda index: sequence.read(index % sequence.length))
+
     def reduce(
         self, body: Body, sequence: GraphSequence, initial: Sequence[Any], types: Sequence[Type]
     ) -> Tensors:

@@ -52,7 +52,7 @@ def in_groups(
     *shared, clients = atoms
     values = dict(zip(stage.shared, shared, strict=True))
     empty, lanes = stage.start.evaluate(machine, values, ()), len(stage.state)
-    combiners = [_COMBINERS[str(fold.combiner)] for fold in stage.folds for _ in fold.outputs]
+    combiners = [_COMBINERS[str(name)] for name in stage.combiners]
 
     def alone(index: Tensor) -> Tensors:
         # The last group is filled up with copies of the last client, which add nothing.

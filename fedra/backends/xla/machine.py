@@ -32,19 +32,19 @@ Reader = Callable[[Tensor], list[Any]]
 class Span:
     """The records from `start` to `stop`, inside the function that is being built.
 
-    Record `i` is read by `readers[kind_of[i]]`. If `kind_of` is None, there is only one reader.
+    Record `i` is read by `readers[kind_of(i)]`. If `kind_of` is None, there is only one reader.
     """
 
     start: Tensor
     stop: Tensor
-    kind_of: Tensor | None
+    kind_of: Callable[[Tensor], Tensor] | None
     readers: Sequence[Reader]
 
 
 def span_of(layout: Layout, tensors: Iterator[Tensor]) -> Span:
     """The span of some padded records. It takes the tensors for their arrays from `tensors`."""
     count = next(tensors)
-    kind_of = next(tensors) if len(layout.kinds) > 1 else None
+    kind_of = functools.partial(_row, next(tensors)) if len(layout.kinds) > 1 else None
     columns = [_column_reader(column, tensors) for column in layout.columns]
 
     def read(kind: padding.Kind, index: Tensor) -> list[Any]:
@@ -144,6 +144,16 @@ class StaticMachine:
 
         return attrs.evolve(sequence, readers=list(map(traced, sequence.readers)))
 
+    def cycle(self, sequence: Span, count: Tensor) -> Span:
+        length = sequence.stop - sequence.start
+
+        def wrapped(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+            return lambda index: read(sequence.start + index % jnp.maximum(length, 1))
+
+        stop = jnp.where(length > 0, count, 0).astype(INDEX)
+        kind_of = sequence.kind_of and wrapped(sequence.kind_of)
+        return Span(jnp.zeros_like(stop), stop, kind_of, list(map(wrapped, sequence.readers)))
+
     def reduce(
         self, body: Body, sequence: Span, initial: Sequence[Any], types: Sequence[Type]
     ) -> Tensors:
@@ -173,7 +183,8 @@ class StaticMachine:
             return index < sequence.stop
 
         def has_kind(kind: int, index: Tensor) -> Tensor:
-            return has_more(index) & (_row(sequence.kind_of, index) == kind)
+            assert sequence.kind_of is not None
+            return has_more(index) & (sequence.kind_of(index) == kind)
 
         # Each run of records of one kind gets an inner loop, which updates the state in place.
         # A branch on the kind would copy the state.

@@ -20,6 +20,7 @@ class Rules:
     release: str
     min_rows: int
     filterable: str | None
+    allow_row_choices: bool
     min_secure_workers: int
     approve: Sequence[Path]
     allow_op: Sequence[str]
@@ -33,6 +34,7 @@ class Rules:
             min_secure_workers=self.min_secure_workers,
             approved=frozenset(map(_digest_of_program, self.approve)) or None,
             filterable=None if filterable is None else frozenset(split_commas(filterable)),
+            allows_row_choices=self.allow_row_choices,
             allowed_ops=frozenset(self.allow_op),
             max_nesting=limits.max_nesting,
             max_value_bytes=limits.max_value_size,
@@ -60,6 +62,11 @@ rule_options = option_group(
         metavar="COLUMNS",
         help="The only columns that drivers may filter rows by, with commas; '' for none.  "
         "[default: any]",
+    ),
+    click.option(
+        "--allow-row-choices",
+        is_flag=True,
+        help="With --filterable, still let drivers choose rows by position, as take and split do.",
     ),
     click.option(
         "--min-secure-workers",

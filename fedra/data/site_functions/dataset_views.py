@@ -11,9 +11,10 @@ from fedra.attributes import cached_property
 from fedra.data import views
 from fedra.data.arrangement import arrange, row_type
 from fedra.data.site_functions.base import ANSWER, Reach, Reveals, SiteFunction
+from fedra.data.tables.lazy_table import LazyTable
 from fedra.data.tables.table import Projection, Table
 from fedra.data.views import Arrangement, Choice, View
-from fedra.errors import DataError
+from fedra.errors import DataError, TypeCheckError
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type, to_type
 from fedra.values.clients import Clients
 from fedra.values.value import Value
@@ -31,14 +32,27 @@ class ResidentView:
     arrangement: Arrangement
     member: Type
 
+    @classmethod
+    def of_table(
+        cls, table: Table, positions: np.ndarray, view: View, row: Type, member: Type, where: str
+    ) -> ResidentView:
+        try:
+            base = table.project(view.preparation, row)
+        except TypeCheckError as error:
+            message = f"{where} should be {member} at each client. {error.message}"
+            raise TypeCheckError(message, detail=error.detail) from None
+        return cls(base, positions, view.arrangement, member)
+
     @property
     def ids(self) -> np.ndarray:
         return self.base.clients.ids[self.positions]
 
     @property
     def row_counts(self) -> np.ndarray:
-        """How many different rows each client has in one epoch."""
+        """How many different rows each client has in one epoch, or in its fewest steps."""
         counts, size = self.base.row_counts[self.positions], self.arrangement.batch_size
+        if size and self.arrangement.steps:
+            counts = np.minimum(counts, min(size * self.arrangement.steps[0], 2**62))
         return counts // size * size if size and self.arrangement.drop_remainder else counts
 
     def __len__(self) -> int:
@@ -49,6 +63,41 @@ class ResidentView:
 
     def resolve(self) -> Clients:
         return arrange(self.base.clients.take(self.positions), self.arrangement, self.member)
+
+    def pack(self, member: Type) -> list[np.ndarray]:
+        return self.resolve().pack(member)
+
+
+@attrs.frozen(eq=False)
+class LazyView:
+    """Clients of the driver whose rows are not loaded yet. It stands in for `Clients`."""
+
+    table: LazyTable
+    positions: np.ndarray
+    view: View
+    row: Type
+    member: Type
+    where: str
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.table.ids[self.positions]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def take(self, cut: slice) -> LazyView:
+        return attrs.evolve(self, positions=self.positions[cut])
+
+    def count_in_wave(self, most: int) -> int:
+        return self.table.count_in_wave(self.positions[:most])
+
+    def loaded(self) -> ResidentView:
+        table, positions = self.table.take(self.positions), np.arange(len(self))
+        return ResidentView.of_table(table, positions, self.view, self.row, self.member, self.where)
+
+    def resolve(self) -> Clients:
+        return self.loaded().resolve()
 
     def pack(self, member: Type) -> list[np.ndarray]:
         return self.resolve().pack(member)

@@ -112,8 +112,8 @@ def _read(share: FileShare) -> Table:
 def _column(name: str, shares: Sequence[FileShare], tables: Sequence[Table]) -> np.ndarray:
     parts = [table.columns[find_column(table.columns, name)] for table in tables]
     # A file in which a column is empty throughout says nothing about its type.
-    is_empty = [bool(np.ma.getmaskarray(part).all()) for part in parts]
-    if not all(is_empty):
+    is_empty = [np.ma.is_masked(part) and bool(part.mask.all()) for part in parts]
+    if any(is_empty) and not all(is_empty):
         model = np.ma.getdata(parts[is_empty.index(False)])[:1]
         parts = [
             np.ma.MaskedArray(model.repeat(len(part), axis=0), True) if empty else part

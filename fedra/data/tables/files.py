@@ -18,6 +18,7 @@ import numpy as np
 
 from fedra import extras
 from fedra.data.tables.preparation import fold
+from fedra.data.tables.ragged import Ragged
 from fedra.data.tables.table import Table
 from fedra.data.tables.tabulation import table_of_columns
 from fedra.errors import DataError, FedraError
@@ -232,8 +233,8 @@ def _without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]
     return {name: column[~is_blank] for name, column in columns.items()}
 
 
-def _stacked(name: str, column: np.ndarray) -> np.ndarray:
-    """Makes a matrix of a column of lists, which DuckDB gives as an array of arrays."""
+def _stacked(name: str, column: np.ndarray) -> Any:
+    """Makes a matrix or a `Ragged` of a column of lists, which DuckDB gives as arrays."""
     if not column.dtype.hasobject:
         return column
     is_missing = np.ma.getmaskarray(column)
@@ -241,7 +242,12 @@ def _stacked(name: str, column: np.ndarray) -> np.ndarray:
     if not (len(present) and isinstance(present[0], np.ndarray)):
         return column
     if len({row.shape for row in present}) > 1:
-        raise DataError(f"The lists in column {name!r} differ in length. Pad them.")
+        if is_missing.any() or any(map(np.ma.is_masked, present)):
+            raise DataError(
+                f"The lists in column {name!r} differ in length, so none of them and none of "
+                "their entries may be missing. Write an empty list for a row that has none."
+            )
+        return Ragged.of_rows(name, list(present))
     stacked = np.ma.masked_all((len(column), *present[0].shape), present[0].dtype)
     stacked[~is_missing] = np.ma.stack(list(present))
     return stacked

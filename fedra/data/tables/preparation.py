@@ -1,6 +1,6 @@
 """Applies a `Preparation` to a table's columns, on the machine that has the table.
 
-It fills and drops missing values, filters rows, encodes categories and converts dtypes.
+It fills and drops missing values, filters rows, encodes categories, converts dtypes and pads.
 """
 
 import difflib
@@ -9,9 +9,11 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedra.data import views
+from fedra.data.tables.ragged import Ragged
 from fedra.data.views import Group, Layout, Preparation, Scalar, Single
 from fedra.errors import DataError, TypeCheckError
 from fedra.types import StructType, TensorType, Type, containers, dtypes
@@ -29,7 +31,9 @@ _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": opera
 class PreparedColumns:
     """The columns that a layout uses, with only the rows that the steps keep.
 
-    With `no_rows`, the steps after filling see no row, which is enough to find the row's type.
+    Args:
+        rows: A mask of the only rows to use.
+        no_rows: Has the steps after filling see no row, which is enough to find the row's type.
 
     Attributes:
         kept: A mask of the table's rows that are kept, or None if all are.
@@ -37,20 +41,27 @@ class PreparedColumns:
 
     def __init__(
         self,
-        table: Mapping[str, np.ndarray],
+        table: Mapping[str, Any],
         steps: Preparation,
         layout: Layout,
         *,
+        rows: np.ndarray | None = None,
         no_rows: bool = False,
     ) -> None:
-        self._table = table
+        self._paddings = {find_column(table, each.column): each for each in steps.paddings}
+        self._table = table = {**table, **_masks_for(table, self._paddings)}
+        self._paddings |= {each.mask: each for each in steps.paddings if each.mask}
         self._layout = layout
         used = self._names([*views.columns_in(layout), *(test.column for test in steps.filters)])
         named = [*steps.drops, *(fill.column for fill in steps.fills)]
         named += [encoding.column for encoding in steps.encodings]
         needed = used + self._names([column for column in named if column])
-        self._columns = {name: table[name] for name in needed}
+        self._columns: dict[str, Any] = {name: table[name] for name in needed}
         self.kept: np.ndarray | None = None
+        if rows is not None:
+            self._keep(rows)
+        for name in self._paddings.keys() & self._columns.keys():
+            self._columns[name] = Ragged.of_column(name, self._columns[name])
         # A value for one column wins over a value for all.
         for fill in sorted(steps.fills, key=lambda fill: fill.column is None):
             for name in used if fill.column is None else self._names([fill.column]):
@@ -71,15 +82,20 @@ class PreparedColumns:
         layout = layout or self._layout
         if isinstance(layout, Group):
             return StructType(zip(layout.names, map(self.row_type, layout.children), strict=True))
-        columns = [self._columns[name] for name in self._names(views.columns_in(layout))]
+        names = self._names(views.columns_in(layout))
+        columns = [self._columns[name] for name in names]
         if isinstance(layout, Single):
-            return TensorType(columns[0].dtype, columns[0].shape[1:])
+            shape = columns[0].shape[1:]
+            if padding := self._paddings.get(names[0]):
+                shape = (padding.length, *shape[1:])
+            return TensorType(columns[0].dtype, shape)
+        self._require_no_lists(names)
         width = sum(int(np.prod(column.shape[1:])) for column in columns)
         # Text among numbers is a mistake, which `convert` reports with better advice.
         numbers = [column.dtype for column in columns if not column.dtype.hasobject]
         return TensorType(np.result_type(*numbers) if numbers else dtypes.STRING, [width])
 
-    def convert(self, row: Type, layout: Layout | None = None) -> Iterator[np.ndarray]:
+    def convert(self, row: Type, layout: Layout | None = None) -> Iterator[Any]:
         """An array of all kept rows for each tensor in the type of one row."""
         layout = layout or self._layout
         if isinstance(layout, Group) and isinstance(row, StructType):
@@ -94,15 +110,19 @@ class PreparedColumns:
                 f"A row should be {row}, which is not how the columns {names} are arranged. "
                 "Arrange them with select()."
             )
-        columns = [self._converted(name, row.dtype) for name in views.columns_in(layout)]
+        array: Any
         if isinstance(layout, Single):
-            (array,) = columns
+            is_ragged = isinstance(self._columns[self._names([layout.column])[0]], Ragged)
+            array = (self._padded if is_ragged else self._converted)(layout.column, row.dtype)
         else:
+            self._require_no_lists(self._names(views.columns_in(layout)))
+            columns = [self._converted(name, row.dtype) for name in views.columns_in(layout)]
             array = np.hstack([c.reshape(len(c), int(np.prod(c.shape[1:]))) for c in columns])
         if not row.admits_shape(array.shape[1:]):
             actual = TensorType(row.dtype, array.shape[1:])
             raise TypeCheckError(f"A row of {names} should be {row}, but is {actual}.")
-        yield arrays.snapshot(array) if array.flags.writeable else array
+        is_writeable = isinstance(array, np.ndarray) and array.flags.writeable
+        yield arrays.snapshot(array) if is_writeable else array
 
     def _names(self, columns: list[str]) -> list[str]:
         return [find_column(self._table, column) for column in columns]
@@ -110,14 +130,47 @@ class PreparedColumns:
     def _keep(self, rows: np.ndarray) -> None:
         if rows.all():
             return
-        self._columns = {name: column[rows] for name, column in self._columns.items()}
+        positions = np.flatnonzero(rows)
+        self._columns = {name: column[positions] for name, column in self._columns.items()}
         if self.kept is None:
-            self.kept = rows
+            self.kept = rows.copy()
         else:
             self.kept[self.kept.copy()] = rows
 
+    def _require_no_lists(self, names: list[str]) -> None:
+        if ragged := [name for name in names if isinstance(self._columns[name], Ragged)]:
+            raise DataError(
+                f"The rows of column {ragged[0]!r} are lists of any length, so it cannot be "
+                "compared or go into a matrix. Select it by itself."
+            )
+
+    def _padded(self, column: str, dtype: np.dtype) -> Any:
+        """A ragged column in a dtype. If it is padded to a fixed length, it becomes an array."""
+        name = find_column(self._table, column)
+        if name not in self._paddings:
+            raise DataError(
+                f"The rows of column {column!r} differ in length. Call pad({column!r}), which can "
+                "also give a mask."
+            )
+        rows, padding, where = self._columns[name], self._paddings[name], f"Column {column!r}"
+        values = to_tensor(rows.entries(), TensorType(dtype, None), where)
+        filler: Any = False if name == padding.mask else padding.value
+        filler = to_tensor(filler, TensorType(dtype), f"The padding of {column!r}")
+        rows = attrs.evolve(Ragged.of_lengths(values, rows.lengths), filler=filler)
+        if padding.length is None:
+            return rows
+        if (longest := rows.lengths.max(initial=0)) > padding.length:
+            raise DataError(
+                f"{where} has a row that is longer than {padding.length}. Cut the rows, or pad to "
+                "a greater length.",
+                detail=f"The longest has {longest} entries.",
+            )
+        flat = rows.padded(np.full(len(rows), padding.length))
+        return flat.reshape(len(rows), padding.length, *flat.shape[1:])
+
     def _without_gaps(self, column: str) -> np.ndarray:
         """A column as a plain array. It is an error if any value is still missing."""
+        self._require_no_lists(self._names([column]))
         values = self._columns[find_column(self._table, column)]
         if np.ma.is_masked(values):
             raise DataError(
@@ -162,12 +215,25 @@ def fold(text: str | bytes) -> str:
     return unicodedata.normalize("NFKC", decoded).strip().casefold()
 
 
-def with_nans_missing(column: np.ndarray) -> np.ndarray:
-    is_nan = np.isnan(column) if column.dtype.kind == "f" else np.False_
+def with_nans_missing(column: Any) -> Any:
+    has_floats = column.dtype.kind == "f" and not isinstance(column, Ragged)
+    is_nan = np.isnan(column) if has_floats else np.False_
     return np.ma.masked_where(is_nan, column, copy=False) if is_nan.any() else column
 
 
-def _missing_rows(column: np.ndarray) -> np.ndarray:
+def _masks_for(table: Mapping[str, Any], paddings: Mapping[str, views.Padding]) -> dict[str, Any]:
+    masks: dict[str, Any] = {}
+    for name, padding in paddings.items():
+        if padding.mask is not None:
+            if fold(padding.mask) in map(fold, [*table, *masks]):
+                raise DataError(f"There is a column {padding.mask!r} already. Rename the mask.")
+            masks[padding.mask] = Ragged.of_column(name, table[name]).mask()
+    return masks
+
+
+def _missing_rows(column: Any) -> np.ndarray:
+    if isinstance(column, Ragged):
+        return np.zeros(len(column), bool)
     is_missing = np.ma.getmaskarray(with_nans_missing(column))
     return np.asarray(is_missing.any(axis=tuple(range(1, column.ndim))))
 
@@ -179,7 +245,9 @@ def _require_alike(name: str, column: np.ndarray, values: tuple[Scalar, ...]) ->
         raise DataError(f"Column {name!r} holds {holds}, unlike {list(values)!r:.80}. {fix}")
 
 
-def _filled(name: str, column: np.ndarray, value: Scalar) -> np.ndarray:
+def _filled(name: str, column: Any, value: Scalar) -> Any:
+    if isinstance(column, Ragged):
+        return column
     missing = np.ma.getmaskarray(with_nans_missing(column))
     if not missing.any():
         return column

@@ -5,38 +5,45 @@ A table is in a worker for held data, and in the driver for `ClientData`.
 
 from __future__ import annotations
 
+import itertools
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import attrs
 import cachetools
 import numpy as np
 
 from fedra.attributes import cached_property
-from fedra.data import seeds, views
+from fedra.data import views
+from fedra.data.tables import row_choices
+from fedra.data.tables.population import Population
 from fedra.data.tables.preparation import PreparedColumns, find_column
-from fedra.data.views import Choice, Group, Layout, Preparation, Single
+from fedra.data.tables.ragged import Ragged
+from fedra.data.views import Group, Layout, Preparation, Single
 from fedra.errors import DataError
 from fedra.types import CLIENTS, FederatedType, StructType, TensorType, Type
 from fedra.values import arrays
-from fedra.values.clients import Clients, readable_id
+from fedra.values.clients import Clients
 from fedra.values.columns import Records, Sliced
+from fedra.values.digests import digest_of
 from fedra.values.value import Value
 
 _PROJECTIONS_KEPT = 8
+_LARGE_TABLE_BYTES = 2**24
 
 
 @attrs.frozen(eq=False, slots=False)
-class Table:
+class Table(Population):
     """The columns of a dataset, with each client's rows next to each other.
 
-    Client `i` has the id `ids[i]` and the rows `offsets[i]:offsets[i + 1]`. Columns are read-only.
-    Text is held as bytes objects, and missing values are masked.
+    Client `i` has the id `ids[i]` and the rows `offsets[i]:offsets[i + 1]`. A column is a
+    read-only array, or a `Ragged`. Text is held as bytes objects, and missing values are masked.
     """
 
     ids: np.ndarray
     offsets: np.ndarray
-    columns: Mapping[str, np.ndarray]
+    columns: Mapping[str, Any]
     layout: Layout
     _projections: cachetools.LRUCache[tuple[Preparation, Type], Projection] = attrs.field(
         init=False, factory=lambda: cachetools.LRUCache(_PROJECTIONS_KEPT)
@@ -56,7 +63,7 @@ class Table:
 
         No row is looked at, because an error caused by one could tell a driver what it holds.
         """
-        layout = preparation.layout or self.layout
+        layout = preparation.layout or self._whole_layout(preparation)
         return PreparedColumns(self.columns, preparation, layout, no_rows=True).row_type()
 
     def project(self, preparation: Preparation, row: Type) -> Projection:
@@ -66,49 +73,42 @@ class Table:
                 self._projections[preparation, row] = self._project(preparation, row)
             return self._projections[preparation, row]
 
-    def choose(self, positions: np.ndarray, choice: Choice) -> np.ndarray:
-        """The clients among `positions` that a choice keeps. They may be fewer than it asks."""
-        match choice:
-            case views.Sample():
-                if choice.count >= len(positions):
-                    return positions
-                lowest = np.argpartition(self.draws(positions, choice.seed), choice.count)
-                return positions[np.sort(lowest[: choice.count])]
-            case views.PoissonSample():
-                if choice.is_secret:
-                    draws = seeds.secret_draws(len(self.ids), choice.seed)[positions]
-                else:
-                    draws = self.draws(positions, choice.seed)
-                uniform = (draws >> np.uint64(11)) * 2.0**-53  # A float64 holds 53 bits exactly.
-                return positions[uniform < choice.rate]
-        found = self.locate(positions, choice)
-        return found[found >= 0]
+    def take(self, positions: np.ndarray) -> Table:
+        """A table with a copy of some clients' rows."""
+        lengths = self.offsets[positions + 1] - self.offsets[positions]
+        rows = arrays.ranges(self.offsets[positions], lengths)
+        columns = {name: column[rows] for name, column in self.columns.items()}
+        return Table(self.ids[positions], arrays.offsets_of(lengths), columns, self.layout)
 
-    def draws(self, positions: np.ndarray, seed: int) -> np.ndarray:
-        """A random number for each client at `positions`, made from its id and the seed."""
-        return seeds.mix(self._keys[positions], seed)
-
-    def locate(self, positions: np.ndarray, subset: views.Subset) -> np.ndarray:
-        """The position of each id of a subset, or -1 if it is not among `positions`."""
-        found = np.array([self._positions.get(id_, -1) for id_ in subset.ids], np.int64)
-        if len(positions) == len(self.ids):
-            return found
-        return np.where(np.isin(found, positions), found, -1)
+    def is_far_larger_than(self, positions: np.ndarray) -> bool:
+        """Whether preparing all the rows once would cost more than a hundred such cohorts do."""
+        if self._size < _LARGE_TABLE_BYTES or 100 * len(positions) > self.offsets[-1]:
+            return False
+        return (
+            100 * (self.offsets[positions + 1] - self.offsets[positions]).sum() < self.offsets[-1]
+        )
 
     @cached_property
-    def _keys(self) -> np.ndarray:
-        return seeds.keys_of(self.ids)
+    def _size(self) -> int:
+        return sum(column.nbytes for column in self.columns.values())
 
-    @cached_property
-    def _positions(self) -> dict[int | str, int]:
-        return {readable_id(id_): position for position, id_ in enumerate(self.ids)}
+    def _chosen_rows(self, choices: tuple[views.RowChoice, ...]) -> np.ndarray | None:
+        """A mask of the rows that are left by some calls of `take` and `split`, in their order."""
+        kept = None
+        for choice in choices:
+            layout = choice.among.layout or Group((), ())
+            kept = PreparedColumns(self.columns, choice.among, layout, rows=kept).kept
+            everything = np.ones(self.offsets[-1], bool) if kept is None else kept
+            kept = row_choices.chosen_rows(choice, everything, self.ids, self.offsets)
+        return kept
 
     def _project(self, preparation: Preparation, row: Type) -> Projection:
-        layout = preparation.layout or self._layout_for(row)
-        prepared = PreparedColumns(self.columns, preparation, layout)
+        layout = preparation.layout or _fitted(self._whole_layout(preparation), row)
+        rows = self._chosen_rows(preparation.row_choices)
+        prepared = PreparedColumns(self.columns, preparation, layout, rows=rows)
         offsets = self.offsets
         if prepared.kept is not None:
-            offsets = arrays.offsets_of(prepared.kept)[offsets]
+            offsets = np.searchsorted(np.flatnonzero(prepared.kept), offsets)
         columns = [Sliced(array, offsets[:-1], offsets[1:]) for array in prepared.convert(row)]
         if not columns:
             raise DataError(f"The type {row} has no place for any column.")
@@ -116,17 +116,27 @@ class Table:
         clients = Clients(self.ids, Records(len(self.ids), columns))
         return Projection(FederatedType(member, CLIENTS), clients)
 
-    def _layout_for(self, row: Type) -> Layout:
-        """The layout to use if none is selected. A named struct takes the columns it names."""
-        layout = self.layout
-        if not isinstance(layout, Group) or None in layout.names:
-            return layout
-        if isinstance(row, StructType) and row.is_named:
-            children = dict(zip(map(str, layout.names), layout.children, strict=True))
-            named = tuple(children[find_column(children, name)] for name in row.positions)
-            return Group(row.names, named)
-        is_lone_column = len(layout.children) == 1 and isinstance(layout.children[0], Single)
-        return layout.children[0] if is_lone_column and isinstance(row, TensorType) else layout
+    def _whole_layout(self, preparation: Preparation) -> Layout:
+        """The layout to use if none is selected: all the columns, and then any masks."""
+        masks = [padding.mask for padding in preparation.paddings if padding.mask]
+        if not masks:
+            return self.layout
+        own = self.layout if isinstance(self.layout, Group) else Group((None,), (self.layout,))
+        names = masks if all(own.names) else [None] * len(masks)
+        return Group((*own.names, *names), (*own.children, *map(Single, masks)))
+
+
+def _fitted(layout: Layout, row: Type) -> Layout:
+    """The part of a whole layout that a type asks for. A named struct takes what it names."""
+    if not isinstance(layout, Group) or None in layout.names:
+        return layout
+    if isinstance(row, StructType) and row.is_named:
+        children = dict(zip(map(str, layout.names), layout.children, strict=True))
+        return Group(
+            row.names, tuple(children[find_column(children, name)] for name in row.positions)
+        )
+    is_lone_column = len(layout.children) == 1 and isinstance(layout.children[0], Single)
+    return layout.children[0] if is_lone_column and isinstance(row, TensorType) else layout
 
 
 @attrs.frozen(eq=False, slots=False)
@@ -144,9 +154,28 @@ class Projection:
         return first.lengths
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether its rows must be padded before they can be sent anywhere."""
+        return any(
+            isinstance(getattr(x, "data", None), Ragged) for x in self.clients.records.columns
+        )
+
+    @property
     def size(self) -> int:
         columns = self.clients.records.columns
         return sum(column.data.nbytes for column in columns if isinstance(column, Sliced))
+
+    @property
+    def digest(self) -> str:
+        if not self.is_ragged:
+            return self.shares(1)[0][1].digest
+        tables: Iterable[Any] = (
+            getattr(column, "data", None) for column in self.clients.records.columns
+        )
+        parts = (
+            (x.entries(), x.lengths, x.filler) if isinstance(x, Ragged) else (x,) for x in tables
+        )
+        return digest_of(self.clients.ids, self.row_counts, *itertools.chain(*parts))
 
     def shares(self, count: int) -> list[tuple[slice, Value]]:
         """Splits the clients among `count` executors. Shares are cached, so each is hashed once."""

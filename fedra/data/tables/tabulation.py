@@ -6,34 +6,61 @@ from typing import Any
 
 import numpy as np
 
-from fedra.data.tables import torch_datasets
+from fedra.data.tables import stored_rows, torch_datasets
 from fedra.data.tables.preparation import find_column, with_nans_missing
+from fedra.data.tables.ragged import Ragged
 from fedra.data.tables.table import Table
 from fedra.data.views import Group, Layout, Single
 from fedra.errors import DataError
 from fedra.types import TensorType, containers, dtypes, torch_tensors
 from fedra.types.tensors import to_tensor
 from fedra.values import arrays
+from fedra.values.clients import readable_id
 
 
 def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
-    if not clients:
-        raise DataError("There are no clients. Give at least one, so that the columns are known.")
+    stored_ids(ids)
     clients = list(map(with_named_columns, clients))
-    layout = _layout_of(clients[0], "")
-    id_column = _stored_ids(ids)
-    per_client = []
-    for id_, client in zip(ids, clients, strict=True):
-        try:
-            per_client.append(dict(_columns_of(client, layout)))
-            _require_equal_lengths(per_client[-1])
-        except DataError as error:
-            raise error.at(client=id_) from None
+    layout = layout_of(clients[0])
+    columns = [columns_of_client(*pair, layout) for pair in zip(ids, clients, strict=True)]
+    return joined_table(ids, columns, layout, may_be_ragged=_has_lists(clients[0]))
+
+
+def columns_of_client(id_: int | str, client: Any, layout: Layout) -> dict[str, Any]:
+    try:
+        columns = dict(_columns_of(client, layout))
+        _require_equal_lengths(columns)
+    except DataError as error:
+        raise error.at(client=id_) from None
+    return columns
+
+
+def joined_table(
+    ids: Sequence[int | str],
+    clients: Sequence[Mapping[str, Any]],
+    layout: Layout,
+    *,
+    may_be_ragged: bool,
+) -> Table:
+    """A table from each client's columns.
+
+    Args:
+        may_be_ragged: Whether rows that are equally long at each client may differ between them.
+    """
     columns = {
-        name: joined_column(name, [c[name] for c in per_client], ids) for name in per_client[0]
+        name: joined_column(name, [own[name] for own in clients], ids, may_be_ragged=may_be_ragged)
+        for name in clients[0]
     }
-    lengths = [len(next(iter(client.values()))) for client in per_client]
-    return Table(id_column, arrays.offsets_of(lengths), columns, layout)
+    lengths = [len(next(iter(client.values()))) for client in clients]
+    return Table(stored_ids(ids), arrays.offsets_of(lengths), columns, layout)
+
+
+def rows_by_owner(client_column: str, column: Any) -> dict[int | str, np.ndarray]:
+    """The positions of each client's rows, by its id, from the client column."""
+    owners = _owners(client_column, with_nans_missing(_as_column(client_column, column)))
+    ids, owner_of_row, lengths = np.unique(owners, return_inverse=True, return_counts=True)
+    rows = np.split(np.argsort(owner_of_row, kind="stable"), lengths.cumsum()[:-1])
+    return dict(zip(map(readable_id, ids), rows, strict=False))
 
 
 def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: str) -> Table:
@@ -41,7 +68,7 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
     columns = {key: with_nans_missing(_as_column(key, column)) for key, column in given.items()}
     _require_equal_lengths(columns)
     if client_column is None:
-        ids, order = _stored_ids([name]), None
+        ids, order = stored_ids([name]), None
         lengths = np.array([len(next(iter(columns.values())))])
     else:
         owners = _owners(client_column, columns[find_column(columns, client_column)])
@@ -53,29 +80,38 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
 
 
 def with_named_columns(rows: Any) -> Any:
-    """Turns a pandas DataFrame or a PyTorch `Dataset` into columns.
+    """Turns a DataFrame, an Arrow table, or a dataset of PyTorch or Hugging Face into columns.
 
     A DataFrame in a tuple or dict stays a matrix.
     """
+    if stored_rows.is_table(rows):
+        return stored_rows.rows_of(stored_rows.pinned(rows), np.arange(len(rows)))
     if torch_datasets.is_dataset(rows):
         return torch_datasets.columns_of(rows)
     return {str(name): rows[name] for name in rows.columns} if hasattr(rows, "columns") else rows
 
 
 def _is_struct(value: Any) -> bool:
-    return not isinstance(value, list) and containers.fields_of(value) is not None
+    return not isinstance(value, list | Ragged) and containers.fields_of(value) is not None
 
 
-def _layout_of(client: Any, path: str) -> Layout:
+def _has_lists(client: Any) -> bool:
+    """Whether a client's rows are given one by one, so that they need not be equally long."""
+    if _is_struct(client):
+        return any(map(_has_lists, containers.elements_of(client)))
+    return isinstance(client, list) or getattr(client, "dtype", None) == np.dtype(object)
+
+
+def layout_of(client: Any, path: str = "") -> Layout:
     if not _is_struct(client):
         return Single(path or "0")
     fields = containers.fields_of(client) or []
     prefix = f"{path}." if path else ""
-    children = (_layout_of(f, f"{prefix}{name or index}") for index, (name, f) in enumerate(fields))
+    children = (layout_of(f, f"{prefix}{name or index}") for index, (name, f) in enumerate(fields))
     return Group(tuple(name for name, _ in fields), tuple(children))
 
 
-def _columns_of(client: Any, layout: Layout) -> Iterator[tuple[str, np.ndarray]]:
+def _columns_of(client: Any, layout: Layout) -> Iterator[tuple[str, Any]]:
     if isinstance(layout, Single):
         yield layout.column, _as_column(layout.column, client)
         return
@@ -89,7 +125,9 @@ def _columns_of(client: Any, layout: Layout) -> Iterator[tuple[str, np.ndarray]]
         yield from _columns_of(fields[key], child)
 
 
-def _as_column(name: str, rows: Any) -> np.ndarray:
+def _as_column(name: str, rows: Any) -> Any:
+    if isinstance(rows, Ragged):
+        return rows
     if hasattr(rows, "as_numpy_iterator"):
         raise DataError(
             "ClientData takes arrays of rows, not a tf.data.Dataset. Convert it, as with "
@@ -98,15 +136,14 @@ def _as_column(name: str, rows: Any) -> np.ndarray:
     try:
         column = np.asanyarray(torch_tensors.to_numpy(rows))
     except ValueError:
-        raise DataError(
-            f"The rows of column {name!r} differ in shape. Pad them; or, if this list is meant "
-            "to hold several columns, use a tuple."
-        ) from None
+        return Ragged.of_rows(name, rows)
     if not column.ndim:
         raise DataError(
             f"Column {name!r} is a single value, not rows. For one value per client, "
             "pass a plain list instead of ClientData."
         )
+    if column.dtype.kind == "O" and type(next(np.asarray(column).flat, None)) in (np.ndarray, list):
+        return _as_column(name, list(column))
     if column.dtype.kind == "M":
         rows = column = np.ma.MaskedArray(np.datetime_as_string(column, "auto"), np.isnat(column))
     elif column.dtype.kind == "O" and not isinstance(column, np.ma.MaskedArray):
@@ -141,8 +178,15 @@ def _require_equal_lengths(columns: Mapping[str, np.ndarray]) -> None:
         )
 
 
-def joined_column(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | str]) -> np.ndarray:
+def joined_column(
+    name: str, parts: Sequence[Any], ids: Sequence[int | str], *, may_be_ragged: bool = False
+) -> Any:
     """Concatenates the parts of a column, in their common dtype. Errors name a part by its id."""
+    widths = {part.shape[1:2] for part in parts if len(part)}
+    if (None,) in widths or (may_be_ragged and len(widths) > 1 and () not in widths):
+        ragged = [Ragged.of_column(name, part) for part in parts]
+        values = joined_column(name, [part.entries() for part in ragged], ids)
+        return Ragged.of_lengths(values, np.concatenate([part.lengths for part in ragged]))
     # A client without rows says nothing about the shape or dtype: `[]` is float64 to NumPy.
     filled = [(id_, part) for id_, part in zip(ids, parts, strict=True) if len(part)]
     first = filled[0][1] if filled else parts[0]
@@ -165,8 +209,10 @@ def joined_column(name: str, parts: Sequence[np.ndarray], ids: Sequence[int | st
     return joined
 
 
-def stored_column(column: np.ndarray) -> np.ndarray:
+def stored_column(column: Any) -> Any:
     """A read-only copy of a column, which has a mask only if some value is missing."""
+    if isinstance(column, Ragged):
+        return Ragged.of_lengths(arrays.snapshot(column.entries()), column.lengths)
     data = arrays.snapshot(np.ma.getdata(column))
     if not np.ma.is_masked(column):
         return data
@@ -175,7 +221,7 @@ def stored_column(column: np.ndarray) -> np.ndarray:
 
 def _owners(name: str, column: np.ndarray) -> np.ndarray:
     """The id of each row's client, from the client column."""
-    if np.ma.is_masked(column) or column.ndim != 1:
+    if column.ndim != 1 or np.ma.is_masked(column):
         raise DataError(f"The client column {name!r} must have one value in every row.")
     ids = np.ma.getdata(column)
     if ids.dtype.hasobject:
@@ -183,6 +229,8 @@ def _owners(name: str, column: np.ndarray) -> np.ndarray:
     return to_tensor(ids, TensorType("int64", [None]), f"The client column {name!r}")
 
 
-def _stored_ids(ids: Sequence[int | str]) -> np.ndarray:
+def stored_ids(ids: Sequence[int | str]) -> np.ndarray:
+    if not ids:
+        raise DataError("There are no clients. Give at least one, so that the columns are known.")
     dtype = "str" if isinstance(ids[0], str) else "int64"
     return arrays.snapshot(to_tensor(list(ids), TensorType(dtype, [None]), "The list of ids"))

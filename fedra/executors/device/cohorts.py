@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import attrs
 import numpy as np
 
-from fedra.data.site_functions.dataset_views import ResidentView
+from fedra.data.site_functions.dataset_views import LazyView, ResidentView
 from fedra.errors import CohortError
 from fedra.executors.device.sharding import shards_that_fit
 from fedra.planner.stages import ClientStage
@@ -32,10 +32,12 @@ class Cohort:
             from.
     """
 
-    bundles: Sequence[Clients | ResidentView] = attrs.field()
+    bundles: Sequence[Clients | ResidentView | LazyView] = attrs.field()
 
     @bundles.validator
-    def _require_same_counts(self, _: object, bundles: Sequence[Clients | ResidentView]) -> None:
+    def _require_same_counts(
+        self, _: object, bundles: Sequence[Clients | ResidentView | LazyView]
+    ) -> None:
         if len(set(map(len, bundles))) > 1:
             raise different_clients()
 
@@ -44,15 +46,23 @@ class Cohort:
 
     @property
     def has_views(self) -> bool:
-        return any(isinstance(bundle, ResidentView) for bundle in self.bundles)
+        return not all(isinstance(bundle, Clients) for bundle in self.bundles)
 
-    def waves(self, size: int) -> list["Cohort"]:
+    def next_wave(
+        self, size: int, stage: ClientStage, most: int, memory: int
+    ) -> tuple[list[Clients], "Cohort | None"]:
+        """The shards of a wave of up to `size` clients, and the clients after those, if any."""
+        for bundle in self.bundles:
+            if isinstance(bundle, LazyView):
+                size = bundle.count_in_wave(size)
         if len(self) <= size:
-            return [self]
-        cuts = (slice(at, at + size) for at in range(0, len(self), size))
-        return [Cohort([bundle.take(cut) for bundle in self.bundles]) for cut in cuts]
+            return self._shards(stage, most, memory), None
+        wave, rest = (
+            Cohort([x.take(cut) for x in self.bundles]) for cut in (slice(size), slice(size, None))
+        )
+        return wave._shards(stage, most, memory), rest
 
-    def shards(self, stage: ClientStage, most: int, memory: int) -> list[Clients]:
+    def _shards(self, stage: ClientStage, most: int, memory: int) -> list[Clients]:
         """Cuts the clients into up to `most` shards that should take about equally long.
 
         Each shard has the columns of all the bundles.
@@ -65,7 +75,7 @@ class Cohort:
         return [clients.take(cut) for cut in cuts if cut.start < cut.stop]
 
     def _zipped(self) -> Clients:
-        bundles = [b.resolve() if isinstance(b, ResidentView) else b for b in self.bundles]
+        bundles = [b if isinstance(b, Clients) else b.resolve() for b in self.bundles]
         if len(bundles) == 1:
             return bundles[0]
         ids = next((bundle.ids for bundle in bundles if bundle.has_ids), bundles[0].ids)

@@ -191,9 +191,10 @@ class DeviceExecutor(Evaluator):
         if any(map(holds_values, runner.backends)):
             most = await self._in_thread(runner.shard_count, stage, most)
         wave_size = RUN_LENGTH * most if stage.sums_in_float32 else WAVE_CLIENTS
-        for wave in cohort.waves(wave_size):
-            cut = self._in_thread if has_views or stage.is_large else _on_loop
-            shards = await cut(wave.shards, stage, most, self._memory)
+        cut = self._in_thread if has_views or stage.is_large else _on_loop
+        rest: Cohort | None = cohort
+        while rest is not None:
+            shards, rest = await cut(rest.next_wave, wave_size, stage, most, self._memory)
             step = functools.partial(runner.run_shard, stage, shared, len(shards), self._cores)
             outcomes += await concurrently(
                 [run(contextvars.Context().run, step, *each) for each in enumerate(shards)]
@@ -203,6 +204,7 @@ class DeviceExecutor(Evaluator):
                 outputs += map(Clients, (shard.ids for shard in shards), records)
             if len(outcomes) > 1:
                 outcomes = [await run(runner.merge, stage, shared, outcomes)]
+            del shards  # Rows that were loaded for this wave can go before the next are loaded.
         (outcome,) = outcomes
         join = run if len(outputs) > 1 else _on_loop
         bundles = await join(result_bundles, stage, outputs) if outputs else []

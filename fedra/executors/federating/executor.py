@@ -90,6 +90,9 @@ class FederatingExecutor(Evaluator):
         if not plan.client_stages:
             return Value(result, await run_plan([]))
         is_held = any(isinstance(part, HeldView) for part in parts)
+        if current_call().only_worker is not None:
+            with call_context(min_workers=None):
+                return Value(result, await self._with_retries(run_plan, needs_all=True))
         return Value(result, await self._with_retries(run_plan, needs_all=is_held))
 
     def _run(
@@ -106,7 +109,11 @@ class FederatingExecutor(Evaluator):
         excluded: dict[Member, FedraError] = {}
         suspects = Suspects()
         while True:
-            members = await self._fleet.wait_for_members(needs_all=needs_all, excluded=excluded)
+            fleet = self._fleet.part_for(current_call().only_worker)
+            members = await fleet.wait_for_members(needs_all=needs_all, excluded=excluded)
+            if fleet is not self._fleet:
+                others = (m.connection.name for m in self._fleet.members if m not in members)
+                current_call().recorder.left_out = dict.fromkeys(others, "The call was not for it.")
             workers, has_begun = self._fleet.proxies(members), False
             try:
                 await suspects.begin_attempt(workers)

@@ -80,6 +80,12 @@ class Fleet:
     def __init__(self, members: Sequence[Member]) -> None:
         self.members = list(members)
 
+    def part_for(self, only_worker: str | None) -> "Fleet":
+        """The fleet of one worker, for a call that involves no other."""
+        if only_worker is None:
+            return self
+        return Fleet([member for member in self.members if member.connection.name == only_worker])
+
     async def wait_for_members(
         self, *, needs_all: bool, excluded: Mapping[Member, FedraError]
     ) -> list[Member]:

@@ -16,7 +16,8 @@ from fedra.executors.federating.worker_proxy import WorkerProxy, require_revisio
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT, ATEN_FORMAT, TENSORFLOW_FORMAT
 from fedra.ir.leaf import Leaf
-from fedra.ir.program import Function, functions_in
+from fedra.ir.operators import CYCLE
+from fedra.ir.program import Function, Program, functions_in
 from fedra.language import front_ends
 from fedra.types import StructType
 
@@ -28,6 +29,9 @@ def are_among(workers: Sequence[WorkerProxy]) -> bool:
 def adapted(function: Function, workers: Sequence[WorkerProxy]) -> Function:
     """A function with the same results that the workers can read, or else an error."""
     formats = {inner.format for inner in functions_in(function) if isinstance(inner, Leaf)}
+    programs = (inner for inner in functions_in(function) if isinstance(inner, Program))
+    if any(each.operator == CYCLE for program in programs for each in program.equations):
+        require_revision(workers, 1, "To train for a number of steps")
     if ATEN_FORMAT in formats:
         require_revision(workers, 1, "To run PyTorch code")
     if ARRAY_FORMAT not in formats:

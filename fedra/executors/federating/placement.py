@@ -7,11 +7,18 @@ import attrs
 import numpy as np
 
 from fedra.data.site_functions.client_keyed import KeyedByClient
-from fedra.data.site_functions.dataset_views import POSITIONS, Arrange, HeldView, ResidentView
+from fedra.data.site_functions.dataset_views import (
+    POSITIONS,
+    Arrange,
+    HeldView,
+    LazyView,
+    ResidentView,
+)
 from fedra.data.state.contents import StateArgument
 from fedra.errors import CohortError
 from fedra.executors.context import current_call
 from fedra.executors.device.cohorts import different_clients
+from fedra.executors.federating import older_workers
 from fedra.executors.federating.held_cohorts import counts_of, shares_of
 from fedra.executors.federating.state_updates import require_keepers
 from fedra.executors.federating.worker_proxy import WorkerProxy
@@ -23,7 +30,7 @@ from fedra.values.clients import Clients
 from fedra.values.columns import Positions, Records
 from fedra.values.value import Value
 
-Supplied = Clients | ResidentView
+Supplied = Clients | ResidentView | LazyView
 ClientPart = Supplied | HeldView | KeyedByClient
 
 _ALL: Positions = slice(None)
@@ -53,7 +60,14 @@ async def place(
     if held:
         return await _place_held(held, supplied, keyed, workers, is_masked)
     supplied = supplied or {COHORT: _bare_cohort()}
-    leader = max(supplied.values(), key=lambda part: isinstance(part, ResidentView))
+    # A worker in this process loads its clients a wave at a time. Others are sent whole cohorts.
+    if len(workers) > 1 or workers[0].room is not None:
+        for bundle, part in supplied.items():
+            if isinstance(part, LazyView):
+                supplied[bundle] = await asyncio.to_thread(part.loaded)
+            if isinstance(view := supplied[bundle], ResidentView) and not _stays(view, workers):
+                supplied[bundle] = await asyncio.to_thread(view.resolve)
+    leader = max(supplied.values(), key=_has_ids)
     for bundle, by_client in keyed.items():
         supplied[bundle] = await asyncio.to_thread(by_client.for_ids, leader.ids)
     # A private round must not fail because its cohort happens to fall at one worker.
@@ -78,11 +92,13 @@ def _place_supplied(
 ) -> Placement:
     """The clients have the ids of `leader`, which is one of the parts."""
     _require_same_counts([len(part) for part in parts.values()])
-    others = (p for p in parts.values() if isinstance(p, ResidentView) and p is not leader)
+    others = (p for p in parts.values() if _has_ids(p) and p is not leader)
     if not all(np.array_equal(view.ids, leader.ids) for view in others):
         raise different_clients()
 
     def operand(bundle: Bundle, part: Supplied, index: int, share: Positions) -> Request:
+        if not isinstance(part, Clients) and len(workers) == 1 and _is_arranged_there(part):
+            return Value(bundle.type, [part])
         if isinstance(part, ResidentView) and _stays(part, workers):
             cut, base = part.base.shares(len(workers))[index]
             positions = part.positions[share]
@@ -119,15 +135,26 @@ def _shares(parts: Sequence[Supplied], workers: Sequence[WorkerProxy]) -> list[n
 
 
 def _stays(view: ResidentView, workers: Sequence[WorkerProxy]) -> bool:
-    """Whether the workers can keep all of the base, with room to spare for the rest."""
+    """Whether the workers can arrange the base, and keep it all with room to spare."""
+    if view.base.is_ragged or (view.arrangement.is_extended and older_workers.are_among(workers)):
+        return False
     return all(
         worker.room is None or 2 * view.base.size <= worker.room * len(workers)
         for worker in workers
     )
 
 
+def _is_arranged_there(part: ResidentView | LazyView) -> bool:
+    """Whether a view goes as it is to a worker in this process, since its base cannot be packed."""
+    return isinstance(part, LazyView) or part.base.is_ragged
+
+
 def _resolved(part: Supplied) -> Clients:
-    return part.resolve() if isinstance(part, ResidentView) else part
+    return part if isinstance(part, Clients) else part.resolve()
+
+
+def _has_ids(part: Supplied) -> bool:
+    return not isinstance(part, Clients) or part.has_ids
 
 
 def _require_same_counts(counts: Sequence[int]) -> None:

@@ -7,8 +7,15 @@ from typing import TypeVar, cast
 import attrs
 import numpy as np
 
-from fedra.data.site_functions.dataset_views import Census, HeldView, ResidentView
+from fedra.data.site_functions.dataset_views import (
+    Census,
+    DescribeRows,
+    HeldView,
+    LazyView,
+    ResidentView,
+)
 from fedra.data.site_functions.participation import Quorum
+from fedra.data.views import View
 from fedra.errors import FedraError, RefusedError, WorkerError, WorkerLostError
 from fedra.executors.context import call_context, current_call
 from fedra.executors.layers import Layer
@@ -44,7 +51,7 @@ class WorkerProxy:
     revision: int = REVISION
     peer_address: str | None = None
     aliases: Mapping[str, str] = attrs.field(factory=dict)
-    supplied: tuple[Clients | ResidentView, Positions] | None = None
+    supplied: tuple[Clients | ResidentView | LazyView, Positions] | None = None
     _keys: list[Key] = attrs.field(factory=list)
 
     @property
@@ -57,6 +64,8 @@ class WorkerProxy:
 
     def call(self, function: Callee, argument: Request | list[Request] | None = None) -> Call:
         """The request to call a function at this worker. A list is passed as a struct."""
+        if not self.revision and _has_newer_views(function):
+            require_revision([self], 1, "For take, split, pad, map, steps or DP-SGD on held data")
         given = Struct(argument) if isinstance(argument, list) else argument
         return Call(self._aliased(function), given)
 
@@ -82,6 +91,15 @@ class WorkerProxy:
         if isinstance(function, HeldView | Census):
             return attrs.evolve(function, name=self.aliases.get(function.name, function.name))
         return function
+
+
+def _has_newer_views(function: Callee) -> bool:
+    """Whether it has a step that a worker of the first release would skip in silence."""
+    if not isinstance(function, HeldView | DescribeRows):
+        return False
+    view = function.view if isinstance(function, HeldView) else View(function.preparation)
+    steps = view.preparation
+    return bool(steps.row_choices or steps.paddings) or view.arrangement.is_extended
 
 
 def require_revision(workers: Iterable[WorkerProxy], revision: int, purpose: str) -> None:

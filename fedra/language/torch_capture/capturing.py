@@ -26,6 +26,8 @@ from fedra.types import TensorType, Type
 KeyOf = Callable[[int, int], Hashable]
 # Gives the size to try for a key.
 SizeOf = Callable[[Hashable], int]
+# The keys of a batch.
+_ROWS, _LENGTH = "rows", "length"
 
 
 class Code(abc.ABC):
@@ -66,7 +68,7 @@ class _Recording(NamedTuple):
 def capture(code: Code, options: Options) -> tuple[Captured, Type]:
     """The graph of some code, and the type of its result."""
     if options.is_for_batches:
-        return _Capture(code, options, lambda position, axis: "rows").captured()
+        return _Capture(code, options, lambda position, axis: _LENGTH if axis else _ROWS).captured()
     try:
         return _Capture(code, options, lambda position, axis: (position, axis)).captured()
     except Exception:
@@ -86,7 +88,7 @@ class _Capture:
         # The user's own errors come out of this run, in the words that they know.
         first = self._trial(lambda key: 2)
         keys = self._keys()
-        recording = self._record(None)
+        recording = self._record({})
         graph = recording.graph
         second = self._trial(lambda key: 3 + keys.index(key))
         if not (self._agrees(graph, first) and self._agrees(graph, second)):
@@ -97,11 +99,11 @@ class _Capture:
             )
         for_one_row = None
         # PyTorch takes a symbolic size to be 2 or more, and so records no branch on a smaller one.
-        for key in keys:
+        may_be_small = [key for key in keys if key != _LENGTH]
+        for key in may_be_small:
             for size in (1,) if self.options.is_for_batches else (0, 1):
-                for_one_row = (
-                    self._cover(recording, graph, key, size, len(keys) == 1) or for_one_row
-                )
+                is_only_key = len(may_be_small) == 1
+                for_one_row = self._cover(recording, graph, key, size, is_only_key) or for_one_row
         captured = Captured(recording.graph, recording.recorder.bytes_per_row, for_one_row)
         return captured, recording.result_type
 
@@ -119,7 +121,7 @@ class _Capture:
             if self._agrees(graph, trial):
                 return None
             if size == 1 and is_only_key:
-                own = self._record(size)
+                own = self._record({key: size})
                 fits = recording.result_type.is_assignable_from(own.result_type)
                 if fits and self._agrees(own.graph, trial):
                     return own.graph
@@ -155,7 +157,7 @@ class _Capture:
 
         # The code may write to its arguments.
         input_at = functools.cache(lambda position: example_at(position).clone())
-        with _as_while_captured():
+        with as_while_captured():
             results, _ = checking.run_eagerly(lambda: self.code.run(input_at))
         inputs = list(map(example_at, range(len(self.code.inputs))))
         return _Trial(inputs, [result.detach() for result in results])
@@ -166,7 +168,7 @@ class _Capture:
         except (FedraError, *OP_ERRORS):
             return False
 
-    def _record(self, fixed_size: int | None) -> _Recording:
+    def _record(self, fixed_sizes: Mapping[Hashable, int]) -> _Recording:
         recorder = Recorder()
         sizes = recorder.sizes
         fake = FakeTensorMode(
@@ -177,7 +179,7 @@ class _Capture:
             value = recorder.graph.input()
 
             def size_of(key: Hashable, axis: int, value: Reference = value) -> Any:
-                return sizes.of_axis(key, value, axis) if fixed_size is None else fixed_size
+                return fixed_sizes.get(key) or sizes.of_axis(key, value, axis)
 
             shape = self._shape(position, size_of)
             with fake:
@@ -191,7 +193,7 @@ class _Capture:
         with (
             draws.from_the_start(),
             draws.keyed_by(fresh_key),
-            _as_while_captured(),
+            as_while_captured(),
             self._explaining_failure(recorder),
             fake,
             Rewrites(recorder),
@@ -228,7 +230,7 @@ def _drop_record(_: logging.LogRecord) -> bool:
 
 
 @contextlib.contextmanager
-def _as_while_captured() -> Iterator[None]:
+def as_while_captured() -> Iterator[None]:
     """Turns on gradients, with no `as_strided` in their ops, and turns off checks of contents."""
     distribution = torch.distributions.Distribution
     validates = distribution._validate_args

@@ -33,9 +33,9 @@ def made_up(dtype: np.dtype, shape: Sequence[int], seed: int, integer: int | Non
     return devices.from_numpy(np.asarray(entries).astype(dtype))
 
 
-def run_eagerly(code: Callable[[], Any]) -> Any:
+def run_eagerly(code: Callable[[], Any], fresh_key: int = _KEY) -> Any:
     """Runs code as PyTorch does, except that its random ops draw as they would in a graph."""
-    key = functools.partial(torch.tensor, _KEY)
+    key = functools.partial(torch.tensor, fresh_key)
     with draws.from_the_start(), draws.keyed_by(key), _WithoutShortcuts(), _KeyedDraws():
         return code()
 

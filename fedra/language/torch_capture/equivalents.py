@@ -38,6 +38,17 @@ def _binary_cross_entropy(x: torch.Tensor, *operands: Any) -> torch.Tensor:
     return torch._decomp.decomposition_table[aten.binary_cross_entropy.default](x, *operands)
 
 
+def _renormalize(table: Any, ids: torch.Tensor, most: float, power: float) -> torch.Tensor:
+    """An embedding's `max_norm`, which shortens the rows that are looked up."""
+    flat = ids.reshape(-1)
+    uses = torch.zeros(table.shape[0]).index_add(0, flat, torch.ones(flat.shape))
+    norms = torch.linalg.vector_norm(table, power, 1)
+    factors = torch.where(
+        (uses > 0) & (norms > most), most / (norms + 1e-7), torch.ones_like(norms)
+    )
+    return table.copy_(table * factors[:, None])
+
+
 # A graph never reads memory that was not set, so an empty tensor is one of zeros.
 _EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "empty.memory_format": lambda shape, dtype=None, **_: torch.zeros(shape, dtype=dtype),
@@ -56,6 +67,7 @@ _EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "_index_put_impl_.default": _index_put,
     "_unsafe_index.Tensor": aten.index.Tensor,
     "_unsafe_index_put.default": aten.index_put.default,
+    "embedding_renorm_.default": _renormalize,
     "log_sigmoid_forward.default": _log_sigmoid,
     "log_sigmoid_backward.default": lambda gradient, x, _: gradient * torch.sigmoid(-x),
     "binary_cross_entropy.default": _binary_cross_entropy,

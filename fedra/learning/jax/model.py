@@ -11,24 +11,24 @@ from jax import numpy as jnp
 
 from fedra.aggregators.tensors import flatten, map_tensors
 from fedra.arrays import namespace as xp
-from fedra.arrays.extensions import checked, mixed_bits
+from fedra.arrays.extensions import checked
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
 from fedra.language.decorators import array_computation, federated_computation, jax_computation
 from fedra.language.front_ends import JAX
-from fedra.language.jax_leaves import users_own_mode
-from fedra.learning.mean_metrics import MeanMetrics, loss_and_metrics
+from fedra.language.jax_leaves import key_of, users_own_mode
+from fedra.learning.mean_metrics import MeanMetrics, Scored, to_scored
 from fedra.learning.model import (
     Descent,
     Forward,
     Model,
     Objective,
-    Penalty,
     Weights,
     map_weights,
     precision_of,
     type_of_weights,
 )
+from fedra.learning.penalties import Penalty
 from fedra.types import Type, dtypes
 from fedra.types.relations import tensors_of
 
@@ -67,6 +67,14 @@ class JaxModel(Model):
     @property
     def weights_type(self) -> Type:
         return type_of_weights(self._initial)
+
+    @property
+    def names(self) -> Weights:
+        """Each weight's path in the pytree, such as `params/Dense_0/kernel`."""
+        paths = [path for path, _ in jax.tree.leaves_with_path(self._tree.unflatten(self._leaves))]
+        return map_weights(
+            lambda at: jax.tree_util.keystr(paths[at], simple=True, separator="/"), self._positions
+        )
 
     def export(self, weights: Weights) -> Any:
         return self.tree_of(map_weights(np.array, weights))
@@ -112,7 +120,7 @@ class JaxObjective(MeanMetrics):
         has_wide_integers = any(type_.dtype.name in _NARROWED for type_ in tensors_of(batch))
         self._narrows_integers = has_wide_integers and not jax.enable_x64.value
         # Compiling for each size of batch takes less time than running op by op does.
-        self._compiled = jax.jit(self._call)
+        self._compiled = jax.jit(lambda *arguments: self._call(*arguments)[:2])
         self._find_metrics(batch, any(x.dtype.itemsize == 2 for x in initial.trainable))
 
     def training_leaf(self, penalty: Penalty | None) -> Computation:
@@ -120,22 +128,32 @@ class JaxObjective(MeanMetrics):
         def differentiate(
             seed: Any, number: Any, weights: Any, batch: Any, values: Any, scale: Any, factor: Any
         ) -> Descent:
-            def loss_of(trainable: Any) -> Any:
-                return self._call(Weights(trainable, weights.non_trainable), batch, key)
+            sees_outputs = penalty is not None and "outputs" in penalty.extras
 
-            words = jax.lax.bitcast_convert_type(
-                mixed_bits(mixed_bits(seed[0]) + seed[1]), "uint32"
-            )
-            batch = _in_users_dtypes(batch)
+            def run(trainable: Any) -> Any:
+                loss, metrics, outputs = self._call(
+                    Weights(trainable, weights.non_trainable), batch, key
+                )
+                return (loss, outputs if sees_outputs else ()), metrics
+
+            def term(trainable: Any, outputs: Any) -> Any:
+                assert penalty is not None
+                return penalty(trainable, batch, outputs, references)
+
+            batch, key = _in_users_dtypes(batch), key_of(seed, number)
+            others = self.references_of(penalty, weights)
             with users_own_mode():
-                key = jax.random.fold_in(
-                    jax.random.wrap_key_data(words, impl="threefry2x32"), number
-                )
-                (loss, metrics), gradients = jax.value_and_grad(loss_of, has_aux=True)(
-                    weights.trainable
-                )
+                references = [self._call(each, batch, None).outputs for each in others]
+                (loss, outputs), pull_back, metrics = jax.vjp(run, weights.trainable, has_aux=True)
+            # A penalty may need 64 bits, so it is differentiated apart from the model.
+            direct, through_outputs = (), ()
             if penalty is not None:
-                gradients = tuple(map(jnp.add, gradients, jax.grad(penalty)(weights.trainable)))
+                direct, through_outputs = jax.grad(term, (0, 1), allow_int=True)(
+                    weights.trainable, outputs
+                )
+            with users_own_mode():
+                (gradients,) = pull_back((jnp.ones_like(loss), through_outputs))
+            gradients = tuple(map(jnp.add, gradients, direct)) if direct else gradients
             return Descent(Forward(loss, (), self._in_order(metrics)), gradients)
 
         if not self._narrows_integers:
@@ -154,7 +172,7 @@ class JaxObjective(MeanMetrics):
         def score_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Forward:
             batch = _in_users_dtypes(batch)
             with users_own_mode():
-                loss, metrics = self._call(weights, batch, None)
+                loss, metrics, _ = self._call(weights, batch, None)
             return Forward(loss, (), self._in_order(metrics))
 
         if not self._narrows_integers:
@@ -172,13 +190,16 @@ class JaxObjective(MeanMetrics):
     def _try_batch(self, batch: Any, draw: int, training: bool) -> tuple[Any, Mapping[str, Any]]:
         return self._compiled(self._initial, batch, jax.random.key(draw) if training else None)
 
-    def _call(self, weights: Any, batch: Any, key: Any) -> tuple[Any, Mapping[str, Any]]:
+    def _call(self, weights: Any, batch: Any, key: Any) -> Scored:
         result = self._loss(
             self._tree_of(weights), batch, **{"seed": key} if self._takes_seed else {}
         )
-        loss, metrics = loss_and_metrics(result, lambda x: isinstance(x, jax.Array) and not x.ndim)
+        loss, metrics, outputs = to_scored(
+            result, lambda x: isinstance(x, jax.Array) and not x.ndim
+        )
         # JAX would sort the keys of a plain dict.
-        return loss, collections.OrderedDict((name, jnp.asarray(x)) for name, x in metrics.items())
+        arrays = ((name, map_tensors(jnp.asarray, x)) for name, x in metrics.items())
+        return Scored(loss, collections.OrderedDict(arrays), outputs)
 
 
 @array_computation

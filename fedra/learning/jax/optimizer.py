@@ -10,7 +10,7 @@ from jax import numpy as jnp
 from fedra.language.front_ends import JAX
 from fedra.language.jax_leaves import users_own_mode
 from fedra.learning.jax.model import JaxModel
-from fedra.learning.optimizers import FrameworkOptimizer, Tensors
+from fedra.learning.optimizers import FrameworkOptimizer, Tensors, is_absent
 
 
 class OptaxOptimizer(FrameworkOptimizer):
@@ -37,11 +37,14 @@ class OptaxOptimizer(FrameworkOptimizer):
     def _step_all(
         self, weights: Tensors, gradients: Tensors, slots: Any, rate: Any, count: Any
     ) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
-        tree = self._tree_of(weights)
+        tree, absent = self._tree_of(weights), list(map(is_absent, gradients))
+        triples = list(zip(weights, gradients, absent, strict=True))
+        gradients = [jnp.zeros_like(weight) if lacks else x for weight, x, lacks in triples]
         with users_own_mode():
             state = jax.tree.structure(self._transformation.init(tree)).unflatten(slots)
             updates, state = self._transformation.update(self._tree_of(gradients), state, tree)
-            stepped = tuple(map(jnp.add, weights, _arrays_in(updates)))
+            triples = list(zip(weights, _arrays_in(updates), absent, strict=True))
+            stepped = tuple(weight if lacks else weight + x for weight, x, lacks in triples)
             return _like(weights, stepped), _like(slots, _arrays_in(state))
 
 

@@ -1,7 +1,7 @@
 """A model that is a plain TensorFlow function of weights and a batch, traced on the driver."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,10 @@ from fedra.aggregators.tensors import flatten
 from fedra.errors import TypeCheckError
 from fedra.language import leaves
 from fedra.language.tensorflow_leaves import from_numpy
-from fedra.learning.mean_metrics import MeanMetrics, loss_and_metrics
+from fedra.learning.mean_metrics import MeanMetrics, Scored, to_scored
 from fedra.learning.model import Forward, Objective, Weights, precision_of, type_of_weights
 from fedra.learning.tensorflow.objective import TensorFlowModel, TensorFlowObjective, with_shape
-from fedra.types import Type, containers
+from fedra.types import StructType, Type, containers
 from fedra.types.inference import infer_type
 from fedra.types.relations import tensors_of
 from fedra.values.conversion import to_value
@@ -44,6 +44,11 @@ class FunctionModel(TensorFlowModel):
     def weights_type(self) -> Type:
         return type_of_weights(self._initial)
 
+    @property
+    def names(self) -> Weights:
+        """Each weight's path through the containers, such as `dense/0`."""
+        return Weights(tuple(_paths_in(self._type, [])), ())
+
     def export(self, weights: Weights) -> Any:
         return containers.nest(self._type, map(np.array, weights.trainable))
 
@@ -54,6 +59,14 @@ class FunctionModel(TensorFlowModel):
 
     def _build_objective(self, batch: Type) -> Objective:
         return FunctionObjective(self._loss, self._type, self._initial, batch)
+
+
+def _paths_in(type_: Type, path: list[str]) -> Iterator[str]:
+    if not isinstance(type_, StructType):
+        yield "/".join(path) or "0"
+        return
+    for index, (name, child) in enumerate(zip(type_.names, type_.children, strict=True)):
+        yield from _paths_in(child, [*path, name or str(index)])
 
 
 class FunctionObjective(TensorFlowObjective, MeanMetrics):
@@ -72,22 +85,22 @@ class FunctionObjective(TensorFlowObjective, MeanMetrics):
         self, weights: Weights, batch: Any, values: Sequence[Any], seed: Any, *, training: bool
     ) -> Forward:
         own_seed = seed if training else None
+
+        def call() -> Scored:
+            return self._call(weights.trainable, batch, own_seed)
+
         # The tf.function lets the user's code apply `if` and `while` to tensors.
-        loss, metrics = tf.function(lambda: self._call(weights.trainable, batch, own_seed))()
+        loss, metrics, outputs = call() if tf.executing_eagerly() else tf.function(call)()
         shapes = (value.shape for value in self.initial_values)
-        return Forward(
-            with_shape(loss, ()), (), tuple(map(with_shape, self._in_order(metrics), shapes))
-        )
+        shaped = tuple(map(with_shape, self._in_order(metrics), shapes))
+        return Forward(with_shape(loss, ()), (), shaped, outputs=outputs)
 
     def _try_batch(self, batch: Any, draw: int, training: bool) -> tuple[Any, Mapping[str, Any]]:
         seed = tf.constant([draw, 0], tf.int64) if training else None
-        return self._call(
-            self._trial_weights, leaves.nested(self._batch, map(from_numpy, flatten(batch))), seed
-        )
+        rows = leaves.nested(self._batch, map(from_numpy, flatten(batch)))
+        return self._call(self._trial_weights, rows, seed)[:2]
 
-    def _call(
-        self, trainable: Sequence[tf.Tensor], batch: Any, seed: tf.Tensor | None
-    ) -> tuple[tf.Tensor, Mapping[str, tf.Tensor]]:
+    def _call(self, trainable: Sequence[tf.Tensor], batch: Any, seed: tf.Tensor | None) -> Scored:
         weights = containers.nest(self._weights_type, iter(trainable), containers.build_for_leaf)
         if self._takes_seed:
             return _checked(self._loss(weights, batch, seed=seed))
@@ -95,8 +108,11 @@ class FunctionObjective(TensorFlowObjective, MeanMetrics):
 
 
 @tf.autograph.experimental.do_not_convert
-def _checked(result: Any) -> tuple[tf.Tensor, Mapping[str, tf.Tensor]]:
-    loss, metrics = loss_and_metrics(result, lambda x: tf.is_tensor(x) and not x.shape.rank)
+def _checked(result: Any) -> Scored:
+    loss, metrics, outputs = to_scored(result, lambda x: tf.is_tensor(x) and not x.shape.rank)
     # A tf.function's gradient goes back through all its results. Without stop_gradient, a metric
     # with an infinite gradient would turn the loss's gradient into NaN.
-    return loss, {name: tf.stop_gradient(tf.cast(x, tf.float64)) for name, x in metrics.items()}
+    stopped = tf.nest.map_structure(
+        lambda x: tf.stop_gradient(tf.cast(x, tf.float64)), dict(metrics)
+    )
+    return Scored(loss, stopped, outputs)

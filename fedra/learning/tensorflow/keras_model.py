@@ -80,6 +80,11 @@ class KerasModel(TensorFlowModel):
     def weights_type(self) -> Type:
         return type_of_weights(self.variables)
 
+    @property
+    def names(self) -> Weights:
+        """Each variable's path, without the model's own name at its start."""
+        return map_weights(lambda x: x.path.removeprefix(f"{self._model.name}/"), self.variables)
+
     def export(self, weights: Weights) -> list[np.ndarray]:
         values = dict(zip(map(id, flatten(self.variables)), flatten(weights), strict=True))
         return [np.array(values[id(variable)]) for variable in self._model.weights]

@@ -1,7 +1,7 @@
 """Runs a Keras 3 model as a pure function of its weights and a batch, for the driver to trace."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -92,11 +92,7 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
         def is_assigned(variable: keras.Variable) -> bool:
             return trial.get_current_value(variable) is not before.get(id(variable))
 
-        if assigned := [v for v in self._variables.trainable if is_assigned(v)]:
-            raise ValueError(
-                f"The model assigns to its trainable weight {assigned[0].path} as it runs, as "
-                "SpectralNormalization does. Give the weight a constraint instead."
-            )
+        self.assigned = tuple(i for i, v in enumerate(self._variables.trainable) if is_assigned(v))
         self.moving = tuple(
             i for i, v in enumerate(self._variables.non_trainable) if is_assigned(v)
         )
@@ -133,12 +129,17 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
     ) -> Forward:
         state = zip(flatten(self._variables), flatten(weights), strict=True)
         with ModelScope(state, self._streams, seed) as scope, _explaining_gradients_by_variables():
-            loss, values = self._update(scope, values, batch, training)
-        moving = self.moving_in(self._variables)
+            loss, values, outputs = self._update(scope, values, batch, training)
+
+        def current(variables: Iterable[keras.Variable]) -> tuple[tf.Tensor, ...]:
+            return tuple(with_shape(scope.get_current_value(v), v.shape) for v in variables)
+
         return Forward(
             loss,
-            tuple(with_shape(scope.get_current_value(v), v.shape) for v in moving),
+            current(self.moving_in(self._variables)),
             tuple(map(with_shape, values, (x.shape for x in self.initial_values))),
+            current(self._variables.trainable[at] for at in self.assigned),
+            outputs,
         )
 
     def score(
@@ -156,7 +157,7 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
 
         predicted = keras.tree.map_structure(stand_in_for, self._predicted)
         with self._trial_scope(draw) as scope:
-            return self._update(scope, values, batch, training, predicted)
+            return self._update(scope, values, batch, training, predicted)[:2]
 
     def results(
         self, values: Sequence[tf.Tensor], loss: tf.Tensor, examples: tf.Tensor
@@ -192,8 +193,8 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
         batch: Any,
         training: bool,
         made_up: Any = None,
-    ) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """The batch's loss, and the values of the variables after it.
+    ) -> tuple[tf.Tensor, list[tf.Tensor], Any]:
+        """The batch's loss, the values of the variables after it, and the predictions.
 
         The probe passes `made_up` predictions, which are scored in place of the model's.
         """
@@ -210,7 +211,7 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
         rows = tf.cast(tf.shape(flatten(batch)[0])[0], tf.float64)
         of_losses = self._losses.updated(values[len(variables) :], calls, loss, rows)
         total = tf.reduce_sum(loss) if loss.shape.rank else loss
-        return total, [*map(scope.get_current_value, variables), *of_losses]
+        return total, [*map(scope.get_current_value, variables), *of_losses], predicted
 
     def _predict(self, batch: Any, training: bool) -> Any:
         return self._model(unpacked(batch, self._batch)[0], training=training)

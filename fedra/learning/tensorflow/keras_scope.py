@@ -30,7 +30,7 @@ class ModelScope(keras.StatelessScope):
 
     The scope cannot carry a generator's state through a loop or out of a branch, and has no state
     for a generator that is not the model's. In those cases it supplies a random op in place of the
-    state, and `draws.seeded_step` later seeds that op.
+    state, and `seeded_step` later seeds that op.
     """
 
     def __init__(
@@ -55,8 +55,15 @@ class ModelScope(keras.StatelessScope):
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         if self._needs_random_op(update[0]):
             self._draws[id(update[0])] += 1
-        else:
-            super().add_update(update)
+            return
+        variable, value = update
+        if variable.trainable and tf.is_tensor(before := super().get_current_value(variable)):
+            # As with a real variable, the gradient is that at the new value, and does not go back
+            # through the code that made it.
+            value = tf.stop_gradient(tf.cast(value, before.dtype)) + (
+                before - tf.stop_gradient(before)
+            )
+        super().add_update((variable, value))
 
     def _needs_random_op(self, variable: keras.Variable) -> bool:
         """Whether the variable is a generator's state for which a random op has to stand in."""

@@ -12,11 +12,13 @@ import tensorflow as tf
 
 from fedra.aggregators import tensors
 from fedra.formats.tensorflow.protos import nodes_in
+from fedra.language import tensorflow_draws as draws
 from fedra.language.computation import Computation
 from fedra.language.decorators import array_computation
 from fedra.language.front_ends import TENSORFLOW
-from fedra.learning.model import Descent, Forward, Model, Objective, Penalty, Weights
-from fedra.learning.tensorflow import draws
+from fedra.language.tensorflow_leaves import seeded_step, straight_line_computation
+from fedra.learning.model import Descent, Forward, Model, Objective, Weights
+from fedra.learning.penalties import Penalty
 from fedra.types import Type
 
 # As in Keras's LossScaleOptimizer.
@@ -55,10 +57,11 @@ class TensorFlowObjective(Objective):
         """Runs a batch. Call it in a `seeded_step`, which seeds random ops that take no seed."""
 
     def scoring_leaf(self) -> Computation:
-        @draws.seeded_step
+        @seeded_step
         def score_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Forward:
             own = draws.seed_of_batch(seed, number)
-            return self.forward(weights, batch, values, own, training=False)._replace(moving=())
+            forward = self.forward(weights, batch, values, own, training=False)
+            return Forward(forward.loss, (), forward.metrics)
 
         return score_batch
 
@@ -66,13 +69,18 @@ class TensorFlowObjective(Objective):
         return draws.uses_its_seed(scoring)
 
     def seed_from_contents(self, batch: Any) -> Any:
-        return draws.seed_from_contents(batch)
+        return _seed_from_contents(batch)
 
     def training_leaf(self, penalty: Penalty | None) -> Computation:
-        @draws.seeded_step
+        # What the graph showed, for when the function is run again without one, to debug it.
+        can_scale = False
+
+        @seeded_step
         def differentiate(
             seed: Any, number: Any, weights: Any, batch: Any, values: Any, scale: Any, factor: Any
         ) -> Descent:
+            nonlocal can_scale
+
             def record(trainable: Sequence[tf.Tensor]) -> _Recorded:
                 current = Weights(tuple(trainable), weights.non_trainable)
                 return self._record(
@@ -83,31 +91,44 @@ class TensorFlowObjective(Objective):
                 like = self._like_forward(weights, values)
                 return _with_loss_scaling(record, weights.trainable, like, scale, number)
             forward, gradients_times = record(weights.trainable)
-            if tf.is_tensor(factor) and _gradients_scale_with_loss():
+            if tf.is_tensor(factor) and not tf.executing_eagerly():
+                can_scale = _gradients_scale_with_loss()
+            if tf.is_tensor(factor) and can_scale:
                 return Descent(forward, (), scaled=gradients_times(factor))
             return Descent(forward, gradients_times(1))
 
         return differentiate
 
     def _like_forward(self, weights: Weights, values: Sequence[tf.Tensor]) -> Forward:
-        return Forward(tf.zeros([], tf.float64), self.moving_in(weights), tuple(values))
+        assigned = tuple(weights.trainable[at] for at in self.assigned)
+        return Forward(tf.zeros([], tf.float64), self.moving_in(weights), tuple(values), assigned)
 
     def _record(
         self, weights: Weights, batch: Any, values: Any, seed: tf.Tensor, penalty: Penalty | None
     ) -> _Recorded:
+        others = self.references_of(penalty, weights)
+        references = [self.forward(x, batch, values, seed, training=False).outputs for x in others]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(weights.trainable)
             forward = self.forward(weights, batch, values, seed, training=True)
             loss = forward.loss
             if penalty is not None:
-                loss += tf.cast(penalty(weights.trainable), loss.dtype)
+                term = penalty(weights.trainable, batch, forward.outputs, references)
+                loss += tf.cast(term, loss.dtype)
 
         def gradients_times(factor: Any) -> tuple[tf.Tensor, ...]:
             trainable, start = list(weights.trainable), tf.cast(factor, loss.dtype)
             gradients = tape.gradient(loss, trainable, start, unconnected_gradients="zero")
             return tuple(map(_shaped_like, gradients, trainable))
 
-        return forward, gradients_times
+        return forward._replace(outputs=()), gradients_times
+
+
+@straight_line_computation
+def _seed_from_contents(batch: Any) -> tf.Tensor:
+    digests = tf.concat([tf.fingerprint(column[None]) for column in tensors.flatten(batch)], 1)
+    digest = tf.bitcast(tf.fingerprint(digests)[0], tf.int64)
+    return tf.stack([digest, tf.bitwise.right_shift(digest, 32)])
 
 
 def _with_loss_scaling(

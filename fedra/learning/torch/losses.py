@@ -35,7 +35,7 @@ def to_batch_loss(loss: Metric | None, metrics: Any, batch_loss: BatchLoss | Non
             output = module(*x) if isinstance(x, tuple | list) else module(x)
         value = loss(output, y)
         with torch.no_grad():
-            return value, {name: metric(output, y) for name, metric in named.items()}
+            return value, {name: metric(output, y) for name, metric in named.items()}, output
 
     return loss_and_metrics
 

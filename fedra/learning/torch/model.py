@@ -20,11 +20,7 @@ from fedra.types.relations import tensors_of
 
 
 class TorchModel(Model):
-    """A model made by `from_torch`.
-
-    Attributes:
-        names: The names of its weights. One that is tied to another is listed once.
-    """
+    """A model made by `from_torch`. A weight that is tied to another has only its first name."""
 
     framework = TORCH
 
@@ -35,7 +31,11 @@ class TorchModel(Model):
         parameters = dict(module.named_parameters())
         trainable = tuple(name for name, weight in parameters.items() if weight.requires_grad)
         frozen = [name for name, weight in parameters.items() if not weight.requires_grad]
-        self.names = Weights(trainable, (*frozen, *dict(module.named_buffers())))
+        self._names = Weights(trainable, (*frozen, *dict(module.named_buffers())))
+
+    @property
+    def names(self) -> Weights:
+        return self._names
 
     @property
     def tensors(self) -> Weights:

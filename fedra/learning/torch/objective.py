@@ -15,8 +15,9 @@ from fedra.language.computation import Computation, PolymorphicComputation
 from fedra.language.front_ends import TORCH
 from fedra.language.python_draws import warn_of_python_draws
 from fedra.language.torch_capture import draws
-from fedra.learning.mean_metrics import MeanMetrics, loss_and_metrics
-from fedra.learning.model import Descent, Forward, Penalty, Weights, example_of, map_weights
+from fedra.learning.mean_metrics import Counted, MeanMetrics, Scored, to_scored
+from fedra.learning.model import Descent, Forward, Weights, example_of, map_weights
+from fedra.learning.penalties import Penalty
 from fedra.learning.torch.losses import BatchLoss
 from fedra.learning.torch.stand_in import StandIn
 from fedra.types import Type, torch_tensors
@@ -50,7 +51,9 @@ class TorchObjective(MeanMetrics):
             changed = self._stand_in.changed_by(
                 self._initial(), functools.partial(self._loss, example)
             )
-        self.moving = self._moving_among(changed, names)
+        self._changed, first = changed, len(names.trainable)
+        self.moving = tuple(position - first for position in changed if position >= first)
+        self.assigned = tuple(position for position in changed if position < first)
         self._find_metrics(batch, any(x.dtype.itemsize == 2 for x in module.parameters()))
 
     def training_leaf(self, penalty: Penalty | None) -> Computation:
@@ -59,14 +62,22 @@ class TorchObjective(MeanMetrics):
         ) -> Descent:
             trainable = tuple(weight.detach().requires_grad_() for weight in weights.trainable)
             current = Weights(trainable, weights.non_trainable)
-            with draws.seeded(seed, number), self._stand_in.with_weights(current, True) as module:
-                loss, metrics = self._loss(batch, module)
-                total = loss if penalty is None else loss + penalty(trainable).to(loss.dtype)
-                # The module keeps its weights until now, since checkpointing runs parts again.
-                gradients = _gradients(total, trainable)
-                buffers = self._stand_in.weights()[len(trainable) :]
-            moving = tuple(buffers[position].detach() for position in self.moving)
-            return Descent(Forward(loss.detach(), moving, self._in_order(metrics)), gradients)
+            with draws.seeded(seed, number):
+                references = [self._outputs(x, batch) for x in self.references_of(penalty, weights)]
+                with self._stand_in.with_weights(current, True) as module:
+                    loss, metrics, outputs = self._loss(batch, module)
+                    total = loss
+                    if penalty is not None:
+                        rows = map_tensors(self._as_taken, batch)
+                        total = loss + penalty(trainable, rows, outputs, references).to(loss.dtype)
+                    # The module keeps its weights until now, since checkpointing runs parts again.
+                    gradients = _gradients(total, trainable)
+                    after = [x.detach() for x in self._stand_in.weights()]
+            moving = tuple(after[len(trainable) + position] for position in self.moving)
+            assigned = tuple(after[position] for position in self.assigned)
+            return Descent(
+                Forward(loss.detach(), moving, self._in_order(metrics), assigned), gradients
+            )
 
         if penalty is not None:
             return self._as_leaf(differentiate)
@@ -75,7 +86,7 @@ class TorchObjective(MeanMetrics):
     def scoring_leaf(self) -> Computation:
         def score_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Forward:
             with draws.seeded(seed, number), self._stand_in.with_weights(weights, False) as module:
-                loss, metrics = self._loss(batch, module)
+                loss, metrics, _ = self._loss(batch, module)
             return Forward(loss.detach(), (), self._in_order(metrics))
 
         return self._as_leaf(score_batch)
@@ -94,23 +105,30 @@ class TorchObjective(MeanMetrics):
         return map_weights(lambda x: x.detach().cpu(), self._tensors)
 
     def _try_batch(self, batch: Any, draw: int, training: bool) -> tuple[Any, Mapping[str, Any]]:
-        weights = self._stand_in.with_own_buffers(self._initial())
+        weights = self._stand_in.with_copies(self._initial(), self._changed)
         with (
             torch.random.fork_rng(devices=[]),
             self._stand_in.with_weights(weights, training) as module,
         ):
             torch.default_generator.manual_seed(draw)
-            loss, metrics = self._loss(map_tensors(torch_leaves.from_numpy, batch), module)
+            loss, metrics, _ = self._loss(map_tensors(torch_leaves.from_numpy, batch), module)
         return torch_tensors.to_numpy(loss), {
-            k: torch_tensors.to_numpy(x) for k, x in metrics.items()
+            k: map_tensors(torch_tensors.to_numpy, x) for k, x in metrics.items()
         }
 
-    def _loss(self, batch: Any, module: torch.nn.Module) -> tuple[torch.Tensor, dict[str, Any]]:
-        result = self._batch_loss(module, map_tensors(self._as_taken, batch))
-        loss, metrics = loss_and_metrics(result, lambda x: torch.is_tensor(x) and not x.ndim)
-        if wrong := [name for name, metric in metrics.items() if not torch.is_tensor(metric)]:
-            raise TypeCheckError(f"The metric {wrong[0]!r} must be a tensor. Leave out .item().")
-        return loss, {name: metric.detach() for name, metric in metrics.items()}
+    def _outputs(self, weights: Weights, batch: Any) -> Any:
+        with torch.no_grad(), self._stand_in.with_weights(weights, False) as module:
+            return self._loss(batch, module).outputs
+
+    def _loss(self, batch: Any, module: torch.nn.Module) -> Scored:
+        """Unless the user's function gives outputs, they are those of the module's first call."""
+        calls: list[Any] = []
+        with module.register_forward_hook(lambda _module, _inputs, output: calls.append(output)):
+            result = self._batch_loss(module, map_tensors(self._as_taken, batch))
+        loss, metrics, outputs = to_scored(result, lambda x: torch.is_tensor(x) and not x.ndim)
+        metrics = {name: _detached(name, metric) for name, metric in metrics.items()}
+        is_given = not isinstance(outputs, tuple) or bool(outputs)
+        return Scored(loss, metrics, outputs if is_given else next(iter(calls), ()))
 
     def _as_taken(self, column: torch.Tensor) -> torch.Tensor:
         """A column in the dtype that PyTorch's layers and losses take."""
@@ -118,14 +136,15 @@ class TorchObjective(MeanMetrics):
             return column.to(self._float_dtype or column.dtype)
         return column if column.dtype in (torch.bool, torch.uint8) else column.long()
 
-    def _moving_among(self, changed: Sequence[int], names: Weights) -> tuple[int, ...]:
-        first = len(names.trainable)
-        if assigned := [names.trainable[position] for position in changed if position < first]:
-            raise TypeCheckError(
-                f"The module changes its trainable parameter {assigned[0]} as it runs, as an "
-                "embedding's max_norm does. Use a parametrization, or an Optimizer of your own."
-            )
-        return tuple(position - first for position in changed)
+
+def _detached(name: str, metric: Any) -> Any:
+    if isinstance(metric, Counted):
+        count = metric.number
+        count = count if torch.is_tensor(count) else torch.full((), count, dtype=torch.float64)
+        return Counted(_detached(name, metric.mean), count.detach())
+    if not torch.is_tensor(metric):
+        raise TypeCheckError(f"The metric {name!r} must be a tensor. Leave out .item().")
+    return metric.detach()
 
 
 def _gradients(loss: torch.Tensor, trainable: Sequence[torch.Tensor]) -> tuple[Any, ...]:

@@ -64,10 +64,10 @@ class StandIn:
         found = {position: table[key] for table, key, position in self._places}
         return [found[position] for position in range(len(self._names))]
 
-    def with_own_buffers(self, weights: Weights) -> list[torch.Tensor]:
-        """The weights, with copies of those that a call may change."""
-        buffers = {self._positions[id(buffer)] for buffer in self._original.buffers()}
-        return [x.clone() if at in buffers else x for at, x in enumerate(flatten(weights))]
+    def with_copies(self, weights: Weights, changed: Sequence[int]) -> list[torch.Tensor]:
+        """The weights, with copies of the buffers and of those at the positions `changed`."""
+        copied = {*changed, *(self._positions[id(buffer)] for buffer in self._original.buffers())}
+        return [x.clone() if at in copied else x for at, x in enumerate(flatten(weights))]
 
     def changed_by(self, weights: Weights, call: Callable[[torch.nn.Module], Any]) -> list[int]:
         """The positions of the weights that a call changes in training.

@@ -195,6 +195,9 @@ class _Planner:
         self._unread_maps.append(sequence._replace(nodes=nodes, conditions=conditions))
         return self._unread_maps[-1]
 
+    def cycle(self, sequence: Any, count: Any) -> Any:
+        raise UnsuitableError("the trainer counts the steps. Have the data count them instead")
+
     def reduce(
         self, body: Body, sequence: Any, initial: Sequence[Any], types: Sequence[Type]
     ) -> list[Node]:

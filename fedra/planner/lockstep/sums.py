@@ -62,7 +62,7 @@ class Sums:
         own = dict(enumerate(results)) | dict(
             zip(narrow, results[len(step.results) :], strict=True)
         )
-        combiners = [str(fold.combiner) for fold in stage.folds for _ in fold.outputs]
+        combiners = map(str, stage.combiners)
         for lane, (total, combiner) in enumerate(zip(map(Array, state), combiners, strict=True)):
             reduce, combine = _COMBINERS[combiner]
             if combiner == "sum" and own[lane] in tracer.unformed:

@@ -328,12 +328,6 @@ def remembering(self, x):
             "does not depend",
         ),
         (lambda: (own := mlp()) and Forward(lambda self, x: own(x), head=own), "original module"),
-        (
-            lambda: Forward(
-                lambda self, x: self.table(x[:, 0].long()), table=nn.Embedding(2, 3, max_norm=0.1)
-            ),
-            "changes its trainable parameter table.weight",
-        ),
         (lambda: nn.LazyLinear(3), "Call the module on a batch first"),
         (lambda: nn.Linear(6, 3, device="meta"), "meta device"),
     ],

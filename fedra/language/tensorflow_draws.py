@@ -1,4 +1,4 @@
-"""Makes the random ops in a step of training or evaluation depend only on the step's seed.
+"""Makes the random ops in a step, such as one of training, depend only on the step's seed.
 
 Ops such as `tf.random.normal` take no seed tensor, and may sit deep in loops, branches and
 functions that were traced long ago. So the driver traces the step as it is, and then rewrites its
@@ -9,14 +9,13 @@ gets a random key, an `int32[2]`, as an extra argument.
 import collections
 import itertools
 import warnings
-from collections.abc import Callable, MutableSequence
+from collections.abc import MutableSequence
 from typing import Any
 
 import attrs
 import numpy as np
 import tensorflow as tf
 
-from fedra.aggregators.tensors import flatten
 from fedra.data.seeds import to_seed
 from fedra.formats.tensorflow import graph_defs, protos
 from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, INPUT, LOOPS
@@ -25,10 +24,7 @@ from fedra.formats.tensorflow.normalization import normalize
 from fedra.formats.tensorflow.op_definitions import attributes_of
 from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 from fedra.ir.leaf import Effect, Leaf
-from fedra.language.arguments import Arguments
-from fedra.language.computation import Computation, PolymorphicComputation
-from fedra.language.tensorflow_leaves import straight_line_computation, trace_leaf
-from fedra.language.tracing import Closure
+from fedra.language.computation import Computation
 
 _KEY = "fedra_key"
 _INT32, _INT64 = tf.int32.as_datatype_enum, tf.int64.as_datatype_enum
@@ -82,21 +78,6 @@ _STATELESS_OPS = {
 _GENERATOR_READ = "RngReadAndSkip"
 
 
-def seeded_step(function: Callable[..., Any]) -> Computation:
-    """Makes a leaf whose random draws depend only on its first two arguments.
-
-    Those are a seed and the number of the batch.
-    """
-
-    def trace(function: Callable[..., Any], arguments: Arguments) -> Closure:
-        closure = trace_leaf(function, arguments)
-        assert isinstance(closure.function, Leaf)
-        payload = _with_seeded_draws(closure.function.payload)
-        return attrs.evolve(closure, function=attrs.evolve(closure.function, payload=payload))
-
-    return PolymorphicComputation(tf.autograph.experimental.do_not_convert(function), trace)
-
-
 def uses_its_seed(step: Computation) -> bool:
     """Whether a `seeded_step`, specialized to its types, makes any random draw."""
     assert isinstance(step.definition, Leaf)
@@ -112,14 +93,8 @@ def seed_of_batch(seed: tf.Tensor, number: tf.Tensor) -> tf.Tensor:
     return seed + tf.stack([tf.cast(number, tf.int64), 0])
 
 
-@straight_line_computation
-def seed_from_contents(batch: Any) -> tf.Tensor:
-    digests = tf.concat([tf.fingerprint(column[None]) for column in flatten(batch)], 1)
-    digest = tf.bitcast(tf.fingerprint(digests)[0], tf.int64)
-    return tf.stack([digest, tf.bitwise.right_shift(digest, 32)])
-
-
-def _with_seeded_draws(payload: bytes) -> bytes:
+def with_seeded_draws(payload: bytes) -> bytes:
+    """A graph whose random draws depend only on its first two inputs."""
     graph = graph_defs.parse(payload)
     rewriter = _Rewriter(graph)
     drawing = [node for node in graph.node if rewriter.draws(node)]

@@ -1,0 +1,1 @@
+"""Buffered asynchronous training, which `fit` runs on the driver in place of its rounds."""
