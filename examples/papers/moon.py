@@ -12,7 +12,7 @@ import fedra as fd
 
 
 def loss_with_representation(module, batch):
-    x, y = batch.values() if isinstance(batch, dict) else batch
+    x, y = batch
     representation = module.body(x)
     scores = module.head(representation)
     accuracy = (scores.argmax(1) == y).float().mean()

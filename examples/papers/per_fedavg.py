@@ -11,7 +11,7 @@ import fedra as fd
 
 @fd.array_computation
 def thirds(batch):
-    x, y = batch.values() if isinstance(batch, dict) else batch
+    x, y = batch
     return tuple((x[start::3], y[start::3]) for start in range(3))
 
 

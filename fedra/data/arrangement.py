@@ -64,7 +64,7 @@ def member_type(rows: Type, arrangement: Arrangement) -> Type:
 
 def rows_in(member: Type, arrangement: Arrangement) -> Type:
     """Undoes `member_type`."""
-    depth = isinstance(member, SequenceType) + 2 * arrangement.is_poisson + arrangement.has_seeds
+    depth = isinstance(member, SequenceType) + arrangement.is_poisson + arrangement.has_seeds
     rows = member
     for _ in range(depth):
         rows = rows.children[0] if rows.children else rows
@@ -107,8 +107,9 @@ def arrange(cohort: Clients, arrangement: Arrangement, member: Type) -> Clients:
         draws = poisson.draw(
             cohort.ids, columns[0].starts, lengths, steps, size, arrangement.poisson_seed
         )
-        drawn = _Pieces(draws.rows, draws.rows + 1, None)
-        records = draws.steps(records_of(drawn, _sums(draws.sizes, steps)))
+        bounds = np.arange(len(draws.rows) + 1) * draws.rows.shape[1]
+        drawn = _Pieces(bounds[:-1], bounds[1:], draws.rows.reshape(-1))
+        records = draws.steps(records_of(drawn, steps))
     else:
         is_sequence_of_rows = isinstance(member, SequenceType) and size is None
         runs = _epochs_of(cohort.ids, columns[0], epochs, arrangement, is_sequence_of_rows)
@@ -183,11 +184,6 @@ def _seeds_of(ids: np.ndarray, counts: np.ndarray, arrangement: Arrangement) -> 
     numbers = 2 * arrays.ranges(np.zeros_like(counts), counts)[:, None] + np.arange(2)
     pairs = seeds.mix(numbers.astype(np.uint64), np.repeat(own, counts)[:, None])
     return Stacked(pairs.view(np.int64), np.arange(len(pairs)))
-
-
-def _sums(numbers: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """The sums of consecutive runs of numbers, which have these lengths."""
-    return np.diff(arrays.offsets_of(numbers)[arrays.offsets_of(counts)])
 
 
 def _check_lengths(type_: Type, lengths: np.ndarray, counts: np.ndarray, cohort: Clients) -> None:

@@ -10,17 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from fedra.data import seeds
-from fedra.types import SequenceType, StructType, Type
+from fedra.types import StructType, Type
 from fedra.values import arrays
-from fedra.values.columns import Column, Nested, Records, Stacked
+from fedra.values.columns import Records, Stacked
 
 
 class Draws(NamedTuple):
     """The batches of some clients, end to end.
 
     Attributes:
-        rows: The position of each row that is drawn.
-        sizes: How many rows each batch has.
+        rows: For each batch, the positions of its rows. All are filled up to one width with rows
+            that go unused, since some backends compile a model for each size of batch.
+        sizes: How many rows each batch really has.
         noise_seeds: An `int64[2]` for each batch.
         rates: For each batch, the chance that a row is in it.
         expected_sizes: For each batch, its mean number of rows.
@@ -32,18 +33,21 @@ class Draws(NamedTuple):
     rates: np.ndarray
     expected_sizes: np.ndarray
 
-    def steps(self, rows: Records) -> Records:
-        """A record of `step_type` for each batch, from one for each row that is drawn."""
-        index = np.arange(len(self.sizes))
-        facts = (self.noise_seeds, self.rates, self.expected_sizes)
-        columns: list[Column] = [Nested.of_lengths(rows, self.sizes)]
-        return Records(len(index), [*columns, *(Stacked(fact, index) for fact in facts)])
+    def steps(self, batches: Records) -> Records:
+        """A record of `step_type` for each batch, from the records of its rows."""
+        index = np.arange(batches.count)
+        return Records(batches.count, [*batches.columns, *(Stacked(x, index) for x in self[1:])])
 
 
 def step_type(batch: Type) -> StructType:
-    """What a client gets for one step. Each of the `rows` is a batch of its own."""
-    facts = [("noise_seed", "int64[2]"), ("rate", "float64"), ("expected_size", "float64")]
-    return StructType([("rows", SequenceType(batch)), *facts])
+    """What a client gets for one step. Only the first `size` of the `rows` are drawn."""
+    facts = {
+        "size": "int32",
+        "noise_seed": "int64[2]",
+        "rate": "float64",
+        "expected_size": "float64",
+    }
+    return StructType([("rows", batch), *facts.items()])
 
 
 def draw(
@@ -56,17 +60,21 @@ def draw(
 ) -> Draws:
     """Draws `steps` batches for each client. With no seed, nobody else can predict them."""
     rates = 1 / np.maximum(1, -(-lengths // batch_size))
-    rows, sizes, noise_seeds = ([np.empty(0, np.int64)] for _ in range(3))
+    drawn, sizes, noise_seeds = ([np.empty(0, np.int64)] for _ in range(3))
     for at, key in enumerate(_keys(ids, seed)):
         secrets = seeds.secret_draws(4 + 2 * steps[at], key)
         random = np.random.default_rng(secrets[:4])
         # A binomial number of rows, chosen evenly, is the same as a coin for each row.
         sizes.append(random.binomial(lengths[at], rates[at], steps[at]))
-        rows += [starts[at] + random.choice(lengths[at], size, False) for size in sizes[-1]]
+        drawn += [starts[at] + random.choice(lengths[at], size, False) for size in sizes[-1]]
         noise_seeds.append(secrets[4:].view(np.int64))
+    counts = np.concatenate(sizes).astype(np.int32)
+    width = 1 << int(counts.max(initial=1)).bit_length()
+    rows = np.repeat(starts, steps * width).reshape(-1, width)
+    rows[np.arange(width) < counts[:, None]] = np.concatenate(drawn)
     return Draws(
-        np.concatenate(rows),
-        np.concatenate(sizes),
+        rows,
+        counts,
         arrays.concatenate(noise_seeds).reshape(-1, 2),
         np.repeat(rates, steps),
         np.repeat(rates * lengths, steps),

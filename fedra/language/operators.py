@@ -10,7 +10,7 @@ from typing import Any
 import attrs
 
 from fedra.ir import requirements
-from fedra.ir.operators import KEY
+from fedra.ir.operators import CYCLE, KEY
 from fedra.language import operands
 from fedra.language.arguments import Arguments
 from fedra.language.operands import declared_parameter, to_function, to_placed, to_traced
@@ -23,6 +23,7 @@ from fedra.types import (
     Placement,
     SequenceType,
     StructType,
+    TensorType,
     Type,
     containers,
 )
@@ -204,6 +205,13 @@ def sequence_sum(value: Any) -> Traced:
     if isinstance(sequence.type_signature, FederatedType):
         return federated_map(sequence_sum, sequence)
     return trace.emit("sequence_sum", sequence)
+
+
+def cycled(sequence: Any, count: Any) -> Traced:
+    """The first `count` elements of a sequence or of a list of int32, going round as need be."""
+    trace = require_trace("A loop over a number of steps")
+    elements = _to_sequence(trace, sequence, TensorType("int32"))
+    return trace.emit(CYCLE, elements, to_traced(trace, count))
 
 
 def _to_sequence(trace: Trace, value: Any, element: Type | None) -> Traced:

@@ -102,10 +102,6 @@ def _mapped(clients: Traced, data: Viewable, expected: Type) -> Traced:
             rows = function._map_rows(seed, np.int32(number), rows)
         return in_precision_of(wanted, rows, "The result of map()")
 
-    def map_step(step: Traced) -> Any:
-        fields = dict(zip(step.type_signature.names, step, strict=True))  # type: ignore[attr-defined]
-        return fields | {"rows": sequence_map(map_rows, step.rows)}
-
     if arrangement.batch_size is None:
         return federated_map(map_rows, clients)
-    return sequence_map(map_step if arrangement.is_poisson else map_rows, clients)
+    return sequence_map(map_rows, clients)

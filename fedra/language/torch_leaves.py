@@ -47,7 +47,7 @@ def trace_leaf(
         examples: Values to check with, by their positions among the atoms of the parameter. Those
             of the others are made up.
         is_for_batches: Whether the unknown sizes are those of a batch: one number of rows, which is
-            never 0, and one padded length, which is never 0 or 1.
+            never 0, and one padded length, which is at least 8.
     """
     name = name_of(function)
     code = _Function(function, arguments)

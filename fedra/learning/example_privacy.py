@@ -16,8 +16,9 @@ from fedra.arrays.array import Array
 from fedra.arrays.extensions import ndtri, scale
 from fedra.data import seeds
 from fedra.data.viewable import Viewable
+from fedra.errors import DataError
 from fedra.language.decorators import array_computation
-from fedra.language.operators import sequence_reduce
+from fedra.language.operators import cycled, sequence_reduce
 
 
 def dp_sgd(
@@ -51,6 +52,12 @@ class ExamplePrivacy:
         return {"steps": np.int64(0), "rate": np.float64(0), "noise_multiplier": np.float64(np.inf)}
 
     def with_poisson_batches(self, data: Viewable, round_seed: tuple[int, int]) -> Viewable:
+        if data._maps or not all(each.length for each in data._view.preparation.paddings):
+            raise DataError(
+                "Under DP-SGD, no example may affect the gradient of another, as it could through "
+                "map() or the length of its batch. Do the map's work in the model or in its loss, "
+                "and give pad() a length."
+            )
         given = self.insecure_seed
         seed = None if given is None else seeds.to_seed((given, *round_seed))
         return data._arranged(is_poisson=True, poisson_seed=seed, drop_remainder=False)
@@ -78,8 +85,13 @@ class ExamplePrivacy:
                 for total, x in zip(sums, gradients, strict=True)
             )
 
-        def add_example(carried: Any, row: Any) -> Any:
+        @array_computation
+        def row_at(rows: Any, number: Array) -> Any:
+            return tensors.map_tensors(lambda column: column[number[None]], rows)
+
+        def add_example(carried: Any, _: Any) -> Any:
             sums, number = carried
+            row = row_at(step.rows, number)
             return add_clipped(sums, gradients_of(step.noise_seed, number, row)), number + 1
 
         @array_computation
@@ -91,7 +103,7 @@ class ExamplePrivacy:
 
             return tuple(map(noisy, sums, philox.streams(seed, len(sums)), trainable))
 
-        sums, _ = sequence_reduce(step.rows, start(trainable), add_example)
+        sums, _ = sequence_reduce(cycled([0], step.size), start(trainable), add_example)
         return add_noise(sums, step.noise_seed, step.expected_size, trainable)
 
     def charged(self, account: Any, steps: Any) -> Any:

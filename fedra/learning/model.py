@@ -254,7 +254,8 @@ def example_of(batch: Type, convert: Callable[[np.ndarray], Any] = np.asarray) -
     """A batch of zeros, on which to try a model. `convert` makes each of the model's tensors."""
     columns = []
     for type_ in tensors_of(batch):
-        shape = [2 if size is None else size for size in type_.shape or ()]
+        # It has two rows, of the least length that rows are padded to.
+        shape = [(8 if axis else 2) if n is None else n for axis, n in enumerate(type_.shape or ())]
         zero = b"" if type_.dtype == dtypes.STRING else 0
         columns.append(convert(np.full(shape, zero, dtypes.storage_of(type_.dtype))))
     return containers.nest(batch, iter(columns), containers.build_for_leaf)

@@ -233,7 +233,7 @@ class Process:
         training = training._for_view(self._as_trained_on(data, (0, 0)), 1)
         computations = [training, self.evaluation.computation(data)]
         if self._privacy is not None:
-            computations.append(self._accounts_for(data)._for_view(data, 1))
+            computations.append(self._accounts_for(data))
         folder = Path(folder).expanduser()
         folder.mkdir(parents=True, exist_ok=True)
         paths = [folder / f"{computation.__name__}.fedra" for computation in computations]

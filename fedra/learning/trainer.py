@@ -12,10 +12,9 @@ from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array
 from fedra.arrays.extensions import checked, divide_or_zero
 from fedra.errors import TypeCheckError
-from fedra.ir.operators import CYCLE
 from fedra.language.decorators import array_computation
 from fedra.language.operands import to_traced
-from fedra.language.operators import sequence_reduce
+from fedra.language.operators import cycled, sequence_reduce
 from fedra.language.precision import in_precision_of
 from fedra.language.tracing import Traced, require_trace
 from fedra.learning import totals, weight_names
@@ -165,7 +164,7 @@ class Trainer:
 
         slots = optimizer._started(objective.framework, weights.trainable)
         first = weights.trainable, objective.moving_in(weights), slots, *self._nothing_seen
-        batches = _batches_of(data) if steps is None else _cycled(_batches_of(data), steps)
+        batches = _batches_of(data) if steps is None else _for_steps(_batches_of(data), steps)
         trainable, moving, _, _, seen = sequence_reduce(batches, first, train_on_batch)
         after = Weights(trainable, objective.with_moving(list(weights.non_trainable), moving))
         weight = None if self._privacy else objective.own_count(seen.sums)
@@ -335,7 +334,7 @@ def _batches_of(data: Any) -> Traced:
     return data
 
 
-def _cycled(batches: Traced, steps: Any) -> Traced:
+def _for_steps(batches: Traced, steps: Any) -> Traced:
     if (
         isinstance(steps, numbers.Integral)
         and not isinstance(steps, bool)
@@ -349,7 +348,7 @@ def _cycled(batches: Traced, steps: Any) -> Traced:
         ):
             raise TypeCheckError(f"steps= must be a whole number from 0 up, not {steps!r:.80}.")
         steps = _as_step_count(steps)
-    return require_trace("A trainer").emit(CYCLE, batches, _traced(steps))
+    return cycled(batches, steps)
 
 
 @array_computation

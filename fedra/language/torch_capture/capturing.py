@@ -20,14 +20,13 @@ from fedra.formats.aten.graphs import Captured, Graph, Reference
 from fedra.language.torch_capture import checking, draws
 from fedra.language.torch_capture.recorder import Recorder
 from fedra.language.torch_capture.rewrites import Rewrites
+from fedra.language.torch_capture.sizes import LENGTH, USUAL_LENGTHS
 from fedra.types import TensorType, Type
 
 # Takes the position of an input and an axis of unknown size. Axes with the same key are equal.
 KeyOf = Callable[[int, int], Hashable]
 # Gives the size to try for a key.
 SizeOf = Callable[[Hashable], int]
-# The keys of a batch.
-_ROWS, _LENGTH = "rows", "length"
 
 
 class Code(abc.ABC):
@@ -68,7 +67,7 @@ class _Recording(NamedTuple):
 def capture(code: Code, options: Options) -> tuple[Captured, Type]:
     """The graph of some code, and the type of its result."""
     if options.is_for_batches:
-        return _Capture(code, options, lambda position, axis: _LENGTH if axis else _ROWS).captured()
+        return _Capture(code, options, lambda position, axis: LENGTH if axis else "rows").captured()
     try:
         return _Capture(code, options, lambda position, axis: (position, axis)).captured()
     except Exception:
@@ -99,7 +98,7 @@ class _Capture:
             )
         for_one_row = None
         # PyTorch takes a symbolic size to be 2 or more, and so records no branch on a smaller one.
-        may_be_small = [key for key in keys if key != _LENGTH]
+        may_be_small = [key for key in keys if key != LENGTH]
         for key in may_be_small:
             for size in (1,) if self.options.is_for_batches else (0, 1):
                 is_only_key = len(may_be_small) == 1
@@ -152,7 +151,9 @@ class _Capture:
         def example_at(position: int) -> torch.Tensor:
             if position in self.options.examples:
                 return self.options.examples[position]
-            shape = self._shape(position, lambda key, _: size_of(key))
+            shape = self._shape(
+                position, lambda key, _: USUAL_LENGTHS[0] if key == LENGTH else size_of(key)
+            )
             return checking.made_up(self.code.inputs[position].dtype, shape, position, integer)
 
         # The code may write to its arguments.

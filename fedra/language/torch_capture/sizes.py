@@ -28,6 +28,10 @@ _USUAL_SIZES = (*range(2, 34), *(2**power + step for power in range(6, 13) for s
 # Symbols stand for these numbers while code runs. They are unlikely to equal any fixed size.
 _HINTS = (37, 41, 43, 47, 53, 59, 61, 67)
 
+# The key of a padded length. Its symbol stands for the last of these. Models often have a longest
+# length, so what they assume need hold only for these.
+LENGTH, USUAL_LENGTHS = "length", (8, 16)
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -48,7 +52,7 @@ class Sizes:
             message = "The sizes that were unknown when the code was traced must be equal."
             self.require(self._graph.add("size.eq", size, self.value_of(key)), message)
             return self._symbols[key]
-        hint = _HINTS[len(self._symbols) % len(_HINTS)]
+        hint = USUAL_LENGTHS[-1] if key == LENGTH else _HINTS[len(self._symbols) % len(_HINTS)]
         source = ConstantSource(f"size_{len(self._symbols)}")
         symbol = self.environment.create_symbol(hint, source, DimDynamic.DYNAMIC)
         self._values[symbol] = size
@@ -70,12 +74,20 @@ class Sizes:
         """Refuses code that works only for some of the usual sizes, at the line that assumed so."""
         guards = self.environment.guards
         for guard, refusal in zip(guards, guards.refusals, strict=True):
-            symbols = sorted(guard.expr.free_symbols, key=str)
-            if not all(_holds(guard.expr, symbols, sizes) for sizes in _usual_sizes(len(symbols))):
-                raise refusal
+            for condition in self._for_usual_lengths(guard.expr):
+                symbols = sorted(condition.free_symbols, key=str)
+                usual = _usual_sizes(len(symbols)) if symbols else [[]]
+                if not all(_holds(condition, symbols, sizes) for sizes in usual):
+                    raise refusal
             self.require(
                 self._recorded(guard.expr), "A tensor is too large for the code as traced."
             )
+
+    def _for_usual_lengths(self, condition: Any) -> list[Any]:
+        if LENGTH not in self._symbols:
+            return [condition]
+        symbol = self._symbols[LENGTH].node._expr
+        return [condition.subs(symbol, length) for length in USUAL_LENGTHS]
 
     def _recorded(self, expression: Any) -> Any:
         if isinstance(expression, sympy.logic.boolalg.BooleanAtom):

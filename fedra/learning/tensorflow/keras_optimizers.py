@@ -51,11 +51,17 @@ def equivalent_of(optimizer: Any, model: Model) -> Optimizer | None:
 
 def _spared(optimizer: Any, model: Model) -> tuple[int, ...]:
     """The positions of the weights that `exclude_from_weight_decay` has been called for."""
-    if not hasattr(optimizer, "_exclude_from_weight_decay"):
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    if not (keys or pattern):
         return ()
     if not isinstance(model, KerasModel):
         raise TypeError(
             "exclude_from_weight_decay names Keras's variables, so it needs a Keras model."
         )
     variables = enumerate(model.variables.trainable)
-    return tuple(at for at, variable in variables if not optimizer._use_weight_decay(variable))
+    return tuple(
+        at
+        for at, variable in variables
+        if optimizer._var_key(variable) in keys or (pattern and pattern.search(variable.name))
+    )

@@ -156,7 +156,11 @@ class _Watcher(TorchDispatchMode):
                 "The module reads a tensor that it stored in an earlier call, and nothing would "
                 "carry that from batch to batch. Start afresh in each call, or use register_buffer."
             )
-        targets = args[:1] if op._schema.is_mutable else ()
+        declared = op._schema.arguments
+        given = dict(zip((each.name for each in declared), args, strict=False)) | (kwargs or {})
+        targets: Any = [
+            given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write
+        ]
         if op.__name__ == "native_batch_norm.default" and args[5]:
             targets = args[3:5]  # Its schema does not say so.
         owners = (self._owners.get(x.untyped_storage()._cdata) for x in _tensors_in(targets))
