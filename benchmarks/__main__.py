@@ -106,7 +106,10 @@ _PARTS = {
     "small": small_calls,
     "imports": lambda _: imports(),
     "secure": lambda _: secure_mean(),
-    **{module: printed_by(module) for module in ("remote", "growth", "size", "backends", "actors")},
+    **{
+        module: printed_by(module)
+        for module in ("remote", "growth", "data", "size", "backends", "actors")
+    },
 }
 # It needs a GPU, so it runs only if it is named.
 _GPU = {"gpu": printed_by("gpu")}

@@ -26,7 +26,7 @@ _RATIOS = {
 def tables(rounds, others):
     parts = [_by_system(rounds, others["arithmetic"]), _ratios(rounds)] if rounds else []
     parts += [_comparisons(rounds, others), *_growth(others.get("growth"))]
-    parts += _sizes(others.get("size"))
+    parts += [*_data(others.get("data")), *_sizes(others.get("size"))]
     parts += [_secure(others.get("secure", {})), _backends(others.get("backends", {}))]
     parts += [_on_gpu(others.get("gpu", {}))]
     parts += [_actors(job, runs) for job, runs in others.get("actors", {}).items()]
@@ -129,6 +129,22 @@ def _growth(growth):
             ["Equations", "Tracing", "Planning", "Saving"],
             *([f"{int(n):,}", *map(_time, f.values())] for n, f in growth["equations"].items()),
         ]
+
+
+def _data(data):
+    if not data:
+        return
+    run = data["beyond_memory"]
+    sizes = [f"{run[key] / 1e6:,.0f} MB" for key in ("data", "allowed", "peak")]
+    yield [
+        ["Data on disk", "Memory allowed", "Memory used", "A round"],
+        [*sizes, _time(run["round"])],
+    ]
+    rows = [
+        [name, _time(ours), f"{ours / alone:.2f}x"]
+        for name, (ours, alone) in data["few_rows"].items()
+    ]
+    yield [["A sum of five rows of 268 MB", "Time", "Against a dataset of those rows"], *rows]
 
 
 def _sizes(cases):

@@ -1,7 +1,7 @@
 """q-FedAvg (Li, Sanjabi, Beirami and Smith, 2020): clients with a higher loss count for more.
 
-The paper's step is the sum of F^q L (w - w_k) over the sum of h_k, where F is a client's loss at the
-server's weights, and L is one over the learning rate.
+The paper's step is the sum of F^q L (w - w_k) over the sum of h_k, where F is a client's loss at
+the server's weights, and L is one over the learning rate.
 """
 
 import setting

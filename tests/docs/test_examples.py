@@ -25,7 +25,7 @@ def printed_by(name, *arguments, cwd):
 
 def test_each_example_is_run_by_a_test_or_imported_by_another():
     tests = "".join(file.read_text() for file in Path(__file__).parents[1].rglob("test_*.py"))
-    files = [*EXAMPLES.glob("*.py"), *EXAMPLES.glob("*.ipynb")]
+    files = [*EXAMPLES.rglob("*.py"), *EXAMPLES.glob("*.ipynb")]
     imported = re.findall(r"(?m)^import (\w+)$", "".join(file.read_text() for file in files))
     assert [f.name for f in files if f.name not in tests and f.stem not in imported] == []
 

@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_api_reference_is_current():
-    built = runpy.run_path(ROOT / "docs" / "build_api.py")["page"]()
+    built = runpy.run_path(str(ROOT / "docs" / "build_api.py"))["page"]()
     assert (ROOT / "docs" / "api.md").read_text() == built, "Run: make docs"
     assert all(f"`{name}`" in built or f"## fedra.{name}" in built for name in fd.__all__)
 

@@ -124,7 +124,7 @@ def test_a_site_draws_its_own_batches_and_can_refuse_a_seed(tmp_path):
 @pytest.mark.parametrize(
     ("update", "complaint"),
     [
-        (lambda trainer, *own: [trainer.train(*own) for _ in "ab"][0], "only once"),
+        (lambda trainer, *own: trainer.train(*own) and trainer.train(*own), "only once"),
         (lambda trainer, *own: trainer.train(*own, steps=9), "only once"),
         (lambda trainer, *own: trainer.evaluate(*own), "adds no noise"),
         (lambda trainer, *own: trainer.descend(*own), "adds no noise"),

@@ -39,7 +39,7 @@ class Sizes:
     """The unknown sizes of one recording, with what the code has assumed about them."""
 
     def __init__(self, graph: GraphBuilder) -> None:
-        self.environment = ShapeEnv()
+        self.environment = _Environment()
         self.environment.guards = _Assumptions()
         self._graph = graph
         self._symbols: dict[Hashable, Any] = {}
@@ -114,6 +114,11 @@ class Sizes:
         add: Callable[..., Any] = functools.partial(self._graph.add, f"size.{_OPS[kind]}")
         operands = list(map(self._recorded, parts))
         return add(*operands) if len(operands) == 1 else functools.reduce(add, operands)
+
+
+class _Environment(ShapeEnv):
+    def _get_user_frame(self) -> None:
+        """PyTorch wants this only for its logs, and would import its exporter to find it."""
 
 
 class _Assumptions(list[Any]):

@@ -196,7 +196,7 @@ class _Planner:
         return self._unread_maps[-1]
 
     def cycle(self, sequence: Any, count: Any) -> Any:
-        raise UnsuitableError("the trainer counts the steps. Have the data count them instead")
+        raise UnsuitableError("a loop counts its own steps")
 
     def reduce(
         self, body: Body, sequence: Any, initial: Sequence[Any], types: Sequence[Type]

@@ -119,6 +119,36 @@ def test_a_pytorch_module_trains_as_in_a_plain_loop(runtime):
     assert_same_weights(process.weights(state), module)
 
 
+def test_actors_train_their_clients_in_lockstep(runtime):
+    def spy(_):
+        from fedra.backends.lockstep import Lockstep
+
+        run_parts = Lockstep._run_parts
+
+        def recording(self, parts, *rest):
+            results = run_parts(self, parts, *rest)
+            Lockstep.had_factors = any(self._has_factors(part.variant) for part in parts)
+            return results
+
+        Lockstep._run_parts = recording
+
+    def had_factors(_):
+        return getattr(sys.modules["fedra.backends.lockstep"].Lockstep, "had_factors", False)
+
+    torch.manual_seed(0)
+    module = torch.nn.Linear(2**9, 2**8)
+    clients = [(torch.rand(4, 2**9), torch.randint(4, (4,))) for _ in range(64)]
+    process = fd.learning.fed_avg(
+        fd.learning.from_torch(module, batch_loss=classify), client_optimizer=fd.learning.sgd(0.1)
+    )
+    inside(runtime, spy)
+    with runtime.with_options():
+        state, _ = process.next(process.initialize(), fd.ClientData(clients).batch(2))
+    plain_round(module, clients, classify, lambda own: torch.optim.SGD(own, 0.1), 2)
+    assert_same_weights(process.weights(state), module)
+    assert inside(runtime, had_factors) == [True, True]
+
+
 @pytest.mark.parametrize("row", RECORDED)
 def test_operators_give_the_recorded_results(runtime, row):
     actors.assert_as_recorded(row, runtime)

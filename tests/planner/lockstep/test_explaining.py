@@ -10,12 +10,13 @@ from fedra import learning
 from fedra.backends.lockstep import Lockstep
 
 
-def process_of(*layers, optimizer=None):
+def process_of(*layers, optimizer=None, aggregator=None):
     torch.manual_seed(0)
     return learning.fed_avg(
         nn.Sequential(*layers),
         loss=nn.functional.cross_entropy,
         client_optimizer=optimizer or learning.sgd(0.1),
+        aggregator=aggregator,
     )
 
 
@@ -45,6 +46,14 @@ def test_each_weight_is_decided_by_itself():
         ("lockstep", "it is small"),
         ("lockstep", "it is not a matrix"),
     ]
+
+
+def test_clipping_lowers_the_rows_for_which_factors_pay():
+    process = process_of(*words(), aggregator=fd.aggregators.clipping(1.0))
+    assert weights_in(process, clients_with(3))[1] == (
+        "factors",
+        "for groups of clients with up to 10 rows",
+    )
 
 
 def test_the_reasons_against_factors_and_against_groups():
