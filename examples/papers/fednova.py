@@ -10,14 +10,14 @@ import fedra as fd
 
 
 @fd.array_computation
-def normalized(change, totals):
-    steps = totals.batches.astype(change[0].dtype)
-    return tuple(x / steps for x in change), totals.examples * steps
+def normalized(change, batches, examples):
+    steps = batches.astype(change[0].dtype)
+    return tuple(x / steps for x in change), examples * steps
 
 
 def client_update(trainer, weights, state, data, seed):
     update = trainer.train(weights, data, seed)
-    change, weighted_steps = normalized(update.change, update.totals)
+    change, weighted_steps = normalized(update.change, update.totals.batches, trainer.examples)
     return update.replace(change=change, extras=weighted_steps)
 
 

@@ -13,13 +13,14 @@ from fedra import ranges
 from fedra.aggregators import tensors
 from fedra.aggregators.basic import inner_or_mean
 from fedra.aggregators.protocol import Aggregate, Aggregator, Inputs, Wrapper, apply
+from fedra.aggregators.quantization import Quantized
 from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array
 from fedra.errors import TypeCheckError
 from fedra.language.decorators import array_computation
 from fedra.language.operators import federated_map
 from fedra.types import TensorType, Type
-from fedra.types.relations import tensors_of
+from fedra.types.relations import least_bytes, tensors_of
 
 
 def top_k(
@@ -32,6 +33,14 @@ def top_k(
     outermost aggregator.
     """
     inner = inner_or_mean(inner)
+    part = inner
+    while isinstance(part, Wrapper):
+        if isinstance(part, Quantized):
+            raise ValueError(
+                "quantized() would turn the zeros that top_k() leaves into noise, so the value "
+                "would not be sparse. Use only one of the two."
+            )
+        part = part.inner
     if error_feedback and inner.sampling is not None:
         raise ValueError(
             "With error feedback, what a client sends depends on the rounds that it was drawn for, "
@@ -62,11 +71,13 @@ class TopK(Wrapper):
 
     def upload_bytes(self, value_type: Type) -> int:
         """The kept entries, and either their positions or a bit for each entry."""
+        if (masked := self.inner.upload_bytes(value_type)) != least_bytes(value_type):
+            return masked  # A secure sum masks the zeros too.
         types = tensors_of(value_type)
         entries = sum(map(_size_of, types))
         kept, widest = self._count_of(entries), max(types, key=lambda x: x.dtype.itemsize)
         bits = min(kept * max(entries - 1, 1).bit_length(), entries)
-        return self.inner.upload_bytes(TensorType(widest.dtype, [kept])) + math.ceil(bits / 8)
+        return kept * widest.dtype.itemsize + math.ceil(bits / 8)
 
     def largest_of(self, value: Any) -> Any:
         """Array code that gives a value with zeros in place of the rest. Ties go to the first."""

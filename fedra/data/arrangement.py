@@ -7,6 +7,7 @@ on a worker, or in the driver's process.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import attrs
 import numpy as np
 
 from fedra.data import poisson, seeds
@@ -22,10 +23,13 @@ from fedra.values.columns import Column, Nested, Records, Sliced, Stacked
 # The rows are not copied, but each repeated row needs an index in memory.
 _MAX_REPEATED_ROWS = 2**28
 _SEED = TensorType("int64", [2])
+_ROW_COUNT = TensorType("int64")
 
 
 def row_type(member: Type, arrangement: Arrangement, where: str) -> Type:
     """The type of one row, given the type that a client's data should have."""
+    if arrangement.has_row_count:
+        return row_type(*_without_row_count(member, arrangement), where)
     is_batched = arrangement.batch_size is not None
     if isinstance(member, SequenceType):
         if not is_batched:
@@ -59,11 +63,14 @@ def member_type(rows: Type, arrangement: Arrangement) -> Type:
         rows = StructType([rows, _SEED])
     if arrangement.is_poisson:
         rows = poisson.step_type(rows)
-    return rows if arrangement.batch_size is None else SequenceType(rows)
+    member = rows if arrangement.batch_size is None else SequenceType(rows)
+    return StructType([member, _ROW_COUNT]) if arrangement.has_row_count else member
 
 
 def rows_in(member: Type, arrangement: Arrangement) -> Type:
     """Undoes `member_type`."""
+    if arrangement.has_row_count:
+        return rows_in(*_without_row_count(member, arrangement))
     depth = isinstance(member, SequenceType) + arrangement.is_poisson + arrangement.has_seeds
     rows = member
     for _ in range(depth):
@@ -71,6 +78,12 @@ def rows_in(member: Type, arrangement: Arrangement) -> Type:
     if depth > isinstance(member, SequenceType) and member_type(rows, arrangement) != member:
         raise TypeCheckError(f"The data cannot be arranged as {member}.")
     return rows
+
+
+def _without_row_count(member: Type, arrangement: Arrangement) -> tuple[Type, Arrangement]:
+    if not member.children or member != StructType([member.children[0], _ROW_COUNT]):
+        raise TypeCheckError(f"The data cannot be arranged as {member}.")
+    return member.children[0], attrs.evolve(arrangement, has_row_count=False)
 
 
 class _Pieces(NamedTuple):
@@ -84,6 +97,11 @@ class _Pieces(NamedTuple):
 def arrange(cohort: Clients, arrangement: Arrangement, member: Type) -> Clients:
     """Views a cohort's rows, which come from a `Projection`, as values of type `member`."""
     columns = [column for column in cohort.records.columns if isinstance(column, Sliced)]
+    if arrangement.has_row_count:
+        member, arrangement = _without_row_count(member, arrangement)
+        counts = Stacked(columns[0].lengths.astype(np.int64), np.arange(len(cohort)))
+        rows = arrange(cohort, arrangement, member).records
+        return Clients(cohort.ids, Records(len(cohort), [*rows.columns, counts]))
     tables: list[Any] = [column.data for column in columns]
     size, lengths = arrangement.batch_size, columns[0].lengths
     # The number of batches in an epoch. Negating twice rounds up, and cannot overflow.

@@ -75,7 +75,7 @@ class ClientData(Viewable):
             stored_rows.row_count(data)
             name = find_column(dict.fromkeys(getattr(data, "column_names", data)), client_column)
             rows = tabulation.rows_by_owner(name, stored_rows.column_of(data, name))
-            return cls._of(LazyTable.of_rows(data, rows))
+            return cls._of(LazyTable.of_rows(data, rows, is_nan_missing=True))
         return cls._of(tabulation.table_of_columns(dict(columns), client_column, ""))
 
     @classmethod

@@ -167,6 +167,7 @@ class Arrangement:
         has_seeds: Whether each batch comes in a pair with a seed of its own, for a `map`.
         is_poisson: Whether batches are drawn as for DP-SGD. See `poisson`.
         poisson_seed: None for draws that are secret from the driver.
+        has_row_count: Whether a client's batches come in a pair with its number of rows.
     """
 
     shuffle_seed: int | None = None
@@ -180,6 +181,7 @@ class Arrangement:
     has_seeds: bool = False
     is_poisson: bool = False
     poisson_seed: int | None = None
+    has_row_count: bool = False
 
     @steps.validator
     def _require_range(self, _: object, steps: tuple[int, int] | None) -> None:
@@ -194,7 +196,7 @@ class Arrangement:
     @property
     def is_extended(self) -> bool:
         """Whether it has anything that Fedra's first release would ignore."""
-        return self.steps is not None or self.has_seeds or self.is_poisson
+        return self.steps is not None or self.has_seeds or self.is_poisson or self.has_row_count
 
 
 @attrs.frozen

@@ -16,7 +16,7 @@ from fedra.data.viewable import Viewable
 from fedra.data.views import Arrangement
 from fedra.language import front_ends, operands
 from fedra.language.arguments import Arguments, name_of
-from fedra.language.operators import federated_map, sequence_map
+from fedra.language.operators import federated_map, federated_zip, sequence_map
 from fedra.language.precision import in_precision_of
 from fedra.language.tracing import Closure, Traced
 from fedra.types import CLIENTS, FederatedType, StructType, Type, containers, to_type
@@ -104,4 +104,6 @@ def _mapped(clients: Traced, data: Viewable, expected: Type) -> Traced:
 
     if arrangement.batch_size is None:
         return federated_map(map_rows, clients)
+    if arrangement.has_row_count:
+        return federated_zip((sequence_map(map_rows, clients[0]), clients[1]))
     return sequence_map(map_rows, clients)

@@ -1,5 +1,6 @@
 """All that one client does in a round, around the user's client update. The driver traces it."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from fedra.arrays.extensions import checked, scale
 from fedra.errors import TypeCheckError
 from fedra.language.decorators import array_computation
 from fedra.learning import totals
-from fedra.learning.example_privacy import ExamplePrivacy
+from fedra.learning.example_privacy import PRIVATE_BATCHES, ExamplePrivacy
 from fedra.learning.local_weights import LocalWeights
 from fedra.learning.model import Model, Weights, precision_of
 from fedra.learning.optimizers import Optimizer
@@ -23,6 +24,12 @@ from fedra.types import TensorType, Type
 from fedra.types.inference import infer_type
 
 ClientUpdate = Callable[[Trainer, Any, Any, Any, Any], Update]
+
+_ONLY_THE_LAST_LEG = (
+    "The client update trains on from an earlier update's weights, and sends only the change of "
+    "the last call of train(). To send the whole change, return "
+    "update.replace(change=update.weights.trainable - weights.trainable)."
+)
 
 
 @attrs.frozen
@@ -64,19 +71,29 @@ class ClientStep:
             at for at in self.model.objective(batch).moving if at not in self.local.non_trainable
         ]
 
-    def run(self, batch: Type, sent: Any, state: Any, data: Any, seed: Any) -> tuple[Any, Update]:
-        """What a client sends and keeps, and the update that this was made from."""
+    def run(
+        self, batch: Type, sent: Any, state: Any, data: Any, rows: Any, seed: Any
+    ) -> tuple[Any, Update]:
+        """What a client sends and keeps, and the update that this was made from.
+
+        `rows` is its number of rows, or None if its batches are whole epochs.
+        """
         weights, shared, rate = sent
         has_parts = bool(any(self.local) or self.error_feedback or self.privacy)
         own = state.state if has_parts else state
         if any(self.local):
             weights = self.local.put_into(weights, state.local)
-        parts = self.optimizer, rate, shared, self.privacy, self.local.trainable
-        update = self.client_update(Trainer(self.model, batch, *parts), weights, own, data, seed)
+        parts = self.optimizer, rate, shared, data, rows, self.privacy, self.local.trainable
+        trainer = Trainer(self.model, batch, *parts)
+        update = self.client_update(
+            trainer, weights, own, PRIVATE_BATCHES if self.privacy else data, seed
+        )
         try:
             self._check(update, weights, own, shared)
         except TypeCheckError as error:
             raise error._at_function(self.client_update) from None
+        if trainer._is_later_leg(update.change):
+            warnings.warn(_ONLY_THE_LAST_LEG, stacklevel=1)
         change = () if update.change is None else self.local.shared_among(update.change)
         following = {"state": own if update.state is None else update.state}
         if any(self.local):

@@ -4,7 +4,7 @@ The batches and the seeds of the noise are drawn where the client's rows are: se
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import attrs
 import numpy as np
@@ -16,9 +16,20 @@ from fedra.arrays.array import Array
 from fedra.arrays.extensions import ndtri, scale
 from fedra.data import seeds
 from fedra.data.viewable import Viewable
-from fedra.errors import DataError
+from fedra.errors import DataError, TypeCheckError
 from fedra.language.decorators import array_computation
 from fedra.language.operators import cycled, sequence_reduce
+
+
+class _PrivateBatches:
+    """What a client update gets as its data, so that nothing but a noisy step can read it."""
+
+    @property
+    def type_signature(self) -> NoReturn:
+        raise TypeCheckError("Under DP-SGD, only trainer.train() may read the client's batches.")
+
+
+PRIVATE_BATCHES = _PrivateBatches()
 
 
 def dp_sgd(

@@ -7,8 +7,10 @@ import functools
 import importlib
 import inspect
 import json
+import numbers
 import re
-from collections.abc import Iterator, Mapping
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -59,16 +61,25 @@ class Experiment:
         data: Viewable,
         validation_data: Viewable | None,
         settings: Mapping[str, Any],
+        functions: Mapping[str, Any],
     ) -> "Experiment":
-        """The experiment of a call of `fit`. `data` and `validation_data` must be batched."""
+        """The experiment of a call of `fit`. `data` and `validation_data` must be batched.
+
+        `functions` are those of its arguments that the driver calls, by their names.
+        """
         model, sampling = process._model, process.aggregator.sampling
         moving = model.objective(model.batch_type(data)).moving
         if sampling is not None:
             settings = {**settings, "delta": sampling.delta, "insecure_seed": sampling.seed}
+        if process._privacy is not None:
+            settings = {**settings, "the insecure_seed of dp_sgd": process._privacy.insecure_seed}
         view = _typed_view(data, process)
         validation_digest = ""
         if validation_data is not None:
             validation_digest = _digest_of_data(_typed_view(validation_data, process))
+        # Each version of Python has its own bytecode, and so its own entries.
+        python = f"as Python {sysconfig.get_python_version()} compiles it"
+        code = {f"{name}, {python},": _digest_of_code(x) for name, x in functions.items() if x}
         return cls(
             program=process.computation(data).definition.digest,
             tracer=_tracer(model.framework),
@@ -84,6 +95,7 @@ class Experiment:
                 "the data": _digest_of_data(view),
                 "the validation data": validation_digest,
                 "the frozen weights": frozen.digest_of_base(first._weights, moving),
+                **code,
             },
             sites=_sites_of(view) if isinstance(view, HeldView) else [],
         )
@@ -179,6 +191,30 @@ def _numbers(values: Mapping[str, Any]) -> str:
     return f"({listed})" if listed else ""
 
 
+def _digest_of_code(function: Any) -> str:
+    """Covers a function's code, and the numbers and strings that it uses from outside."""
+    if isinstance(function, functools.partial):
+        given = [*function.args, *function.keywords.values()]
+        return digest_of(_digest_of_code(function.func), *_constants_among(given))
+    if inspect.iscode(function):
+        inner = map(_digest_of_code, filter(inspect.iscode, function.co_consts))
+        constants = _constants_among(function.co_consts)
+        return digest_of(function.co_code, *function.co_names, *constants, *inner)
+    if not inspect.isfunction(function):
+        return digest_of(type(function).__qualname__)
+    outside = inspect.getclosurevars(function)
+    used = [*outside.nonlocals.values(), *outside.globals.values(), *(function.__defaults__ or ())]
+    return digest_of(_digest_of_code(function.__code__), *_constants_among(used))
+
+
+def _constants_among(values: Iterable[Any]) -> Iterator[str]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _constants_among(value)
+        elif isinstance(value, numbers.Number | str | range):
+            yield str(value)
+
+
 def _typed_view(data: Viewable, process: Process) -> Any:
     if data._maps:  # They are part of the program.
         return data._before_maps()._bind(row_maps.type_before_maps(data).member, "The data")
@@ -192,9 +228,8 @@ def _digest_of_data(view: Any) -> str:
     # Leaving out defaults keeps the digest when a later Fedra gives views more fields.
     given = attrs.asdict(view.view, filter=lambda field, value: value != field.default)
     given["arrangement"] = view.view.arrangement.epochs
-    return digest_of(
-        view.name if isinstance(view, HeldView) else view.ids, json.dumps(given, sort_keys=True)
-    )
+    source = [view.name] if isinstance(view, HeldView) else [view.ids, view.table.split_digest]
+    return digest_of(*source, json.dumps(given, sort_keys=True))
 
 
 def _sites_of(held: HeldView) -> list[str]:

@@ -148,7 +148,9 @@ def fit(
     folder = None
     if checkpoint_dir is not None:
         settings = cohorts.settings | {"asynchronous": asynchronous}
-        experiment = Experiment.of(process, history.state, batched, validation_data, settings)
+        functions = {name: getattr(asynchronous, name, None) for name in ("delay", "discount")}
+        described = batched, validation_data, settings, functions | {"cohort": cohort}
+        experiment = Experiment.of(process, history.state, *described)
         folder = RunFolder(checkpoint_dir, keep_checkpoints, process, experiment)
         history = folder.resume(first, history.state, rounds)
     del first, state  # Each is as large as the model.

@@ -1,7 +1,6 @@
 """`Process`, the driver's object for training and evaluating a model with one algorithm."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -102,7 +101,7 @@ class Process:
         # The types of the server's state and of a client's. `initialize` finds them.
         self._state_types: tuple[Type, Type | None] | None = None
         self._sampler = CohortSampler()
-        self._rounds: dict[Type, Round] = {}
+        self._rounds: dict[tuple[Type, bool], Round] = {}
         self.aggregator = inner_or_mean(aggregator)
         self._server_update, self._local_names, self._privacy = (
             server_update,
@@ -183,8 +182,7 @@ class Process:
             with self._sampler.drawn(data, sampling, state.round) as cohort:
                 result = run(cohort)
             account = self._account_of(state).after(sampling, participation)
-        for site, reason in participation.sat_out.items():
-            warnings.warn(f"{site} sits out the rounds in which {reason}.", stacklevel=2)
+        participation.warn()
         clients = None if state.clients is None else result["states"]
         following = State._of(state.round + 1, result["server"], clients, account)
         others = round_.metrics_of(result)
@@ -260,7 +258,8 @@ class Process:
         if self._privacy is not None and isinstance(data, Viewable):
             data = data._arranged(drop_remainder=False)
         batch = self._model.batch_type(data)
-        if batch not in self._rounds:
+        has_steps = isinstance(data, Viewable) and data._view.arrangement.steps is not None
+        if (batch, has_steps) not in self._rounds:
             objective, client = self._model.objective(batch), self._client_step
             server = ServerStep(
                 objective,
@@ -270,15 +269,17 @@ class Process:
                 client.shared_moving(batch),
                 self.aggregator.sampling is not None,
             )
-            self._rounds[batch] = Round(client, server, batch, *self._types_of_states())
-        return self._rounds[batch]
+            types = batch, *self._types_of_states()
+            self._rounds[batch, has_steps] = Round(client, server, *types, has_steps)
+        return self._rounds[batch, has_steps]
 
     def _as_trained_on(self, data: Any, round_seed: tuple[int, int]) -> Any:
         """A view whose own random choices are those of one round."""
         if not isinstance(data, Viewable):
             return data
-        if data._maps or data._view.arrangement.steps:
-            data = data._arranged(round_seed=seeds.to_seed(round_seed))
+        has_steps = data._view.arrangement.steps is not None
+        if data._maps or has_steps:
+            data = data._arranged(round_seed=seeds.to_seed(round_seed), has_row_count=has_steps)
         return self._privacy.with_poisson_batches(data, round_seed) if self._privacy else data
 
     def _call_of(

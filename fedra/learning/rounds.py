@@ -19,6 +19,7 @@ from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
 from fedra.language.operators import federated_broadcast, federated_map
+from fedra.language.tracing import require_trace
 from fedra.learning.client_step import ClientStep
 from fedra.learning.server_step import ServerStep
 from fedra.learning.trainer import Update
@@ -36,6 +37,8 @@ class Round:
     Attributes:
         server_type: The type of the server's state.
         state_type: That of a client's, if clients have any.
+        has_steps: Whether the data has a given number of batches. A client's number of rows then
+            comes beside them, since it cannot be told from them.
         metric_names: Once one is traced, the names of the metrics that the updates carry.
         traffic: Once one is traced, the bytes that go to and from a client, as metrics.
     """
@@ -45,6 +48,7 @@ class Round:
     batch: Type
     server_type: Type
     state_type: Type | None
+    has_steps: bool
     metric_names: list[str] = attrs.field(factory=list, init=False)
     traffic: dict[str, int] = attrs.field(factory=dict, init=False)
 
@@ -103,10 +107,10 @@ class Round:
         element = poisson.step_type(self.batch) if self.client.privacy else self.batch
         # Without a state of their own, all clients get the same empty struct.
         states = FederatedType(self.state_type or StructType([]), CLIENTS, self.state_type is None)
-        data = FederatedType(SequenceType(element), CLIENTS)
+        batches = SequenceType(element)
         return [
             FederatedType(self.server_type, SERVER),
-            data,
+            FederatedType(StructType([batches, "int64"]) if self.has_steps else batches, CLIENTS),
             "{int64[2]}@CLIENTS",
             states,
             _SETTINGS,
@@ -118,7 +122,9 @@ class Round:
         """What the server receives, the clients' next states, and the aggregator's measurements."""
 
         def at_client(sent: Any, state: Any, data: Any, seed: Any) -> Any:
-            result, update = self.client.run(self.batch, sent, state, data, seed)
+            require_trace("A round")  # A mistake in it must not be hidden by a retry as a leaf.
+            batches, rows = data if self.has_steps else (data, None)
+            result, update = self.client.run(self.batch, sent, state, batches, rows, seed)
             self._note(update)
             return result
 

@@ -83,8 +83,11 @@ class ServerStep:
         old_moving = tuple(weights.non_trainable[at] for at in self.moving)
         old = weights.trainable, server.optimizer, server.shared, old_moving
         stepped = objective.constrained(trainable), {"count": count, "slots": slots}, shared
+        moving = received.moving
+        if self.moving:
+            moving = _unless_weightless(moving, old_moving, received.weight)
         (trainable, optimizer, shared, moving), skipped = array_computation(self._accept)(
-            old, stepped, received.moving, report.clients
+            old, stepped, moving, report.clients
         )
         weights = Weights(trainable, replaced(weights.non_trainable, self.moving, moving))
         own_metrics = _means(received.metrics, received.ledger)
@@ -157,6 +160,13 @@ def _means(sums: Any, ledger: Any) -> Any:
 def _to_gradients(change: Any, steps_done: Array) -> tuple[Any, Array]:
     """The gradients for the server's optimizer, and the number of its step."""
     return tuple(-x for x in change), steps_done + 1
+
+
+@array_computation
+def _unless_weightless(means: Any, old: Any, weight: Array) -> Any:
+    """The new statistics. If no client had any weight, there is no mean, and the old ones stay."""
+    pairs = zip(means, old, strict=True)
+    return tuple(xp.where(weight > 0, mean, x.astype(mean.dtype)) for mean, x in pairs)
 
 
 def _cast_like(mean: Array, like: Array) -> Array:

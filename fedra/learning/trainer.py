@@ -7,7 +7,7 @@ from typing import Any, Self
 import attrs
 import numpy as np
 
-from fedra.aggregators.tensors import widened
+from fedra.aggregators.tensors import as_float64, widened
 from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array
 from fedra.arrays.extensions import checked, divide_or_zero
@@ -19,7 +19,7 @@ from fedra.language.precision import in_precision_of
 from fedra.language.tracing import Traced, require_trace
 from fedra.learning import totals, weight_names
 from fedra.learning.constructors import to_optimizer
-from fedra.learning.example_privacy import ExamplePrivacy
+from fedra.learning.example_privacy import PRIVATE_BATCHES, ExamplePrivacy
 from fedra.learning.model import Descent, Forward, Model, Objective, Weights
 from fedra.learning.optimizers import Optimizer, is_absent
 from fedra.learning.penalties import Penalty
@@ -41,7 +41,7 @@ class Update:
         totals: The `batches` and `examples` seen, and the sums behind the metrics.
         state: The client's next state, or None to keep the one that it has.
         shared_change: The client's addition to the server's shared state, or None.
-        weight: Its weight in the aggregate, or None for its number of examples.
+        weight: Its weight in the aggregate, or None for the number of examples that it has seen.
         extras: Any values to add up over the clients, for the process's `server_update`.
         metrics: More numbers to report, by name. Each is averaged, weighted by examples.
     """
@@ -76,11 +76,16 @@ class Trainer:
     _optimizer: Optimizer | None
     _rate: Any = attrs.field(alias="learning_rate")
     shared: Any
+    _data: Any = None
+    # The client's number of rows, or None if its batches are whole epochs.
+    _rows: Any = None
     _privacy: ExamplePrivacy | None = None
     # The positions of the trainable weights that stay at the client.
     _local: Sequence[int] = ()
     # It gets an entry when the client's private batches are used, which they may be only once.
     _private_uses: list[None] = attrs.field(factory=list, init=False)
+    # The weights that each call of `train` began from, and its result.
+    _legs: list[tuple[Any, Update]] = attrs.field(factory=list, init=False)
 
     @property
     def learning_rate(self) -> Any:
@@ -91,6 +96,20 @@ class Trainer:
                 "that you gave it, or one of Fedra's optimizers, such as fd.learning.sgd(...)."
             )
         return self._rate
+
+    @property
+    def examples(self) -> Any:
+        """The client's size, as a traced float64. It is its default weight.
+
+        That is the number of rows in all its epochs, or with `local_steps` its number of rows.
+        """
+        if self._rows is not None:
+            return _as_float64(self._rows)
+
+        def add_rows(so_far: Any, batch: Any) -> Any:
+            return so_far + (batch.expected_size if self._privacy else totals.count_rows(batch))
+
+        return sequence_reduce(self._data, np.float64(0), add_rows)
 
     @property
     def names(self) -> Weights:
@@ -128,7 +147,7 @@ class Trainer:
                 `gradient_at(trainable, batch)` gives those of the loss. The metrics and the count
                 of examples are those of its first call.
         """
-        objective, weights = self._objective, self._as_weights(weights)
+        objective, given, weights = self._objective, weights, self._as_weights(weights)
         optimizer, rate = self._optimizer_and_rate(optimizer)
         trained = (
             None if only is None else weight_names.matching(only, self.names.trainable, "only=")
@@ -140,8 +159,8 @@ class Trainer:
             else None
         )
         if self._privacy is not None:
-            self._use_private_batches(steps is None and gradient is None)
-            differentiate = self._privately(term, trained)
+            self._use_private_batches(data is PRIVATE_BATCHES and steps is gradient is None)
+            data, differentiate = self._data, self._privately(term, trained)
         elif gradient is not None:
             differentiate = _by_users_rule(gradient, self._plainly(term, seed, ()))
         else:
@@ -167,8 +186,11 @@ class Trainer:
         batches = _batches_of(data) if steps is None else _for_steps(_batches_of(data), steps)
         trainable, moving, _, _, seen = sequence_reduce(batches, first, train_on_batch)
         after = Weights(trainable, objective.with_moving(list(weights.non_trainable), moving))
-        weight = None if self._privacy else objective.own_count(seen.sums)
-        return Update(after, trainable - weights.trainable, seen, weight=weight)
+        weight = self._weight_after(seen, has_steps=steps is not None)
+        self._legs.append(
+            (given, Update(after, trainable - weights.trainable, seen, weight=weight))
+        )
+        return self._legs[-1][1]
 
     def descend(self, weights: Any, data: Any, seed: Any) -> Update:
         """Takes no step. The change is minus the gradient of the mean loss over all the data."""
@@ -201,7 +223,8 @@ class Trainer:
         non_trainable = objective.with_moving(list(weights.non_trainable), moving)
         count = objective.own_count(seen.sums)
         change = _negative_mean(sums, seen.examples if count is None else count, weights.trainable)
-        return Update(Weights(weights.trainable, non_trainable), change, seen, weight=count)
+        weight = self._weight_after(seen, has_steps=False)
+        return Update(Weights(weights.trainable, non_trainable), change, seen, weight=weight)
 
     def evaluate(self, weights: Any, data: Any, seed: Any = None) -> dict[str, Any]:
         """The `loss`, the metrics and the number of `examples` of some weights on this client.
@@ -224,6 +247,18 @@ class Trainer:
     def _nothing_seen(self) -> tuple[Any, totals.Totals]:
         """The loss scale and the totals before the first batch."""
         return self._objective.first_loss_scale, totals.zero(self._objective)
+
+    def _weight_after(self, seen: Any, has_steps: bool) -> Any:
+        """A client's default weight. It follows from its size, however many steps it has taken."""
+        count = None if self._privacy else self._objective.own_count(seen.sums)
+        if not has_steps and self._rows is None:
+            return count
+        return self.examples if count is None else _in_all(count, seen.examples, self.examples)
+
+    def _is_later_leg(self, change: Any) -> bool:
+        """Whether a change is that of a call of `train` that went on from an earlier one."""
+        starts = [start for start, update in self._legs if update.change is change]
+        return any(start is update.weights for start in starts for _, update in self._legs)
 
     def _as_weights(self, weights: Any) -> Any:
         """Combines weights into one traced value. A leaf could too, but would copy frozen ones."""
@@ -284,7 +319,8 @@ class Trainer:
         if self._private_uses or not is_plain:
             raise TypeCheckError(
                 "Under DP-SGD, each batch and its noise may be used only once. Call train() once, "
-                "without steps= or gradient=. For a number of steps, give fit() local_steps."
+                "on the data as it is given, without steps= or gradient=. For a number of steps, "
+                "give fit() local_steps."
             )
         self._private_uses.append(None)
 
@@ -356,6 +392,17 @@ def _as_step_count(steps: Array) -> Array:
     count = steps.astype(xp.int32)
     fits = (count >= 0) & (count.astype(steps.dtype) == steps)
     return checked(count, fits, "steps= is negative, or does not fit int32.")
+
+
+@array_computation
+def _as_float64(count: Array) -> Array:
+    return as_float64(count)
+
+
+@array_computation
+def _in_all(count: Array, rows_seen: Array, rows: Array) -> Array:
+    """What a count over the rows that were seen comes to for all the rows."""
+    return divide_or_zero(as_float64(count) * rows, rows_seen)
 
 
 def _with_zeros(gradients: Any, trainable: Any) -> Any:

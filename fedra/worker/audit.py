@@ -84,4 +84,8 @@ def describe_view(held: HeldView) -> dict[str, Any]:
             attrs.asdict(choice, filter=lambda field, _: field.name != "among")
             for choice in preparation.row_choices
         ]
+    if held.view.arrangement.steps:
+        facts["steps"] = held.view.arrangement.steps
+    if held.view.arrangement.poisson_seed is not None:
+        facts["noise_is_seeded"] = True
     return facts

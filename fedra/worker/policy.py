@@ -137,6 +137,11 @@ class Policy:
             )
 
     def check_view(self, view: View) -> None:
+        if self.approved is not None and view.arrangement.poisson_seed is not None:
+            raise RefusedError(
+                "This site has approved DP-SGD with noise of its own, and a driver that gives the "
+                "seed could undo that noise. Leave out insecure_seed."
+            )
         if self.filterable is None:
             return
         if view.chooses_rows and not self.allows_row_choices:

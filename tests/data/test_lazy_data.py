@@ -168,3 +168,16 @@ def test_a_few_clients_of_a_large_table_are_prepared_by_themselves():
     few = data.sample(5, seed=0).filter("id", ">=", 0).select("x").batch(3)
     assert total(few) == 40
     assert few._bind(total.type_signature.parameter.member, "").base.size == 40 * 4
+
+
+def test_nan_in_an_arrow_table_is_a_missing_value():
+    table = pa.table({"site": [0, 0, 1, 1], "age": [30, np.nan, 50, 60]})
+    ages = fd.ClientData.from_columns(table, client_column="site").select("age")
+    with pytest.raises(fd.errors.DataError, match="missing values"):
+        list(ages)
+    assert [own.tolist() for own in ages.drop_missing().filter("age", "!=", 50)] == [[30], [60]]
+
+
+def test_a_cohort_of_empty_clients_has_the_type_of_the_first():
+    data = fd.ClientData.from_function(range(3), lambda id_: [] if id_ else np.ones((2, 2), "f4"))
+    assert not np.any(total(data.subset([1, 2]).batch(2)))

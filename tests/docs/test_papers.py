@@ -132,11 +132,13 @@ def test_fedbn(framework, data):
 
 
 @anywhere("keras")
-def test_fednova(framework, data):
+@pytest.mark.parametrize("local_steps", [None, 3])
+def test_fednova(framework, data, local_steps):
     weights, shares = start(), np.array([len(y) for _, y in CLIENTS]) / 47
-    steps = np.array([len(batches_of(client)) for client in CLIENTS])
+    batches = [(batches_of(client) * (local_steps or 1))[:local_steps] for client in CLIENTS]
+    steps = np.array(list(map(len, batches)))
     for _ in range(ROUNDS):
-        ends = [descended(weights, batches_of(client), RATE) for client in CLIENTS]
+        ends = [descended(weights, own, RATE) for own in batches]
         gradients = [
             combined([1 / (RATE * n), -1 / (RATE * n)], [weights, end])
             for n, end in zip(steps, ends, strict=True)
@@ -144,7 +146,7 @@ def test_fednova(framework, data):
         weights = combined([1, -RATE * (shares @ steps)], [weights, combined(shares, gradients)])
     model, listed = alike.FRAMEWORKS[framework]()
     process = algorithm_of("fednova")(model)
-    history = trained(process, data)
+    history = trained(process, data, local_steps=local_steps)
     assert_close(listed(process.weights(history.state)), weights)
     assert history["steps"] == pytest.approx([shares @ steps] * ROUNDS)
 

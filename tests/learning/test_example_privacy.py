@@ -106,18 +106,26 @@ def test_each_client_has_the_epsilon_of_its_own_rounds_also_after_a_checkpoint(t
     assert process.epsilons(state, DATA) == pytest.approx(expected, rel=0.01)
 
 
+def test_a_seeded_checkpoint_is_not_taken_for_a_private_one(tmp_path):
+    options = {"rounds": 1, "batch_size": BATCH, "checkpoint_dir": tmp_path, "progress": False}
+    model, data = alike.in_torch().model, fd.ClientData(CLIENTS)
+    learning.fit(private(model, seed=0), data, local_steps=2, **options)
+    with pytest.raises(fd.errors.DataError, match="insecure_seed of dp_sgd was 0, and is now None"):
+        learning.fit(private(model), data, local_steps=2, **options)
+
+
 def test_a_site_draws_its_own_batches_and_can_refuse_a_seed(tmp_path):
     np.savez(tmp_path / "site.npz", x=CLIENTS[2][0], y=CLIENTS[2][1])
     process, held = private(alike.in_torch().model), fd.held("rows").select("x", "y").batch(BATCH)
     approved = [f"--approve={path}" for path in process.save(tmp_path, DATA)]
-    rules = ["--release=sums,per-client", "--filterable=", *approved]
+    rules = ["--release=sums,per-client", *approved]
     with Worker(f"--data=rows={tmp_path}/site.npz", *rules) as site, fd.connect(site.address):
         states = [process.next(process.initialize(), held, seed=seed)[0] for seed in (0, 1)]
         assert not np.allclose(*(state.weights.trainable[0] for state in states))
         assert process.epsilons(states[0], held) == pytest.approx(
             [epsilon_by_opacus(20, 1)], rel=0.02
         )
-        with pytest.raises(RefusedError, match="--allow-row-choices"):
+        with pytest.raises(RefusedError, match="Leave out insecure_seed"):
             alike.after_a_round(private(alike.in_torch().model, seed=1), held)
 
 
@@ -128,6 +136,10 @@ def test_a_site_draws_its_own_batches_and_can_refuse_a_seed(tmp_path):
         (lambda trainer, *own: trainer.train(*own, steps=9), "only once"),
         (lambda trainer, *own: trainer.evaluate(*own), "adds no noise"),
         (lambda trainer, *own: trainer.descend(*own), "adds no noise"),
+        (
+            lambda trainer, weights, data, seed: fd.sequence_reduce(data, 0, lambda n, _: n + 1),
+            r"only trainer.train\(\) may read",
+        ),
     ],
 )
 def test_what_the_accountant_would_not_cover_is_refused(update, complaint):

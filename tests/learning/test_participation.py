@@ -83,6 +83,52 @@ def test_clients_take_their_own_numbers_of_steps_in_each_round(fed_avg):
     assert_close(weights_after(fed_avg, fit(fed_avg, one, rounds=1, local_steps=5)), expected)
 
 
+def test_with_steps_a_client_still_counts_by_its_rows(model, fed_avg):
+    ends = [descended(start(), (batches_of(client) * 5)[:5], 0.1) for client in CLIENTS]
+    own_steps = learning.Process(
+        model,
+        lambda trainer, weights, _, data, seed: trainer.train(weights, data, seed, steps=5),
+        client_optimizer=learning.sgd(0.1),
+    )
+    for process, data, options in [
+        (fed_avg, DATA, {"local_steps": 5}),
+        (fed_avg, DATA.map(fd.array_computation(lambda rows: rows)), {"local_steps": 5}),
+        (own_steps, DATA, {}),
+    ]:
+        history = fit(process, data, rounds=1, **options)
+        assert_close(weights_after(process, history), mean_of(ends))
+
+
+def test_a_checkpoint_knows_the_functions_and_the_split_of_its_run(fed_avg, tmp_path):
+    def only(client):
+        return {"cohort": lambda *_: [client]}
+
+    def discounted(power):
+        rules = {"delay": lambda *_: 1.0, "discount": lambda lag: (1 + lag) ** -power}
+        return {"asynchronous": learning.buffered(2, **rules)}
+
+    def split(alpha):
+        x = np.load(tmp_path / "x.npy", mmap_mode="r")
+        y = np.concatenate([y for _, y in CLIENTS])
+        return {"data": learning.partitions.dirichlet((x, y), 2, labels=y, alpha=alpha, seed=0)}
+
+    np.save(tmp_path / "x.npy", np.concatenate([x for x, _ in CLIENTS]))
+    for options, what in [(only, "cohort"), (discounted, "discount"), (split, "the data")]:
+        common = {"rounds": 1, "checkpoint_dir": tmp_path / what}
+        assert (
+            fit(fed_avg, **common, **options(1)).rows == fit(fed_avg, **common, **options(1)).rows
+        )
+        with pytest.raises(fd.errors.DataError, match=f"{what}.* changed"):
+            fit(fed_avg, **common, **options(3))
+
+
+def test_top_k_claims_no_saving_that_its_inner_aggregator_would_undo():
+    with pytest.raises(ValueError, match="would not be sparse"):
+        aggregators.top_k(0.1, aggregators.clipping(1, aggregators.quantized()))
+    masked = aggregators.top_k(0.1, aggregators.secure_mean(1))
+    assert masked.upload_bytes(fd.types.to_type("float32[100]")) == 800
+
+
 def test_top_k_sends_in_later_rounds_what_it_has_left_out(model):
     weights, errors = start(), [torch.zeros(43).double()] * 4
     for _ in range(3):
@@ -213,6 +259,16 @@ def test_on_workers_it_does_not_wait_for_one_that_stands_still(fed_avg, tmp_path
     weights = descended(start(), batches_of(CLIENTS[0]) * lag, 0.1)
     weights = combined([1, 1 / math.sqrt(1 + lag)], [weights, change_of(1, start())])
     assert_close(weights_after(fed_avg, history), weights, 1e-3)
+
+
+def test_a_worker_sits_out_the_draws_that_have_too_few_rows(fed_avg, tmp_path):
+    x, y = (np.concatenate(columns) for columns in zip(*CLIENTS[:2], strict=True))
+    np.savez(tmp_path / "site.npz", x=x, y=y, id=np.repeat([0, 1], ROWS[:2]))
+    rules = f"--data=rows={tmp_path}/site.npz", "--client-column=id", "--min-rows=10"
+    options = {"rounds": 8, "clients_per_round": 1, "asynchronous": learning.buffered(1)}
+    with Worker(*rules) as site, fd.connect(site.address), pytest.warns(match="sits out"):
+        history = fit(fed_avg, fd.held("rows").select("x", "y"), **options)
+    assert history["examples"] == [ROWS[0]] * 8
 
 
 @pytest.mark.parametrize(

@@ -88,10 +88,7 @@ def test_each_client_may_take_its_own_number_of_steps_on_the_general_path():
     batches = [
         list(itertools.islice(itertools.cycle(batches_of(c)), len(c[1]) // 4)) for c in CLIENTS
     ]
-    expected = mean_of(
-        [descended(start(), own, 0.1) for own in batches],
-        [sum(len(y) for _, y in own) for own in batches],
-    )
+    expected = mean_of([descended(start(), own, 0.1) for own in batches])
     with fd.local(backends=["torch:fuse=false", "numpy"]):
         found, _ = after_a_round(process_of(alike.in_torch().model, update))
     assert_close(alike.listed_from_torch(found), expected)
@@ -346,3 +343,32 @@ def test_an_update_that_would_mislead_is_refused(changes, parts, error, complain
 
     with pytest.raises(error, match=complaint):
         after_a_round(process_of(alike.in_torch().model, update, **parts))
+
+
+@pytest.mark.parametrize("parts", [{}, {"local": "head"}], ids=["plain", "local weights"])
+def test_a_mistake_in_a_client_update_comes_out_as_it_is(parts):
+    def update(trainer, weights, state, data, seed):
+        return trainer.train(weights, data, seed, step=3)
+
+    with pytest.raises(TypeError, match=r"^Trainer.train\(\) got an unexpected keyword") as caught:
+        alike.after_a_round(process_of(alike.in_torch().model, update, **parts))
+    assert "step=3" in str(caught.traceback[-1].statement)
+
+
+def test_training_on_from_an_update_warns_if_its_first_change_is_lost():
+    def update(trainer, weights, state, data, seed):
+        first = trainer.train(weights, data, seed, only="head")
+        return trainer.train(first.weights, data, seed, only="body")
+
+    with pytest.warns(match="only the change of the last call"):
+        alike.after_a_round(process_of(alike.in_torch().model, update))
+
+
+def test_statistics_stay_as_they_were_when_no_client_has_weight():
+    def update(trainer, weights, state, data, seed):
+        return trainer.train(weights, data, seed).replace(weight=0)
+
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 3))
+    model = learning.from_torch(module, loss=torch.nn.functional.cross_entropy)
+    weights, _ = alike.after_a_round(process_of(model, update))
+    assert weights["0.running_var"].tolist() == [1] * 4

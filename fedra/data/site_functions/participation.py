@@ -4,6 +4,7 @@ A site may refuse a result that rests on too few rows, and a secure sum needs cl
 sites. An ordinary call then fails. A round goes on without the sites whose part is too small.
 """
 
+import warnings
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -96,3 +97,7 @@ class Participation:
     @property
     def is_private(self) -> bool:
         return self.population is not None
+
+    def warn(self) -> None:
+        for site, reason in self.sat_out.items():
+            warnings.warn(f"{site} sits out the rounds in which {reason}.", stacklevel=3)

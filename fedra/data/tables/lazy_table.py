@@ -15,6 +15,7 @@ from fedra.data.views import Layout, Preparation
 from fedra.types import Type
 from fedra.values import arrays
 from fedra.values.clients import readable_id
+from fedra.values.digests import digest_of
 
 DEFAULT_CACHE_BYTES = 2**28
 # While a wave of clients runs, its rows are in memory up to four times: as they were loaded,
@@ -29,6 +30,9 @@ class LazyTable(Population):
 
     Args:
         cache_bytes: A bound on the rows that are kept between calls.
+
+    Attributes:
+        split_digest: For clients that share out some stored rows, a digest of who has which.
     """
 
     def __init__(
@@ -38,6 +42,7 @@ class LazyTable(Population):
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> None:
         self.ids = tabulation.stored_ids(ids)
+        self.split_digest = ""
         self._load = load
         self._cache = cachetools.LRUCache[int, Columns](cache_bytes, _bytes_in)
         self._layout: Layout | None = None
@@ -45,9 +50,18 @@ class LazyTable(Population):
         self._lock = threading.RLock()
 
     @classmethod
-    def of_rows(cls, data: Any, rows_by_id: Mapping[Any, np.ndarray]) -> "LazyTable":
+    def of_rows(
+        cls, data: Any, rows_by_id: Mapping[Any, np.ndarray], *, is_nan_missing: bool = False
+    ) -> "LazyTable":
         """Clients that each have some rows of `data`, which is from `stored_rows.pinned`."""
-        return cls(list(rows_by_id), lambda id_: stored_rows.rows_of(data, rows_by_id[id_]))
+
+        def load(id_: Any) -> Any:
+            rows = stored_rows.rows_of(data, rows_by_id[id_])
+            return tabulation.with_nans_as_gaps(rows) if is_nan_missing else rows
+
+        table, shares = cls(list(rows_by_id), load), list(rows_by_id.values())
+        table.split_digest = digest_of(np.array(list(map(len, shares))), np.concatenate(shares))
+        return table
 
     def row_type(self, preparation: Preparation) -> Type:
         return self._first.row_type(preparation)
@@ -88,6 +102,8 @@ class LazyTable(Population):
                 raise
             self._layout = self._layout or tabulation.layout_of(client)
             given = tabulation.columns_of_client(id_, client, self._layout)
+            if position and not any(map(len, given.values())):  # Empty lists have no shape.
+                given = {name: column[:0] for name, column in self._columns_at(0).items()}
             # The function may use the same buffer for the next client.
             columns = {name: _unchanging(column) for name, column in given.items()}
             if _bytes_in(columns) <= self._cache.maxsize:

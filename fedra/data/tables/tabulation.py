@@ -55,6 +55,11 @@ def joined_table(
     return Table(stored_ids(ids), arrays.offsets_of(lengths), columns, layout)
 
 
+def with_nans_as_gaps(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Columns as a table has them, in which NaN means that a value is missing."""
+    return {key: with_nans_missing(_as_column(key, column)) for key, column in given.items()}
+
+
 def rows_by_owner(client_column: str, column: Any) -> dict[int | str, np.ndarray]:
     """The positions of each client's rows, by its id, from the client column."""
     owners = _owners(client_column, with_nans_missing(_as_column(client_column, column)))
@@ -65,7 +70,7 @@ def rows_by_owner(client_column: str, column: Any) -> dict[int | str, np.ndarray
 
 def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: str) -> Table:
     """Splits rows into clients by one column, or else gives them all to a client called `name`."""
-    columns = {key: with_nans_missing(_as_column(key, column)) for key, column in given.items()}
+    columns = with_nans_as_gaps(given)
     _require_equal_lengths(columns)
     if client_column is None:
         ids, order = stored_ids([name]), None

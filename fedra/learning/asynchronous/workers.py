@@ -4,12 +4,12 @@ import collections
 import itertools
 import time
 import warnings
-from collections.abc import Callable
 from concurrent import futures
 from typing import Any, NamedTuple
 
 import attrs
 
+from fedra.data.site_functions.participation import Participation
 from fedra.data.viewable import Viewable
 from fedra.errors import DataError, WorkerError
 from fedra.language import calling
@@ -25,7 +25,7 @@ _MOST_EMPTY_RESULTS = 20
 class _Job(NamedTuple):
     worker: str
     started: int
-    read: Callable[[Any], Any]
+    call: calling.Invocation
 
 
 class RunOnWorkers(BufferedRun):
@@ -77,13 +77,13 @@ class RunOnWorkers(BufferedRun):
         call = self._process._call_of(
             self._round, False, state, None, cohort, self._cohorts.seed, number
         )
-        future = self._runner._start_call(attrs.evolve(call, only_worker=worker))
-        self._jobs[future] = _Job(worker, state.round, call.read)
+        call = attrs.evolve(call, only_worker=worker, participation=Participation())
+        self._jobs[self._runner._start_call(call)] = _Job(worker, state.round, call)
 
     def _finish(self, future: futures.Future[Any]) -> Arrival | None:
-        worker, started, read = self._jobs.pop(future)
+        worker, started, call = self._jobs.pop(future)
         try:
-            arrival = Arrival(read(future.result())["received"], started)
+            arrival = Arrival(call.read(future.result())["received"], started)
         except WorkerError:
             least = self._runner._min_workers
             if least is None or self._worker_count - len(self._away | {worker}) < least:
@@ -94,6 +94,8 @@ class RunOnWorkers(BufferedRun):
             self._idle.append(worker)
             return None
         self._away.discard(worker)
+        assert call.participation is not None
+        call.participation.warn()
         self._empty_results[worker] = 0 if arrival.clients else self._empty_results[worker] + 1
         if self._empty_results[worker] < _MOST_EMPTY_RESULTS:
             self._idle.append(worker)
