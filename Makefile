@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALL := $(PIP) --constraint constraints.txt
-EXTRAS := demo,iree,litert,openvino,plot,privacy,ray,tables,torch,xla
+EXTRAS := demo,iree,litert,openvino,plot,postgresql,privacy,ray,stats,tables,torch,xla
 PROTOS := $(wildcard fedra/serialization/*.proto)
 # An old protoc, because generated code refuses a protobuf library that is older than itself.
 PROTOC_VERSION := 1.67.1

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedra import errors
 from fedra.data.site_functions.client_keyed import client_seeds
+from fedra.data.tables import derivations
 from fedra.language import calling, operators
 from fedra.language.computation import Computation
 from fedra.language.decorators import (
@@ -32,7 +33,7 @@ from fedra.types import (
 from fedra.version import __version__
 
 if TYPE_CHECKING:
-    from fedra import aggregators, backends, compiler, executors, graph, learning
+    from fedra import aggregators, backends, compiler, executors, graph, learning, stats
     from fedra.compat.saved.loading import load_tff
     from fedra.data.client_data import ClientData
     from fedra.language.held import held
@@ -83,6 +84,7 @@ __all__ = [
     "local",
     "on_ray",
     "save",
+    "stats",
     "tf_computation",
     "to_type",
     "torch_computation",
@@ -124,3 +126,5 @@ def __dir__() -> list[str]:
 calling.install_default_runner(
     lambda: importlib.import_module("fedra.runtime.stacks").default(os.getpid())
 )
+# Likewise, a view needs the language and a backend for the leaves of its derived columns.
+derivations.install_leaves(lambda: importlib.import_module("fedra.language.derivations"))

@@ -27,7 +27,7 @@ PUBLIC = {
         Runtime connect launch_workers listen local on_ray
         dumps load load_tff loads save
         ClientData ClientState client_seeds held
-        __version__ aggregators backends compiler errors executors graph learning
+        __version__ aggregators backends compiler errors executors graph learning stats
     """,
     "fedra.aggregators": """
         Aggregate Aggregator Inputs Sampling Wrapper
@@ -61,6 +61,7 @@ PUBLIC = {
     """,
     "fedra.learning.analytics": "count histogram mean_and_variance quantiles",
     "fedra.learning.partitions": "by_column dirichlet iid label_shards",
+    "fedra.stats": "correlation cox crosstab describe glm kaplan_meier logrank t_test table1",
     "fedra.types": f"{TYPES} Placement",
     "fedra.compat.tff": f"""
         {OPERATORS} federated_secure_select

@@ -11,12 +11,12 @@ from fedra.cli import terminal
 from fedra.cli.parameters import (
     FILE,
     OUTPUT_FOLDER,
-    csv_options,
+    ReadFlags,
     driver_credentials_option,
     output_option,
+    read_options,
 )
 from fedra.data.client_data import ClientData
-from fedra.data.tables.files import CsvOptions
 from fedra.data.viewable import Viewable
 from fedra.language.held import held
 
@@ -49,7 +49,7 @@ from fedra.language.held import held
     multiple=True,
     help="The column of an input, or with commas those of a matrix. Repeat it for each input.",
 )
-@csv_options
+@read_options
 @click.option("--integer-ports", is_flag=True, help="Have an int8 model take and give int8.")
 @click.option(
     "--architecture",
@@ -89,7 +89,7 @@ def command(
     workers: tuple[str, ...],
     credentials: Path | None,
     select: tuple[str, ...],
-    csv: CsvOptions,
+    reading: ReadFlags,
     **options: Any,
 ) -> None:
     """Compile FILE to a .tflite file or an IREE module.
@@ -108,7 +108,7 @@ def command(
         raise click.UsageError(f"{output} is one of the inputs. Name another file to write.")
     rows: Viewable | None = None if dataset is None else held(dataset)
     if data is not None:
-        rows = ClientData.from_file(data, **attrs.asdict(csv))
+        rows = ClientData.from_file(data, **attrs.asdict(reading.options_for()))
     if rows is not None and select:
         rows = rows.select(*map(_columns, select))
     from fedra import compiler

@@ -2,14 +2,15 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import attrs
 import click
 
-from fedra.data.tables.files import CsvOptions
+from fedra.data.tables.notation import DATE_ORDERS, DECIMAL_MARKS, THOUSANDS_MARKS
+from fedra.data.tables.readers.options import ReadOptions
 
 Command = Callable[..., None]
 Decorator = Callable[[Command], Command]
@@ -69,21 +70,93 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON i
 driver_credentials_option = click.option(
     "--credentials", type=FOLDER, help="A folder that `fedra certs` made for a driver."
 )
-csv_options = option_group(
-    "csv",
-    CsvOptions,
+
+
+@attrs.frozen
+class ReadFlags:
+    """The flags that say how to read datasets. Some may start with a dataset's name and =."""
+
+    delimiter: str | None
+    decimal: str
+    thousands: str | None
+    date_order: str | None
+    skip_rows: int | None
+    encoding: str
+    missing: tuple[str, ...]
+    types: Sequence[str]
+    table: Sequence[str]
+    query: Sequence[str]
+
+    def options_for(self, dataset: str = "", datasets: Collection[str] = ()) -> ReadOptions:
+        """The options of one among some datasets."""
+        shared, own = _shared_and_own(self.types, dataset, datasets)
+        particular: dict[str, Any] = {
+            "types": dict(map(_column_and_type, [*shared, *own])),
+            "table": value_for(self.table, dataset, datasets, "--table"),
+            "query": value_for(self.query, dataset, datasets, "--query"),
+        }
+        return ReadOptions(**attrs.asdict(self, recurse=False) | particular)
+
+
+def value_for(
+    entries: Sequence[str], dataset: str, datasets: Collection[str], flag: str
+) -> str | None:
+    """What a flag of the form [NAME=]VALUE says for one dataset."""
+    shared, own = _shared_and_own(entries, dataset, datasets)
+    if len(set(shared)) > 1 or len(set(own)) > 1:
+        raise click.BadParameter(
+            "A dataset can have only one. Write NAME=VALUE for each.", param_hint=flag
+        )
+    return next(iter(own or shared), None)
+
+
+def _shared_and_own(
+    entries: Sequence[str], dataset: str, datasets: Collection[str]
+) -> tuple[list[str], list[str]]:
+    """The values that are for every dataset, and those that are for this one."""
+    shared, own = [], []
+    for entry in entries:
+        name, _, value = entry.partition("=")
+        if not value or name not in datasets:
+            shared.append(entry)
+        elif name == dataset:
+            own.append(value)
+    return shared, own
+
+
+def _column_and_type(entry: str) -> tuple[str, str]:
+    match = re.fullmatch(r"(.+?):(\w+|(?:date|datetime|time)\(.+\))", entry, re.DOTALL)
+    if match is None:
+        raise click.BadParameter(f"{entry!r} should be COLUMN:TYPE.", param_hint="--type")
+    return match[1], match[2]
+
+
+read_options = option_group(
+    "reading",
+    ReadFlags,
     click.option(
         "--delimiter",
         metavar="TEXT",
         help="What separates CSV fields, if it is not found by itself.",
     ),
     click.option(
-        "--decimal", type=click.Choice([".", ","]), default=".", help="The decimal mark in CSV."
+        "--decimal",
+        type=click.Choice(DECIMAL_MARKS),
+        default=".",
+        help="The decimal mark in a number such as 1,234.",
+    ),
+    click.option(
+        "--thousands", type=click.Choice(THOUSANDS_MARKS), help="The mark between thousands."
+    ),
+    click.option(
+        "--date-order",
+        type=click.Choice(DATE_ORDERS),
+        help="Whether the day or the month comes first in a date such as 01/02/2020.",
     ),
     click.option(
         "--skip-rows",
         type=click.IntRange(0),
-        help="The lines above a CSV header, if they are not found by themselves.",
+        help="The lines above a header, if they are not found by themselves.",
     ),
     click.option(
         "--encoding",
@@ -95,6 +168,25 @@ csv_options = option_group(
         "--missing",
         metavar="WORD",
         multiple=True,
-        help="A word, such as NA, for a missing value in CSV. Repeatable.",
+        help="A word, such as NA, for a missing value. Repeatable.",
+    ),
+    click.option(
+        "--type",
+        "types",
+        metavar="[NAME=]COLUMN:TYPE",
+        multiple=True,
+        help="A column's type, such as str, float64, date or date(%d.%m.%y). Repeatable.",
+    ),
+    click.option(
+        "--table",
+        metavar="[NAME=]TABLE",
+        multiple=True,
+        help="The sheet of a workbook, or the table of a database, to read.",
+    ),
+    click.option(
+        "--query",
+        metavar="[NAME=]SQL",
+        multiple=True,
+        help="A SELECT that makes the dataset from its files, sheets or database.",
     ),
 )

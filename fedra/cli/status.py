@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from rich.filesize import decimal
 
 from fedra.cli import terminal
 from fedra.cli.parameters import driver_credentials_option, json_option, seconds_option
+from fedra.data.schemas import Schemas
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.credentials import Credentials
 from fedra.serialization import worker_pb2 as pb
@@ -20,24 +21,60 @@ from fedra.worker.serving import status_of
 
 @click.command("status")
 @click.argument("address", type=Address.parse)
+@click.argument("others", metavar="[ADDRESS]...", type=Address.parse, nargs=-1)
 @driver_credentials_option
 @seconds_option("--timeout", 10.0, "How long to wait for an answer.")
 @json_option
-def command(address: Address, credentials: Path | None, timeout: float, as_json: bool) -> None:
-    """Show what the worker at ADDRESS serves, and what it is doing."""
+def command(
+    address: Address,
+    others: tuple[Address, ...],
+    credentials: Path | None,
+    timeout: float,
+    as_json: bool,
+) -> None:
+    """Show what the worker at ADDRESS serves, and what it is doing.
+
+    With several addresses, show the workers and their datasets' columns side by side.
+    """
     own = Credentials.read(credentials, "driver", must_identify=False) if credentials else None
-    status = asyncio.run(status_of(address, own, timeout))
+    statuses = {each: asyncio.run(status_of(each, own, timeout)) for each in (address, *others)}
     if as_json:
-        click.echo(json.dumps(_for_json(status), indent=2))
-        return
+        plain = list(map(_for_json, statuses.values()))
+        click.echo(json.dumps(plain if others else plain[0], indent=2))
+    elif others:
+        _compare(statuses)
+    else:
+        terminal.show_table((), _facts(statuses[address], address, statuses[address].datasets))
+
+
+def _compare(statuses: Mapping[Address, pb.WorkerStatus]) -> None:
+    facts = [_facts(status, address, ()) for address, status in statuses.items()]
+    rows = [(own[0][0], *(fact for _, fact in own)) for own in zip(*facts, strict=True)]
+    terminal.show_table((), rows)
+    names = [str(name) for name in rows[0][1:]]
+    labels = names if len(set(names)) == len(names) else list(map(str, statuses))
+    served = [{each.name: each for each in status.datasets} for status in statuses.values()]
+    for name in dict.fromkeys(name for own in served for name in own):
+        datasets = [own.get(name, pb.WorkerStatus.Dataset()) for own in served]
+        types = ({column.name: column.type for column in each.columns} for each in datasets)
+        header = [f"dataset {name}", *labels, ""]
+        clients = ["(clients)", *(f"{each.clients:,}" for each in datasets), ""]
+        columns = Schemas(dict(zip(labels, types, strict=True))).rows()
+        click.echo()
+        terminal.show_table((), [header, clients, *columns])
+
+
+def _facts(
+    status: pb.WorkerStatus, address: Address, datasets: Iterable[pb.WorkerStatus.Dataset]
+) -> list[tuple[str, object]]:
     approved = (
         f"{status.approved_programs} approved" if status.HasField("approved_programs") else "any"
     )
-    rows = [
+    return [
         ("name", status.name or address),
         ("version", f"{status.version} (protocol {status.protocol})"),
         ("backends", ", ".join(status.backends)),
-        *((f"dataset {dataset.name}", _describe(dataset)) for dataset in status.datasets),
+        *((f"dataset {dataset.name}", _describe(dataset)) for dataset in datasets),
         ("programs", approved),
         ("releases", ", ".join(status.releases) or "nothing"),
         ("min rows", status.min_rows),
@@ -46,7 +83,6 @@ def command(address: Address, credentials: Path | None, timeout: float, as_json:
         ("compiled", f"about {decimal(status.program_bytes)}"),
         ("cache", f"{status.cache_entries:,} entries, {decimal(status.cache_bytes)}"),
     ]
-    terminal.show_table((), rows)
 
 
 def _for_json(value: Any) -> Any:

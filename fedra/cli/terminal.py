@@ -1,11 +1,18 @@
 """How commands print tables and untrusted text."""
 
+import contextlib
 import sys
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 
+import click
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from fedra.text_tables import printable
+
+plain = printable
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -17,9 +24,16 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     Console(width=None if sys.stdout.isatty() else 10_000).print(table, crop=False)
 
 
-def plain(text: str) -> str:
-    """Escapes text from a file or a peer, so that no control character reaches the terminal."""
-    return text if text.isprintable() else repr(text)
+@contextlib.contextmanager
+def showing_warnings() -> Iterator[None]:
+    """Prints a block's warnings as plain lines, even if the block then fails."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        try:
+            yield
+        finally:
+            for warning in caught:
+                click.echo(f"Warning: {plain(str(warning.message))}", err=True)
 
 
 def version_id(token: str) -> str:

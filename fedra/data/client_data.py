@@ -10,9 +10,10 @@ from fedra import ranges
 from fedra.data import views
 from fedra.data.arrangement import row_type
 from fedra.data.site_functions.dataset_views import LazyView, ResidentView
-from fedra.data.tables import files, stored_rows, tabulation
+from fedra.data.tables import sources, stored_rows, tabulation
+from fedra.data.tables.headings import find_column
 from fedra.data.tables.lazy_table import DEFAULT_CACHE_BYTES, LazyTable
-from fedra.data.tables.preparation import find_column
+from fedra.data.tables.readers.options import ReadOptions
 from fedra.data.tables.table import Table
 from fedra.data.viewable import Viewable, distinct_ids
 from fedra.data.views import View
@@ -81,7 +82,7 @@ class ClientData(Viewable):
     @classmethod
     def from_file(
         cls,
-        path: FilePath,
+        path: FilePath | Iterable[FilePath],
         *,
         client_column: str | None = None,
         delimiter: str | None = None,
@@ -89,22 +90,45 @@ class ClientData(Viewable):
         skip_rows: int | None = None,
         encoding: str = "utf-8",
         missing: Iterable[str] = (),
+        thousands: str | None = None,
+        date_order: str | None = None,
+        types: Mapping[str, str] | None = None,
+        table: str | None = None,
+        query: str | None = None,
     ) -> Self:
-        """Reads CSV, Parquet, JSON Lines or NPZ, as `fedra worker --data` does.
+        """Reads CSV, a workbook, a database, Parquet, JSON Lines or NPZ, as a worker does.
 
         Args:
-            path: The file. Its extension tells the format.
-            client_column: Splits the rows into clients. Without it, the file is one client.
-            delimiter: For CSV, what separates fields, if DuckDB should not work it out.
-            decimal: For CSV, "," if numbers are written like 1,5.
-            skip_rows: For CSV, how many lines come before the header, if DuckDB should not work
-                it out.
+            path: A file, whose extension tells the format. Or a pattern or a list of files that
+                are one dataset, or a URL that starts with `postgresql://`.
+            client_column: Splits the rows into clients. Without it, they are one client.
+            delimiter: For CSV, what separates fields, if that should not be worked out.
+            decimal: "," if a number such as 1,234 has a decimal comma. 1,5 needs no option.
+            skip_rows: How many lines come before the header, if that should not be worked out.
             encoding: For CSV, any that Python knows, such as "cp1252" or "utf-16".
-            missing: For CSV, words such as "NA" that mean what an empty field does.
+            missing: Words such as "NA" that mean what an empty field does.
+            thousands: The mark between thousands, if numbers have one: a comma, a point, a space
+                or an apostrophe.
+            date_order: "dmy" or "mdy", for dates such as 01/02/2020.
+            types: For some columns, a type as for `declare`. A date or a time may have a format,
+                as in "date(%d.%m.%y)".
+            table: Which sheet of a workbook to read, or which table of a database.
+            query: A SELECT that gives the dataset. A database runs it itself. Otherwise DuckDB
+                does, with each file or sheet as a table of its name, and all of them as `data`.
         """
-        words = (missing,) if isinstance(missing, str) else tuple(missing)
-        csv = files.CsvOptions(delimiter, decimal, skip_rows, encoding, words)
-        return cls._of(files.read_table(path, client_column, csv))
+        options = ReadOptions(
+            delimiter=delimiter,
+            decimal=decimal,
+            thousands=thousands,
+            date_order=date_order,
+            skip_rows=skip_rows,
+            encoding=encoding,
+            missing=(missing,) if isinstance(missing, str) else tuple(missing),
+            table=table,
+            query=query,
+            types=dict(types or {}),
+        )
+        return cls._of(sources.read_table(path, client_column, options))
 
     @property
     def ids(self) -> list[int | str]:
@@ -137,6 +161,9 @@ class ClientData(Viewable):
         self._table = table
         self._view = View()
         self._positions = np.arange(len(table.ids))
+
+    def _schemas(self) -> dict[str, dict[str, str]]:
+        return {"here": self._table.schema}
 
     def _row_type(self) -> Type:
         return self._table.row_type(self._view.preparation)

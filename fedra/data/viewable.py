@@ -2,6 +2,7 @@
 
 import abc
 import copy
+import datetime
 import numbers
 import typing
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +14,9 @@ import numpy as np
 from fedra.data import seeds, views
 from fedra.data.arrangement import member_type, rows_type
 from fedra.data.row_maps import RowFunction
+from fedra.data.schemas import Schemas
+from fedra.data.tables import column_types, date_cells, derivations
+from fedra.data.tables.headings import fold
 from fedra.data.views import Scalar, View
 from fedra.errors import DataError
 from fedra.types import CLIENTS, FederatedType, Type
@@ -27,7 +31,8 @@ class Viewable(ClientSource):
 
     Columns always go by their original names. Whatever the order of the calls, missing values are
     filled and dropped first, then rows are filtered, categories encoded and columns selected.
-    Only `take` and `split` heed the order: they choose among the rows that are left by then.
+    Only `take`, `split` and `derive` heed the order. The first two choose among the rows that are
+    left by then.
     """
 
     _view: View
@@ -59,11 +64,64 @@ class Viewable(ClientSource):
         group = views.Group((None,) * len(columns) + tuple(named), children)
         return self._prepared(layout=children[0] if group.names == (None,) else group)
 
+    def declare(self, types: Any = None, /, **named: Any) -> Self:
+        """Says what type to read columns as, whatever their cells look like at each site.
+
+        Write `declare(age="float32", zip="str")`, or pass a dict. `declare("float32")` is for every
+        selected column that is not encoded and has no type of its own. A type is a dtype, `date`,
+        `datetime` or `time`. A computation gets those three in days: dates since 1970-01-01, and
+        times since midnight.
+        """
+        given = (
+            dict(types) if isinstance(types, Mapping) else {} if types is None else {None: types}
+        )
+        added = tuple(
+            views.Declaration(
+                None if column is None else str(column), column_types.type_named(each)
+            )
+            for column, each in (given | named).items()
+        )
+        if not added:
+            raise DataError("declare() needs at least one type.")
+        return self._prepared(declarations=self._view.preparation.declarations + added)
+
+    def derive(self, name: str, function: Any, *columns: Key) -> Self:
+        """Adds a column that array code makes from others, such as `lambda kg, m: kg / m**2`.
+
+        The new column can be selected, filtered by and used in statistics like any other. It is
+        missing where one of its inputs is, or where the function gives NaN.
+
+        Args:
+            function: A plain function or an `array_computation`, which works entry by entry. It
+                gets each column as float64, unless it or an earlier `declare` gives another dtype.
+                Of a column that was encoded earlier, it gets the codes.
+            columns: What to pass it. By default, the columns that its parameters are named after.
+        """
+        steps = self._view.preparation
+        declared = {
+            fold(each.column): column_types.dtype_of(each.type)
+            for each in steps.declarations
+            if each.column is not None and each.type not in ("str", *date_cells.KINDS)
+        }
+        given = list(map(str, columns))
+        derivation = derivations.leaves().derivation_of(str(name), function, given, declared)
+        derivation = attrs.evolve(derivation, encodings=steps.encodings)
+        return self._prepared(derivations=(*steps.derivations, derivation))
+
+    def schema(self) -> Schemas:
+        """What each column of the whole dataset holds at each site. It prints side by side.
+
+        `schema()[site][column]` is one type, and `differences` lists the columns that differ.
+        """
+        return Schemas(self._schemas())
+
     def filter(self, column: Key, comparison: views.Comparison, value: Any) -> Self:
         """Keeps the rows that pass a test, such as `filter("age", ">=", 18)`.
 
-        The comparisons are `==`, `!=`, `<`, `<=`, `>`, `>=`, `in` and `not in`. Text is compared
-        without regard to case or surrounding spaces. A client with no rows left is still a client.
+        The comparisons are `==`, `!=`, `<`, `<=`, `>`, `>=`, `in` and `not in`. The value says how
+        to compare: as numbers, as dates if it is one or is written like "2020-01-31", or else as
+        text, without regard to case or surrounding spaces. A client with no rows left is still a
+        client.
         """
         comparisons = typing.get_args(views.Comparison)
         if comparison not in comparisons:
@@ -196,6 +254,10 @@ class Viewable(ClientSource):
         return self._arranged(epochs=epochs)._require_steps_or_epochs()
 
     @abc.abstractmethod
+    def _schemas(self) -> dict[str, dict[str, str]]:
+        """The schema of the table at each site."""
+
+    @abc.abstractmethod
     def _row_type(self) -> Type:
         """The type of one prepared row, before any map."""
 
@@ -293,9 +355,13 @@ def _range_of(steps: Any) -> tuple[int, int]:
 
 
 def _scalar(value: Any) -> Scalar:
+    if isinstance(value, np.datetime64) and not np.isnat(value):
+        return str(np.datetime_as_string(value, "D" if value.dtype == "M8[D]" else "us"))
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, Scalar):
-        raise DataError(f"Expected a number, a bool or a string, but got {value!r:.80}.")
+        raise DataError(f"Expected a number, a bool, a string or a date, but got {value!r:.80}.")
     return value
 
 

@@ -5,10 +5,12 @@ They hold no data, so the driver can send them to the workers that have the rows
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import attrs
 from attrs import validators
+
+from fedra.types import TensorType
 
 Scalar = bool | int | float | str
 Comparison = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
@@ -36,7 +38,55 @@ class Group:
     children: tuple[Layout, ...]
 
 
-Layout = Single | Matrix | Group
+@attrs.frozen
+class Spelled:
+    """The layout of a column's text as numbers, from which array code can find its categories.
+
+    A row is the UTF-8 of its value, filled up with zeros, as little-endian words.
+    """
+
+    BYTES: ClassVar[int] = 96
+    row_type: ClassVar[TensorType] = TensorType("int64", [BYTES // 8])
+
+    spelled: str
+
+
+@attrs.frozen
+class Complete:
+    """The layout that tells of each row only whether it has a value in each of some columns."""
+
+    row_type: ClassVar[TensorType] = TensorType("bool")
+
+    complete: tuple[str, ...] = attrs.field(validator=validators.min_len(1))
+
+
+Layout = Single | Matrix | Group | Spelled | Complete
+
+
+@attrs.frozen
+class Declaration:
+    """The type that a column is read as: the name of a dtype, or date, datetime or time."""
+
+    column: str | None  # None stands for every column that is selected, and not encoded.
+    type: str
+
+
+@attrs.frozen
+class Derivation:
+    """A column that an array leaf makes from others.
+
+    Attributes:
+        signature: The notation of the leaf's type.
+        payload: The leaf's payload, in Base64.
+        encodings: Those that were given before it. They apply to its inputs.
+    """
+
+    name: str
+    columns: tuple[str, ...]
+    leaf_name: str
+    signature: str
+    payload: str
+    encodings: tuple[Encoding, ...] = ()
 
 
 @attrs.frozen
@@ -109,7 +159,8 @@ RowChoice = Take | Split
 class Preparation:
     """The steps that choose and clean rows and columns.
 
-    Rows are chosen first, and padded next. The other steps apply in the order of the fields.
+    Rows are chosen first, and padded next. Then come fills, drops and filters, first for the
+    table's own columns and then for each derived one. Encodings and the layout are last.
     """
 
     fills: tuple[Fill, ...] = ()
@@ -119,12 +170,22 @@ class Preparation:
     layout: Layout | None = None
     row_choices: tuple[RowChoice, ...] = ()
     paddings: tuple[Padding, ...] = ()
+    declarations: tuple[Declaration, ...] = ()
+    derivations: tuple[Derivation, ...] = ()
+
+    @property
+    def with_earlier(self) -> list[Preparation]:
+        """Itself, and the steps that its choices of rows were made among."""
+        return [self, *(each for choice in self.row_choices for each in choice.among.with_earlier)]
+
+    @property
+    def all_derivations(self) -> list[Derivation]:
+        return list(dict.fromkeys(each for own in self.with_earlier for each in own.derivations))
 
     @property
     def all_filters(self) -> list[Filter]:
         """Its own filters, and those that its choices of rows were made among."""
-        earlier = (test for choice in self.row_choices for test in choice.among.all_filters)
-        return list(dict.fromkeys([*self.filters, *earlier]))
+        return list(dict.fromkeys(test for own in self.with_earlier for test in own.filters))
 
 
 @attrs.frozen
@@ -221,4 +282,8 @@ def columns_in(layout: Layout) -> list[str]:
             return [layout.column]
         case Matrix():
             return list(layout.columns)
+        case Spelled():
+            return [layout.spelled]
+        case Complete():
+            return list(layout.complete)
     return [column for child in layout.children for column in columns_in(child)]

@@ -32,11 +32,13 @@ class WorkerQuery:
         name: What errors call the query.
         question: Given a worker's name, returns the function to call there, or None to skip it.
         required: The names of the workers that the runtime must know of.
+        revision: Workers with an earlier revision of the protocol are not asked.
     """
 
     name: str
     question: Callable[[str], SiteFunction | None]
     required: Collection[str] = ()
+    revision: int = attrs.field(default=0, kw_only=True)
     type_signature = FunctionType(None, "str[?,2]")
     digest: str = attrs.field(factory=secrets.token_hex, init=False)
 

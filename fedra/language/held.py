@@ -1,9 +1,12 @@
 """The driver's reference to a dataset that stays at the workers."""
 
+import json
 import weakref
+from collections.abc import Mapping
 
 from fedra.data.arrangement import row_type
-from fedra.data.site_functions.dataset_views import DescribeRows, HeldView
+from fedra.data.site_functions.dataset_views import DescribeColumns, DescribeRows, HeldView
+from fedra.data.site_functions.release_terms import NeedsSecureSums
 from fedra.data.viewable import Viewable
 from fedra.data.views import Preparation, View
 from fedra.errors import DataError
@@ -29,15 +32,27 @@ class HeldData(Viewable):
         return known[preparation]
 
     def _ask_row_type(self) -> Type:
-        question = DescribeRows(self._name, self._view.preparation)
-        answers = calling.ask_workers(calling.WorkerQuery(repr(self), lambda _: question)).values()
-        row = promoted(list(map(to_type, answers)))
+        # A bool is promoted to any other dtype, so a column with no value at a site has no say.
+        answers = self._ask(DescribeRows(self._name, self._view.preparation, empty="bool"))
+        row = promoted(list(map(to_type, dict.fromkeys(answers.values()))))
         if row is None:
             raise DataError(
-                f"The workers' rows differ: {' and '.join(sorted(set(answers)))}. "
-                "Select the columns that all have, or declare a type."
+                f"The workers' rows differ: {' and '.join(sorted(set(answers.values()))):.1000}. "
+                "Select the columns that all have, or declare a type. schema() compares the sites."
             )
         return row
+
+    def _schemas(self) -> dict[str, dict[str, str]]:
+        answers = self._ask(DescribeColumns(self._name))
+        return {worker: json.loads(answer) for worker, answer in answers.items()}
+
+    def _needs_secure_sums(self) -> bool:
+        """Whether any site releases secure sums, and no plain ones."""
+        query = calling.WorkerQuery(repr(self), lambda _: NeedsSecureSums(), revision=1)
+        return str(True) in calling.ask_workers(query).values()
+
+    def _ask(self, question: DescribeRows | DescribeColumns) -> Mapping[str, str]:
+        return calling.ask_workers(calling.WorkerQuery(repr(self), lambda _: question))
 
     def _bind_rows(self, member: Type, where: str) -> HeldView:
         row_type(member, self._view.arrangement, where)  # This rejects a type that cannot fit.

@@ -2,6 +2,8 @@
 
 Each statistic is a computation that the driver calls with `ClientData` or held data. All but
 `count` need numbers, such as `fd.held("visits").select("age")`, and ignore NaN.
+
+If a site releases only secure sums, a call on its data runs the statistic's `secure` twin instead.
 """
 
 from collections.abc import Sequence
@@ -14,31 +16,22 @@ from fedra.aggregators import tensors
 from fedra.arrays import extensions
 from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array
-from fedra.arrays.extensions import (
-    bincount,
-    bitcast,
-)
+from fedra.arrays.extensions import bincount, bitcast
 from fedra.errors import TypeCheckError
 from fedra.language.computation import Computation
-from fedra.language.decorators import array_computation, federated_computation
-from fedra.language.operators import (
-    federated_broadcast,
-    federated_map,
-    federated_sum,
-    federated_value,
-)
+from fedra.language.decorators import array_computation
+from fedra.language.operators import federated_broadcast, federated_map, federated_value
+from fedra.stats.programs.counts import DIGIT_BITS, DIGITS, SIGN, sort_keys
+from fedra.stats.twins import Sum, with_secure_twin
 from fedra.types import SERVER, FederatedType, TensorType, dtypes
 
 __all__ = ["count", "histogram", "mean_and_variance", "quantiles"]
 
 _COLUMN = "{float64[?]}@CLIENTS"
-_DIGIT_BITS = 8
-_DIGITS = 2**_DIGIT_BITS
-_SIGN = np.int64(-(2**63))
 
 
-@federated_computation
-def count(data: Any) -> Any:
+@with_secure_twin()
+def count(data: Any, *, add: Sum) -> Any:
     """How many `rows` there are, and how many `clients` have any."""
 
     @array_computation
@@ -46,11 +39,11 @@ def count(data: Any) -> Any:
         rows = extensions.count(tensors.flatten(data)[0], 0)
         return {"rows": rows, "clients": xp.sign(rows)}
 
-    return federated_sum(federated_map(tally, _require_rows(data)))
+    return add(federated_map(tally, _require_rows(data)))
 
 
-@federated_computation
-def mean_and_variance(data: Any) -> Any:
+@with_secure_twin()
+def mean_and_variance(data: Any, *, add: Sum) -> Any:
     """The `count`, `mean` and sample `variance` of a column, or of each column of a matrix.
 
     It takes two exchanges, so that a large mean costs the variance no precision.
@@ -70,9 +63,9 @@ def mean_and_variance(data: Any) -> Any:
     def divide(total: Array, count: Array) -> Array:
         return total / xp.astype(xp.maximum(count, 0), xp.float64)
 
-    count, total = federated_sum(federated_map(add_up, _require_rows(data)))
+    count, total = add(federated_map(add_up, _require_rows(data)))
     mean = federated_map(divide, (total, count))
-    squares = federated_sum(federated_map(add_up_squares, (data, federated_broadcast(mean))))
+    squares = add(federated_map(add_up_squares, (data, federated_broadcast(mean))))
     return {"count": count, "mean": mean, "variance": federated_map(divide, (squares, count - 1))}
 
 
@@ -92,9 +85,9 @@ def histogram(edges: Sequence[float]) -> Computation:
         counts = bincount(bins, len(bounds) + 1)
         return {"counts": counts[1:-1], "below": counts[0], "above": counts[-1]}
 
-    @federated_computation(_COLUMN)
-    def histogram(column: Any) -> Any:
-        return federated_sum(federated_map(tally, column))
+    @with_secure_twin(_COLUMN)
+    def histogram(column: Any, *, add: Sum) -> Any:
+        return add(federated_map(tally, column))
 
     return histogram
 
@@ -114,9 +107,9 @@ def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
     @array_computation
     def tally(column: Array, prefixes: Array, shift: Array) -> Array:
         """For each quantile, counts the next digits of the keys that start with its prefix."""
-        heads = _keys_of(_without_nan(column)) >> shift
-        digits, starts = heads & (_DIGITS - 1), heads >> _DIGIT_BITS
-        return xp.stack([bincount(digits[starts == prefix], _DIGITS) for prefix in prefixes])
+        heads = sort_keys(_without_nan(column)) >> shift
+        digits, starts = heads & (DIGITS - 1), heads >> DIGIT_BITS
+        return xp.stack([bincount(digits[starts == prefix], DIGITS) for prefix in prefixes])
 
     @array_computation
     def ranks_among(counts: Array) -> Array:
@@ -130,22 +123,20 @@ def quantiles(levels: Sequence[float], *, exchanges: int = 4) -> Computation:
         """Extends each prefix by a digit, and gives the rank among the keys that still match."""
         is_before = xp.astype(xp.cumulative_sum(counts, axis=1) < ranks[:, None], xp.int64)
         digits = xp.astype(xp.sum(is_before, axis=1), xp.uint64)
-        prefixes = (prefixes << _DIGIT_BITS) | digits
+        prefixes = (prefixes << DIGIT_BITS) | digits
         return prefixes, ranks - xp.sum(counts * is_before, axis=1)
 
     @array_computation
     def decode(prefixes: Array, ranks: Array) -> Array:
-        return xp.where(ranks > 0, _number_of(prefixes, 64 - _DIGIT_BITS * exchanges), np.nan)
+        return xp.where(ranks > 0, _number_of(prefixes, 64 - DIGIT_BITS * exchanges), np.nan)
 
-    @federated_computation(_COLUMN)
-    def quantiles(column: Any) -> Any:
+    @with_secure_twin(_COLUMN)
+    def quantiles(column: Any, *, add: Sum) -> Any:
         prefixes = federated_value(np.zeros(len(shares), np.uint64), SERVER)
         ranks = None
         for settled in range(1, exchanges + 1):
-            shift = np.uint64(64 - _DIGIT_BITS * settled)
-            counts = federated_sum(
-                federated_map(tally, (column, federated_broadcast(prefixes), shift))
-            )
+            shift = np.uint64(64 - DIGIT_BITS * settled)
+            counts = add(federated_map(tally, (column, federated_broadcast(prefixes), shift)))
             if ranks is None:
                 ranks = federated_map(ranks_among, counts)
             prefixes, ranks = federated_map(refine, (counts, prefixes, ranks))
@@ -167,7 +158,8 @@ def _numbers(data: Any) -> tuple[Array, Array]:
     column = tensors.flatten(data)[0]
     if column is not data or column.dtype == dtypes.STRING:
         raise TypeCheckError(
-            'This needs numbers in one array. Choose them with .select("a") or .select(["a", "b"]).'
+            'This needs numbers in one array. Choose them with .select("a") or '
+            '.select(["a", "b"]), and if a file has them as text, .declare("float64").'
         )
     x = xp.astype(column, xp.float64)
     return x, ~xp.isnan(x)
@@ -177,18 +169,8 @@ def _without_nan(column: Array) -> Array:
     return column[~xp.isnan(column)]
 
 
-def _keys_of(x: Array) -> Array:
-    """Sort keys: unsigned integers that are in the same order as the floats.
-
-    The key of a negative float has all its bits flipped. That of any other has only its sign
-    flipped.
-    """
-    bits = bitcast(x, xp.int64)
-    return bitcast(bits ^ ((bits >> 63) | _SIGN), xp.uint64)
-
-
 def _number_of(prefixes: Array, unknown_bits: int) -> Array:
     """The float nearest zero whose key starts with each prefix, so that round numbers are exact."""
     keys = bitcast(prefixes << unknown_bits, xp.int64)
-    bits = xp.where(keys < 0, keys ^ _SIGN, ~(keys | (2**unknown_bits - 1)))
+    bits = xp.where(keys < 0, keys ^ SIGN, ~(keys | (2**unknown_bits - 1)))
     return bitcast(bits, xp.float64)

@@ -10,6 +10,7 @@ from typing import Any
 from fedra.errors import MetricError
 from fedra.paths import FilePath
 from fedra.serialization.writing import write_atomically
+from fedra.text_tables import for_spreadsheet
 
 Row = Mapping[str, Any]
 
@@ -82,22 +83,18 @@ def _rows_before(first: int, path: Path) -> list[Row]:
 
 
 def _header(name: Any) -> str:
-    return str(_escaped(str(name)))
+    return str(for_spreadsheet(str(name)))
 
 
 def _cells(headers: Sequence[str], row: Row) -> list[Any]:
     by_header = {_header(name): value for name, value in row.items()}
     values = (by_header.get(header, "") for header in headers)
-    return [json.dumps(value) if isinstance(value, list) else _escaped(value) for value in values]
+    return [
+        json.dumps(value) if isinstance(value, list) else for_spreadsheet(value) for value in values
+    ]
 
 
 def _lines(records: Iterable[Iterable[Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows(records)
     return text.getvalue().encode()
-
-
-def _escaped(cell: Any) -> Any:
-    """Puts a quote before text that starts like a formula, which a spreadsheet would run."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula else cell

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from fedra import extras
 from fedra.backends.registry import BackendSpec
 from fedra.cores import core_count
-from fedra.data.tables import file_shares
+from fedra.data.tables import file_shares, sources
 from fedra.executors.context import DEFAULT_TIMEOUT, CallContext
 from fedra.executors.device.executor import DeviceExecutor
 from fedra.executors.device.tuning import TuningLevel
@@ -143,4 +143,4 @@ def _paths(data: Mapping[str, FilePath | Iterable[FilePath]] | None) -> dict[str
             "data must give files by name, as in {'images': 'part-*.parquet'}. "
             "Pass ClientData to the computation itself."
         )
-    return {name: file_shares.paths_of(files) for name, files in (data or {}).items()}
+    return {name: sources.paths_of(files) for name, files in (data or {}).items()}

@@ -10,9 +10,16 @@ from cattrs.preconf.json import JsonConverter, make_converter
 
 from fedra.data.site_functions.base import SiteFunction
 from fedra.data.site_functions.client_keyed import DrawSeeds
-from fedra.data.site_functions.dataset_views import Arrange, Census, DescribeRows, HeldView
+from fedra.data.site_functions.dataset_views import (
+    Arrange,
+    Census,
+    DescribeColumns,
+    DescribeRows,
+    HeldView,
+)
 from fedra.data.site_functions.participation import Quorum
 from fedra.data.site_functions.peers import Offer, PairWithOffer
+from fedra.data.site_functions.release_terms import NeedsSecureSums
 from fedra.data.site_functions.secure_steps import Advertise, Mask, Share, Unmask
 from fedra.data.state.contents import Recall, Remember
 from fedra.data.state.versions import Pin
@@ -26,6 +33,8 @@ _KINDS: dict[str, type[SiteFunction]] = {
     "census": Census,
     "quorum": Quorum,
     "describe": DescribeRows,
+    "schema": DescribeColumns,
+    "terms": NeedsSecureSums,
     "seeds": DrawSeeds,
     "recall": Recall,
     "remember": Remember,

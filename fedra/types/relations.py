@@ -47,11 +47,11 @@ def common_supertype(left: Type, right: Type) -> Type | None:
 
 
 def promoted(types: Sequence[Type]) -> Type | None:
-    """The type that NumPy's promotion gives, if the types differ only in their numeric dtypes."""
+    """The type that NumPy's promotion gives, if the types differ only in dtypes. Text wins."""
     first = types[0]
     tensors = [type_ for type_ in types if isinstance(type_, TensorType)]
     if len(tensors) == len(types):
-        if len({(tensor.shape, tensor.dtype.kind == "U") for tensor in tensors}) > 1:
+        if len({tensor.shape for tensor in tensors}) > 1:
             return None
         return TensorType(np.result_type(*(tensor.dtype for tensor in tensors)), tensors[0].shape)
     if not isinstance(first, StructType):

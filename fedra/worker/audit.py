@@ -11,6 +11,8 @@ import attrs
 from fedra.data import views
 from fedra.data.site_functions.dataset_views import HeldView
 from fedra.data.tables.duplicate_ids import dataset_of
+from fedra.errors import FedraError
+from fedra.language.derivations import leaf_of
 from fedra.worker.provenance import Output, Source
 
 _log = logging.getLogger("fedra.audit")
@@ -79,6 +81,13 @@ def describe_view(held: HeldView) -> dict[str, Any]:
         "columns": None if layout is None else views.columns_in(layout),
         "filters": [attrs.astuple(test) for test in preparation.all_filters],
     }
+    if preparation.declarations:
+        facts["declared"] = [attrs.astuple(each) for each in preparation.declarations]
+    if preparation.all_derivations:
+        facts["derived"] = [
+            {"name": each.name, "columns": each.columns, "digest": _digest_of(each)}
+            for each in preparation.all_derivations
+        ]
     if preparation.row_choices:
         facts["row_choices"] = [
             attrs.asdict(choice, filter=lambda field, _: field.name != "among")
@@ -89,3 +98,11 @@ def describe_view(held: HeldView) -> dict[str, Any]:
     if held.view.arrangement.poisson_seed is not None:
         facts["noise_is_seeded"] = True
     return facts
+
+
+def _digest_of(derivation: views.Derivation) -> str | None:
+    """None for a leaf that is damaged, whose refusal must still be logged."""
+    try:
+        return leaf_of(derivation).digest
+    except FedraError:
+        return None

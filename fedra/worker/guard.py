@@ -6,8 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedra.data.site_functions.base import Reveals, SiteFunction
-from fedra.data.site_functions.dataset_views import Census, DescribeRows, HeldView
+from fedra.data.site_functions.dataset_views import (
+    Census,
+    DescribeColumns,
+    DescribeRows,
+    HeldView,
+)
 from fedra.data.site_functions.participation import Quorum
+from fedra.data.site_functions.release_terms import NeedsSecureSums
 from fedra.data.site_functions.secure_steps import Advertise, SecureStep
 from fedra.data.tables.table import Table
 from fedra.errors import FedraError, RefusedError
@@ -51,6 +57,8 @@ class Guard(Layer):
                     policy.check_size(content.size)
             case Advertise():
                 return Advertise(policy.min_secure_workers)
+            case NeedsSecureSums():
+                return NeedsSecureSums(policy.needs_secure_sums)
             case Quorum(cohort=cohort, is_private=is_private):
                 return Quorum(cohort, is_private, policy.min_rows, policy.min_secure_workers)
             case _ if isinstance(content, Function | Stage):
@@ -131,7 +139,7 @@ class Guard(Layer):
                 self._audit.record("counted", **describe_view(cohort))
             case Reveals.COUNTS, Census(name=name):
                 self._audit.record("counted", dataset=name)
-            case Reveals.COLUMN_TYPES, DescribeRows(name=name):
+            case Reveals.COLUMN_TYPES, DescribeRows(name=name) | DescribeColumns(name=name):
                 self._audit.record("described", dataset=name)
             case _:
                 raise RefusedError(

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 import attrs
 
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
-from fedra.data.tables.preparation import fold
-from fedra.data.views import View
+from fedra.data.tables.headings import fold, matching_columns
+from fedra.data.views import Preparation, View
 from fedra.errors import RefusedError
 from fedra.formats.effects import effectful_ops, is_known, name_of_format
 from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.program import MAX_NESTING, Function, Program, functions_in
+from fedra.language.derivations import leaf_of
 from fedra.planner.stages import ClientStage
 
 
@@ -90,6 +91,16 @@ def external_ops(function: Function) -> list[str]:
     return sorted(set(found))
 
 
+def _tested_by(steps: Preparation) -> list[str]:
+    """The columns that some filters look at. One on a derived column looks at its inputs."""
+    names = [test.column for test in steps.filters]
+    for derivation in reversed(steps.derivations):
+        # Any name that could find the derived column counts as it, but only its own is excused.
+        if any(matching_columns([derivation.name], name) for name in names):
+            names = [name for name in names if name != derivation.name] + list(derivation.columns)
+    return names
+
+
 @attrs.frozen(kw_only=True)
 class Policy:
     """A site's rules. A failed check raises a `RefusedError` that says how the site could allow it.
@@ -136,12 +147,19 @@ class Policy:
                 "computation. Do without, or ask the site to pass --allow-op."
             )
 
+    @property
+    def needs_secure_sums(self) -> bool:
+        return Release.SECURE_SUMS in self.release and Release.SUMS not in self.release
+
     def check_view(self, view: View) -> None:
         if self.approved is not None and view.arrangement.poisson_seed is not None:
             raise RefusedError(
                 "This site has approved DP-SGD with noise of its own, and a driver that gives the "
                 "seed could undo that noise. Leave out insecure_seed."
             )
+        # The leaf of a derived column runs on the rows, so it is checked as a program is.
+        for derivation in view.preparation.all_derivations:
+            self.check_program(leaf_of(derivation))
         if self.filterable is None:
             return
         if view.chooses_rows and not self.allows_row_choices:
@@ -149,8 +167,9 @@ class Policy:
                 "This site limits how rows are chosen, so it allows no take(), split(), steps or "
                 "seeded DP-SGD. Do without, or ask the site to pass --allow-row-choices."
             )
-        allowed, filters = set(map(fold, self.filterable)), view.preparation.all_filters
-        if refused := [test.column for test in filters if fold(test.column) not in allowed]:
+        allowed = set(map(fold, self.filterable))
+        tested = (name for steps in view.preparation.with_earlier for name in _tested_by(steps))
+        if refused := [name for name in tested if fold(name) not in allowed]:
             raise RefusedError(
                 f"This site allows no filter on the column {refused[0]!r:.80}. "
                 "Do without, or ask the site to add it to --filterable."

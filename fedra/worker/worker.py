@@ -142,8 +142,5 @@ def _is_busy(service: Service) -> bool:
 
 
 def _describe(name: str, table: Table) -> pb.WorkerStatus.Dataset:
-    columns = [
-        pb.WorkerStatus.Column(name=key, type=str(type_))
-        for key, type_ in table.column_types.items()
-    ]
+    columns = [pb.WorkerStatus.Column(name=key, type=type_) for key, type_ in table.schema.items()]
     return pb.WorkerStatus.Dataset(name=name, clients=len(table.ids), columns=columns)

@@ -16,6 +16,21 @@ def total_of_halves(decorator):
     )
 
 
+def test_tables_work_as_they_did_or_name_the_worker_to_upgrade(release, tmp_path):  # noqa: F811
+    (tmp_path / "rows.csv").write_text("visit,x\n12/31/2019,1\n1/15/2020,2\n")
+    options = "--listen=127.0.0.1:0", "--name=east", f"--data=rows={tmp_path / 'rows.csv'}"
+    rows, count = fd.held("rows"), fd.learning.analytics.count
+    with worker(release, *options) as address, fd.connect(address):
+        assert count(rows.filter("x", ">", 1))["rows"] == 1
+        for call in (
+            lambda: count(rows.filter("visit", ">=", "2020-01-01")),
+            lambda: fd.stats.describe(rows, "x"),
+            rows.schema,
+        ):
+            with pytest.raises(RefusedError, match="Upgrade Fedra at east"):
+                call()
+
+
 def test_a_site_that_approves_programs_is_named_for_an_upgrade(release, tmp_path):  # noqa: F811
     approved = total_of_halves(fd.tf_computation)
     fd.save(approved, tmp_path / "approved")

@@ -14,13 +14,12 @@ import threading
 import click
 import uvloop
 
-from fedra.cli.parameters import csv_options, seconds_option
+from fedra.cli.parameters import ReadFlags, read_options, seconds_option
 from fedra.cli.worker.datasets import DataFiles, data_options
 from fedra.cli.worker.device import Device, device_options
 from fedra.cli.worker.endpoint import Endpoint, endpoint_options
 from fedra.cli.worker.limits import Limits, limit_options
 from fedra.cli.worker.rules import Rules, rule_options
-from fedra.data.tables.files import CsvOptions
 from fedra.worker.budget import Budget
 from fedra.worker.worker import Worker
 
@@ -30,7 +29,7 @@ _log = logging.getLogger("fedra.worker")
 @click.command("worker")
 @endpoint_options
 @data_options
-@csv_options
+@read_options
 @rule_options
 @device_options
 @limit_options
@@ -45,7 +44,7 @@ _log = logging.getLogger("fedra.worker")
 def command(
     endpoint: Endpoint,
     data: DataFiles,
-    csv: CsvOptions,
+    reading: ReadFlags,
     rules: Rules,
     device: Device,
     limits: Limits,
@@ -61,7 +60,7 @@ def command(
     if until_stdin_closes:
         threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     name = endpoint.worker_name()
-    datasets = data.read(csv, name)
+    datasets = data.read(reading, name)
     policy = rules.policy(limits)
     budget = Budget(limits.max_message_size, limits.max_handles, limits.max_memory)
     worker = Worker(

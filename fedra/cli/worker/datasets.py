@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import attrs
 import click
 
-from fedra.cli.parameters import option_group
+from fedra.cli import terminal
+from fedra.cli.parameters import ReadFlags, option_group, value_for
 from fedra.data.tables.duplicate_ids import ServedTables
-from fedra.data.tables.files import CsvOptions, read_table
+from fedra.data.tables.readers.databases import is_url
+from fedra.data.tables.sources import read_table
 
 
 @attrs.frozen
@@ -15,30 +17,24 @@ class DataFiles:
     files: Sequence[str]
     client_columns: Sequence[str]
 
-    def read(self, csv: CsvOptions, worker: str | None) -> ServedTables:
-        """Reads each file. One without a client column is a single client, named after `worker`."""
-        paths: dict[str, str] = {}
+    def read(self, reading: ReadFlags, worker: str | None) -> ServedTables:
+        """Reads each dataset. One without a client column is one client, named after `worker`."""
+        sources: dict[str, list[str]] = {}
         for entry in self.files:
-            name, _, path = entry.partition("=")
-            if not (name and path) or name in paths:
-                raise click.BadParameter(
-                    f"{entry!r} should be NAME=FILE, with a name of its own.", param_hint="--data"
-                )
-            paths[name] = path
-        columns: dict[str | None, str] = {}
-        for entry in self.client_columns:
-            name, _, column = entry.partition("=")
-            key: str | None = name
-            if not column or name not in paths:  # Then it is the column for every dataset.
-                key, column = None, entry
-            if columns.setdefault(key, column) != column:
-                raise click.BadParameter(
-                    "A dataset can have only one client column. Write NAME=COLUMN for each.",
-                    param_hint="--client-column",
-                )
-        column_of = {name: columns.get(name, columns.get(None)) for name in paths}
-        tables = {name: read_table(paths[name], column_of[name], csv, worker) for name in paths}
-        return ServedTables(tables, [name for name in paths if column_of[name] is None])
+            name, _, source = entry.partition("=")
+            if not (name and source) or is_url(name):
+                raise click.BadParameter("It should be NAME=FILE.", param_hint="--data")
+            sources.setdefault(name, []).append(source)
+        tables, whole = {}, []
+        for name, own in sources.items():
+            column = value_for(self.client_columns, name, sources, "--client-column")
+            with terminal.showing_warnings():
+                options = reading.options_for(name, sources)
+                tables[name] = read_table(own, column, options, worker, name=name)
+            tables[name].schema  # noqa: B018 - found now, so that it holds up no request for it
+            if column is None:
+                whole.append(name)
+        return ServedTables(tables, whole)
 
 
 data_options = option_group(
@@ -49,7 +45,8 @@ data_options = option_group(
         "files",
         metavar="NAME=FILE",
         multiple=True,
-        help="Serve a CSV, Parquet, JSON Lines or NPZ file. Repeatable.",
+        help="Serve a file, a pattern of files, or a postgresql:// URL. Repeat it for other "
+        "datasets, or with the same NAME for more files.",
     ),
     click.option(
         "--client-column",

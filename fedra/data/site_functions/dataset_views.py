@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 
 import attrs
@@ -16,6 +17,7 @@ from fedra.data.tables.table import Projection, Table
 from fedra.data.views import Arrangement, Choice, View
 from fedra.errors import DataError, TypeCheckError
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type, to_type
+from fedra.types.dtypes import to_dtype
 from fedra.values.clients import Clients
 from fedra.values.value import Value
 
@@ -187,20 +189,42 @@ class Census(SiteFunction):
 
 @attrs.frozen(slots=False)
 class DescribeRows(SiteFunction):
-    """Gives the notation for the type that a prepared row has, with no conversion."""
+    """Gives the notation for the type that a prepared row has, with no conversion.
+
+    Attributes:
+        empty: The dtype to give a column that has no value at this site.
+    """
 
     reveals = Reveals.COLUMN_TYPES
 
     name: str
     preparation: views.Preparation
+    empty: str = "str"
 
     @property
     def type_signature(self) -> FunctionType:
         return FunctionType(None, ANSWER)
 
     def read(self, datasets: Mapping[str, Table]) -> Value:
-        row = _table_named(self.name, datasets).row_type(self.preparation)
+        row = _table_named(self.name, datasets).row_type(self.preparation, to_dtype(self.empty))
         return Value(ANSWER, [np.array(str(row).encode(), object)])
+
+
+@attrs.frozen(slots=False)
+class DescribeColumns(SiteFunction):
+    """Gives a table's schema as JSON, which is what `fedra status` shows too."""
+
+    reveals = Reveals.COLUMN_TYPES
+
+    name: str
+
+    @property
+    def type_signature(self) -> FunctionType:
+        return FunctionType(None, ANSWER)
+
+    def read(self, datasets: Mapping[str, Table]) -> Value:
+        schema = json.dumps(_table_named(self.name, datasets).schema)
+        return Value(ANSWER, [np.array(schema.encode(), object)])
 
 
 def _table_named(name: str, datasets: Mapping[str, Table]) -> Table:

@@ -3,21 +3,19 @@
 The driver works out each reader's share, and the reader then reads it.
 """
 
-import glob
 import math
-import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import attrs
 import numpy as np
 
-from fedra.data.tables import files, tabulation
-from fedra.data.tables.preparation import find_column, fold
+from fedra.data.tables import sources, stacking, tabulation
+from fedra.data.tables.cells import Cells
 from fedra.data.tables.table import Table
 from fedra.errors import DataError
-from fedra.paths import FilePath
 from fedra.values import arrays
 from fedra.values.clients import readable_id
 
@@ -30,22 +28,6 @@ class FileShare:
     client_column: str | None
     start: Fraction
     stop: Fraction
-
-
-def paths_of(given: FilePath | Iterable[FilePath]) -> list[Path]:
-    """Absolute paths. Patterns such as `part-*.parquet` give their matches, in sorted order."""
-    paths = []
-    for entry in [given] if isinstance(given, str | os.PathLike) else given:
-        path = Path(entry).expanduser()
-        if path.exists() or glob.escape(str(path)) == str(path):
-            paths.append(path)
-        elif matches := sorted(glob.glob(str(path), recursive=True)):  # noqa: PTH207 - any root
-            paths += map(Path, matches)
-        else:
-            raise DataError(f"No file matches {path}.")
-    if not paths:
-        raise DataError("A dataset needs at least one file.")
-    return [path.absolute() for path in paths]
 
 
 def share_of(
@@ -68,16 +50,15 @@ def read_shares(shares: Sequence[FileShare]) -> Table:
     if len(tables) == 1:
         return first
     for share, table in zip(shares, tables, strict=True):
-        names, expected = (sorted(map(fold, each.columns)) for each in (table, first))
-        if names != expected or table.ids.dtype != first.ids.dtype:
+        if table.ids.dtype != first.ids.dtype:
             raise DataError(
-                f"{share.path} and {shares[0].path} differ in their columns or their kind of id. "
+                f"{share.path} and {shares[0].path} differ in their kind of id. "
                 "Give all the files of a dataset the same."
             )
     return Table(
         arrays.concatenate([table.ids for table in tables]),
         arrays.offsets_of(np.concatenate([np.diff(table.offsets) for table in tables])),
-        {name: _column(name, shares, tables) for name in first.columns},
+        stacking.stacked([str(share.path) for share in shares], [t.columns for t in tables]),
         first.layout,
     )
 
@@ -95,31 +76,18 @@ def require_distinct(ids: Sequence[np.ndarray], dataset: str) -> None:
 
 
 def _read(share: FileShare) -> Table:
-    table = files.read_table(share.path, share.client_column)
+    table = sources.read_table(share.path, share.client_column)
     start, stop = (int(bound * len(table.ids)) for bound in (share.start, share.stop))
     if stop - start == len(table.ids):
         return table
     offsets = table.offsets[start : stop + 1]
     # These are copies, so that the rest of the file does not stay in memory.
     columns = {
-        name: tabulation.stored_column(column[offsets[0] : offsets[-1]])
-        for name, column in table.columns.items()
+        name: _copied(column[offsets[0] : offsets[-1]]) for name, column in table.columns.items()
     }
     ids = arrays.snapshot(table.ids[start:stop])
     return Table(ids, offsets - offsets[0], columns, table.layout)
 
 
-def _column(name: str, shares: Sequence[FileShare], tables: Sequence[Table]) -> np.ndarray:
-    parts = [table.columns[find_column(table.columns, name)] for table in tables]
-    # A file in which a column is empty throughout says nothing about its type.
-    is_empty = [np.ma.is_masked(part) and bool(part.mask.all()) for part in parts]
-    if any(is_empty) and not all(is_empty):
-        model = np.ma.getdata(parts[is_empty.index(False)])[:1]
-        parts = [
-            np.ma.MaskedArray(model.repeat(len(part), axis=0), True) if empty else part
-            for part, empty in zip(parts, is_empty, strict=True)
-        ]
-    try:
-        return tabulation.joined_column(name, parts, [str(share.path) for share in shares])
-    except DataError as error:
-        raise DataError(f"Cannot join {error.client} to the other files. {error.message}") from None
+def _copied(column: Any) -> Any:
+    return column.copied() if isinstance(column, Cells) else tabulation.stored_column(column)

@@ -63,6 +63,10 @@ class LazyTable(Population):
         table.split_digest = digest_of(np.array(list(map(len, shares))), np.concatenate(shares))
         return table
 
+    @property
+    def schema(self) -> dict[str, str]:
+        return self._first.schema
+
     def row_type(self, preparation: Preparation) -> Type:
         return self._first.row_type(preparation)
 

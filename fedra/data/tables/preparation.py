@@ -1,31 +1,28 @@
 """Applies a `Preparation` to a table's columns, on the machine that has the table.
 
-It fills and drops missing values, filters rows, encodes categories, converts dtypes and pads.
+It fills and drops missing values, filters rows, derives columns, encodes categories, converts
+dtypes and pads.
 """
 
-import difflib
-import operator
-import unicodedata
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import attrs
 import numpy as np
 
 from fedra.data import views
+from fedra.data.tables import column_types, comparisons, date_cells, derivations
+from fedra.data.tables.cells import EMPTY, NUMBER_KINDS, Cells
+from fedra.data.tables.column_types import is_text, missing_rows, read_as, with_nans_missing
+from fedra.data.tables.headings import find_column, fold
+from fedra.data.tables.notation import Notation
 from fedra.data.tables.ragged import Ragged
-from fedra.data.views import Group, Layout, Preparation, Scalar, Single
+from fedra.data.views import Complete, Group, Layout, Preparation, Scalar, Single, Spelled
 from fedra.errors import DataError, TypeCheckError
 from fedra.types import StructType, TensorType, Type, containers, dtypes
 from fedra.types.tensors import to_tensor
 from fedra.values import arrays
-
-_ADVICE_IF_NUMBERS = (
-    "If these are numbers, look for decimal commas (read the file with the decimal option), words "
-    "that stand for a missing value (the missing option), or units."
-)
-_BOOLEANS = {"false": False, "true": True}
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
 class PreparedColumns:
@@ -42,6 +39,7 @@ class PreparedColumns:
     def __init__(
         self,
         table: Mapping[str, Any],
+        notation: Notation,
         steps: Preparation,
         layout: Layout,
         *,
@@ -49,50 +47,52 @@ class PreparedColumns:
         no_rows: bool = False,
     ) -> None:
         self._paddings = {find_column(table, each.column): each for each in steps.paddings}
-        self._table = table = {**table, **_masks_for(table, self._paddings)}
+        self._table = {**table, **_masks_for(table, self._paddings)}
         self._paddings |= {each.mask: each for each in steps.paddings if each.mask}
-        self._layout = layout
-        used = self._names([*views.columns_in(layout), *(test.column for test in steps.filters)])
-        named = [*steps.drops, *(fill.column for fill in steps.fills)]
-        named += [encoding.column for encoding in steps.encodings]
-        needed = used + self._names([column for column in named if column])
-        self._columns: dict[str, Any] = {name: table[name] for name in needed}
+        self._notation, self._steps, self._layout = notation, steps, layout
+        self._inputs = self._add_derived_names()
+        self._encoded_names = set(self._names(each.column for each in steps.encodings))
+        selected = self._names(views.columns_in(layout))
+        self._used = dict.fromkeys(selected + self._names(test.column for test in steps.filters))
+        self._declared = self._declarations(selected)
+        needed = self._needed_names()
+        self._columns = {name: self._table[name] for name in needed if name not in self._inputs}
+        self._empty: set[str] = set()
         self.kept: np.ndarray | None = None
         if rows is not None:
             self._keep(rows)
         for name in self._paddings.keys() & self._columns.keys():
             self._columns[name] = Ragged.of_column(name, self._columns[name])
-        # A value for one column wins over a value for all.
-        for fill in sorted(steps.fills, key=lambda fill: fill.column is None):
-            for name in used if fill.column is None else self._names([fill.column]):
-                self._columns[name] = _filled(name, self._columns[name], fill.value)
-        if no_rows:
-            self._columns = {name: column[:0] for name, column in self._columns.items()}
-        for drop in steps.drops:
-            for name in used if drop is None else self._names([drop]):
-                self._keep(~_missing_rows(self._columns[name]))
-        for test in steps.filters:
-            self._keep(_passes(test, self._without_gaps(test.column)))
-        for encoding in steps.encodings:
-            if (name := find_column(table, encoding.column)) in used:
-                self._columns[name] = _encoded(encoding, self._without_gaps(name))
+        self._clean(list(self._columns), no_rows)
+        # Rows that a filter leaves out need not be fit to derive anything from.
+        for derivation in (each for each in steps.derivations if each.name in needed):
+            self._columns[derivation.name] = self._derived(derivation)
+            self._clean([derivation.name], no_rows)
+        for name in self._used:
+            if name in self._encoded_names and not isinstance(layout, Complete):
+                self._columns[name] = self._encoded(name, self._without_gaps(name), steps.encodings)
+                self._declared.pop(name, None)
 
-    def row_type(self, layout: Layout | None = None) -> Type:
-        """The type that one row has, with no conversion."""
+    def row_type(self, empty: np.dtype, layout: Layout | None = None) -> Type:
+        """The type that one row has, with no conversion. A column with no value gets `empty`."""
         layout = layout or self._layout
         if isinstance(layout, Group):
-            return StructType(zip(layout.names, map(self.row_type, layout.children), strict=True))
+            children = (self.row_type(empty, child) for child in layout.children)
+            return StructType(zip(layout.names, children, strict=True))
+        if isinstance(layout, Spelled | Complete):
+            return layout.row_type
         names = self._names(views.columns_in(layout))
         columns = [self._columns[name] for name in names]
+        own = [self._dtype_of(name, empty) for name in names]
         if isinstance(layout, Single):
             shape = columns[0].shape[1:]
             if padding := self._paddings.get(names[0]):
                 shape = (padding.length, *shape[1:])
-            return TensorType(columns[0].dtype, shape)
+            return TensorType(own[0], shape)
         self._require_no_lists(names)
         width = sum(int(np.prod(column.shape[1:])) for column in columns)
         # Text among numbers is a mistake, which `convert` reports with better advice.
-        numbers = [column.dtype for column in columns if not column.dtype.hasobject]
+        numbers = [dtype for dtype in own if not dtype.hasobject and dtype != dtypes.STRING]
         return TensorType(np.result_type(*numbers) if numbers else dtypes.STRING, [width])
 
     def convert(self, row: Type, layout: Layout | None = None) -> Iterator[Any]:
@@ -112,11 +112,13 @@ class PreparedColumns:
             )
         array: Any
         if isinstance(layout, Single):
-            is_ragged = isinstance(self._columns[self._names([layout.column])[0]], Ragged)
+            is_ragged = isinstance(self._columns[self._name(layout.column)], Ragged)
             array = (self._padded if is_ragged else self._converted)(layout.column, row.dtype)
+        elif isinstance(layout, Spelled | Complete):
+            array = to_tensor(self._described(layout), TensorType(row.dtype, None), names)
         else:
-            self._require_no_lists(self._names(views.columns_in(layout)))
-            columns = [self._converted(name, row.dtype) for name in views.columns_in(layout)]
+            self._require_no_lists(self._names(layout.columns))
+            columns = [self._converted(name, row.dtype) for name in layout.columns]
             array = np.hstack([c.reshape(len(c), int(np.prod(c.shape[1:]))) for c in columns])
         if not row.admits_shape(array.shape[1:]):
             actual = TensorType(row.dtype, array.shape[1:])
@@ -124,8 +126,65 @@ class PreparedColumns:
         is_writeable = isinstance(array, np.ndarray) and array.flags.writeable
         yield arrays.snapshot(array) if is_writeable else array
 
-    def _names(self, columns: list[str]) -> list[str]:
-        return [find_column(self._table, column) for column in columns]
+    def _name(self, column: str) -> str:
+        return find_column(self._table, column)
+
+    def _names(self, columns: Iterable[str]) -> list[str]:
+        return list(map(self._name, columns))
+
+    def _add_derived_names(self) -> dict[str, list[str]]:
+        """Makes the derived columns known by name, and gives the inputs of each."""
+        inputs = {}
+        for derivation in self._steps.derivations:
+            inputs[derivation.name] = self._names(derivation.columns)
+            if fold(derivation.name) in map(fold, self._table):
+                raise DataError(
+                    f"There is a column {derivation.name!r} already. Derive one of another name."
+                )
+            self._table[derivation.name] = None
+        return inputs
+
+    def _declarations(self, selected: list[str]) -> dict[str, str]:
+        declared = {}
+        # A type for one column wins over a type for all.
+        for each in sorted(self._steps.declarations, key=lambda each: each.column is not None):
+            plain = (name for name in selected if name not in self._encoded_names)
+            for name in plain if each.column is None else [self._name(each.column)]:
+                declared[name] = column_types.type_named(each.type)
+        return declared
+
+    def _needed_names(self) -> dict[str, None]:
+        named = [*self._steps.drops, *(fill.column for fill in self._steps.fills)]
+        needed = self._used | dict.fromkeys(self._names(filter(None, named)))
+        for name, inputs in reversed(self._inputs.items()):
+            if name in needed:
+                needed |= dict.fromkeys(inputs)
+        return needed
+
+    def _clean(self, names: list[str], no_rows: bool) -> None:
+        """Applies the fills, drops and filters that are about some of the columns."""
+        own = set(names)
+
+        def meant_by(column: str | None) -> list[str]:
+            return [n for n in (self._used if column is None else [self._name(column)]) if n in own]
+
+        # A value for one column wins over a value for all.
+        for fill in sorted(self._steps.fills, key=lambda fill: fill.column is None):
+            for name in meant_by(fill.column):
+                self._columns[name] = self._filled(name, fill.value)
+        if no_rows:
+            self._empty.update(name for name in names if _says_nothing(self._columns[name]))
+            self._columns |= {name: self._columns[name][:0] for name in names}
+        dropped = {name for drop in self._steps.drops for name in meant_by(drop)}
+        if isinstance(self._layout, Complete):  # Its rows without a value are there to be counted.
+            tested = self._names(test.column for test in self._steps.filters)
+            dropped &= {*tested, *self._names(filter(None, self._steps.drops))}
+        if dropped:
+            self._keep(~self._missing_in(dropped))
+        for test in self._steps.filters:
+            for name in meant_by(test.column):
+                column, declared = self._without_gaps(test.column), self._declared.get(name)
+                self._keep(comparisons.passes(test, column, declared, self._notation))
 
     def _keep(self, rows: np.ndarray) -> None:
         if rows.all():
@@ -136,6 +195,80 @@ class PreparedColumns:
             self.kept = rows.copy()
         else:
             self.kept[self.kept.copy()] = rows
+
+    def _dtype_of(self, name: str, empty: np.dtype) -> np.dtype:
+        if name in self._declared:
+            return column_types.dtype_of(self._declared[name])
+        return empty if name in self._empty else self._columns[name].dtype
+
+    def _filled(self, name: str, value: Scalar) -> Any:
+        column = self._columns[name]
+        if isinstance(column, Cells):
+            return column.filled(value)
+        if isinstance(column, Ragged):
+            return column
+        missing = np.ma.getmaskarray(with_nans_missing(column))
+        filler = np.array(value.encode(), object) if isinstance(value, str) else np.array(value)
+        if name in self._inputs:  # Its dtype is that of its leaf, whatever rows it has.
+            filler = to_tensor(value, TensorType(column.dtype), f"The filler of {name!r}")
+        if not missing.any():
+            return column
+        if missing.all():  # The file gave no hint of what the column holds.
+            return np.full(column.shape, filler)
+        if column.dtype.hasobject and column.ndim == 1 and not isinstance(value, str):
+            return column_types.as_cells(column, self._notation).filled(value)
+        comparisons.require_alike(name, column, (value,))
+        if column.dtype.kind == "f":
+            filler = filler.astype(column.dtype)
+        return np.where(missing, filler, np.ma.getdata(column))
+
+    def _derived(self, derivation: views.Derivation) -> np.ndarray:
+        """It is missing wherever an input is, and wherever the leaf gives NaN."""
+        names = self._inputs[derivation.name]
+        self._require_no_lists(names)
+        inputs, wanted = [], derivations.leaves().input_dtypes(derivation)
+        missing = self._missing_in(names)
+        for name, dtype in zip(names, wanted, strict=True):
+            column = _unmasked(self._columns[name][~missing])
+            codes = self._encoded(name, column, derivation.encodings)
+            if codes.ndim != 1:
+                raise DataError(f"derive() takes columns with one value in a row, unlike {name!r}.")
+            declared = self._declared.get(name) if codes is column else None
+            inputs.append(self._in_dtype(name, codes, dtype, declared))
+        present = derivations.leaves().computed(derivation, inputs)
+        values = np.zeros(len(missing), present.dtype)
+        values[~missing] = present
+        return with_nans_missing(np.ma.MaskedArray(values, missing))
+
+    def _encoded(self, name: str, column: Any, encodings: Iterable[views.Encoding]) -> Any:
+        declared = self._declared.get(name)
+        for encoding in (each for each in encodings if self._name(each.column) == name):
+            column, declared = comparisons.encoded(encoding, column, declared, self._notation), None
+        return column
+
+    def _missing_in(self, names: Iterable[str]) -> np.ndarray:
+        return functools.reduce(np.logical_or, (missing_rows(self._columns[n]) for n in names))
+
+    def _described(self, layout: Spelled | Complete) -> np.ndarray:
+        if isinstance(layout, Complete):
+            return ~self._missing_in(self._names(layout.complete))
+        name, column = self._name(layout.spelled), self._without_gaps(layout.spelled)
+        if column.ndim != 1:
+            raise DataError(f"Column {name!r} has several values in a row, so it is no category.")
+        declared = self._declared.get(name)
+        if declared in date_cells.KINDS:
+            moments = column_types.as_cells(column, self._notation).read(name, declared)
+            column = date_cells.iso_text(moments, declared)
+        elif declared:
+            column = read_as(name, column, declared, self._notation)
+        texts = read_as(name, _with_plain_numbers(name, column), "str", self._notation)
+        texts = column_types.each_distinct(bytes.strip, texts)
+        if max(map(len, texts), default=0) > Spelled.BYTES:
+            raise DataError(
+                f"Column {name!r} has a value of over {Spelled.BYTES} bytes, so its categories "
+                "cannot be found. List them with encode()."
+            )
+        return texts.astype(f"S{Spelled.BYTES}").view("<i8").reshape(-1, Spelled.BYTES // 8)
 
     def _require_no_lists(self, names: list[str]) -> None:
         if ragged := [name for name in names if isinstance(self._columns[name], Ragged)]:
@@ -168,57 +301,52 @@ class PreparedColumns:
         flat = rows.padded(np.full(len(rows), padding.length))
         return flat.reshape(len(rows), padding.length, *flat.shape[1:])
 
-    def _without_gaps(self, column: str) -> np.ndarray:
-        """A column as a plain array. It is an error if any value is still missing."""
-        self._require_no_lists(self._names([column]))
-        values = self._columns[find_column(self._table, column)]
-        if np.ma.is_masked(values):
+    def _without_gaps(self, column: str) -> Any:
+        """A column as a plain array or `Cells`. It is an error if any value is still missing."""
+        self._require_no_lists([name := self._name(column)])
+        values = self._columns[name]
+        if values.missing.any() if isinstance(values, Cells) else np.ma.is_masked(values):
             raise DataError(
                 f"Column {column!r} has missing values. Call drop_missing() or fill_missing().",
-                detail=f"Rows without a value: {_missing_rows(values).sum()}.",
+                detail=f"Rows without a value: {missing_rows(values).sum()}.",
             )
-        return np.ma.getdata(values)
+        return _unmasked(values)
 
     def _converted(self, column: str, dtype: np.dtype) -> np.ndarray:
-        values = self._without_gaps(column)
-        if values.dtype.hasobject and dtype != dtypes.STRING and values.size:
-            if dtype == np.bool_ and all(fold(text) in _BOOLEANS for text in values.flat):
-                return np.vectorize(lambda text: _BOOLEANS[fold(text)], [bool])(values)
-            raise TypeCheckError(
-                f"Column {column!r} should be {dtypes.name_of(dtype)}, but holds text. Map "
-                f"categories to numbers with encode(). {_ADVICE_IF_NUMBERS}"
-            )
-        return to_tensor(values, TensorType(dtype, None), f"Column {column!r}")
+        declared = self._declared.get(self._name(column))
+        return self._in_dtype(column, self._without_gaps(column), dtype, declared)
+
+    def _in_dtype(
+        self, name: str, values: Any, dtype: np.dtype, declared: str | None
+    ) -> np.ndarray:
+        if declared in date_cells.KINDS and dtype == dtypes.STRING:
+            moments = column_types.as_cells(values, self._notation).read(name, declared)
+            return date_cells.iso_text(moments, declared)
+        if declared:
+            values = read_as(name, values, declared, self._notation)
+        # Only an integer has one right spelling.
+        has_spelling = dtype == dtypes.STRING and (is_text(values) or values.dtype.kind in "iu")
+        if has_spelling or (is_text(values) and declared != "str"):
+            return read_as(name, values, dtypes.name_of(dtype), self._notation)
+        return to_tensor(values, TensorType(dtype, None), f"Column {name!r}")
 
 
-def find_column(table: Mapping[str, Any], column: str) -> str:
-    """The table's own name for a column, which may differ in case and surrounding spaces."""
-    if column in table:
-        return column
-    matches = [name for name in table if fold(name) == fold(column)]
-    if len(matches) > 1:
-        raise DataError(f"Column {column!r} could be any of {matches}. Give its exact name.")
-    if not matches:
-        # In a file without a header the names are data, so only the error's detail has them.
-        names = difflib.get_close_matches(column, table, n=20, cutoff=0)
-        raise DataError(
-            f"There is no column {column!r}. Check the name, and that no title or wrong delimiter "
-            "hides the file's header.",
-            detail=f"The columns include {names}.",
-        )
-    return matches[0]
+def _says_nothing(column: Any) -> bool:
+    """Whether a column has no value, and is text only for lack of one."""
+    if isinstance(column, Cells):
+        return column.kind == EMPTY
+    return is_text(column) and np.ma.is_masked(column) and bool(column.mask.all())
 
 
-def fold(text: str | bytes) -> str:
-    """Normalizes text for comparison, so that case, outer spaces and Unicode forms do not count."""
-    decoded = text.decode(errors="replace") if isinstance(text, bytes) else text
-    return unicodedata.normalize("NFKC", decoded).strip().casefold()
+def _unmasked(column: Any) -> Any:
+    return column if isinstance(column, Cells) else np.ma.getdata(column)
 
 
-def with_nans_missing(column: Any) -> Any:
-    has_floats = column.dtype.kind == "f" and not isinstance(column, Ragged)
-    is_nan = np.isnan(column) if has_floats else np.False_
-    return np.ma.masked_where(is_nan, column, copy=False) if is_nan.any() else column
+def _with_plain_numbers(name: str, column: Any) -> Any:
+    """A column in which no number is written with a decimal comma, or with grouped thousands."""
+    if isinstance(column, Cells) and column.kind in NUMBER_KINDS and not column.is_plain:
+        return column.read(name, column.kind)
+    return column
 
 
 def _masks_for(table: Mapping[str, Any], paddings: Mapping[str, views.Padding]) -> dict[str, Any]:
@@ -229,69 +357,3 @@ def _masks_for(table: Mapping[str, Any], paddings: Mapping[str, views.Padding]) 
                 raise DataError(f"There is a column {padding.mask!r} already. Rename the mask.")
             masks[padding.mask] = Ragged.of_column(name, table[name]).mask()
     return masks
-
-
-def _missing_rows(column: Any) -> np.ndarray:
-    if isinstance(column, Ragged):
-        return np.zeros(len(column), bool)
-    is_missing = np.ma.getmaskarray(with_nans_missing(column))
-    return np.asarray(is_missing.any(axis=tuple(range(1, column.ndim))))
-
-
-def _require_alike(name: str, column: np.ndarray, values: tuple[Scalar, ...]) -> None:
-    is_text = column.dtype.hasobject
-    if column.size and any(isinstance(value, str) != is_text for value in values):
-        holds, fix = ("text", _ADVICE_IF_NUMBERS) if is_text else ("numbers", "Pass numbers.")
-        raise DataError(f"Column {name!r} holds {holds}, unlike {list(values)!r:.80}. {fix}")
-
-
-def _filled(name: str, column: Any, value: Scalar) -> Any:
-    if isinstance(column, Ragged):
-        return column
-    missing = np.ma.getmaskarray(with_nans_missing(column))
-    if not missing.any():
-        return column
-    filler = np.array(value.encode(), object) if isinstance(value, str) else np.array(value)
-    if missing.all():  # The file gave no hint of what the column holds.
-        return np.full(column.shape, filler)
-    _require_alike(name, column, (value,))
-    if column.dtype.kind == "f":
-        filler = filler.astype(column.dtype)
-    return np.where(missing, filler, np.ma.getdata(column))
-
-
-def _comparable(
-    name: str, column: np.ndarray, values: tuple[Scalar, ...]
-) -> tuple[np.ndarray, list[Any]]:
-    """A column and some values, in forms that compare as a user expects."""
-    if column.ndim != 1:
-        raise DataError(f"Column {name!r} has several values in a row, so it cannot be compared.")
-    _require_alike(name, column, values)
-    if not column.dtype.hasobject:
-        # Round the values as the column was rounded, so that 0.1 equals its stored float32.
-        return column, [column.dtype.type(v) if column.dtype.kind == "f" else v for v in values]
-    return np.array([fold(text) for text in column], object), [fold(str(v)) for v in values]
-
-
-def _passes(test: views.Filter, column: np.ndarray) -> np.ndarray:
-    if not len(column):
-        return np.ones(0, bool)
-    column, values = _comparable(test.column, column, test.values)
-    if test.comparison in _ORDERINGS:
-        return np.asarray(_ORDERINGS[test.comparison](column, values[0]), bool)
-    return np.isin(column, values, invert=test.comparison in ("!=", "not in"))
-
-
-def _encoded(encoding: views.Encoding, column: np.ndarray) -> np.ndarray:
-    entries, levels = _comparable(encoding.column, column, encoding.levels)
-    if len(set(levels)) < len(levels):  # The levels themselves differ only in case.
-        entries, levels = column, [str(level).encode() for level in encoding.levels]
-    positions = {level: position for position, level in enumerate(levels)}
-    codes = np.fromiter((positions.get(entry, -1) for entry in entries), np.int64, len(entries))
-    if (codes < 0).any():
-        raise DataError(
-            f"Column {encoding.column!r} has a category that is not among the levels "
-            f"{list(encoding.levels)!r:.200}. Add it, or filter its rows out.",
-            detail=f"The first is {column[codes < 0][0]!r}.",
-        )
-    return (codes[:, None] == np.arange(len(levels))).astype(np.int8) if encoding.one_hot else codes

@@ -16,13 +16,15 @@ import numpy as np
 
 from fedra.attributes import cached_property
 from fedra.data import views
-from fedra.data.tables import row_choices
+from fedra.data.tables import column_types, row_choices
+from fedra.data.tables.headings import field_names, find_column
+from fedra.data.tables.notation import Notation
 from fedra.data.tables.population import Population
-from fedra.data.tables.preparation import PreparedColumns, find_column
+from fedra.data.tables.preparation import PreparedColumns
 from fedra.data.tables.ragged import Ragged
 from fedra.data.views import Group, Layout, Preparation, Single
 from fedra.errors import DataError
-from fedra.types import CLIENTS, FederatedType, StructType, TensorType, Type
+from fedra.types import CLIENTS, FederatedType, StructType, TensorType, Type, dtypes
 from fedra.values import arrays
 from fedra.values.clients import Clients
 from fedra.values.columns import Records, Sliced
@@ -38,33 +40,35 @@ class Table(Population):
     """The columns of a dataset, with each client's rows next to each other.
 
     Client `i` has the id `ids[i]` and the rows `offsets[i]:offsets[i + 1]`. A column is a
-    read-only array, or a `Ragged`. Text is held as bytes objects, and missing values are masked.
+    read-only array, a `Ragged`, or `Cells`. In an array, text is held as bytes objects, and missing
+    values are masked.
+
+    Attributes:
+        notation: How to read the text in arrays, if it is used as numbers or dates.
     """
 
     ids: np.ndarray
     offsets: np.ndarray
     columns: Mapping[str, Any]
     layout: Layout
+    notation: Notation = Notation()
     _projections: cachetools.LRUCache[tuple[Preparation, Type], Projection] = attrs.field(
         init=False, factory=lambda: cachetools.LRUCache(_PROJECTIONS_KEPT)
     )
     _lock: threading.Lock = attrs.field(init=False, factory=threading.Lock)
 
-    @property
-    def column_types(self) -> dict[str, TensorType]:
-        """The type of one entry of each column."""
-        return {
-            name: TensorType(column.dtype, column.shape[1:])
-            for name, column in self.columns.items()
-        }
+    @cached_property
+    def schema(self) -> dict[str, str]:
+        """What each column holds: the type of one entry, a kind of date, or `empty`."""
+        return {name: column_types.kind_of(column) for name, column in self.columns.items()}
 
-    def row_type(self, preparation: Preparation) -> Type:
-        """The type of one prepared row.
+    def row_type(self, preparation: Preparation, empty: np.dtype = dtypes.STRING) -> Type:
+        """The type of one prepared row, in which a column with no value has dtype `empty`.
 
         No row is looked at, because an error caused by one could tell a driver what it holds.
         """
         layout = preparation.layout or self._whole_layout(preparation)
-        return PreparedColumns(self.columns, preparation, layout, no_rows=True).row_type()
+        return self._prepared(preparation, layout, no_rows=True).row_type(empty)
 
     def project(self, preparation: Preparation, row: Type) -> Projection:
         """The prepared rows, converted to a type. Asking again gives the same object."""
@@ -78,7 +82,8 @@ class Table(Population):
         lengths = self.offsets[positions + 1] - self.offsets[positions]
         rows = arrays.ranges(self.offsets[positions], lengths)
         columns = {name: column[rows] for name, column in self.columns.items()}
-        return Table(self.ids[positions], arrays.offsets_of(lengths), columns, self.layout)
+        offsets = arrays.offsets_of(lengths)
+        return Table(self.ids[positions], offsets, columns, self.layout, self.notation)
 
     def is_far_larger_than(self, positions: np.ndarray) -> bool:
         """Whether preparing all the rows once would cost more than a hundred such cohorts do."""
@@ -92,12 +97,15 @@ class Table(Population):
     def _size(self) -> int:
         return sum(column.nbytes for column in self.columns.values())
 
+    def _prepared(self, steps: Preparation, layout: Layout, **options: Any) -> PreparedColumns:
+        return PreparedColumns(self.columns, self.notation, steps, layout, **options)
+
     def _chosen_rows(self, choices: tuple[views.RowChoice, ...]) -> np.ndarray | None:
         """A mask of the rows that are left by some calls of `take` and `split`, in their order."""
         kept = None
         for choice in choices:
             layout = choice.among.layout or Group((), ())
-            kept = PreparedColumns(self.columns, choice.among, layout, rows=kept).kept
+            kept = self._prepared(choice.among, layout, rows=kept).kept
             everything = np.ones(self.offsets[-1], bool) if kept is None else kept
             kept = row_choices.chosen_rows(choice, everything, self.ids, self.offsets)
         return kept
@@ -105,7 +113,7 @@ class Table(Population):
     def _project(self, preparation: Preparation, row: Type) -> Projection:
         layout = preparation.layout or _fitted(self._whole_layout(preparation), row)
         rows = self._chosen_rows(preparation.row_choices)
-        prepared = PreparedColumns(self.columns, preparation, layout, rows=rows)
+        prepared = self._prepared(preparation, layout, rows=rows)
         offsets = self.offsets
         if prepared.kept is not None:
             offsets = np.searchsorted(np.flatnonzero(prepared.kept), offsets)
@@ -117,13 +125,22 @@ class Table(Population):
         return Projection(FederatedType(member, CLIENTS), clients)
 
     def _whole_layout(self, preparation: Preparation) -> Layout:
-        """The layout to use if none is selected: all the columns, and then any masks."""
-        masks = [padding.mask for padding in preparation.paddings if padding.mask]
-        if not masks:
-            return self.layout
+        """The layout to use if none is selected: all the columns, then derived ones and masks."""
+        added = [derivation.name for derivation in preparation.derivations]
+        added += [padding.mask for padding in preparation.paddings if padding.mask]
+        if not added:
+            return _with_field_names(self.layout)
         own = self.layout if isinstance(self.layout, Group) else Group((None,), (self.layout,))
-        names = masks if all(own.names) else [None] * len(masks)
-        return Group((*own.names, *names), (*own.children, *map(Single, masks)))
+        names = added if all(own.names) else [None] * len(added)
+        return _with_field_names(Group((*own.names, *names), (*own.children, *map(Single, added))))
+
+
+def _with_field_names(layout: Layout) -> Layout:
+    if not isinstance(layout, Group):
+        return layout
+    fields = iter(field_names([name for name in layout.names if name is not None]))
+    names = tuple(None if name is None else next(fields) for name in layout.names)
+    return Group(names, tuple(map(_with_field_names, layout.children)))
 
 
 def _fitted(layout: Layout, row: Type) -> Layout:

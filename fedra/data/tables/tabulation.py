@@ -1,13 +1,16 @@
 """Builds a table from each client's own arrays, or from whole columns, wherever those are."""
 
 import numbers
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedra.data.tables import stored_rows, torch_datasets
-from fedra.data.tables.preparation import find_column, with_nans_missing
+from fedra.data.tables import number_cells, stored_rows, torch_datasets
+from fedra.data.tables.cells import Cells
+from fedra.data.tables.column_types import each_distinct, with_nans_missing
+from fedra.data.tables.headings import find_column, fold
 from fedra.data.tables.ragged import Ragged
 from fedra.data.tables.table import Table
 from fedra.data.views import Group, Layout, Single
@@ -16,6 +19,9 @@ from fedra.types import TensorType, containers, dtypes, torch_tensors
 from fedra.types.tensors import to_tensor
 from fedra.values import arrays
 from fedra.values.clients import readable_id
+
+_SHORT_ID = 40
+_ROUNDED_ID = re.compile(rb"\d[.,]\d+[eE]\+\d\d").fullmatch
 
 
 def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
@@ -63,8 +69,8 @@ def with_nans_as_gaps(given: Mapping[str, Any]) -> dict[str, Any]:
 def rows_by_owner(client_column: str, column: Any) -> dict[int | str, np.ndarray]:
     """The positions of each client's rows, by its id, from the client column."""
     owners = _owners(client_column, with_nans_missing(_as_column(client_column, column)))
-    ids, owner_of_row, lengths = np.unique(owners, return_inverse=True, return_counts=True)
-    rows = np.split(np.argsort(owner_of_row, kind="stable"), lengths.cumsum()[:-1])
+    ids, order, lengths = _grouped(owners)
+    rows = np.split(order, lengths.cumsum()[:-1])
     return dict(zip(map(readable_id, ids), rows, strict=False))
 
 
@@ -77,8 +83,7 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
         lengths = np.array([len(next(iter(columns.values())))])
     else:
         owners = _owners(client_column, columns[find_column(columns, client_column)])
-        ids, owner_of_row, lengths = np.unique(owners, return_inverse=True, return_counts=True)
-        order = np.argsort(owner_of_row, kind="stable")
+        ids, order, lengths = _grouped(owners)
     stored = {key: stored_column(c if order is None else c[order]) for key, c in columns.items()}
     layout = Group(tuple(stored), tuple(map(Single, stored)))
     return Table(ids, arrays.offsets_of(lengths), stored, layout)
@@ -131,7 +136,7 @@ def _columns_of(client: Any, layout: Layout) -> Iterator[tuple[str, Any]]:
 
 
 def _as_column(name: str, rows: Any) -> Any:
-    if isinstance(rows, Ragged):
+    if isinstance(rows, Ragged | Cells):
         return rows
     if hasattr(rows, "as_numpy_iterator"):
         raise DataError(
@@ -216,6 +221,8 @@ def joined_column(
 
 def stored_column(column: Any) -> Any:
     """A read-only copy of a column, which has a mask only if some value is missing."""
+    if isinstance(column, Cells):
+        return column.settled()
     if isinstance(column, Ragged):
         return Ragged.of_lengths(arrays.snapshot(column.entries()), column.lengths)
     data = arrays.snapshot(np.ma.getdata(column))
@@ -224,14 +231,57 @@ def stored_column(column: Any) -> Any:
     return np.ma.MaskedArray(data, np.ma.getmaskarray(column).copy())
 
 
-def _owners(name: str, column: np.ndarray) -> np.ndarray:
+def _owners(name: str, column: Any) -> np.ndarray:
     """The id of each row's client, from the client column."""
-    if column.ndim != 1 or np.ma.is_masked(column):
+    is_cells = isinstance(column, Cells)
+    if column.ndim != 1 or (column.missing.any() if is_cells else np.ma.is_masked(column)):
         raise DataError(f"The client column {name!r} must have one value in every row.")
+    if is_cells:
+        return _ids_in(name, column)
     ids = np.ma.getdata(column)
     if ids.dtype.hasobject:
         return ids
     return to_tensor(ids, TensorType("int64", [None]), f"The client column {name!r}")
+
+
+def _ids_in(name: str, cells: Cells) -> np.ndarray:
+    """Ids are integers only if each is written as one, so that no two clients become one."""
+    texts = cells.read(name, "str")
+    if cells.declared == "str":
+        return texts
+    distinct = set(texts)
+    if all(number_cells.integer_id(id_) is not None for id_ in distinct):
+        return each_distinct(number_cells.integer_id, texts).astype(np.int64)
+    if rounded := next(filter(_ROUNDED_ID, distinct), None):
+        raise DataError(
+            f"The client column {name!r} has ids that a spreadsheet has rounded, so two clients "
+            "may have become one. Export them as text or, if they are right, declare them as str.",
+            detail=f"One is {rounded.decode()!r}.",
+        )
+    # Hashes take far less memory than the folded ids would.
+    hashes = np.sort(np.fromiter((hash(fold(id_)) for id_ in distinct), np.int64, len(distinct)))
+    shared = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
+    spellings: dict[str, bytes] = {}
+    for id_ in sorted(id_ for id_ in distinct if shared and hash(fold(id_)) in shared):
+        if (other := spellings.setdefault(fold(id_), id_)) != id_:
+            raise DataError(
+                f"The client column {name!r} has ids that differ only in case or Unicode form. "
+                "Spell each client one way or, if they really differ, declare the column as str.",
+                detail=f"Two are {other.decode()!r} and {id_.decode()!r}.",
+            )
+    return texts
+
+
+def _grouped(owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The distinct ids in order, the rows in the order of their ids, and each id's count."""
+    keys = owners
+    # NumPy sorts its own strings many times as fast as objects, but they cannot end in a NUL.
+    if owners.dtype.hasobject and all(len(x) <= _SHORT_ID and x[-1:] != b"\0" for x in owners):
+        keys = owners.astype(bytes)
+    order = np.argsort(keys, kind="stable")
+    keys = keys[order]
+    starts = np.flatnonzero(np.concatenate([np.ones(len(keys[:1]), bool), keys[1:] != keys[:-1]]))
+    return owners[order[starts]], order, np.diff(starts, append=len(keys))
 
 
 def stored_ids(ids: Sequence[int | str]) -> np.ndarray:

@@ -15,8 +15,15 @@ from fedra.backends.registry import BackendSpec, to_backends
 from fedra.cores import core_count
 from fedra.data.site_functions.base import SiteFunction
 from fedra.data.site_functions.client_keyed import DrawSeeds
-from fedra.data.site_functions.dataset_views import Arrange, Census, DescribeRows, HeldView
+from fedra.data.site_functions.dataset_views import (
+    Arrange,
+    Census,
+    DescribeColumns,
+    DescribeRows,
+    HeldView,
+)
 from fedra.data.site_functions.participation import Quorum
+from fedra.data.site_functions.release_terms import NeedsSecureSums
 from fedra.data.site_functions.secure_steps import SecureStep
 from fedra.data.tables.table import Table
 from fedra.errors import TypeCheckError
@@ -130,8 +137,10 @@ class DeviceExecutor(Evaluator):
 
     async def _call_site_function(self, function: SiteFunction, argument: Value | None) -> Value:
         match function:
-            case HeldView() | Census() | DescribeRows() | Quorum():
+            case HeldView() | Census() | DescribeRows() | DescribeColumns() | Quorum():
                 return await self._in_thread(function.read, self._datasets)
+            case NeedsSecureSums():
+                return function.answer()
             case Arrange() if argument:
                 return function.apply(argument)
             case DrawSeeds():

@@ -144,7 +144,7 @@ async def _ask_each(query: WorkerQuery, workers: Sequence[WorkerProxy]) -> list[
 
     async def ask(worker: WorkerProxy) -> list[bytes]:
         question = query.question(worker.name)
-        if question is None:
+        if question is None or worker.revision < query.revision:
             return []
         answer = (await worker.result_of(question)).parts[0].item()
         return [worker.name.encode(), answer if isinstance(answer, bytes) else str(answer).encode()]

@@ -9,13 +9,15 @@ import numpy as np
 
 from fedra.data.site_functions.dataset_views import (
     Census,
+    DescribeColumns,
     DescribeRows,
     HeldView,
     LazyView,
     ResidentView,
 )
 from fedra.data.site_functions.participation import Quorum
-from fedra.data.views import View
+from fedra.data.tables.comparisons import compares_dates
+from fedra.data.views import Complete, Preparation, Spelled, View
 from fedra.errors import FedraError, RefusedError, WorkerError, WorkerLostError
 from fedra.executors.context import call_context, current_call
 from fedra.executors.layers import Layer
@@ -64,8 +66,8 @@ class WorkerProxy:
 
     def call(self, function: Callee, argument: Request | list[Request] | None = None) -> Call:
         """The request to call a function at this worker. A list is passed as a struct."""
-        if not self.revision and _has_newer_views(function):
-            require_revision([self], 1, "For take, split, pad, map, steps or DP-SGD on held data")
+        if not self.revision and (purpose := _newer_views_in(function)):
+            require_revision([self], 1, f"For {purpose} on held data")
         given = Struct(argument) if isinstance(argument, list) else argument
         return Call(self._aliased(function), given)
 
@@ -93,13 +95,22 @@ class WorkerProxy:
         return function
 
 
-def _has_newer_views(function: Callee) -> bool:
-    """Whether it has a step that a worker of the first release would skip in silence."""
+def _newer_views_in(function: Callee) -> str | None:
+    """What it has that a worker of the first release would skip, or get wrong, in silence."""
+    if isinstance(function, DescribeColumns):
+        return "schema()"
     if not isinstance(function, HeldView | DescribeRows):
-        return False
+        return None
     view = function.view if isinstance(function, HeldView) else View(function.preparation)
     steps = view.preparation
-    return bool(steps.row_choices or steps.paddings) or view.arrangement.is_extended
+    if steps.row_choices or steps.paddings or view.arrangement.is_extended:
+        return "take, split, pad, map, steps or DP-SGD"
+    return "declare, derive, filters by date or fd.stats" if _needs_types(steps) else None
+
+
+def _needs_types(steps: Preparation) -> bool:
+    has_types = steps.declarations or steps.derivations or any(map(compares_dates, steps.filters))
+    return bool(has_types) or isinstance(steps.layout, Spelled | Complete)
 
 
 def require_revision(workers: Iterable[WorkerProxy], revision: int, purpose: str) -> None:

@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 
 import fedra as fd
-from fedra.data.tables.files import read_table
+from fedra.data.tables.sources import read_table
 from fedra.executors import DeviceExecutor, FederatingExecutor, tasks
 from fedra.executors.federating.fleet import Fleet
 from fedra.executors.remote.connections import WorkerConnection
