@@ -46,6 +46,16 @@ def test_logistic_regression_is_that_of_the_pooled_rows(tmp_path):
     np.testing.assert_allclose([float(row.split()[-1]) for row in rows], errors, rtol=1e-4)
 
 
+def test_the_study_goes_from_three_exports_to_the_pooled_results(tmp_path):
+    printed = printed_by("multi_site_study.py", cwd=tmp_path)
+    differences = dict(re.findall(r"(\w+): differs from the pooled result by (\S+)", printed))
+    assert list(differences) == ["baseline", "logistic", "cox", "curves"]
+    assert all(float(difference) < 1e-6 for difference in differences.values())
+    assert "n,,686,440,246," in (tmp_path / "study" / "baseline.csv").read_text()
+    assert "299 events" in printed
+    assert (tmp_path / "study" / "curves.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_ditto_gives_each_client_a_better_model_than_the_global_one(tmp_path):
     accuracies = re.findall(r"global (\d+)%, personal (\d+)%", printed_by("ditto.py", cwd=tmp_path))
     assert [int(personal) > int(shared) for shared, personal in accuracies] == [True] * 5

@@ -20,7 +20,7 @@ PAGES = [
     *(f"docs/{name}.md" for name in ("tutorial", "migration", "extending", "formats")),
     *(f"docs/{name}.md" for name in ("learning", "aggregators", "backends", "secure-sums")),
     *(f"docs/{name}.md" for name in ("models", "privacy", "compilation", "architecture")),
-    *(f"docs/{name}.md" for name in ("pytorch", "jax", "algorithms")),
+    *(f"docs/{name}.md" for name in ("pytorch", "jax", "algorithms", "tables", "statistics")),
 ]
 
 
