@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Self
 
 __all__ = [
+    "ApprovalPendingError",
     "BackendError",
     "CohortError",
     "DataError",
@@ -139,6 +140,10 @@ class BackendError(FedraError, RuntimeError):
 
 class RefusedError(FedraError, RuntimeError):
     """A worker or a driver refused a request or a connection, for example because of a policy."""
+
+
+class ApprovalPendingError(RefusedError):
+    """A program is in a site's approval queue, and the site has not decided yet."""
 
 
 class WorkerError(FedraError, ConnectionError):

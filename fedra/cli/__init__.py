@@ -16,7 +16,10 @@ from fedra.version import __version__
 
 __all__ = ["main"]
 
-_COMMANDS = ("backends", "certs", "compile", "data", "demo", "inspect", "state", "status", "worker")
+_COMMANDS = (
+    *("approvals", "backends", "certs", "compile", "data", "demo", "inspect"),
+    *("ledger", "state", "status", "worker"),
+)
 
 # gRPC reads this when it is imported. Fedra reports the same failures, more clearly.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")

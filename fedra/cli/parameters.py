@@ -1,6 +1,7 @@
 """The types of parameter, and the options, that several commands share."""
 
 import functools
+import math
 import re
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ import click
 from fedra.data.tables.notation import DATE_ORDERS, DECIMAL_MARKS, THOUSANDS_MARKS
 from fedra.data.tables.readers.options import ReadOptions
 
-Command = Callable[..., None]
+Command = Callable[..., Any]
 Decorator = Callable[[Command], Command]
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -27,6 +28,29 @@ _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 def split_commas(text: str) -> list[str]:
     """The distinct items of a comma-separated list, in order."""
     return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
+
+
+class _List(click.ParamType):
+    """Items with commas between them. A configuration file may give a list instead."""
+
+    name = "list"
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> tuple[str, ...]:
+        return tuple(split_commas(value) if isinstance(value, str) else value)
+
+
+class _Finite(click.FloatRange):
+    """NaN would pass the check of any range."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        if not math.isfinite(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+LIST = _List()
+POSITIVE = _Finite(0, min_open=True)
+FRACTION = _Finite(0, 1, min_open=True, max_open=True)
 
 
 def size(text: str) -> int:
@@ -55,9 +79,9 @@ def option_group(name: str, kind: type[attrs.AttrsInstance], *options: Decorator
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def with_group(**given: Any) -> None:
+        def with_group(**given: Any) -> Any:
             group = kind(**{field: given.pop(field) for field in attrs.fields_dict(kind)})
-            command(**given, **{name: group})
+            return command(**given, **{name: group})
 
         for option in reversed(options):
             option(with_group)

@@ -262,11 +262,18 @@ class Arrangement:
 
 @attrs.frozen
 class View:
-    """A whole view: which rows and columns, of which clients, and in what batches."""
+    """A whole view: which rows and columns, of which clients, and in what batches.
+
+    Attributes:
+        accepts_noise: Whether the driver knows that a site may add noise to the results.
+        statistic: If the view is for a program of `fd.stats`, the text of its description.
+    """
 
     preparation: Preparation = Preparation()
     choices: tuple[Choice, ...] = ()
     arrangement: Arrangement = Arrangement()
+    accepts_noise: bool = False
+    statistic: str = ""
 
     @property
     def chooses_rows(self) -> bool:

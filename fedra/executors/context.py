@@ -95,6 +95,7 @@ class CallContext:
     timeout: float = DEFAULT_TIMEOUT
     min_workers: int | None = None
     late_after: float | None = None
+    wait_for_approval: float | None = None
     worker: str = SERVER_NAME
     recorder: Recorder = attrs.field(factory=Recorder)
     participation: Participation | None = None

@@ -18,9 +18,9 @@ from fedra.types.relations import promoted
 class HeldData(Viewable):
     """A lazy view of a dataset that workers serve. `held` makes one."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, accepts_noise: bool = False) -> None:
         self._name = name
-        self._view = View()
+        self._view = View(accepts_noise=accepts_noise)
         # All views of this dataset share the cache, so that a loop over rounds asks only once.
         self._row_types = weakref.WeakKeyDictionary[calling.Runner, dict[Preparation, Type]]()
 
@@ -62,8 +62,12 @@ class HeldData(Viewable):
         return f"held({self._name!r})"
 
 
-def held(name: str) -> HeldData:
-    """The dataset that workers serve with `--data NAME=FILE`, as a client-placed value."""
+def held(name: str, *, noisy: bool = False) -> HeldData:
+    """The dataset that workers serve with `--data NAME=FILE`, as a client-placed value.
+
+    Args:
+        noisy: Accepts that a site clips its sums and adds noise to them, if it demands privacy.
+    """
     if not isinstance(name, str) or not name:
         raise DataError(f"held() takes the name of a dataset, not {name!r}.")
-    return HeldData(name)
+    return HeldData(name, bool(noisy))

@@ -1,6 +1,5 @@
 """Federated evaluation: the driver traces and calls a computation of a model's metrics."""
 
-import contextlib
 import weakref
 from typing import Any, NamedTuple
 
@@ -9,7 +8,8 @@ from fedra.aggregators.basic import Total, inner_or_mean
 from fedra.data.client_data import ClientData
 from fedra.data.site_functions.client_keyed import client_seeds
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS
-from fedra.errors import RefusedError, TooFewWorkersError, TypeCheckError
+from fedra.data.viewable import Viewable
+from fedra.errors import ApprovalPendingError, RefusedError, TooFewWorkersError, TypeCheckError
 from fedra.language import calling
 from fedra.language.computation import Computation
 from fedra.language.decorators import federated_computation
@@ -112,6 +112,11 @@ class Evaluation:
 
     def _run(self, weights: Any, data: Any, per_client: bool) -> tuple[Objective, Any]:
         batch = self._model.batch_type(data)
+        if isinstance(data, Viewable) and data._view.accepts_noise:
+            raise TypeCheckError(
+                "A site's clipping and noise would make the metrics wrong. Evaluate on data that "
+                "is not noisy, or write the metric as a federated_mean of its own."
+            )
         objective = self._model.objective(batch)
         variant = _Variant(self._total, batch, isinstance(weights, ClientState), per_client)
         if isinstance(weights, State) and self._states is not None:
@@ -150,8 +155,11 @@ class Evaluation:
         runner = calling.runner()
         if runner in self._without_seeds or not Scorer.of(self._model, variant.batch).draws:
             return self._traced(variant)(weights, data)
-        with contextlib.suppress(RefusedError):
+        try:
             return self._traced(variant._replace(takes_seeds=True))(weights, data, client_seeds(0))
+        except RefusedError as error:
+            if isinstance(error, ApprovalPendingError):
+                raise
         report = self._traced(variant)(weights, data)
         self._without_seeds.add(runner)
         return report

@@ -188,6 +188,8 @@ class Process:
         others = round_.metrics_of(result)
         if (epsilon := self._epsilon(following)) is not None:
             others.append(("epsilon", epsilon))
+        if isinstance(data, Viewable) and data._view.accepts_noise:
+            return following, totals.unknown(round_.server.objective, others)
         return following, totals.named(round_.server.objective, self._report_in(result), others)
 
     def evaluate(self, state: State, data: Any) -> dict[str, Any]:

@@ -181,3 +181,11 @@ def named(
     require_distinct(["round", "loss", *counts, *(name for name, _ in others), *own])
     merged = {"loss": loss, **own, **counts, **dict(others)}
     return {name: x.item() if isinstance(x, np.generic) else x for name, x in merged.items()}
+
+
+def unknown(objective: Objective, others: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    """Like `named`, for a round whose totals a site may have clipped and added noise to."""
+    counts = ("examples", "clients", "non_finite_clients")
+    names = ("loss", *objective.metric_names, *counts, *(name for name, _ in others))
+    exact = {name: x for name, x in others if name == "skipped" or name.startswith("bytes_")}
+    return dict.fromkeys(names, np.nan) | {name: np.asarray(x).item() for name, x in exact.items()}

@@ -19,6 +19,7 @@ class CallOptions(TypedDict, total=False):
     timeout: float
     min_workers: int | None
     late_after: float | None
+    wait_for_approval: float | None
 
 
 def with_options(context: CallContext, options: CallOptions) -> CallContext:

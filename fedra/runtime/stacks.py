@@ -85,6 +85,7 @@ def connect(
     credentials: FilePath | None = None,
     min_workers: int | None = None,
     late_after: float | None = None,
+    wait_for_approval: float | None = None,
     tuning_file: FilePath | None = None,
     tuning_level: TuningLevel | None = None,
 ) -> Runtime:
@@ -99,10 +100,16 @@ def connect(
         credentials: A folder that `fedra certs` made for a driver.
         min_workers: Lets a call go on without some workers, as long as this many are left.
         late_after: Counts a worker as lost to a call if a stage takes it more seconds than this.
+        wait_for_approval: For how many seconds a call waits while its program is in a site's
+            approval queue. By default it raises `ApprovalPendingError` at once.
         tuning_file: As for `local`, for the server's steps. So is `tuning_level`.
     """
     options = _checked(
-        num_clients=num_clients, timeout=timeout, min_workers=min_workers, late_after=late_after
+        num_clients=num_clients,
+        timeout=timeout,
+        min_workers=min_workers,
+        late_after=late_after,
+        wait_for_approval=wait_for_approval,
     )
     parsed = [
         Address.parse(text) for text in ([addresses] if isinstance(addresses, str) else addresses)
@@ -132,6 +139,7 @@ def listen(
     insecure: bool = False,
     min_workers: int | None = None,
     late_after: float | None = None,
+    wait_for_approval: float | None = None,
     tuning_file: FilePath | None = None,
     tuning_level: TuningLevel | None = None,
 ) -> Runtime:
@@ -146,7 +154,11 @@ def listen(
         insecure: Allows an address other than loopback without credentials.
     """
     options = _checked(
-        num_clients=num_clients, timeout=timeout, min_workers=min_workers, late_after=late_after
+        num_clients=num_clients,
+        timeout=timeout,
+        min_workers=min_workers,
+        late_after=late_after,
+        wait_for_approval=wait_for_approval,
     )
     parsed = Address.parse(address)
     if not (parsed.is_loopback or credentials or insecure):

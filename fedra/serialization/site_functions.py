@@ -19,7 +19,7 @@ from fedra.data.site_functions.dataset_views import (
 )
 from fedra.data.site_functions.participation import Quorum
 from fedra.data.site_functions.peers import Offer, PairWithOffer
-from fedra.data.site_functions.release_terms import NeedsSecureSums
+from fedra.data.site_functions.release_terms import IsPending, NeedsSecureSums
 from fedra.data.site_functions.secure_steps import Advertise, Mask, Share, Unmask
 from fedra.data.state.contents import Recall, Remember
 from fedra.data.state.versions import Pin
@@ -35,6 +35,7 @@ _KINDS: dict[str, type[SiteFunction]] = {
     "describe": DescribeRows,
     "schema": DescribeColumns,
     "terms": NeedsSecureSums,
+    "pending": IsPending,
     "seeds": DrawSeeds,
     "recall": Recall,
     "remember": Remember,

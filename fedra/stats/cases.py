@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import attrs
 import numpy as np
 
 from fedra.data import views
@@ -13,7 +14,7 @@ from fedra.errors import DataError, TooFewWorkersError
 from fedra.language.held import HeldData
 from fedra.stats import categories
 from fedra.stats.categories import Categories
-from fedra.stats.programs import program_of
+from fedra.stats.programs import notation, program_of
 from fedra.stats.programs.base import Description
 from fedra.stats.programs.counts import Completeness
 from fedra.stats.programs.levels import MOST_LEVELS, LevelSketch, levels_in
@@ -134,12 +135,19 @@ class Cases:
     def _call(self, description: Description, view: Viewable, arguments: Sums) -> Sums:
         """Held data gets secure sums, unless there are too few workers and all allow plain ones."""
         try:
-            return program_of(description, is_secure=self._is_secure)(view, dict(arguments))
+            return _run(description, view, arguments, self._is_secure)
         except TooFewWorkersError:
             if not isinstance(view, HeldData) or view._needs_secure_sums():
                 raise
         self._is_secure = False
-        return program_of(description, is_secure=False)(view, dict(arguments))
+        return _run(description, view, arguments, is_secure=False)
+
+
+def _run(description: Description, view: Viewable, arguments: Sums, is_secure: bool) -> Sums:
+    if isinstance(view, HeldData):  # With the description, a site can build the program itself.
+        text = notation.to_text(description, is_secure=is_secure)
+        view = view._with_view(attrs.evolve(view._view, statistic=text))
+    return program_of(description, is_secure=is_secure)(view, dict(arguments))
 
 
 def names_in(columns: str | Iterable[str]) -> list[str]:

@@ -4,7 +4,8 @@ import datetime
 import json
 import logging
 import math
-from typing import Any, TextIO
+from collections import Counter
+from typing import IO, Any
 
 import attrs
 
@@ -15,7 +16,24 @@ from fedra.errors import FedraError
 from fedra.language.derivations import leaf_of
 from fedra.worker.provenance import Output, Source
 
+_EVENTS = (
+    *("opened", "closed", "released", "stored", "counted", "described"),
+    *("requested", "refused", "failed", "reloaded", "not-reloaded"),
+)
+
 _log = logging.getLogger("fedra.audit")
+
+
+@attrs.define(eq=False)
+class AuditFile:
+    """Where all the sessions' lines go. A reload gives it another `stream`.
+
+    Attributes:
+        counts: How often each event has happened, even with no stream.
+    """
+
+    stream: IO[str] | None = None
+    counts: Counter[str] = attrs.field(factory=lambda: Counter(dict.fromkeys(_EVENTS, 0)))
 
 
 @attrs.frozen
@@ -29,12 +47,13 @@ class Audit:
         peer: The driver's address.
     """
 
-    file: TextIO | None
+    file: AuditFile
     driver: str | None
     peer: str
 
     def record(self, event: str, output: Output | None = None, **facts: Any) -> None:
-        if self.file is None and not _log.isEnabledFor(logging.DEBUG):
+        self.file.counts[event] += 1
+        if (stream := self.file.stream) is None and not _log.isEnabledFor(logging.DEBUG):
             return
         if "dataset" in facts:
             facts["dataset"] = dataset_of(facts["dataset"])
@@ -44,9 +63,9 @@ class Audit:
             entry |= _describe(output)
         line = json.dumps(_to_valid_json(entry | facts))
         _log.debug("%s", line)
-        if self.file is not None:
-            self.file.write(f"{line}\n")
-            self.file.flush()
+        if stream is not None:
+            stream.write(f"{line}\n")
+            stream.flush()
 
 
 def _to_valid_json(value: Any) -> Any:

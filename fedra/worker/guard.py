@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from fedra.data.site_functions.base import Reveals, SiteFunction
 from fedra.data.site_functions.dataset_views import (
@@ -13,21 +13,26 @@ from fedra.data.site_functions.dataset_views import (
     HeldView,
 )
 from fedra.data.site_functions.participation import Quorum
-from fedra.data.site_functions.release_terms import NeedsSecureSums
-from fedra.data.site_functions.secure_steps import Advertise, SecureStep
-from fedra.data.tables.table import Table
-from fedra.errors import FedraError, RefusedError
+from fedra.data.site_functions.secure_steps import SecureStep
+from fedra.data.state.contents import Recall
+from fedra.errors import ApprovalPendingError, FedraError, RefusedError
 from fedra.executors.layers import Layer
 from fedra.executors.protocol import Callee
 from fedra.executors.request import Call, Key, Request, Selection, Struct, callee_of, note_keys
 from fedra.ir.program import Function
+from fedra.language.derivations import leaf_of
 from fedra.planner.stages import ClientStage, Stage
 from fedra.types.relations import least_bytes
 from fedra.values.value import Value
-from fedra.worker import provenance
+from fedra.worker import provenance, site_privacy
 from fedra.worker.audit import Audit, describe_view
-from fedra.worker.policy import Policy
+from fedra.worker.clearance import Clearance
 from fedra.worker.provenance import Description, Output, Provenance, Rows, Source, Write
+from fedra.worker.site_cache import SiteCache
+from fedra.worker.visit import Hold, Visit
+
+# What stands for the stage, when a function is called as a whole.
+_WHOLE = -1
 
 _log = logging.getLogger("fedra.worker")
 
@@ -39,34 +44,40 @@ class Guard(Layer):
     Everything in a request must have passed `admit`.
     """
 
-    def __init__(
-        self, inner: Layer, policy: Policy, datasets: Mapping[str, Table], audit: Audit
-    ) -> None:
+    def __init__(self, inner: SiteCache, visit: Visit, audit: Audit) -> None:
         self._inner = inner
-        self._policy = policy
-        self._datasets = datasets
+        self._visit = visit
         self._audit = audit
-        self._last_approved: str | None = None
+        self._clearance = Clearance(visit)
 
     async def admit(self, content: Value | Callee) -> Value | Callee:
-        """Checks what the driver has sent, and fills in the site's own rules where it has any."""
-        policy = self._policy
-        match content:
-            case Value():
-                with _Audited(self._audit):
-                    policy.check_size(content.size)
-            case Advertise():
-                return Advertise(policy.min_secure_workers)
-            case NeedsSecureSums():
-                return NeedsSecureSums(policy.needs_secure_sums)
-            case Quorum(cohort=cohort, is_private=is_private):
-                return Quorum(cohort, is_private, policy.min_rows, policy.min_secure_workers)
-            case _ if isinstance(content, Function | Stage):
-                await self._check_program(content)
+        """Checks what the driver has sent, as far as that can be done before it is used."""
+        if isinstance(content, Value):
+            with _Audited(self._audit):
+                self._visit.policy.check_size(content.size)
+        elif isinstance(content, Function | Stage):
+            function = content.function if isinstance(content, Stage) else content
+            with _Audited(self._audit, **_facts_of(function)):
+                await self._clearance.check_contents(function)
+                self._visit.policy.check_size(least_bytes(content.type_signature.result))
         return content
 
+    def catch_up(self) -> None:
+        """Takes up the site's latest settings."""
+        if self._visit.catch_up():
+            self._inner.clear()
+
     async def answer(self, request: Request) -> Value:
-        await note_keys(request, self, self._provenance_of, takes_over=False)
+        with _Audited(self._audit):
+            self.catch_up()
+        with self._visit.holding():
+            return await self._answer(request)
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+    async def _answer(self, request: Request) -> Value:
+        await note_keys(request, self, self._note_on, takes_over=False)
         origin = await self._provenance_of(request)
         parts = provenance.flatten(origin)
         is_held = any(map(provenance.is_held, parts))
@@ -75,34 +86,27 @@ class Guard(Layer):
         for output in outputs:
             if output.sources:
                 with _Audited(self._audit, output=output):
-                    self._policy.check_release(output.kinds, output.rows)
+                    self._visit.policy.check_release(output.kinds, output.rows)
         with _Audited(self._audit, is_held=is_held, output=next(iter(outputs + writes), None)):
             provenance.require_may_leave(parts)
             value = await self._inner.answer(request)
             if is_held:
                 # A graph can lie about its shapes, and so pass a column off as a sum.
                 Value.unpack(value.pack(), value.type_signature)
-            self._policy.check_size(value.size)
+            self._visit.policy.check_size(value.size)
         for event, made in (("released", outputs), ("stored", writes)):
             for output in made:
                 self._audit.record(event, output)
         return value
 
-    async def close(self) -> None:
-        await self._inner.close()
-
-    async def _check_program(self, callee: Function | Stage) -> None:
-        function = callee.function if isinstance(callee, Stage) else callee
-        with _Audited(self._audit, program=function.name, digest=function.digest):
-            if function.digest != self._last_approved:
-                await asyncio.to_thread(self._policy.check_program, function)
-                self._last_approved = function.digest
-            self._policy.check_size(least_bytes(callee.type_signature.result))
+    async def _note_on(self, source: Request) -> "_Note":
+        origin = await self._provenance_of(source)
+        return _Note(origin, self._visit.hold() if provenance.is_held(origin) else None)
 
     async def _provenance_of(self, request: Request) -> Provenance:
         match request:
             case Key():
-                return request.note_of(self)
+                return request.note_of(self).origin
             case Struct(operands=operands):
                 return tuple([await self._provenance_of(operand) for operand in operands])
             case Selection(operands=(source,)):
@@ -110,32 +114,37 @@ class Guard(Layer):
             case Call(function=function, argument=argument):
                 callee = callee_of(function)
                 given = None if argument is None else await self._provenance_of(argument)
-                facts = describe_view(callee) if isinstance(callee, HeldView) else {}
-                with _Audited(self._audit, is_held=isinstance(callee, HeldView), **facts):
+                with _Audited(self._audit, isinstance(callee, HeldView), **_facts_of(callee)):
                     return await self._provenance_of_result(callee, given)
         return None
 
     async def _provenance_of_result(self, callee: Callee, argument: Provenance) -> Provenance:
         if isinstance(callee, ClientStage):
-            return provenance.of_stage_result(callee, argument)
+            return await self._provenance_of_stage(callee, argument)
         if isinstance(callee, Function | Stage):
             provenance.require_not_held(argument)
+            if isinstance(callee, Stage):
+                await self._clearance.require(callee.function, callee.index)
+            else:
+                await self._clearance.require(callee, _WHOLE)
             return None
         match _declared(callee), callee:
             case Reveals.NOTHING, _:
                 provenance.require_not_held(argument)
                 return None
             case Reveals.ROWS, HeldView() as view:
-                self._policy.check_view(view.view)
+                await self._check_view(view, _WHOLE)
                 return Rows(frozenset([await asyncio.to_thread(self._source, view)]))
             case Reveals.VALUES_OF_COHORT, _:
+                if self._visit.policy.privacy and isinstance(callee, Recall):
+                    raise site_privacy.unsuited()
                 return provenance.of_values_for_cohort(argument)
             case Reveals.RECEIPT, _:
                 return provenance.of_receipt(argument)
             case Reveals.MASKED_VALUES, SecureStep() as step:
                 return provenance.of_secure_step(step, argument)
             case Reveals.COUNTS, Quorum(cohort=cohort):
-                self._policy.check_view(cohort.view)
+                await self._check_view(cohort, None)
                 self._audit.record("counted", **describe_view(cohort))
             case Reveals.COUNTS, Census(name=name):
                 self._audit.record("counted", dataset=name)
@@ -148,9 +157,33 @@ class Guard(Layer):
                 )
         return Description()
 
+    async def _provenance_of_stage(self, stage: ClientStage, argument: Provenance) -> Provenance:
+        origin = provenance.of_stage_result(stage, argument)
+        held = [source.view for source in provenance.sources_in(argument)]
+        if held and self._visit.policy.privacy:
+            site_privacy.check_stage(stage)
+        await self._clearance.require(stage.function, stage.index, held)
+        return origin
+
+    async def _check_view(self, held: HeldView, stage: int | None) -> None:
+        policy = self._visit.policy
+        policy.check_view(held.view)
+        if policy.privacy:
+            site_privacy.check_view(held.view, policy.privacy)
+        # The leaf of a derived column runs on the rows, so it is checked as a program is.
+        for derivation in held.view.preparation.all_derivations:
+            await self._clearance.require(leaf_of(derivation), stage, [held])
+
     def _source(self, view: HeldView) -> Source:
-        counts = view.locate(self._datasets).row_counts
+        counts = view.locate(self._visit.tables).row_counts
         return Source(view, len(counts), int(counts.sum()), int(counts.min()) if len(counts) else 0)
+
+
+class _Note(NamedTuple):
+    """What the guard keeps on a key. One that is made from held data holds on to its tables."""
+
+    origin: Provenance
+    hold: Hold | None
 
 
 class _Audited:
@@ -173,11 +206,20 @@ class _Audited:
         if not isinstance(error, FedraError):
             return
         event = "refused" if isinstance(error, RefusedError) else "failed"
+        event = "requested" if isinstance(error, ApprovalPendingError) else event
         self._audit.record(event, self._output, reason=error.message, **self._facts)
         if self._is_held and error.detail:
             _log.warning("%s", error)
             redacted = type(error)(error.message, detail="The details are in the worker's log.")
             raise redacted.at(client=error.client) from None
+
+
+def _facts_of(callee: Callee) -> dict[str, Any]:
+    """What the audit log says about a call of it that fails."""
+    function = callee.function if isinstance(callee, Stage) else callee
+    if isinstance(function, Function):
+        return {"program": function.name, "digest": function.digest}
+    return describe_view(callee) if isinstance(callee, HeldView) else {}
 
 
 def _declared(callee: Callee) -> Reveals | None:

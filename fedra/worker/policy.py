@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Iterable
+from typing import Literal
 
 import attrs
 
@@ -13,7 +14,6 @@ from fedra.formats.effects import effectful_ops, is_known, name_of_format
 from fedra.ir.leaf import Effect, Leaf
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.ir.program import MAX_NESTING, Function, Program, functions_in
-from fedra.language.derivations import leaf_of
 from fedra.planner.stages import ClientStage
 
 
@@ -101,12 +101,50 @@ def _tested_by(steps: Preparation) -> list[str]:
     return names
 
 
+@attrs.frozen
+class Thresholds:
+    """What a site demands of the statistics that it allows without approval."""
+
+    min_cell: int = 5
+    max_parameter_ratio: float = 0.33
+
+
+@attrs.frozen(kw_only=True)
+class PrivacyTerms:
+    """The differential privacy that a site demands of all that leaves it.
+
+    Attributes:
+        epsilon: The budget of all drivers together, for as long as the ledger is kept.
+    """
+
+    unit: Literal["client", "row"]
+    epsilon: float
+    delta: float
+    clip_norm: float
+    noise_multiplier: float
+
+    @property
+    def deviation(self) -> float:
+        """Replacing one unit's data can move a sum from one side of the ball to the other."""
+        return 2 * self.clip_norm * self.noise_multiplier
+
+
+def not_approved(function: Function, policy: "Policy") -> RefusedError:
+    statistics = " If it is from fd.stats, use the same version of Fedra as the site."
+    return RefusedError(
+        f"The program {function.digest[:16]} is not approved here. Save it, and ask the site to "
+        f"pass that file to --approve.{statistics if policy.thresholds else ''}"
+    )
+
+
 @attrs.frozen(kw_only=True)
 class Policy:
     """A site's rules. A failed check raises a `RefusedError` that says how the site could allow it.
 
     Attributes:
-        approved: The digests of the only programs that may run, or None to allow any.
+        approved: The digests of the programs that may always run, or None to allow any.
+        has_queue: Whether other programs become requests in the approval queue.
+        thresholds: If the programs of `fd.stats` may run too, the limits on them.
         filterable: The only columns that a driver may filter by, or None to allow any.
         allows_row_choices: Whether a driver whose filters are limited may still choose rows by
             their positions.
@@ -117,6 +155,9 @@ class Policy:
     min_rows: int = 0
     min_secure_workers: int = FEWEST_WORKERS
     approved: frozenset[str] | None = None
+    has_queue: bool = False
+    thresholds: Thresholds | None = None
+    privacy: PrivacyTerms | None = None
     filterable: frozenset[str] | None = None
     allows_row_choices: bool = False
     allowed_ops: frozenset[str] = frozenset()
@@ -124,11 +165,9 @@ class Policy:
     max_value_bytes: int = 2**32
 
     def check_program(self, function: Function) -> None:
-        if self.approved is not None and function.digest not in self.approved:
-            raise RefusedError(
-                f"The program {function.digest[:16]} is not approved here. Save it, "
-                "and ask the site to pass that file to --approve."
-            )
+        is_listed = self.approved is None or function.digest in self.approved
+        if not (is_listed or self.has_queue or self.thresholds):
+            raise not_approved(function, self)
         if isinstance(function, Program) and function.nesting > self.max_nesting:
             raise RefusedError(
                 f"The program nests functions {function.nesting} deep, and the limit here is "

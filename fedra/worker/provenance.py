@@ -102,6 +102,12 @@ def flatten(origin: Provenance) -> list[Provenance]:
     return parts
 
 
+def sources_in(origin: Provenance) -> frozenset[Source]:
+    """The views that the held rows in a value come from."""
+    parts = (part for part in flatten(origin) if isinstance(part, Rows))
+    return frozenset(source for part in parts for source in part.sources)
+
+
 def is_held(origin: Provenance) -> bool:
     """Whether any part of a value comes from the site's own data."""
     if isinstance(origin, tuple):
@@ -210,9 +216,7 @@ def _sources(stage: ClientStage, origins: Sequence[Provenance]) -> frozenset[Sou
         _fits(stage, bundle, origin) for bundle, origin in zip(stage.bundles, origins, strict=True)
     ):
         raise misuse()
-    return frozenset(
-        source for origin in origins if isinstance(origin, Rows) for source in origin.sources
-    )
+    return sources_in(tuple(origins))
 
 
 def _fits(stage: ClientStage, bundle: Bundle, origin: Provenance) -> bool:

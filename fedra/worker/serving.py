@@ -64,7 +64,11 @@ async def listening(
             await context.abort(
                 grpc.StatusCode.PERMISSION_DENIED, "The certificate is not a driver's."
             )
-        return worker.status().SerializeToString()
+        try:
+            rights = worker.site.rights_of(transport.certified_name(context, "driver"))
+        except RefusedError as error:
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, error.message)
+        return worker.status(rights).SerializeToString()
 
     server, bound = transport.server_at(address, credentials, timeout, is_mutual=is_mutual)
     transport.add_service(

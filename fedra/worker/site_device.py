@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from fedra.backends.registry import BackendSpec
+from fedra.data.site_functions.base import SiteFunction
 from fedra.data.state.contents import Recall, Remember, key_of
-from fedra.data.state.persistent_map import Key
 from fedra.data.state.versions import Pin
 from fedra.data.tables.duplicate_ids import ServedTables
 from fedra.data.tables.table import Table
@@ -26,14 +24,13 @@ class SiteDevice(DeviceExecutor):
         self,
         backends: BackendSpec,
         *,
-        datasets: Mapping[str, Table],
         states: StateStore,
+        datasets: Mapping[str, Table] | None = None,
         programs: ProgramMemory | None = None,
         **options: Any,
     ) -> None:
         super().__init__(backends, **options)
-        self.tables = datasets if isinstance(datasets, ServedTables) else ServedTables(datasets)
-        self._datasets = self.tables
+        self._tables = ServedTables(datasets or {})
         self._states = states
         self._compiler = Compiler(memory=programs or ProgramMemory(lambda: DEFAULT_MAX_BYTES))
 
@@ -41,10 +38,17 @@ class SiteDevice(DeviceExecutor):
         await super().close()
         self._states.close()
 
-    async def _call(self, function: Callee, argument: Value | None) -> Value:
+    async def call_on(
+        self, tables: ServedTables, function: Callee, argument: Value | None
+    ) -> Value:
+        """Makes a call for which the site's datasets are `tables`."""
         if isinstance(function, Recall | Remember | Pin):
-            return await self._in_thread(self._states.apply, function, argument, self._key_of)
+            return await self._in_thread(
+                self._states.apply, function, argument, lambda id_: key_of(tables.own_id(id_))
+            )
+        if isinstance(function, SiteFunction):
+            return await self._call_site_function(function, argument, tables)
         return await super()._call(function, argument)
 
-    def _key_of(self, id_: bytes | np.integer) -> Key:
-        return key_of(self.tables.without_number(id_))
+    async def _call(self, function: Callee, argument: Value | None) -> Value:
+        return await self.call_on(self._tables, function, argument)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -74,6 +75,14 @@ class Worker:
         if self.process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
+
+    def reload(self):
+        """Sends SIGHUP, and says whether the worker has taken up its files."""
+        self.ready()
+        start = len(self.log)
+        self.send_signal(signal.SIGHUP)
+        wait_until(lambda: re.search("[Rr]eloaded", self.log[start:]))
+        return "Reloaded" in self.log[start:]
 
     def kill(self):
         with self.process:

@@ -12,29 +12,35 @@ import fedra as fd
 from fedra.data.site_functions.base import Reveals, SiteFunction
 from fedra.data.site_functions.dataset_views import Census
 from fedra.data.site_functions.peers import Offer
+from fedra.data.tables.duplicate_ids import ServedTables
 from fedra.errors import RefusedError
 from fedra.executors import RemoteExecutor, Value, to_python, to_value
-from fedra.executors.layers import Evaluator
 from fedra.executors.request import Call, Selection, Struct
 from fedra.planner.plans import plan_for
 from fedra.runtime import background
 from fedra.types import FunctionType
-from fedra.worker.audit import Audit
+from fedra.worker.audit import Audit, AuditFile
 from fedra.worker.guard import Guard
 from fedra.worker.policy import Policy
+from fedra.worker.site import Rights, Site
+from fedra.worker.site_cache import SiteCache
+from fedra.worker.visit import Visit
 
 
-class Obliging(Evaluator):
+class Obliging:
     """A device that would run anything."""
 
     calls = 0
 
-    async def _call(self, function, argument):
+    async def call_on(self, tables, function, argument):
         self.calls += 1
         return Value(function.type_signature.result, [np.array(42)])
 
-    async def close(self):
-        pass
+
+def guard_over(device, log=None):
+    site = Site(Rights(Policy(), ServedTables({})))
+    visit = Visit(device, lambda: site, "driver")
+    return Guard(SiteCache(visit), visit, Audit(AuditFile(log), "driver", "peer"))
 
 
 @attrs.frozen(slots=False)
@@ -63,7 +69,7 @@ class InheritsCensus(Census):
 )
 async def test_an_unknown_kind_of_site_function_is_refused_and_audited(function):
     device, log = Obliging(), io.StringIO()
-    guard = Guard(device, Policy(), {}, Audit(log, "driver", "peer"))
+    guard = guard_over(device, log)
     with pytest.raises(RefusedError, match=f"does not run {type(function).__name__}"):
         await guard.answer(Call(await guard.admit(function)))
     assert device.calls == 0
@@ -71,7 +77,7 @@ async def test_an_unknown_kind_of_site_function_is_refused_and_audited(function)
 
 
 async def test_a_new_kind_runs_once_it_declares_what_it_reveals():
-    guard = Guard(Obliging(), Policy(), {}, Audit(None, "driver", "peer"))
+    guard = guard_over(Obliging())
     assert to_python(await guard.answer(Call(await guard.admit(Harmless())))) == 42
 
 

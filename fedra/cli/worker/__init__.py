@@ -5,86 +5,104 @@ drivers until it gets a signal.
 """
 
 import asyncio
+import contextlib
+import functools
 import logging
 import os
 import signal
 import sys
 import threading
+from pathlib import Path
+from typing import Any
 
 import click
 import uvloop
+from click.core import ParameterSource
 
-from fedra.cli.parameters import ReadFlags, read_options, seconds_option
-from fedra.cli.worker.datasets import DataFiles, data_options
-from fedra.cli.worker.device import Device, device_options
-from fedra.cli.worker.endpoint import Endpoint, endpoint_options
-from fedra.cli.worker.limits import Limits, limit_options
-from fedra.cli.worker.rules import Rules, rule_options
+from fedra.cli.parameters import FILE
+from fedra.cli.worker.reloading import Reloader
+from fedra.cli.worker.settings import OPTIONS, Groups, Settings
+from fedra.executors import tasks
+from fedra.worker.audit import AuditFile
 from fedra.worker.budget import Budget
+from fedra.worker.ledger import Ledger
 from fedra.worker.worker import Worker
 
 _log = logging.getLogger("fedra.worker")
 
 
-@click.command("worker")
-@endpoint_options
-@data_options
-@read_options
-@rule_options
-@device_options
-@limit_options
-@seconds_option("--drain-timeout", 60.0, "How long calls get to finish after SIGTERM.")
+@click.command("worker", params=[*OPTIONS])
 @click.option(
-    "--log-level",
-    type=click.Choice(["debug", "info", "warning", "error"]),
-    default="info",
-    help="What to log.",
+    "--config",
+    type=FILE,
+    help="A YAML file with any of these options, and with those of each dataset and each driver.",
 )
+@click.option("--check", is_flag=True, help="Only check the options and read the data.")
 @click.option("--until-stdin-closes", is_flag=True, hidden=True)
-def command(
-    endpoint: Endpoint,
-    data: DataFiles,
-    reading: ReadFlags,
-    rules: Rules,
-    device: Device,
-    limits: Limits,
-    drain_timeout: float,
-    log_level: str,
-    until_stdin_closes: bool,
-) -> None:
-    """Run the clients' part of computations for drivers, on data that stays here."""
-    # The log has a descriptor of its own, since number 2 is muted while TensorFlow is imported.
-    stream = os.fdopen(os.dup(2), "w", errors="backslashreplace")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", stream=stream)
-    logging.getLogger("fedra").setLevel(log_level.upper())
-    if until_stdin_closes:
-        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
-    name = endpoint.worker_name()
-    datasets = data.read(reading, name)
-    policy = rules.policy(limits)
-    budget = Budget(limits.max_message_size, limits.max_handles, limits.max_memory)
-    worker = Worker(
-        name=name,
-        device=device.executor(datasets, limits.max_state_size, budget.programs),
-        policy=policy,
-        budget=budget,
-        audit_file=rules.audit_log,
-        cache_bytes=limits.cache_size,
-        max_sessions=limits.max_sessions,
-    )
-    uvloop.run(_serve(worker, endpoint, drain_timeout))
+def command(config: Path | None, check: bool, until_stdin_closes: bool, **values: Any) -> None:
+    """Run the clients' part of computations for drivers, on data that stays here.
+
+    SIGHUP has it read its --config, data, approved files and credentials again.
+    """
+    source_of = click.get_current_context().get_parameter_source
+    flags = {
+        name: x for name, x in values.items() if source_of(name) is not ParameterSource.DEFAULT
+    }
+    read = functools.partial(Settings.read, config and config.absolute(), values, flags)
+    is_reload_asked = asyncio.Event()
+    if not check:  # Reading the data takes a while, and the signal must not end the worker then.
+        signal.signal(signal.SIGHUP, lambda *_: is_reload_asked.set())
+    settings, audit_file, standard_error = read(), AuditFile(), os.dup(2)
+    groups = settings.groups()
+    with settings.file.locating():
+        name = groups.endpoint.worker_name()
+        ledger = groups.device.state_dir and Ledger(groups.device.state_dir)
+        if check:
+            settings.site(name, ledger)
+            click.echo("The options and the data are in order.")
+            return
+        logs = groups.reporting.opened(standard_error)
+        logs.use(audit_file)
+        if until_stdin_closes:
+            threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
+        limits = groups.limits
+        budget = Budget(limits.max_message_size, limits.max_handles, limits.max_memory)
+        worker = Worker(
+            name=name,
+            site=settings.site(name, ledger),
+            device=groups.device.executor(limits.max_state_size, budget.programs),
+            budget=budget,
+            ledger=ledger,
+            audit_file=audit_file,
+            patience=groups.drain_timeout,
+            cache_bytes=limits.cache_size,
+            max_sessions=limits.max_sessions,
+        )
+    reloader = Reloader(worker, groups.endpoint, read, settings, logs, standard_error)
+    uvloop.run(_serve(worker, groups, reloader, is_reload_asked))
     # An op that is still running cannot be interrupted, and would hold up an orderly exit.
     os._exit(0)
 
 
-async def _serve(worker: Worker, endpoint: Endpoint, drain_timeout: float) -> None:
-    stop = asyncio.Event()
+async def _serve(
+    worker: Worker, groups: Groups, reloader: Reloader, is_reload_asked: asyncio.Event
+) -> None:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, _on_signal, stop)
-    async with endpoint.serving(worker):
+        loop.add_signal_handler(number, _on_signal, stop)
+    loop.add_signal_handler(signal.SIGHUP, is_reload_asked.set)
+    async with contextlib.AsyncExitStack() as stack:
+        if address := groups.reporting.metrics:
+            from fedra.worker import metrics  # Its library loads slowly.
+
+            bound = await stack.enter_async_context(metrics.serving(worker, address))
+            _log.info("Metrics are at http://%s/metrics.", bound)
+        await stack.enter_async_context(groups.endpoint.serving(worker))
+        reloading = asyncio.create_task(reloader.run(is_reload_asked))
         await stop.wait()
         _log.info("Finishing the calls under way. A second signal stops at once.")
-        await worker.drain(drain_timeout)
+        await tasks.cancel([reloading])
+        await worker.drain(groups.drain_timeout)
 
 
 def _on_signal(stop: asyncio.Event) -> None:

@@ -1,6 +1,5 @@
 """The options that say how a worker computes: its backends, threads and store of client state."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import get_args
 
@@ -8,8 +7,7 @@ import attrs
 import click
 
 from fedra.backends import registry
-from fedra.cli.parameters import OUTPUT_FILE, OUTPUT_FOLDER, option_group, split_commas
-from fedra.data.tables.table import Table
+from fedra.cli.parameters import LIST, OUTPUT_FILE, OUTPUT_FOLDER, option_group
 from fedra.executors.device.program_memory import ProgramMemory
 from fedra.executors.device.tuning import TuningLevel
 from fedra.worker.site_device import SiteDevice
@@ -19,22 +17,18 @@ from fedra.worker.state_store import StateStore
 @attrs.frozen
 class Device:
     state_dir: Path | None
-    backends: str | None
+    backends: tuple[str, ...] | None
     tuning_file: Path | None
     tuning_level: TuningLevel | None
     threads: int | None
 
-    def executor(
-        self, datasets: Mapping[str, Table], max_state_size: int, programs: ProgramMemory
-    ) -> SiteDevice:
-        names = None if self.backends is None else split_commas(self.backends)
-        backends = registry.to_backends(names)
+    def executor(self, max_state_size: int, programs: ProgramMemory) -> SiteDevice:
+        backends = registry.to_backends(None if self.backends is None else list(self.backends))
         if not registry.available(backends):
             raise click.BadParameter("None of these is available.", param_hint="--backends")
         return SiteDevice(
             backends,
             threads=self.threads,
-            datasets=datasets,
             states=StateStore(self.state_dir, max_state_size),
             programs=programs,
             tuning_file=self.tuning_file,
@@ -48,10 +42,11 @@ device_options = option_group(
     click.option(
         "--state-dir",
         type=OUTPUT_FOLDER,
-        help="Keep clients' state here, so that it outlasts a restart.",
+        help="Keep clients' state, approvals and the privacy budget here, across restarts.",
     ),
     click.option(
         "--backends",
+        type=LIST,
         metavar="NAMES",
         help="A preference list with commas, as in litert:threads=2,tensorflow. "
         "By default, each leaf runs on the engine that it was made for.",

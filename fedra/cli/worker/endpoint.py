@@ -68,6 +68,9 @@ class Endpoint:
                 click.echo(f"{READY}{bound}")
                 yield
 
+    def reread(self):  # TEMPORARY
+        return lambda: None
+
     @cached_property
     def _tls(self) -> Credentials | None:
         return Credentials.read(self.credentials, "worker") if self.credentials else None

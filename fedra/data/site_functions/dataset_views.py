@@ -142,7 +142,7 @@ class HeldView(SiteFunction):
         return FunctionType(None, FederatedType(self.member, CLIENTS))
 
     def locate(self, datasets: Mapping[str, Table]) -> ResidentView:
-        table = _table_named(self.name, datasets)
+        table = table_named(self.name, datasets)
         row = row_type(self.member, self.view.arrangement, f"Dataset {self.name!r}")
         base = table.project(self.view.preparation, row)
         return ResidentView(
@@ -177,7 +177,7 @@ class Census(SiteFunction):
         return _CENSUS
 
     def read(self, datasets: Mapping[str, Table]) -> Value:
-        table = _table_named(self.name, datasets)
+        table = table_named(self.name, datasets)
         positions = _chosen(table, self.choices)
         marks = np.empty(0, np.uint64)
         if isinstance(self.pending, views.Sample):
@@ -206,7 +206,7 @@ class DescribeRows(SiteFunction):
         return FunctionType(None, ANSWER)
 
     def read(self, datasets: Mapping[str, Table]) -> Value:
-        row = _table_named(self.name, datasets).row_type(self.preparation, to_dtype(self.empty))
+        row = table_named(self.name, datasets).row_type(self.preparation, to_dtype(self.empty))
         return Value(ANSWER, [np.array(str(row).encode(), object)])
 
 
@@ -223,11 +223,11 @@ class DescribeColumns(SiteFunction):
         return FunctionType(None, ANSWER)
 
     def read(self, datasets: Mapping[str, Table]) -> Value:
-        schema = json.dumps(_table_named(self.name, datasets).schema)
+        schema = json.dumps(table_named(self.name, datasets).schema)
         return Value(ANSWER, [np.array(schema.encode(), object)])
 
 
-def _table_named(name: str, datasets: Mapping[str, Table]) -> Table:
+def table_named(name: str, datasets: Mapping[str, Table]) -> Table:
     if name not in datasets:
         served = f"It serves {', '.join(map(repr, datasets))}." if datasets else "It serves none."
         raise DataError(
@@ -240,5 +240,8 @@ def _table_named(name: str, datasets: Mapping[str, Table]) -> Table:
 def _chosen(table: Table, choices: tuple[Choice, ...]) -> np.ndarray:
     positions = np.arange(len(table.ids))
     for choice in choices:
+        # A client that came twice would count twice towards a site's thresholds.
+        if isinstance(choice, views.Subset) and len(set(choice.ids)) < len(choice.ids):
+            raise DataError("A subset names a client twice.")
         positions = table.choose(positions, choice)
     return positions

@@ -9,7 +9,7 @@ asks the second site for the dataset under one. That worker's `ServedTables` the
 import collections
 import functools
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 import attrs
 import numpy as np
@@ -28,10 +28,18 @@ class ServedTables(Mapping[str, Table]):
 
     Args:
         whole_files: The names of those that are one client, for lack of a client column.
+        real_ids: The clients' ids by their pseudonyms.
+        row_hashes: For each dataset, gives a number by which to know each row again.
     """
 
-    def __init__(self, tables: Mapping[str, Table], whole_files: Collection[str] = ()) -> None:
-        self._tables = tables
+    def __init__(
+        self,
+        tables: Mapping[str, Table],
+        whole_files: Collection[str] = (),
+        real_ids: Mapping[bytes, bytes | np.integer] | None = None,
+        row_hashes: Mapping[str, Callable[[], np.ndarray]] | None = None,
+    ) -> None:
+        self._tables, self._real_ids, self._row_hashes = tables, real_ids or {}, row_hashes or {}
         self._lone_ids: dict[str, bytes] = {name: tables[name].ids[0] for name in whole_files}
         self._numbered = functools.lru_cache(_ALIASES_KEPT)(self._with_number)
 
@@ -40,10 +48,16 @@ class ServedTables(Mapping[str, Table]):
         """For each dataset that is one client, the digest of that client's id."""
         return {name: digest_of(id_) for name, id_ in self._lone_ids.items()}
 
-    def without_number(self, id_: bytes | np.integer) -> bytes | np.integer:
-        """The id that a client would have if no other site had the same one."""
-        match = _NUMBERED_ID.fullmatch(id_) if isinstance(id_, bytes) else None
-        return match[1] if match and match[1] in self._lone_ids.values() else id_
+    def own_id(self, id_: bytes | np.integer) -> bytes | np.integer:
+        """The id that a client has at its site, with no pseudonym and no number."""
+        if not isinstance(id_, bytes):
+            return id_
+        match = _NUMBERED_ID.fullmatch(id_)
+        is_numbered = match and match[1] in self._lone_ids.values()
+        return match[1] if match and is_numbered else self._real_ids.get(id_, id_)
+
+    def row_hashes(self, name: str) -> np.ndarray:
+        return self._row_hashes[dataset_of(name)]()
 
     def __getitem__(self, name: str) -> Table:
         alias = _ALIAS.fullmatch(name)

@@ -122,7 +122,7 @@ class Table(Population):
             raise DataError(f"The type {row} has no place for any column.")
         member = StructType(TensorType(c.data.dtype, (None, *c.data.shape[1:])) for c in columns)
         clients = Clients(self.ids, Records(len(self.ids), columns))
-        return Projection(FederatedType(member, CLIENTS), clients)
+        return Projection(FederatedType(member, CLIENTS), clients, prepared.kept)
 
     def _whole_layout(self, preparation: Preparation) -> Layout:
         """The layout to use if none is selected: all the columns, then derived ones and masks."""
@@ -158,10 +158,15 @@ def _fitted(layout: Layout, row: Type) -> Layout:
 
 @attrs.frozen(eq=False, slots=False)
 class Projection:
-    """A table's prepared rows in the dtypes that a computation needs, which executors can cache."""
+    """A table's prepared rows in the dtypes that a computation needs, which executors can cache.
+
+    Attributes:
+        kept: A mask of the table's rows that it has, unless it has all.
+    """
 
     type_signature: Type
     clients: Clients
+    kept: np.ndarray | None = None
     _shares: dict[int, list[tuple[slice, Value]]] = attrs.field(init=False, factory=dict)
 
     @cached_property

@@ -80,7 +80,6 @@ class DeviceExecutor(Evaluator):
         self._shards = threads or core_count()
         self._cores = min(self._shards, core_count())
         self._memory = memory_limit() // 2
-        self._datasets: Mapping[str, Table] = {}
         self._compiler = Compiler()
         self._running: set[Cancellation] = set()
         # The stages that are compiled, and quick enough to run on the event loop.
@@ -113,7 +112,7 @@ class DeviceExecutor(Evaluator):
 
     async def _call(self, function: Callee, argument: Value | None) -> Value:
         if isinstance(function, SiteFunction):
-            return await self._call_site_function(function, argument)
+            return await self._call_site_function(function, argument, {})
         parts, call = argument.parts if argument else (), current_call()
         runner = self._start(call)
         try:
@@ -135,10 +134,12 @@ class DeviceExecutor(Evaluator):
             self._stop(runner)
         return Value(function.type_signature.result, results)
 
-    async def _call_site_function(self, function: SiteFunction, argument: Value | None) -> Value:
+    async def _call_site_function(
+        self, function: SiteFunction, argument: Value | None, datasets: Mapping[str, Table]
+    ) -> Value:
         match function:
             case HeldView() | Census() | DescribeRows() | DescribeColumns() | Quorum():
-                return await self._in_thread(function.read, self._datasets)
+                return await self._in_thread(function.read, datasets)
             case NeedsSecureSums():
                 return function.answer()
             case Arrange() if argument:

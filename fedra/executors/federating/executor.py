@@ -3,14 +3,23 @@
 import asyncio
 import collections
 import functools
+import logging
+import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedra.data.site_functions.dataset_views import HeldView
+from fedra.data.site_functions.release_terms import IsPending
 from fedra.data.state.contents import StateArgument
-from fedra.errors import FedraError, TypeCheckError, WorkerError, WorkerLostError
+from fedra.errors import (
+    ApprovalPendingError,
+    FedraError,
+    TypeCheckError,
+    WorkerError,
+    WorkerLostError,
+)
 from fedra.executors.adapters import as_layer
 from fedra.executors.context import call_context, current_call
 from fedra.executors.federating import older_workers
@@ -24,17 +33,23 @@ from fedra.executors.protocol import Callee, Executor
 from fedra.executors.tasks import concurrently, planned
 from fedra.ir.program import Function
 from fedra.language.calling import WorkerQuery
+from fedra.language.derivations import leaf_of
 from fedra.language.pinning import OptionalWorkerQuery
 from fedra.planner.plans import Plan
 from fedra.types import Type
 from fedra.values.value import Value
 
+RunOn = Callable[[Sequence[WorkerProxy]], Awaitable[list[Any]]]
+
+_SECONDS_BETWEEN_ASKING = 0.5
 # A worker that is lost this often in one call is given up on, even if it never died.
 _LOSSES_ALLOWED = 3
 _DIED_TWICE = (
     "It died twice in this call. The suspects are the clients that it holds: the program may "
     "crash on the data of one of them, or run out of memory. See its log."
 )
+
+_log = logging.getLogger("fedra")
 
 
 class FederatingExecutor(Evaluator):
@@ -92,8 +107,29 @@ class FederatingExecutor(Evaluator):
         is_held = any(isinstance(part, HeldView) for part in parts)
         if current_call().only_worker is not None:
             with call_context(min_workers=None):
-                return Value(result, await self._with_retries(run_plan, needs_all=True))
-        return Value(result, await self._with_retries(run_plan, needs_all=is_held))
+                return Value(result, await self._once_approved(run_plan, True, function, parts))
+        return Value(result, await self._once_approved(run_plan, is_held, function, parts))
+
+    async def _once_approved(
+        self, run_on: RunOn, needs_all: bool, function: Function, parts: Sequence[Any]
+    ) -> list[Any]:
+        """Runs a program, and if the call may wait, again when the sites have decided on it.
+
+        Meanwhile it only asks, since trying would use up the calls that other sites have allowed.
+        """
+        deadline = time.monotonic() + (current_call().wait_for_approval or 0)
+        while True:
+            try:
+                return await self._with_retries(run_on, needs_all)
+            except ApprovalPendingError as error:
+                if time.monotonic() >= deadline:
+                    raise
+                _log.warning("Waiting for approval. %s", error)
+                ask = functools.partial(_ask_if_pending, function, parts)
+                while any(await self._with_retries(ask, needs_all)):
+                    if time.monotonic() >= deadline:
+                        raise
+                    await asyncio.sleep(_SECONDS_BETWEEN_ASKING)
 
     def _run(
         self, plan: Plan, result: Type, parts: Sequence[Any], workers: Sequence[WorkerProxy]
@@ -101,9 +137,7 @@ class FederatingExecutor(Evaluator):
         updates = StateUpdates(parts, result, plan.results)
         return PlanRun(plan, self._server, updates, self._masked).run(parts, workers)
 
-    async def _with_retries(
-        self, run_on: Callable[[Sequence[WorkerProxy]], Awaitable[list[Any]]], needs_all: bool
-    ) -> list[Any]:
+    async def _with_retries(self, run_on: RunOn, needs_all: bool) -> list[Any]:
         """Runs something on the workers that are there, and again each time that one is lost."""
         losses: dict[Member, int] = collections.defaultdict(int)
         excluded: dict[Member, FedraError] = {}
@@ -137,6 +171,20 @@ class FederatingExecutor(Evaluator):
             finally:
                 for worker in workers:
                     worker.release()
+
+
+async def _ask_if_pending(
+    function: Function, parts: Sequence[Any], workers: Sequence[WorkerProxy]
+) -> list[bool]:
+    """Whether each site has yet to decide on the program, or on the leaf of a derived column."""
+    held = [part.view.preparation for part in parts if isinstance(part, HeldView)]
+    leaves = [leaf_of(each) for steps in held for each in steps.all_derivations]
+    question = IsPending(tuple(each.digest for each in (function, *leaves)))
+
+    async def ask(worker: WorkerProxy) -> bool:
+        return bool(worker.revision and (await worker.result_of(question)).parts[0])
+
+    return await on_each(workers, ask)
 
 
 async def _ask_each(query: WorkerQuery, workers: Sequence[WorkerProxy]) -> list[np.ndarray]:

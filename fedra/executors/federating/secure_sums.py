@@ -9,10 +9,9 @@ from Cryptodome.Protocol.SecretSharing import Shamir
 
 from fedra.data.site_functions import secure_steps as steps
 from fedra.errors import CohortError, FormatError, TooFewWorkersError, WorkerError
-from fedra.executors.federating.worker_proxy import WorkerProxy, WorkersLostError, on_each
+from fedra.executors.federating.worker_proxy import WorkerProxy, WorkersLostError, at_sites, on_each
 from fedra.executors.request import Key, Request, Selection
 from fedra.executors.secure import masks
-from fedra.executors.tasks import concurrently
 from fedra.values.value import Value
 
 T = TypeVar("T")
@@ -75,7 +74,7 @@ class Coordinator:
                 if len(self._workers) - len(self.lost) < self._threshold:
                     raise self._below_threshold() from None
 
-        await concurrently(at(worker) for worker in self._workers if worker not in self.lost)
+        await at_sites(at(worker) for worker in self._workers if worker not in self.lost)
         return {worker: answers[worker] for worker in self._workers if worker in answers}
 
     def require_hidden(self, partials: Mapping[WorkerProxy, Sequence[Any]]) -> None:

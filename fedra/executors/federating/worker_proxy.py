@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import attrs
 import numpy as np
@@ -18,7 +18,13 @@ from fedra.data.site_functions.dataset_views import (
 from fedra.data.site_functions.participation import Quorum
 from fedra.data.tables.comparisons import compares_dates
 from fedra.data.views import Complete, Preparation, Spelled, View
-from fedra.errors import FedraError, RefusedError, WorkerError, WorkerLostError
+from fedra.errors import (
+    ApprovalPendingError,
+    FedraError,
+    RefusedError,
+    WorkerError,
+    WorkerLostError,
+)
 from fedra.executors.context import call_context, current_call
 from fedra.executors.layers import Layer
 from fedra.executors.protocol import Callee
@@ -132,6 +138,24 @@ class WorkersLostError(Exception):
         return "".join(f"\n  {lost.name}: {why.message}" for lost, why in self.problems.items())
 
 
+async def at_sites(work: Iterable[Awaitable[T]]) -> list[T]:
+    """Like `concurrently`, but one site's wait for approval lets the others get their requests."""
+    undecided: list[ApprovalPendingError] = []
+
+    async def patiently(own: Awaitable[T]) -> Any:
+        try:
+            return await own
+        except ApprovalPendingError as error:
+            undecided.append(error)
+
+    results = await concurrently(map(patiently, work))
+    if undecided:
+        first, *others = sorted(undecided, key=lambda error: error.worker or "")
+        also = f" It awaits approval at {', '.join(str(each.worker) for each in others)} too."
+        raise ApprovalPendingError(first.message + also * bool(others)).at(worker=first.worker)
+    return results
+
+
 async def on_each(
     workers: Sequence[WorkerProxy], work: Callable[[WorkerProxy], Awaitable[T]]
 ) -> list[T]:
@@ -151,10 +175,10 @@ async def on_each(
         return result
 
     if not late_after:
-        return await concurrently(map(at, workers))
+        return await at_sites(map(at, workers))
     try:
         async with asyncio.timeout(late_after) as deadline:
-            return await concurrently(map(at, workers))
+            return await at_sites(map(at, workers))
     except TimeoutError:
         if not deadline.expired():  # It is an executor's own error.
             raise

@@ -79,6 +79,8 @@ class BufferedRun(abc.ABC):
         self._is_weighted = _mean_in(process.aggregator).weighted
         if cohorts.cohort is not None:
             raise ValueError("Asynchronous training has no cohorts to choose. Leave out cohort.")
+        if data._view.accepts_noise:
+            raise ValueError("Asynchronous training needs exact counts, which noisy data lacks.")
         self._round = process._round_for(cohorts.batched(data, 0))
 
     def __enter__(self) -> Self:

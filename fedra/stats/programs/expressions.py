@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 import attrs
+import numpy as np
 
 from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array
@@ -13,8 +14,8 @@ from fedra.stats.programs.base import as_floats
 
 FUNCTIONS = ("abs", "exp", "log", "log10", "log1p", "log2", "sqrt")
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "pow", "negative")
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_OPERATIONS = ("column", "constant", *FUNCTIONS, *_ARITHMETIC, *_COMPARISONS)
+COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_OPERATIONS = ("column", "constant", *FUNCTIONS, *_ARITHMETIC, *COMPARISONS)
 
 
 @attrs.frozen
@@ -35,6 +36,15 @@ class Expression:
         if self.operation == "constant":
             return xp.full_like(rows[:, 0], self.value)
         return as_floats(getattr(xp, self.operation)(*(each.of(rows) for each in self.operands)))
+
+    def values_in(self, rows: np.ndarray) -> np.ndarray:
+        """What `of` gives when its program runs on these rows."""
+        if self.operation == "column":
+            return rows[:, int(self.value)]
+        if self.operation == "constant":
+            return np.full(len(rows), self.value)
+        function = np.power if self.operation == "pow" else getattr(np, self.operation)
+        return function(*(each.values_in(rows) for each in self.operands)).astype(np.float64)
 
 
 def constant(value: float) -> Expression:

@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 
 import fedra as fd
+from fedra.data.tables.duplicate_ids import ServedTables
 from fedra.data.tables.sources import read_table
 from fedra.executors import DeviceExecutor, FederatingExecutor, tasks
 from fedra.executors.federating.fleet import Fleet
@@ -14,6 +15,7 @@ from fedra.executors.remote.members import member_over
 from fedra.runtime import background
 from fedra.worker.budget import Budget
 from fedra.worker.policy import Policy
+from fedra.worker.site import Rights, Site
 from fedra.worker.site_device import SiteDevice
 from fedra.worker.state_store import StateStore
 from fedra.worker.worker import Worker
@@ -45,8 +47,13 @@ async def join(worker, connection):
 def test_a_new_transport_needs_only_a_link(tmp_path):
     np.savez(tmp_path / "rows.npz", ward=[1, 1, 2], age=[10, 20, 50])
     datasets = {"rows": read_table(tmp_path / "rows.npz", client_column="ward")}
-    device = SiteDevice(backends=None, datasets=datasets, states=StateStore())
-    worker = Worker(name="near", device=device, policy=Policy(), budget=Budget())
+    device = SiteDevice(backends=None, states=StateStore())
+    worker = Worker(
+        name="near",
+        device=device,
+        site=Site(Rights(Policy(), ServedTables(datasets))),
+        budget=Budget(),
+    )
     connection = WorkerConnection("near")
     fleet = Fleet([member_over(connection)])
     ends = background.wait(join(worker, connection))
