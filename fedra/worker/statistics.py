@@ -18,6 +18,7 @@ from fedra.planner.stages import ClientStage
 from fedra.stats.programs import notation, program_of
 from fedra.stats.programs.base import Description
 from fedra.stats.programs.exposure import Exposure, exposure_of
+from fedra.stats.programs.secure import BOUND
 from fedra.values import arrays
 from fedra.values.columns import Sliced
 from fedra.worker import subsets
@@ -68,6 +69,9 @@ class Statistic:
         given: dict[Any, Any] = dict(zip(stage.shared, shared, strict=True))
         names = zip(self.description.arguments, parameters, strict=True)
         arguments = {name: given[slot] for name, slot in names if slot in given}
+        # A secure sum's bound comes from the driver too, and each client would say if it is over.
+        if any(value != BOUND for slot, value in given.items() if slot not in parameters):
+            raise RefusedError("This site allows a statistic only with its program's own bound.")
         exposure = exposure_of(self.description, rows, arguments)
         if exposure is None:
             raise RefusedError(

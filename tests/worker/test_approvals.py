@@ -45,7 +45,9 @@ def test_a_request_is_shown_accepted_and_revoked_with_no_restart(tmp_path):
         steward(tmp_path, "accept", 1)
         assert total(AGES) == total(AGES) == 120
         steward(tmp_path, "revoke", 1, "--reason", "The study is over.")
-        with pytest.raises(RefusedError, match=r"revoked request 1\. Its reason: The study is over"):
+        with pytest.raises(
+            RefusedError, match=r"revoked request 1\. Its reason: The study is over"
+        ):
             total(AGES)  # The worker has this very result in its cache.
     events = [x for x in events_in(tmp_path / "audit.jsonl") if x not in ("opened", "closed")]
     assert events == ["requested", "requested", "released", "released", "refused"]

@@ -279,3 +279,17 @@ def test_systemd_accepts_the_unit(tmp_path):
         ["systemd-analyze", "verify", file], capture_output=True, text=True, check=True
     )
     assert file.name not in result.stderr
+
+
+def test_the_manuals_files_are_in_order(tmp_path):
+    (tmp_path / "staff.csv").write_text("name,role\nAnn,nurse\n")
+    for year in (2023, 2024):
+        (tmp_path / f"{year}.csv").write_text("ward,address,code,diagnosis\n1,Elm St,07,flu\n")
+    run_command("certs", tmp_path / "keys", "--worker=east")
+    for page in ("operations", "privacy"):
+        text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text()
+        (tmp_path / "site.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", text)[1])
+        assert (
+            "in order"
+            in run_command("worker", "--config", tmp_path / "site.yaml", "--check").output
+        )

@@ -1,5 +1,7 @@
 """A site that allows `fd.stats`, and drivers that try to get round its thresholds."""
 
+import contextlib
+
 import attrs
 import numpy as np
 import pandas as pd
@@ -10,6 +12,7 @@ import statsmodels.formula.api as smf
 import fedra as fd
 from fedra.data import views
 from fedra.errors import DataError, RefusedError
+from fedra.executors.federating.plan_run import PlanRun
 from fedra.stats.cases import Cases
 from fedra.stats.programs import Frequencies, GlmStep, Moments, Products, notation
 from fedra.stats.programs.expressions import Design, Expression, constant
@@ -17,7 +20,7 @@ from fedra.stats.programs.linear_models import Model
 from fedra.worker import subsets
 from fedra.worker.ledger import Ledger
 from tests.support.workers import run_command
-from tests.worker.sites import connected_site, total
+from tests.worker.sites import connected_site, total, worker_in
 
 _random = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -175,3 +178,22 @@ def test_sketches_never_take_two_sets_for_further_apart_than_they_are(tmp_path):
             assert left + right >= 6
             allowed += 1
     assert subsets.count(ledger) == 2 * allowed > 40
+
+
+def test_thresholds_hold_under_secure_sums_whose_bound_cannot_probe_a_client(tmp_path, monkeypatch):
+    at_clients, rows = PlanRun._at_clients, ROWS.to_csv(index=False)
+
+    async def with_a_low_bound(run, stage):
+        run._values[stage.shared[-1]] = np.array(3, np.uint64)
+        await at_clients(run, stage)
+
+    rules = "--allow=stats", "--release=secure-sums"
+    with contextlib.ExitStack() as stack:
+        sites = [stack.enter_context(worker_in(tmp_path / x, *rules, rows=rows)) for x in "abc"]
+        stack.enter_context(fd.connect([each.address for each in sites]))
+        assert fd.stats.describe(PATIENTS, "age")["nobs"]["age"] == 900
+        with pytest.raises(RefusedError, match="--min-cell"):  # All three together have nine.
+            fd.stats.crosstab(PATIENTS, "cause", "arm")
+        monkeypatch.setattr(PlanRun, "_at_clients", with_a_low_bound)
+        with pytest.raises(RefusedError, match="own bound"):
+            fd.stats.describe(PATIENTS, "days")

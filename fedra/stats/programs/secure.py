@@ -15,6 +15,8 @@ from fedra.language.operators import federated_map, federated_secure_sum_bitwidt
 from fedra.types import containers
 from fedra.types.relations import member_of, tensors_of
 
+_BITS = 63
+BOUND = 2**_BITS - 1
 # An int64 then holds the sum of a digit over 2**22 clients.
 _BASE = 2**40
 _PLACES = float(_BASE) ** np.arange(7, -9, -1)
@@ -37,8 +39,8 @@ def secure_sum(value: Any) -> Any:
         return containers.nest(member, (_from_digits(x, offset) if f else x for x, f in pairs))
 
     if not any(are_floats):
-        return federated_secure_sum_bitwidth(value, 63)
-    return federated_map(decode, federated_secure_sum_bitwidth(federated_map(encode, value), 63))
+        return federated_secure_sum_bitwidth(value, _BITS)
+    return federated_map(decode, federated_secure_sum_bitwidth(federated_map(encode, value), _BITS))
 
 
 def _tensors_in(value: Any) -> list[Array]:
