@@ -7,15 +7,19 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("sizes", "data")
+    __slots__ = ("sizes", "data", "mark", "receipt")
     SIZES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    MARK_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
     sizes: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
-    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    mark: int
+    receipt: int
+    def __init__(self, sizes: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., mark: _Optional[int] = ..., receipt: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes", "backends", "revision", "lone_clients")
+    __slots__ = ("protocol", "version", "name", "refusal", "instance", "max_message_bytes", "cache_bytes", "backends", "revision", "lone_clients", "timeout", "needs_signed_peers")
     class LoneClientsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -33,6 +37,8 @@ class Hello(_message.Message):
     BACKENDS_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     LONE_CLIENTS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_SIGNED_PEERS_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     name: str
@@ -43,7 +49,9 @@ class Hello(_message.Message):
     backends: _containers.RepeatedScalarFieldContainer[str]
     revision: int
     lone_clients: _containers.ScalarMap[str, str]
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., lone_clients: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    timeout: float
+    needs_signed_peers: bool
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., name: _Optional[str] = ..., refusal: _Optional[str] = ..., instance: _Optional[str] = ..., max_message_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., backends: _Optional[_Iterable[str]] = ..., revision: _Optional[int] = ..., lone_clients: _Optional[_Mapping[str, str]] = ..., timeout: _Optional[float] = ..., needs_signed_peers: bool = ...) -> None: ...
 
 class Request(_message.Message):
     __slots__ = ("operations", "releases")

@@ -32,6 +32,8 @@ class Worker:
     `pid` is the worker's own. `process` is its stand-in, which has its pipes and its exit status.
     """
 
+    script = _FEDRA_WITH_PID
+
     def __init__(self, *arguments):
         self.arguments = list(map(str, arguments))
         self._address = "127.0.0.1:0"
@@ -43,7 +45,7 @@ class Worker:
         listen = [] if "--connect" in self.arguments else ["--listen", self._address]
         arguments = ["worker", "--until-stdin-closes", *listen, *self.arguments]
         self.process = subprocess.Popen(
-            [forks.python(), "-c", _FEDRA_WITH_PID, *arguments],
+            [forks.python(), "-c", self.script, *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
@@ -110,11 +112,13 @@ class Worker:
 
 
 class Relay:
-    """Forwards TCP connections to an address, until it is told to cut them."""
+    """Forwards TCP connections to an address, until it is told to cut them.
 
-    def __init__(self, target):
-        host, port = target.split(":")
-        self._target = (host, int(port))
+    `rate` limits each direction to that many bytes a second.
+    """
+
+    def __init__(self, target, rate=None):
+        self._target, self._rate = target, rate
         self._server = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self.address = f"127.0.0.1:{self._server.getsockname()[1]}"
@@ -129,14 +133,17 @@ class Relay:
             while True:
                 near, _ = self._server.accept()
                 try:
-                    far = socket.create_connection(self._target)
+                    far = self._connect(near)
                 except OSError:
                     near.close()
                     continue
                 self._sockets += [near, far]
                 for ends in ((near, far), (far, near)):
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=_pump, args=ends, daemon=True).start()
+                    threading.Thread(target=_pump, args=(*ends, self._rate), daemon=True).start()
+
+    def _connect(self, near):
+        return connect_to(self._target)
 
     def __enter__(self):
         return self
@@ -146,9 +153,16 @@ class Relay:
         self.cut()
 
 
-def _pump(source, target):
+def connect_to(address):
+    host, port = address.split(":")
+    return socket.create_connection((host, int(port)))
+
+
+def _pump(source, target, rate):
     with contextlib.suppress(OSError):
-        while data := source.recv(2**16):
+        while data := source.recv(2**11 if rate else 2**16):
+            if rate:
+                time.sleep(len(data) / rate)
             target.sendall(data)
     _hang_up(target)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import grpc
@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from fedra.errors import FormatError, WorkerLostError
 from fedra.executors import tasks
 from fedra.executors.remote.link import Link, MessageT, too_large
+from fedra.executors.remote.pacing import Pace
 from fedra.serialization import worker_pb2 as pb
 from fedra.serialization.buffers import Buffer
 from fedra.values import arrays
@@ -21,6 +22,7 @@ CHUNK_BYTES = 2**20
 MAX_FRAME_BYTES = 4 * CHUNK_BYTES
 # All frames that hold a whole chunk start alike. Protobuf would copy each chunk twice at each end.
 _FULL_FRAME_START = pb.Frame(data=bytes(CHUNK_BYTES)).SerializeToString()[:-CHUNK_BYTES]
+_FULL_FRAME_BYTES = len(_FULL_FRAME_START) + CHUNK_BYTES
 
 # What gRPC raises on a stream that is over.
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
@@ -41,16 +43,30 @@ class GrpcLink(Link):
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._outbox: asyncio.Queue[Sequence[Buffer]] = asyncio.Queue()
+        self._writing = asyncio.Lock()  # gRPC allows one write at a time.
+        self._pace: Pace | None = None
+        self._last_mark = 0
+        self._has_mark, self._has_receipt = asyncio.Event(), asyncio.Event()
 
     @classmethod
     @contextlib.asynccontextmanager
     async def over(cls, stream: Stream) -> AsyncIterator["GrpcLink"]:
         link = cls(stream)
-        writer = asyncio.create_task(link._write_forever())
+        writers = [asyncio.create_task(work()) for work in (link._write_queue, link._answer_marks)]
         try:
             yield link
         finally:
-            await tasks.cancel([writer])
+            await tasks.cancel(writers)
+            while not link._outbox.empty():  # Otherwise `flush` would wait for them.
+                link._outbox.get_nowait()
+                link._outbox.task_done()
+
+    def keep_pace(self, timeout: float) -> None:
+        """Sends no faster from now on than lets a ping be answered well within the timeout.
+
+        The other end must answer marks. Receipts are read only during `receive`.
+        """
+        self._pace = Pace(timeout)
 
     def send(self, message: Message, buffers: Sequence[Buffer] = ()) -> int:
         pieces = [*buffers, message.SerializeToString()]
@@ -63,8 +79,7 @@ class GrpcLink(Link):
                 await self._outbox.join()
 
     async def receive(self, kind: type[MessageT], max_bytes: int) -> tuple[MessageT, list[Buffer]]:
-        first = _parse(pb.Frame, await self._read())
-        sizes, chunk = list(first.sizes), memoryview(first.data)
+        sizes, chunk = await self._next_frame()
         if not sizes:
             raise _out_of_step()
         if sum(sizes) > max_bytes:
@@ -77,7 +92,7 @@ class GrpcLink(Link):
                 continue
             buffer, filled = arrays.allocate([size], np.dtype(np.uint8)).data, 0
             while filled < size:
-                chunk = chunk or _chunk_in(await self._read())
+                chunk = chunk or (await self._next_frame())[1]
                 count = min(len(chunk), size - filled)
                 buffer[filled : filled + count] = chunk[:count]
                 chunk, filled = chunk[count:], filled + count
@@ -85,6 +100,22 @@ class GrpcLink(Link):
         if chunk:
             raise _out_of_step()
         return _parse(kind, bytes(buffers.pop())), buffers
+
+    async def _next_frame(self) -> tuple[list[int], memoryview]:
+        """The sizes and the data in the next frame that is part of a message."""
+        while True:
+            raw = await self._read()
+            if len(raw) == _FULL_FRAME_BYTES and raw.startswith(_FULL_FRAME_START):
+                return [], memoryview(raw)[len(_FULL_FRAME_START) :]
+            frame = _parse(pb.Frame, raw)
+            if frame.mark:
+                self._last_mark = frame.mark
+                self._has_mark.set()
+            elif frame.receipt and self._pace:
+                self._pace.count_receipt(frame.receipt)
+                self._has_receipt.set()
+            else:
+                return list(frame.sizes), memoryview(frame.data)
 
     async def _read(self) -> bytes:
         try:
@@ -96,38 +127,69 @@ class GrpcLink(Link):
             raise WorkerLostError("The other end closed the connection.")
         return frame
 
-    async def _write_forever(self) -> None:
+    async def _write_queue(self) -> None:
         while True:
             pieces = await self._outbox.get()
-            with contextlib.suppress(*_BROKEN):  # The reader finds out too, and reports it.
-                for frame in _frames(pieces):
-                    await self._stream.write(frame)
-            del pieces
-            self._outbox.task_done()
+            try:
+                with contextlib.suppress(*_BROKEN):  # The reader finds out too, and reports it.
+                    await self._write_message(pieces)
+            finally:
+                del pieces
+                self._outbox.task_done()
+
+    async def _write_message(self, pieces: Sequence[Buffer]) -> None:
+        pace = self._pace
+        for frame in _frames(pieces, self._chunk_bytes):
+            if pace:
+                await self._wait_for_room(pace)
+                pace.count_sent(len(frame))
+            await self._write(frame)
+        if pace and (mark := pace.new_mark(is_between_messages=True)):
+            await self._write(pb.Frame(mark=mark).SerializeToString())
+
+    async def _wait_for_room(self, pace: Pace) -> None:
+        if mark := pace.new_mark(is_between_messages=False):
+            await self._write(pb.Frame(mark=mark).SerializeToString())
+        while pace.must_wait:
+            self._has_receipt.clear()
+            await self._has_receipt.wait()
+
+    async def _answer_marks(self) -> None:
+        """It is a task of its own, so that two ends that both wait for room still get receipts."""
+        with contextlib.suppress(*_BROKEN):
+            while await self._has_mark.wait():
+                self._has_mark.clear()
+                await self._write(pb.Frame(receipt=self._last_mark).SerializeToString())
+
+    async def _write(self, frame: bytes) -> None:
+        async with self._writing:
+            await self._stream.write(frame)
+
+    def _chunk_bytes(self) -> int:
+        return min(self._pace.frame_bytes, CHUNK_BYTES) if self._pace else CHUNK_BYTES
 
 
-def _frames(pieces: Sequence[Buffer]) -> Iterator[bytes]:
-    sizes = list(map(len, pieces))
-    if sum(sizes) <= CHUNK_BYTES:
+def _frames(pieces: Sequence[Buffer], chunk_bytes: Callable[[], int]) -> Iterator[bytes]:
+    sizes, room = list(map(len, pieces)), chunk_bytes()
+    if sum(sizes) <= room:
         yield pb.Frame(sizes=sizes, data=b"".join(pieces)).SerializeToString()
         return
     yield pb.Frame(sizes=sizes).SerializeToString()
     parts: list[memoryview] = []
-    room = CHUNK_BYTES
     for piece in pieces:
         rest = memoryview(piece)
         while len(rest) > room:
-            yield b"".join([_FULL_FRAME_START, *parts, rest[:room]])
-            rest, parts, room = rest[room:], [], CHUNK_BYTES
+            yield _frame_of([*parts, rest[:room]])
+            rest, parts, room = rest[room:], [], chunk_bytes()
         parts.append(rest)
         room -= len(rest)
-    yield pb.Frame(data=b"".join(parts)).SerializeToString()
+    yield _frame_of(parts)
 
 
-def _chunk_in(frame: bytes) -> memoryview:
-    if len(frame) == len(_FULL_FRAME_START) + CHUNK_BYTES and frame.startswith(_FULL_FRAME_START):
-        return memoryview(frame)[len(_FULL_FRAME_START) :]
-    return memoryview(_parse(pb.Frame, frame).data)
+def _frame_of(parts: Sequence[memoryview]) -> bytes:
+    if sum(map(len, parts)) == CHUNK_BYTES:
+        return b"".join([_FULL_FRAME_START, *parts])
+    return pb.Frame(data=b"".join(parts)).SerializeToString()
 
 
 def _parse(kind: type[MessageT], data: bytes) -> MessageT:
