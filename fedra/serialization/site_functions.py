@@ -66,4 +66,7 @@ def _converter() -> JsonConverter:
     converter = make_converter()
     converter.register_unstructure_hook(Type, str)
     converter.register_structure_hook(Type, lambda notation, _: to_type(str(notation)))
+    # A notary is the site's own. It is never sent, and a driver cannot supply one.
+    converter.register_unstructure_hook(Advertise, lambda step: {"fewest": step.fewest})
+    converter.register_structure_hook(Advertise, lambda fields, _: Advertise(int(fields["fewest"])))
     return converter

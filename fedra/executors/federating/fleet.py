@@ -35,6 +35,7 @@ class Connection:
         revision: Which additions to the protocol the worker knows.
         lone_clients: For each of its datasets that is one client, the digest of that client's id.
         peer_address: Where other workers can fetch values from it, if they can.
+        needs_signed_peers: Whether it requires the workers in a secure sum to sign their keys.
     """
 
     def __init__(self, name: str) -> None:
@@ -44,6 +45,7 @@ class Connection:
         self.revision = REVISION
         self.lone_clients: Mapping[str, str] = {}
         self.peer_address: str | None = None
+        self.needs_signed_peers = False
 
     @property
     def problem(self) -> FedraError | None:
@@ -70,7 +72,13 @@ class Member:
     def proxy(self, aliases: Mapping[str, str]) -> WorkerProxy:
         known = self.connection
         return WorkerProxy(
-            known.name, self.executor, known.room, known.revision, known.peer_address, aliases
+            known.name,
+            self.executor,
+            known.room,
+            known.revision,
+            known.peer_address,
+            aliases,
+            known.needs_signed_peers,
         )
 
 

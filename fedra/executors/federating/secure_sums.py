@@ -9,7 +9,13 @@ from Cryptodome.Protocol.SecretSharing import Shamir
 
 from fedra.data.site_functions import secure_steps as steps
 from fedra.errors import CohortError, FormatError, TooFewWorkersError, WorkerError
-from fedra.executors.federating.worker_proxy import WorkerProxy, WorkersLostError, at_sites, on_each
+from fedra.executors.federating.worker_proxy import (
+    WorkerProxy,
+    WorkersLostError,
+    at_sites,
+    on_each,
+    require_revision,
+)
 from fedra.executors.request import Key, Request, Selection
 from fedra.executors.secure import masks
 from fedra.values.value import Value
@@ -33,6 +39,7 @@ class Coordinator:
         self._lanes = lanes
         self._secrets: dict[WorkerProxy, Key] = {}
         self._fewest = steps.FEWEST_WORKERS
+        self._is_signed = any(worker.needs_signed_peers for worker in workers)
 
     async def agree(self) -> None:
         """Two exchanges, in which the workers publish keys, and share their secrets."""
@@ -42,6 +49,8 @@ class Coordinator:
                 f"A secure sum can have up to {steps.MOST_WORKERS} workers, but has {count}. "
                 "Use them in groups."
             )
+        if self._is_signed:
+            require_revision(self._workers, 2, "To sign its keys for a site that requires that")
         keys, wishes = zip(*await on_each(self._workers, self._advertise), strict=True)
         self._fewest = max(self._fewest, *map(int, wishes))
         self._require_cover(count)
@@ -51,16 +60,17 @@ class Coordinator:
             Value(steps.ROSTER, [self._roster.keys]),
             Value(steps.COUNT, [np.array(self._threshold, np.int32)]),
         )
-        sent = await on_each(self._workers, lambda worker: self._ask(worker, steps.Share(), *terms))
+        share = steps.Share(self._is_signed)
+        answers = await on_each(self._workers, lambda worker: self._ask(worker, share, *terms))
+        sent, *signatures = zip(*answers, strict=True)
         self._envelopes = dict(zip(self._workers, np.stack(sent, axis=1), strict=True))
+        self._signatures = [np.stack(each) for each in signatures]
 
     def mask(self, worker: WorkerProxy, partial: Request) -> Request:
         """The request for a worker's partial aggregates with its masks added."""
-        envelopes = Value(steps.ENVELOPES, [self._envelopes[worker]])
-        return worker.call(
-            steps.Mask(partial.type_signature, self._lanes),
-            [self._secrets[worker], envelopes, partial],
-        )
+        step = steps.Mask(partial.type_signature, self._lanes, self._is_signed)
+        from_peers = Value(step.from_peers, [self._envelopes[worker], *self._signatures])
+        return worker.call(step, [self._secrets[worker], from_peers, partial])
 
     async def collect(self, work: Callable[[WorkerProxy], Awaitable[T]]) -> dict[WorkerProxy, T]:
         """One exchange with the workers that are left, which goes on if some of them drop out."""
@@ -86,7 +96,8 @@ class Coordinator:
         """The workers' partials, with the total in the first one's lanes and zeros elsewhere."""
         survivors = np.array([worker in partials for worker in self._workers])
         question = Value(steps.SURVIVORS, [survivors])
-        shares = await self.collect(lambda worker: self._ask(worker, steps.Unmask(), question))
+        answers = await self.collect(lambda worker: self._ask(worker, steps.Unmask(), question))
+        shares = {worker: rows for worker, (rows,) in answers.items()}
         vectors = [[partial[lane] for lane in self._lanes] for partial in partials.values()]
         total = await asyncio.to_thread(self._total, vectors, survivors, shares)
         first = dict(zip(self._lanes, masks.as_lanes(total, vectors[0]), strict=True))
@@ -103,12 +114,12 @@ class Coordinator:
 
     async def _ask(
         self, worker: WorkerProxy, step: steps.SecureStep, *arguments: Value
-    ) -> np.ndarray:
-        """A step that gives a row for each worker."""
-        (rows,) = (await worker.result_of(step, [self._secrets[worker], *arguments])).parts
-        if len(rows) != len(self._workers):
+    ) -> Sequence[np.ndarray]:
+        """The parts of a step's result, the first of which has a row for each worker."""
+        parts = (await worker.result_of(step, [self._secrets[worker], *arguments])).parts
+        if len(parts[0]) != len(self._workers):
             raise FormatError("It does not follow the protocol of secure sums.")
-        return rows
+        return parts
 
     def _total(
         self,

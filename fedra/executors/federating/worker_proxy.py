@@ -36,8 +36,8 @@ from fedra.values.value import Value
 
 T = TypeVar("T")
 
-# Counts the additions to protocol 1. The first release has revision 0.
-REVISION = 1
+# Counts the additions to protocol 1. The first release has revision 0, and 2 signs secure sums.
+REVISION = 2
 
 
 @attrs.define(eq=False)
@@ -50,6 +50,7 @@ class WorkerProxy:
             function that it does not know, so check this before relying on a new one.
         peer_address: Where other workers can fetch values from it, if they can.
         aliases: The names to ask it for datasets by, where those differ from their own.
+        needs_signed_peers: Whether it requires the workers in a secure sum to sign their keys.
         supplied: If the driver supplies its clients: the whole cohort, and its clients' positions.
     """
 
@@ -59,6 +60,7 @@ class WorkerProxy:
     revision: int = REVISION
     peer_address: str | None = None
     aliases: Mapping[str, str] = attrs.field(factory=dict)
+    needs_signed_peers: bool = False
     supplied: tuple[Clients | ResidentView | LazyView, Positions] | None = None
     _keys: list[Key] = attrs.field(factory=list)
 

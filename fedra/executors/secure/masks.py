@@ -72,6 +72,13 @@ class Roster:
         key = _derived(self._agreed(own, peer, _PAIR_KEY), f"{self._id} pair mask")
         _add_stream(vector, key, subtract=index > peer)
 
+    def statement(self, index: int, threshold: int) -> bytes:
+        """What the worker at an index signs. It covers every worker's keys, which are all new."""
+        claim = (
+            f"Fedra secure sum: I am worker {index}, the threshold is {threshold}, and keys are "
+        )
+        return claim.encode() + self.keys.tobytes()
+
     @cached_property
     def _id(self) -> str:
         """An identifier of this sum. It is unique, since every sum has new keys."""

@@ -16,6 +16,7 @@ from fedra.data.site_functions.secure_steps import (
     SECRET_BYTES,
     Advertise,
     Mask,
+    Notary,
     SecureStep,
     Share,
     Unmask,
@@ -30,7 +31,7 @@ _NONCE = bytes(12)  # A fixed nonce is safe, since each key encrypts only one me
 def take_step(step: SecureStep, parts: Sequence[Any]) -> Value:
     """Runs one step. `Advertise` makes a `Participant`, which later steps get as `parts[0]`."""
     if isinstance(step, Advertise):
-        participant = Participant(step.fewest)
+        participant = Participant(step.fewest, step.notary)
         results = [participant, participant.public_keys, np.array(step.fewest, np.int32)]
     else:
         results = parts[0].take(step, parts[1:])
@@ -41,11 +42,12 @@ class Participant:
     """A worker's secrets for one secure sum, and its progress through the steps.
 
     It takes each step once, in order, and takes no more after a refusal. So it masks only one
-    vector, and never reveals its shares of both secrets of any worker.
+    vector, and never reveals its shares of both secrets of any worker. It signs only one
+    list of keys, and if its site requires it, masks nothing until all its peers have signed that.
     """
 
-    def __init__(self, fewest: int) -> None:
-        self._fewest = fewest
+    def __init__(self, fewest: int, notary: Notary | None = None) -> None:
+        self._fewest, self._notary = fewest, notary
         self._envelope_key = X25519PrivateKey.generate()
         self._own_seed, self._pair_seed = (secrets.token_bytes(SECRET_BYTES) for _ in range(2))
         self._pair_key = masks.private_key(self._pair_seed)
@@ -61,9 +63,13 @@ class Participant:
             self._steps_left = []  # It stays empty if this step fails.
             _require(expected[:1] == [type(step)], "each step is taken once, in order")
             if isinstance(step, Mask):
-                results = self._mask(parts[0], list(parts[1:]), step.lanes)
+                envelopes, *partial = parts
+                self._check_peers(partial.pop(0) if step.is_signed else None)
+                results = self._mask(envelopes, partial, step.lanes)
             elif isinstance(step, Share):
                 results = [self._share(*parts)]
+                if step.is_signed:
+                    results.append(self._sign())
             else:
                 results = [self._unmask(*parts)]
             self._steps_left = expected[1:]
@@ -96,6 +102,36 @@ class Participant:
                 for peer in range(count)
             ]
         )
+
+    def _sign(self) -> np.ndarray:
+        if self._notary is None:
+            raise RefusedError(
+                "Another worker requires the keys of a secure sum to be signed, and this worker "
+                "has no certificate. Give it --credentials."
+            )
+        statement = self._roster.statement(self._index, self._threshold)
+        return np.array(self._notary.sign(statement), object)
+
+    def _check_peers(self, signatures: np.ndarray | None) -> None:
+        """Refuses a sum whose keys do not each come from a worker of its own, if the site asks.
+
+        An invented peer has its envelope by now, but the secrets in that have masked nothing yet.
+        """
+        if self._notary is None or not self._notary.is_required:
+            return
+        if signatures is None:
+            raise _unsigned("The driver sent no signatures. Upgrade Fedra at the driver.")
+        _require(len(signatures) == len(self._roster), "it needs a signature from each worker")
+        signers: set[str] = set()
+        for index, signature in enumerate(signatures):
+            statement = self._roster.statement(index, self._threshold)
+            try:
+                signer = self._notary.signer_of(statement, bytes(signature))
+            except RefusedError as error:
+                raise _unsigned(error.message) from None
+            if signer in signers:
+                raise _unsigned(f"The worker {signer} is in this sum twice.")
+            signers.add(signer)
 
     def _mask(self, envelopes: np.ndarray, partial: list[Any], lanes: Sequence[int]) -> list[Any]:
         """Opens this worker's envelopes, and masks the `lanes` of its partial aggregate."""
@@ -137,6 +173,13 @@ class Participant:
 def _require(holds: Any, rule: str) -> None:
     if not holds:
         raise _refusal(rule)
+
+
+def _unsigned(cause: str) -> RefusedError:
+    return RefusedError(
+        "This site takes part in a secure sum only if each worker has signed its keys "
+        f"(--require-signed-peers). {cause}"
+    )
 
 
 def _refusal(rule: str) -> RefusedError:
