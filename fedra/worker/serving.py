@@ -1,6 +1,5 @@
-"""How a worker meets its drivers: by listening, or by dialling. And how to ask for its status."""
+"""How a worker listens for drivers, and how to ask such a worker for its status."""
 
-import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
@@ -11,14 +10,12 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from fedra.errors import FedraError, RefusedError, WorkerError
-from fedra.executors import tasks
-from fedra.executors.federating.fleet import backoff
 from fedra.executors.remote import greeting, transport
 from fedra.executors.remote.addresses import Address
-from fedra.executors.remote.credentials import Credentials
+from fedra.executors.remote.credentials import Credentials, LapsedError, Party
 from fedra.executors.remote.grpc_link import GrpcLink
-from fedra.executors.remote.listener import LONGEST_REDIAL_PAUSE
 from fedra.serialization import worker_pb2 as pb
+from fedra.serialization.failures import printable
 from fedra.worker.audit import Audit
 from fedra.worker.worker import Worker
 
@@ -38,35 +35,41 @@ async def listening(
 ) -> AsyncIterator[Address]:
     """Serves within the block. Gives the address that it got."""
     is_mutual = credentials is not None and not any_driver
+    # What a driver's certificate is checked against, if it needs one.
+    trust = credentials if is_mutual else None
+
+    def record_refusal(error: FedraError, driver: Party | None, peer: str) -> None:
+        driver = error.party if isinstance(error, LapsedError) else driver
+        _log.warning("Refused %s. %s", peer, error.message)
+        audit = Audit(worker.audit_file, driver.name if driver else None, peer)
+        audit.record("refused", reason=error.message)
 
     async def session(context: transport.Context) -> None:
+        driver, peer = None, context.peer()
         async with GrpcLink.over(context) as link:
-            driver = transport.certified_name(context, "driver")
             try:
-                await greeting.listen_for_hello(
-                    link, context, "driver", must_be_certified=is_mutual, timeout=timeout
-                )
+                _, driver = await greeting.listen_for_hello(link, context, "driver", trust, timeout)
                 worker.check_vacancy()
             except WorkerError:
                 return
             except FedraError as error:
-                _log.warning("Refused %s. %s", context.peer(), error.message)
-                Audit(worker.audit_file, driver, context.peer()).record(
-                    "refused", reason=error.message
-                )
+                record_refusal(error, driver, peer)
                 await greeting.refuse(link, error.message)
                 return
-            link.send(worker.hello())
-            await worker.serve(link, driver, context.peer())
+            greeting.say_hello(link, worker.hello(), timeout)
+            try:
+                async with greeting.trusting(driver, trust):
+                    await worker.serve(link, driver.name if driver else None, peer)
+            except LapsedError as error:
+                record_refusal(error, driver, peer)
 
     async def status(_: Any, context: transport.Context) -> bytes:
-        if is_mutual and transport.certified_name(context, "driver") is None:
-            await context.abort(
-                grpc.StatusCode.PERMISSION_DENIED, "The certificate is not a driver's."
-            )
+        driver = None
         try:
-            rights = worker.site.rights_of(transport.certified_name(context, "driver"))
+            driver = transport.certified_caller(context, "driver", trust) if trust else None
+            rights = worker.site.rights_of(driver.name if driver else None)
         except RefusedError as error:
+            record_refusal(error, driver, context.peer())
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, error.message)
         return worker.status(rights).SerializeToString()
 
@@ -88,50 +91,17 @@ async def listening(
         await server.stop(None)
 
 
-@contextlib.asynccontextmanager
-async def dialling(
-    worker: Worker, address: Address, credentials: Credentials | None, timeout: float
-) -> AsyncIterator[None]:
-    """Keeps a session with the driver at an address, whenever there is one, within the block."""
-    task = asyncio.create_task(_keep_dialling(worker, address, credentials, timeout))
-    try:
-        yield
-    finally:
-        await tasks.cancel([task])
-
-
 async def status_of(
     address: Address, credentials: Credentials | None, timeout: float
 ) -> pb.WorkerStatus:
     try:
         async with (
-            asyncio.timeout(timeout),
+            greeting.answered_within(timeout, address),
             transport.channel_to(address, "worker", credentials, timeout) as (channel, _),
         ):
             ask: Any = channel.unary_unary(f"/{_SERVICE}/Status")
             return pb.WorkerStatus.FromString(await ask(b""))
-    except TimeoutError:
-        raise WorkerError(f"{address} did not answer within {timeout:g} s.") from None
     except grpc.aio.AioRpcError as error:
         if error.code() is grpc.StatusCode.PERMISSION_DENIED:
-            raise RefusedError(str(error.details())) from None
+            raise RefusedError(printable(str(error.details()))) from None
         raise greeting.unreachable(address, "worker", credentials, str(error.details())) from None
-
-
-async def _keep_dialling(
-    worker: Worker, address: Address, credentials: Credentials | None, timeout: float
-) -> None:
-    pauses, reported = backoff(LONGEST_REDIAL_PAUSE), None
-    while not worker.is_draining:
-        try:
-            async with greeting.dial(address, "driver", worker.hello(), credentials, timeout) as (
-                link,
-                driver,
-            ):
-                pauses, reported = backoff(LONGEST_REDIAL_PAUSE), None
-                await worker.serve(link, driver.name if credentials else None, str(address))
-        except (FedraError, OSError) as error:
-            if str(error) != reported:
-                level = logging.INFO if isinstance(error, WorkerError) else logging.WARNING
-                _log.log(level, "%s Dialling again until that changes.", reported := str(error))
-        await asyncio.sleep(next(pauses))

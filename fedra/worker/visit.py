@@ -16,7 +16,7 @@ import attrs
 from fedra.data.site_functions.dataset_views import HeldView, ResidentView
 from fedra.data.site_functions.participation import Quorum
 from fedra.data.site_functions.release_terms import IsPending, NeedsSecureSums
-from fedra.data.site_functions.secure_steps import Advertise
+from fedra.data.site_functions.secure_steps import Advertise, Notary
 from fedra.data.tables.duplicate_ids import ServedTables
 from fedra.errors import RefusedError
 from fedra.executors.layers import Evaluator
@@ -64,11 +64,13 @@ class Visit(Evaluator):
         site: Callable[[], Site],
         driver: str | None,
         ledger: Ledger | None = None,
+        notary: Notary | None = None,
         patience: float = DEFAULT_PATIENCE,
     ) -> None:
         self.driver, self.tables = driver, ServedTables({})
         self.statistics: dict[str, Statistic] = {}
         self._device, self._site, self._ledger, self._patience = device, site, ledger, patience
+        self._notary = notary
         self._holds = weakref.WeakSet[Hold]()
         self._rights: Rights | None = None
 
@@ -125,7 +127,7 @@ class Visit(Evaluator):
         """Fills in the site's rules where a function has a place for them."""
         match function:
             case Advertise():
-                return attrs.evolve(function, fewest=self.policy.min_secure_workers)
+                return Advertise(self.policy.min_secure_workers, self._notary)
             case NeedsSecureSums():
                 return NeedsSecureSums(self.policy.needs_secure_sums)
             case Quorum():

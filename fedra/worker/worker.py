@@ -11,6 +11,7 @@ from typing import NamedTuple
 import attrs
 
 from fedra.backends import registry
+from fedra.data.site_functions.secure_steps import Notary
 from fedra.data.tables.table import Table
 from fedra.errors import RefusedError, WorkerError
 from fedra.executors.caching import DEFAULT_CACHE_BYTES
@@ -50,6 +51,7 @@ class Worker:
     site: Site
     budget: Budget
     ledger: Ledger | None = None
+    notary: Notary | None = None
     audit_file: AuditFile = attrs.field(factory=AuditFile)
     patience: float = DEFAULT_PATIENCE
     cache_bytes: int = DEFAULT_CACHE_BYTES
@@ -76,6 +78,7 @@ class Worker:
             max_message_bytes=self.budget.max_message_bytes,
             cache_bytes=self._cache_bytes,
             lone_clients=self.site.general.tables.lone_clients,
+            needs_signed_peers=self.notary is not None and self.notary.is_required,
             backends=map(registry.announcement, registry.available(self.device.backends)),
         )
 
@@ -96,7 +99,9 @@ class Worker:
             peer: For the audit log, where the link comes from, such as an address.
         """
         audit = Audit(self.audit_file, driver, peer)
-        visit = Visit(self.device, lambda: self.site, driver, self.ledger, self.patience)
+        visit = Visit(
+            self.device, lambda: self.site, driver, self.ledger, self.notary, self.patience
+        )
         cache = SiteCache(visit, max_bytes=self._cache_bytes // 8)
         guard = Guard(cache, visit, audit)
         service = Service(link, guard, self.budget, guard.admit)

@@ -64,9 +64,12 @@ def test_the_deployment_guide(tmp_path):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
     assert shell.returncode == 0
-    assert [line for line in output.splitlines() if line == "50.0"] == promised_output(script)
-    assert "1 approved" in output
-    assert '"driver": "hub"' in (tmp_path / "west.jsonl").read_text()
+    printed = iter(output.splitlines())
+    assert all(line in printed for line in promised_output(script)), output
+    for site in ("east", "west", "north"):
+        log = (tmp_path / site / "audit.jsonl").read_text()
+        assert all(f'"event": "{event}"' in log for event in ("requested", "released", "reloaded"))
+    assert output.count("listening on") == 3
 
 
 def test_the_architecture_names_functions_that_exist():

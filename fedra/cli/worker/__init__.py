@@ -73,6 +73,7 @@ def command(config: Path | None, check: bool, until_stdin_closes: bool, **values
             device=groups.device.executor(limits.max_state_size, budget.programs),
             budget=budget,
             ledger=ledger,
+            notary=groups.endpoint.notary(),
             audit_file=audit_file,
             patience=groups.drain_timeout,
             cache_bytes=limits.cache_size,

@@ -51,7 +51,7 @@ class WorkerConnection(Connection):
         """Opens a session with a worker that has said hello, and returns when it is over."""
         self.name, self.instance = worker.name or self.name, worker.instance
         self.room, self.revision = worker.cache_bytes, worker.revision
-        self.lone_clients = worker.lone_clients
+        self.lone_clients, self.needs_signed_peers = worker.lone_clients, worker.needs_signed_peers
         self.session = session = Session(link, worker)
         _log.info("Worker %s has joined.", self.name)
         self._notify()
@@ -61,6 +61,10 @@ class WorkerConnection(Connection):
             _log.info("Worker %s has left. %s", self.name, session.loss)
             self._failure = WorkerError(f"It was lost. {session.loss}")
             self._notify()
+
+    def note_refusal(self, error: FedraError) -> None:
+        """Says why the worker is away. Calls still wait for it to bring a new certificate."""
+        self._failure = WorkerError(error.message)
 
     async def close(self) -> None:
         """The session belongs to whoever accepted it."""

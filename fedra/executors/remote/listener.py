@@ -1,6 +1,7 @@
 """The fleet of a driver that listens, which workers join by dialling it."""
 
 import bisect
+import contextlib
 import logging
 import time
 from collections.abc import Collection, Mapping
@@ -11,7 +12,7 @@ from fedra.executors.federating.fleet import Fleet, Member
 from fedra.executors.remote import greeting, transport
 from fedra.executors.remote.addresses import Address
 from fedra.executors.remote.connections import WorkerConnection
-from fedra.executors.remote.credentials import Credentials
+from fedra.executors.remote.credentials import Credentials, LapsedError
 from fedra.executors.remote.grpc_link import GrpcLink
 from fedra.executors.remote.members import member_over
 from fedra.serialization import worker_pb2 as pb
@@ -36,39 +37,46 @@ class ListeningFleet(Fleet):
         super().__init__([])
         self._is_open_to_any = roster is None
         self._connections: dict[str, WorkerConnection] = {}
+        self._while_listening = contextlib.ExitStack()
         for name in roster or ():
             self._connection(name)
 
     async def start(
         self, address: Address, credentials: Credentials | None, timeout: float
     ) -> None:
-        self._is_secure, self._timeout = credentials is not None, timeout
+        self._credentials, self._timeout = credentials, timeout
         self._server, self.address = transport.server_at(address, credentials, timeout)
         transport.add_service(self._server, "driver", self._accept)
         await self._server.start()
+        if credentials:
+            self._while_listening.enter_context(credentials.upkeep())
         self._settled_at = time.monotonic() + min(_SETTLING_SECONDS, timeout / 2)
 
     async def close(self) -> None:
+        self._while_listening.close()
         await self._server.stop(None)
         await super().close()
 
     async def _accept(self, context: transport.Context) -> None:
         async with GrpcLink.over(context) as link:
             try:
-                worker = await greeting.listen_for_hello(
-                    link,
-                    context,
-                    "worker",
-                    must_be_certified=self._is_secure,
-                    timeout=self._timeout,
+                worker, party = await greeting.listen_for_hello(
+                    link, context, "worker", self._credentials, self._timeout
                 )
                 connection = self._admit(worker)
             except FedraError as error:
                 _log.warning("Refused the worker at %s. %s", context.peer(), error.message)
+                if isinstance(error, LapsedError) and error.party.name in self._connections:
+                    self._connections[error.party.name].note_refusal(error)
                 await greeting.refuse(link, error.message)
                 return
-            link.send(greeting.hello())
-            await connection.hold_session(link, worker)
+            greeting.say_hello(link, greeting.hello(), self._timeout)
+            try:
+                async with greeting.trusting(party, self._credentials):
+                    await connection.hold_session(link, worker)
+            except LapsedError as error:
+                _log.warning("Ended a session. %s", error.message)
+                connection.note_refusal(error)
 
     def _admit(self, worker: pb.Hello) -> WorkerConnection:
         if not worker.name:

@@ -9,10 +9,12 @@ from typing import Any
 import attrs
 import grpc
 
-from fedra.errors import WorkerError
+from fedra.errors import RefusedError, WorkerError
 from fedra.executors.remote.addresses import Address
-from fedra.executors.remote.credentials import Credentials, Role, dns_name, name_among
+from fedra.executors.remote.credentials import Credentials, Party, Role, dns_name
 from fedra.executors.remote.grpc_link import MAX_FRAME_BYTES
+from fedra.executors.remote.probing import probe
+from fedra.executors.remote.proxies import Proxy
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -25,24 +27,30 @@ def service_of(role: Role) -> str:
 
 @contextlib.asynccontextmanager
 async def channel_to(
-    address: Address, role: Role, credentials: Credentials | None, timeout: float
-) -> AsyncIterator[tuple[grpc.aio.Channel, str | None]]:
-    """A channel to a party of the given role, and the name that its certificate proves."""
+    address: Address,
+    role: Role,
+    credentials: Credentials | None,
+    timeout: float,
+    proxy: Proxy | None = None,
+) -> AsyncIterator[tuple[grpc.aio.Channel, Party | None]]:
+    """A channel to a party of the given role, and who its certificate proves it to be."""
     options = [
         *_options(timeout),
         ("grpc.enable_http_proxy", 0),
+        *(proxy.channel_options(address) if proxy else ()),
         # A shared subchannel would remember its failures, and back off for up to minutes.
         ("grpc.use_local_subchannel_pool", 1),
     ]
-    target, name = f"dns:///{address}", None
-    if credentials is None:
-        channel = grpc.aio.insecure_channel(target, options)
+    target = f"dns:///{proxy.address if proxy else address}"
+    party = await probe(address, role, credentials, proxy) if credentials or proxy else None
+    if credentials and party:
+        options.append(("grpc.ssl_target_name_override", dns_name(party.name, role)))
+        tls = credentials.files.for_channel(party.certificate)
+        channel = grpc.aio.secure_channel(target, tls, options)
     else:
-        name = await credentials.name_at(address, role)
-        options.append(("grpc.ssl_target_name_override", dns_name(name, role)))
-        channel = grpc.aio.secure_channel(target, credentials.for_channel(), options)
+        channel = grpc.aio.insecure_channel(target, options)
     async with channel:
-        yield channel, name
+        yield channel, party
 
 
 def server_at(
@@ -75,8 +83,8 @@ def _without_ipv6(address: Address) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         if address.wildcard_version == 4 and socket.has_dualstack_ipv6():
             if not address.port:
-                with _listener(0, for_ipv4_too=True) as probe:
-                    address = attrs.evolve(address, port=probe.getsockname()[1])
+                with _listener(0, for_ipv4_too=True) as trial:
+                    address = attrs.evolve(address, port=trial.getsockname()[1])
             with contextlib.suppress(OSError):  # Then gRPC cannot have it either.
                 stack.enter_context(_listener(address.port, for_ipv4_too=False))
         yield str(address)
@@ -101,14 +109,21 @@ def add_service(
     )
 
 
-def certified_name(context: Context, role: Role) -> str | None:
-    """The caller's name, if it has shown a certificate for that role."""
-    names = context.auth_context().get("x509_subject_alternative_name", ())
-    return name_among((name.decode(errors="replace") for name in names), role)
+def certified_caller(context: Context, role: Role, credentials: Credentials) -> Party:
+    """The caller of a server with mutual TLS. It is refused unless its certificate will do."""
+    from fedra.executors.remote.trust import Certificate  # It loads slowly.
+
+    (pem,) = context.auth_context()["x509_pem_cert"]
+    if (party := Party.holding(Certificate.all_in(pem)[0], role)) is None:
+        raise RefusedError(f"The certificate is not a {role}'s.")
+    credentials.follow_folder()
+    credentials.admit(party)
+    return party
 
 
 def _options(timeout: float) -> list[tuple[str, Any]]:
     # gRPC answers pings on threads of its own, so they show that a peer lives however busy it is.
+    # A link keeps pace with its receiver, so that they do not wait behind a large transfer.
     interval, patience = (
         min(max(int(1000 * timeout * share), 50), 2**30) for share in (0.25, 0.75)
     )
