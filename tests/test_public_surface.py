@@ -39,6 +39,7 @@ PUBLIC = {
         Backend BackendWarning Cancellation Executable Leaf quantization_of
     """,
     "fedra.cli": "main",
+    "fedra.review": "comparison report",
     "fedra.compiler": """
         Artifact Calibration Config Partitioning Quantize Scheme calibrate compile partition
     """,

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedra.arrays.graph import Graph, Node
+from fedra.types import TensorType
 from fedra.values.digests import digest_of
 
 _SYMBOLS = {
@@ -46,20 +47,34 @@ def formulas(graph: Graph) -> Iterator[str]:
         yield f"y{number} = {_bare(texts[node])}"
 
 
+def constant_text(value: np.ndarray) -> str:
+    """A small constant with all its digits, or the type and the digest of a large one."""
+    if value.size > _MOST_ENTRIES_SHOWN:
+        return f"{TensorType(value.dtype, value.shape)}#{digest_of(value.reshape(-1))[:8]}"
+    text = np.array2string(value, max_line_width=1000, separator=", ", floatmode="unique")
+    return text.replace("\n", "")
+
+
 def _formula(node: Node, operands: list[str]) -> str:
     if node.primitive in _SYMBOLS:
         return f"({operands[0]} {_SYMBOLS[node.primitive]} {operands[1]})"
     if node.primitive in _PREFIXES:
         return f"({_PREFIXES[node.primitive]}{operands[0]})"
     if node.primitive == "constant":
-        value = node.options["value"]
-        if value.size > _MOST_ENTRIES_SHOWN:
-            return f"{node.type}#{digest_of(value.reshape(-1))[:8]}"
-        return np.array2string(value, max_line_width=1000, separator=", ").replace("\n", "")
+        return constant_text(node.options["value"])
+    if node.primitive == "slice":
+        return f"{operands[0]}[{_range(**node.options)}]"
     options = (f"{name}={value!r}" for name, value in node.options.items())
     return f"{node.primitive}({', '.join([*map(_bare, operands), *options])})"
 
 
+def _range(axis: int, start: int | None, stop: int | None, step: int) -> str:
+    bounds = ["" if bound is None else str(bound) for bound in (start, stop)]
+    if step != 1:
+        bounds.append(str(step))
+    return ":, " * axis + ":".join(bounds)
+
+
 def _bare(formula: str) -> str:
     """The formula without the parentheses around an operator."""
-    return formula[1:-1] if formula.startswith("(") else formula
+    return formula[1:-1] if formula.startswith("(") and formula.endswith(")") else formula

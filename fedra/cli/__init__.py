@@ -17,8 +17,18 @@ from fedra.version import __version__
 __all__ = ["main"]
 
 _COMMANDS = (
-    *("approvals", "backends", "certs", "compile", "data", "demo", "inspect"),
-    *("ledger", "state", "status", "worker"),
+    "approvals",
+    "audit",
+    "backends",
+    "certs",
+    "compile",
+    "data",
+    "demo",
+    "inspect",
+    "ledger",
+    "state",
+    "status",
+    "worker",
 )
 
 # gRPC reads this when it is imported. Fedra reports the same failures, more clearly.
