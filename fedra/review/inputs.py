@@ -19,19 +19,15 @@ class Input:
 
     Attributes:
         bit: What stands for it in the `sources` of a flow.
-        path: Where it is in the parameter. The names in that are the driver's.
+        name: Its path in the parameter, in quotes, since the names in that are the driver's.
         has_rows: Whether it is taken for the site's data.
     """
 
     bit: int
-    path: str
+    name: str
     types: tuple[Type, ...]
     is_per_client: bool
     has_rows: bool
-
-    @property
-    def name(self) -> str:
-        return wording.quoted(self.path) if self.path else "the only input"
 
 
 class Inputs:
@@ -82,9 +78,10 @@ class Inputs:
 
     def _add(self, path: str, types: tuple[Type, ...], is_per_client: bool, has_rows: bool) -> int:
         if len(self.all) == _MOST_BITS - 1:
-            self.all.append(Input(1 << len(self.all), "(all further inputs)", (), True, True))
+            self.all.append(Input(1 << len(self.all), "all further inputs", (), True, True))
         elif len(self.all) < _MOST_BITS:
-            self.all.append(Input(1 << len(self.all), path, types, is_per_client, has_rows))
+            name = wording.quoted(path) if path else "the data" if is_per_client else "argument"
+            self.all.append(Input(1 << len(self.all), name, types, is_per_client, has_rows))
         return self.all[-1].bit
 
 

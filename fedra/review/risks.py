@@ -69,7 +69,8 @@ _OF_OUTPUTS: list[tuple[str, str, Callable[[Output], bool]]] = [
     ),
     (
         "Results for each client",
-        "Each client's own value leaves, with the client's id. A client may be one person.",
+        "Each client's own value leaves with the client's id, unless the driver has the site keep "
+        "it as client state. A client may be one person.",
         lambda x: x.kind == Release.PER_CLIENT,
     ),
     (

@@ -344,8 +344,10 @@ def _through_weights(result: Flow, *operands: Flow) -> Flow:
 
 
 def _has_threshold(operands: Sequence[Flow]) -> bool:
+    """Whether the driver can move what data is tested against. A shifted total is no such test."""
     is_tested = any(x.traits & (Trait.DATA | Trait.POSITION) for x in operands)
-    return is_tested and any(x.is_steerable for x in operands)
+    moved = (x for x in operands if x.is_steerable)
+    return is_tested and any(x.is_by_row or Trait.DATA not in x.traits for x in moved)
 
 
 def _accumulated(result: Flow, *operands: Flow) -> Flow:

@@ -43,11 +43,11 @@ class Trail:
     layers: dict[Hashable, Layer] = attrs.Factory(dict)
     graphs: dict[str, Any] = attrs.Factory(dict)
     _layer_inputs: set[Hashable] = attrs.Factory(set)
-    _work_left: int = _MOST_WORK
+    _work_done: int = 0
 
     def spend(self, work: int) -> None:
-        self._work_left -= work
-        if self._work_left < 0:
+        self._work_done += work
+        if self._work_done > _MOST_WORK:
             raise TooMuchWorkError
 
     def apply(

@@ -2,10 +2,10 @@
 
 import itertools
 import json
+import math
 import unicodedata
 from collections.abc import Iterable, Iterator
 
-from fedra.review.flows import MOST_AXES, count_of
 from fedra.types import FederatedType, SequenceType, StructType, TensorType, Type, dtypes
 
 _LONGEST_NAME = 60
@@ -43,8 +43,7 @@ def count_in(type_: Type) -> int | None:
     """The number of values in a tensor or a sequence, if that is fixed."""
     if not isinstance(type_, TensorType) or type_.static_shape is None:
         return None
-    # So many axes need not be multiplied out to know that they hold nothing, or too much.
-    return count_of(sorted(size for size in type_.static_shape if size != 1)[:MOST_AXES])
+    return math.prod(type_.static_shape)
 
 
 def is_text(type_: Type) -> bool:
@@ -69,7 +68,7 @@ def amount(*types: Type) -> str:
 
 
 def by(shape: Iterable[object]) -> str:
-    return " x ".join(map(str, itertools.islice(shape, MOST_AXES)))
+    return " x ".join(map(str, shape))
 
 
 def paths_in(type_: Type, path: str = "") -> Iterator[str]:

@@ -42,8 +42,8 @@ def test_only_names_differ(compare):
     assert shown.endswith("Only names differ. Given the same data, A and B compute the same.\n")
     assert compare(named("age", "total"), named("income", "total")).splitlines()[-3:] == [
         "The data has other names, so B may be meant for other columns:",
-        '  only in A: "ages.age"',
-        '  only in B: "ages.income"',
+        '  only in A: "age"',
+        '  only in B: "income"',
     ]
 
 
@@ -58,7 +58,9 @@ def test_a_constant_that_differs_in_its_last_digit(compare):
 def test_a_new_result_with_its_warning(compare):
     shown = compare(_clipped(90), summed(fd.array_computation(lambda x: (xp.sum(x), x[:1][0]))))
     assert "Warnings:\n  only in B: Single rows: result 2\n" in shown
-    assert 'site:\n  only in B: 1 number, added up over the site\'s clients, from "ages"\n' in shown
+    assert (
+        "site:\n  only in B: 1 number, added up over the site's clients, from the data\n" in shown
+    )
 
 
 def test_other_layers_and_inputs(compare):

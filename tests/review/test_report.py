@@ -67,8 +67,8 @@ def test_data_is_followed_through_a_variable_and_a_loop():
 
     program = summed(fd.tf_computation(leaf), f"<age={ROWS},income={ROWS}>")
     stored, _, looped, *_ = section(program, "What leaves the site")
-    assert '"ages.age"' in stored
-    assert looped == 'Computed from "ages.income":'
+    assert '"age"' in stored
+    assert looped == 'Computed from "income":'
 
 
 def test_data_is_followed_from_one_stage_to_the_next():
@@ -79,7 +79,7 @@ def test_data_is_followed_from_one_stage_to_the_next():
         return fd.federated_sum(fd.federated_map(squares, (ages, fd.federated_broadcast(mean))))
 
     assert "in 2 messages" in report(variance)
-    assert 'Computed from "ages"; values that the driver chooses:' in report(variance)
+    assert "Computed from the data; values that the driver chooses:" in report(variance)
 
 
 def _torch_model():
@@ -135,7 +135,7 @@ def test_ops_are_counted_and_a_leaf_that_is_not_followed_may_use_any_input():
     program = summed(leaf, f"<age={ROWS},income={ROWS}>")
     assert '2 x "multiply"' in section(program, "Models")
     assert warnings(program) == {"Not fully checked"}
-    assert 'Computed from "ages.age" and "ages.income":' in report(program)
+    assert 'Computed from "age" and "income":' in report(program)
 
 
 def test_names_can_neither_forge_lines_nor_close_their_quotes():
@@ -154,7 +154,8 @@ def test_a_malformed_graph_is_not_taken_for_harmless():
     assert warnings(summed(_computation_of(leaf))) == {"Not fully checked"}
 
 
-def test_a_small_file_that_stands_for_endless_work_is_reported_soon():
+def test_a_small_file_that_stands_for_endless_work_is_reported_soon(monkeypatch):
+    monkeypatch.setattr("fedra.review.trail._MOST_WORK", 20_000)
     leaf = fd.tf_computation(tf.negative, ROWS).definition
     graph, op = tf.compat.v1.GraphDef.FromString(leaf.payload), "Neg"
     for level in range(25):  # Each function calls the one before it three times.

@@ -186,6 +186,10 @@ def _on_two(rule: Callable[[Flow, Flow], Flow]) -> Rule:
     return lambda a, b, *_, **__: rule(_flow(a), _flow(b))
 
 
+def _times_vector(a: Flow, b: Flow) -> Flow:
+    return rules.squeezed(rules.product(a, rules.expanded(b, -1)), [-1])
+
+
 _TABLE: dict[str, Rule] = {
     _ELEMENTWISE: _on_tensors(rules.elementwise),
     **{ops: _on_two(functools.partial(rules.arithmetic, op)) for ops, op in _ARITHMETIC.items()},
@@ -215,6 +219,7 @@ _TABLE: dict[str, Rule] = {
     "searchsorted": lambda edges, x, **_: rules.bucketed(edges, x),
     "mm bmm": rules.product,
     "addmm baddbmm": lambda bias, a, b, **_: rules.elementwise(bias, rules.product(a, b)),
+    "mv": _times_vector,
     "addmv": lambda bias, a, b, **_: rules.elementwise(bias, _times_vector(a, b)),
     "dot": lambda a, b: rules.squeezed(_times_vector(rules.expanded(a, 0), b), [0]),
     f"convolution {_POOLING} {_RESIZING}": _on_tensors(rules.row_by_row),
@@ -223,11 +228,6 @@ _TABLE: dict[str, Rule] = {
     ),
 }
 _RULES.update({op: rule for ops, rule in _TABLE.items() for op in ops.split()})
-
-
-@_rule("mv")
-def _times_vector(a: Flow, b: Flow) -> Flow:
-    return rules.squeezed(rules.product(a, rules.expanded(b, -1)), [-1])
 
 
 @_rule("arange")

@@ -52,7 +52,9 @@ def _stablehlo_ops(payload: bytes) -> Iterator[str]:
 
 
 def _litert_ops(payload: bytes) -> Iterator[str]:
-    from fedra.formats.litert_models import OP_NAMES, schema
+    from tensorflow.lite.python import schema_py_generated as schema
+
+    from fedra.formats.litert_models import OP_NAMES
 
     try:
         model = schema.Model.GetRootAs(payload)

@@ -13,12 +13,10 @@ import attrs
 
 from fedra import ordering
 from fedra.arrays.printing import constant_text
-from fedra.errors import FormatError
 from fedra.formats.tensorflow import graph_defs, protos
 from fedra.formats.tensorflow.graph_defs import BRANCHES, CALLS, INPUT, LOOPS, OUTPUT
 from fedra.formats.tensorflow.nodes import node_of, renamed
 from fedra.formats.tensorflow.normalization import FUNCTION
-from fedra.formats.tensorflow.op_definitions import outputs_of
 from fedra.formats.tensorflow.protos import NodeDef
 from fedra.ir.leaf import Effect, Leaf
 from fedra.review import rules
@@ -35,32 +33,39 @@ _ITERATORS = ("IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSy
 
 @attrs.frozen
 class _Scope:
-    """The top level of a graph or one of its functions, with its nodes in the order to run them."""
+    """The top level of a graph or one of its functions, with its nodes in the order to run them.
+
+    Attributes:
+        results: The edges that it returns.
+        outputs: For a function, the position of each result by its name.
+    """
 
     name: str
     parameters: Sequence[str]
     nodes: Mapping[str, NodeDef]
     results: Sequence[str]
+    outputs: Mapping[str, int] = attrs.Factory(dict)
 
 
 @attrs.frozen
 class _Graph:
     main: _Scope
     functions: Mapping[str, _Scope]
-    definitions: Mapping[str, Any]
+    constants: dict[tuple[str, str], Flow] = attrs.Factory(dict)
 
 
 def read(leaf: Leaf) -> _Graph:
     graph, signature = graph_defs.parse(leaf.payload), leaf.type_signature
     inputs = map(INPUT.format, range(len(signature.parameter.atoms) if signature.parameter else 0))
     outputs = map(OUTPUT.format, range(len(signature.result.atoms)))
-    definitions, functions = protos.functions_in(graph), {}
-    for name, function in definitions.items():
+    functions = {}
+    for name, function in protos.functions_in(graph).items():
         parameters = [argument.name for argument in function.signature.input_arg]
         results = [function.ret.get(result.name, "") for result in function.signature.output_arg]
-        functions[name] = _Scope(name, parameters, _in_order(function.node_def), results)
+        names = {result.name: at for at, result in enumerate(function.signature.output_arg)}
+        functions[name] = _Scope(name, parameters, _in_order(function.node_def), results, names)
     main = _Scope("", list(inputs), _in_order(graph.node), list(outputs))
-    return _Graph(main, functions, definitions)
+    return _Graph(main, functions)
 
 
 def follow(graph: _Graph, arguments: Sequence[Flow], trail: Trail) -> list[Flow]:
@@ -123,20 +128,20 @@ class _Follower:
         """The flow of an edge such as `a:1`, or in a function, such as `a:output:1`."""
         name, *rest = edge.split(":")
         try:
-            results = values[name]
+            results, position = values[name], int(rest[-1]) if rest else 0
             if len(results) == 1:
                 return results[0]
-            position = int(rest[-1]) if rest else 0
-            if len(rest) == 2:
-                for output, dtypes in outputs_of(scope.nodes[name], self._graph.definitions):
-                    if output == rest[0]:
-                        break
-                    position += len(dtypes)
-            return results[min(position, len(results) - 1)]
-        except (*rules.MISFITS, FormatError):
+            if len(rest) == 2 and (function := self._graph.functions.get(scope.nodes[name].op)):
+                position = function.outputs[rest[0]]
+            elif len(rest) == 2 and rest[0] in tensorflow_ops.SECOND_OUTPUTS:
+                position = 1
+            return results[position]
+        except (LookupError, ValueError):
             return self._anything
 
-    def _apply(self, node: NodeDef, operands: list[Flow], key: Any) -> Flow | list[Flow]:
+    def _apply(
+        self, node: NodeDef, operands: list[Flow], key: tuple[str, str]
+    ) -> Flow | list[Flow]:
         trail, op = self._trail, node.op
         if op in self._graph.functions and op not in tensorflow_ops.RULES:
             return self.run(self._graph.functions[op], operands)
@@ -159,7 +164,9 @@ class _Follower:
             trail.check(operands[0])
             return Flow()
         if op == "Const":
-            return tensorflow_ops.constant(node.attr["value"].tensor)._replace(weight=key)
+            if key not in self._graph.constants:
+                self._graph.constants[key] = tensorflow_ops.constant(node.attr["value"].tensor)
+            return self._graph.constants[key]._replace(weight=key)
         tensorflow_ops.note_layer(node, operands, key, trail)
         return tensorflow_ops.RULES[op](node, *operands)
 

@@ -64,14 +64,16 @@ _PLAIN_LAYERS = {
         op: f"activation ({op.lower()})"
         for op in ["Elu", "Relu", "Relu6", "Selu", "Sigmoid", "Tanh"]
     },
-    **dict.fromkeys(["Softmax", "LogSoftmax"], "softmax"),
     **dict.fromkeys(_POOLING.split(), "pooling"),
     "LeakyRelu": "activation (leaky_relu)",
     "FusedBatchNormV3": "batch normalization",
     # Keras writes out each kind of normalization, and this is the op that they all have.
     "Rsqrt": "normalization",
 }
+_LONGEST_EQUATION = 200
 
+# The names of the second outputs of those ops here that have two.
+SECOND_OUTPUTS = ("backprop", "indices", "r1", "tensor")
 RULES: dict[str, Rule] = {}
 
 
@@ -100,6 +102,8 @@ def note_layer(node: NodeDef, operands: Sequence[Flow], key: Hashable, trail: Tr
         trail.note_weights("convolution", operands[0], operands[1])
     elif node.op == "GatherV2" and operands[1].is_by_row and len(operands[0].shape or ()) == 2:
         trail.note_weights("embedding", operands[1], operands[0])
+    elif "Softmax" in node.op:  # A loss has its own, on the same operand as the model's.
+        trail.note_layer("softmax", node.input[0])
     elif node.op in _PLAIN_LAYERS:
         trail.note_layer(_PLAIN_LAYERS[node.op], key)
 
@@ -238,7 +242,7 @@ def _product(node: NodeDef, a: Flow, b: Flow) -> Flow:
 @_rule("Einsum")
 def _einsum(node: NodeDef, *operands: Flow) -> Flow:
     """It is a product with all the letters as axes, and then a sum over those that are left out."""
-    given, wanted = node.attr["equation"].s.decode().split("->")
+    given, wanted = node.attr["equation"].s[:_LONGEST_EQUATION].decode().split("->")
     terms = given.split(",")
     letters = list(dict.fromkeys(wanted + "".join(terms)))
     if "." in letters or len(letters) > MOST_AXES or any(len(set(t)) < len(t) for t in terms):
