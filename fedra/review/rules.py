@@ -283,7 +283,9 @@ def taken(x: Flow, index: Flow, axis: int, shared: int = 0) -> Flow:
     result = mixed(x, index.without(Trait.POSITION), shape=sizes)
     if size == ROWS:
         if not index.has_row_axis:  # Otherwise it only puts the rows in another order.
-            result = result.having(Trait.PICKED if count_of(index.shape) == 1 else Trait.SLOTS)
+            # A loop's counter takes each row in turn, as in DP-SGD.
+            single = Trait.ONE_ROW if Trait.CARRIED in index.traits else Trait.PICKED
+            result = result.having(single if count_of(index.shape) == 1 else Trait.SLOTS)
         return result.having(Trait.STEERED, index.is_steerable)
     if Trait.POSITION in index.traits:
         return result.having(Trait.STEERED if x.is_steerable else Trait.POSITION)

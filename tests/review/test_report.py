@@ -122,6 +122,17 @@ def test_a_training_round_is_told_by_its_layers(build, kernel, tmp_path):
     assert repr(fd.load(training)) in long
 
 
+def test_private_training_is_warned_of_only_for_its_client_state(tmp_path):
+    data = fd.ClientData([(np.zeros((4, 2), np.float32), np.zeros(4, np.int64))]).batch(2)
+    process = fd.learning.fed_avg(
+        nn.Linear(2, 3),
+        loss=nn.functional.cross_entropy,
+        client_optimizer=fd.learning.sgd(0.1),
+        example_privacy=fd.learning.dp_sgd(noise_multiplier=1.0, clip_norm=1.0, delta=1e-5),
+    )
+    assert warnings(fd.load(process.save(tmp_path, data)[0])) == {"Results for each client"}
+
+
 @pytest.mark.parametrize("sample", ["stablehlo", "litert", "executorch"])
 def test_a_compiled_model_is_told_by_its_ops(sample):
     heading, *counts = section(fd.load(SAMPLES / f"{sample}.fedra"), "Models")
