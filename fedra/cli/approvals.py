@@ -87,10 +87,11 @@ def accept(
     """Approve requests by their ids, or saved programs that nobody has asked for yet.
 
     By default, a request is approved just for the driver, datasets and columns that it is for, and
-    a file for any.
+    a file for any. Accepting it again changes only the limits that are given.
     """
     given: dict[str, Any] = {k: None if x == _ANY else x for k, x in lists.items() if x is not None}
-    given |= {"calls": calls, "until": until and until.date()}
+    given |= {"calls": calls} if calls else {}
+    given |= {"until": until.date()} if until else {}
     if Limits(**given).has_ended:
         raise click.BadParameter("That day has passed.", param_hint="--until")
     has_ids = any(each.isdecimal() for each in wanted)
@@ -99,8 +100,9 @@ def accept(
     found = [approvals.request(int(x)) if x.isdecimal() else _program_in(x) for x in wanted]
     for each in found:
         request = each if isinstance(each, Request) else approvals.add(each.definition)
-        limits = attrs.evolve(request.as_asked, **given)
-        approvals.accept(request.id, limits)
+        is_known = request.status in ("accepted", "revoked")
+        limits = attrs.evolve(request.limits if is_known else request.as_asked, **given)
+        approvals.accept(request.id, limits, counts_anew=calls is not None)
         click.echo(terminal.plain(f"Accepted request {request.id}: {_in_words(limits)}."))
 
 

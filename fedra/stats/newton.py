@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedra.errors import RefusedError
+
 _MOST_CALLS = 100
+_MOST_REFUSALS = 5
 # A step is measured in the root mean square of what it adds to the linear predictor.
 _SETTLED, _SAFE = 1e-9, 1e-4
 _FLAT = 1e-10
@@ -34,12 +37,20 @@ def step_at(point: Point) -> np.ndarray:
 def maximum(evaluate: Callable[[np.ndarray], Point], start: np.ndarray) -> tuple[np.ndarray, Point]:
     """The coefficients at the maximum, and the last point, which is within rounding of them."""
     at, point = start, evaluate(start)
-    first, step = point.information, step_at(point)
+    first, step, refusals = point.information, step_at(point), 0
     for _ in range(_MOST_CALLS):
         length = np.linalg.norm(step)
         if length <= _SETTLED:
             return at + step, point
-        trial = evaluate(at + step)
+        try:
+            trial = evaluate(at + step)
+        except RefusedError:
+            # A step that overshoots may put more weight on a few rows than a site allows.
+            refusals += 1
+            if refusals > _MOST_REFUSALS or length < _SAFE:
+                raise
+            step = step / 2
+            continue
         is_finite = all(np.isfinite(part).all() for part in trial)
         # Close to the maximum, rounding outweighs what the likelihood still gains.
         if not (is_finite and (trial.likelihood >= point.likelihood or length < _SAFE)):

@@ -7,7 +7,7 @@ import datetime
 import json
 import sqlite3
 from collections.abc import Collection, Mapping
-from typing import Literal
+from typing import Literal, NoReturn
 
 import attrs
 import cattrs.preconf.json
@@ -133,13 +133,18 @@ class Approvals:
 
     _ledger: Ledger
 
-    def require(self, use: Use) -> None:
-        """Counts a use against an approval. If there is none, it queues a request and raises."""
+    def allow(self, use: Use) -> bool:
+        """Counts a use against an approval, if there is one for it."""
         with self._ledger.transaction() as db:
             known = _requests(db, "digest = ?", use.function.digest)
             if approval := next((each for each in known if each.allows(use)), None):
                 _count(db, approval, use.stage)
-                return
+        return approval is not None
+
+    def refuse_for_now(self, use: Use) -> NoReturn:
+        """Queues a request for a use unless there is one, and raises what its driver is told."""
+        with self._ledger.transaction() as db:
+            known = _requests(db, "digest = ?", use.function.digest)
             request = next((each for each in known if each.stands_for(use)), None)
             if request is None:
                 _require_room(db, use.driver)
@@ -180,14 +185,14 @@ class Approvals:
         with self._ledger.transaction() as db:
             return _add(db, function, None, None)
 
-    def accept(self, id_: int, limits: Limits) -> None:
-        """Approves a request, whatever was decided before. Its count of calls starts again."""
+    def accept(self, id_: int, limits: Limits, *, counts_anew: bool = False) -> None:
+        """Approves a request, whatever was decided before."""
         with self._ledger.transaction() as db:
-            _request(db, id_)
+            calls = {} if counts_anew else _request(db, id_).calls
             db.execute(
-                "UPDATE requests SET status = 'accepted', limits = ?, calls = '{}', reason = '' "
+                "UPDATE requests SET status = 'accepted', limits = ?, calls = ?, reason = '' "
                 "WHERE id = ?",
-                [_json.dumps(limits), id_],
+                [_json.dumps(limits), json.dumps(calls), id_],
             )
 
     def refuse(self, id_: int, status: Literal["rejected", "revoked"], reason: str) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import attrs
 
@@ -10,10 +11,14 @@ from fedra.data.site_functions.dataset_views import HeldView, table_named
 from fedra.data.tables.duplicate_ids import dataset_of
 from fedra.data.tables.headings import matching_columns
 from fedra.data.tables.table import Table
+from fedra.errors import RefusedError
 from fedra.ir.program import Function
 from fedra.worker.approvals import Approvals, Data, Use
-from fedra.worker.policy import Policy, Thresholds, not_approved
+from fedra.worker.policy import Policy, not_approved
 from fedra.worker.visit import Visit
+
+if TYPE_CHECKING:
+    from fedra.worker.statistics import Statistic
 
 
 @attrs.define
@@ -36,28 +41,31 @@ class Clearance:
         """Refuses a function that may not run on some views. `stage` is as for `Use`."""
         await self.check_contents(function)
         visit, policy = self._visit, self._visit.policy
-        if policy.approved is not None and function.digest not in policy.approved:
-            if policy.thresholds and await self._is_statistic(function, held, policy.thresholds):
-                return
+        if policy.approved is None or function.digest in policy.approved:
+            visit.statistics.pop(function.digest, None)
+            return
+        use = Use(function, stage, visit.driver, self._data_in(held) if policy.has_queue else {})
+        if policy.has_queue and await asyncio.to_thread(Approvals(visit.ledger).allow, use):
+            visit.statistics.pop(function.digest, None)
+            return
+        try:
+            visit.statistics[function.digest] = await self._as_statistic(function, held, policy)
+        except RefusedError:
             if not policy.has_queue:
-                raise not_approved(function, policy)
-            use = Use(function, stage, visit.driver, self._data_in(held))
-            await asyncio.to_thread(Approvals(visit.ledger).require, use)
-        visit.statistics.pop(function.digest, None)
+                raise
+            await asyncio.to_thread(Approvals(visit.ledger).refuse_for_now, use)
 
-    async def _is_statistic(
-        self, function: Function, held: Sequence[HeldView], thresholds: Thresholds
-    ) -> bool:
-        if len(held) != 1 or not (text := held[0].view.statistic):
-            return False
-        from fedra.worker import statistics  # Its programs load slowly.
+    async def _as_statistic(
+        self, function: Function, held: Sequence[HeldView], policy: Policy
+    ) -> "Statistic":
+        """Refuses a program that is not one of `fd.stats`, or that no thresholds could allow."""
+        if policy.thresholds and len(held) == 1 and (text := held[0].view.statistic):
+            from fedra.worker import statistics  # Its programs load slowly.
 
-        description = await asyncio.to_thread(statistics.description_of, text, function.digest)
-        if description is None:
-            return False
-        statistics.require_plain(held[0].view)
-        self._visit.statistics[function.digest] = statistics.Statistic(description, thresholds)
-        return True
+            if found := await asyncio.to_thread(statistics.description_of, text, function.digest):
+                statistics.require_checkable(found, held[0].view)
+                return statistics.Statistic(found, policy.thresholds)
+        raise not_approved(function, policy)
 
     def _data_in(self, held: Iterable[HeldView]) -> Data:
         found: dict[str, set[str]] = {}

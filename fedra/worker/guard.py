@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fedra.data.site_functions.base import Reveals, SiteFunction

@@ -27,7 +27,7 @@ _SCHEMA = (
     "CREATE INDEX requests_by_digest ON requests (digest)",
     "CREATE TABLE subsets (digest TEXT PRIMARY KEY, rows INTEGER, sketch BLOB)",
     "CREATE INDEX subsets_by_rows ON subsets (rows)",
-    "CREATE TABLE noisy_releases (noise_multiplier REAL PRIMARY KEY, count INTEGER)",
+    "CREATE TABLE noisy_releases (noise_multiplier REAL PRIMARY KEY, count INTEGER, unit TEXT)",
     "CREATE TABLE pseudonyms (key BLOB)",
     f"PRAGMA user_version = {FORMAT}",
 )

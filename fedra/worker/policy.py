@@ -196,9 +196,6 @@ class Policy:
                 "This site has approved DP-SGD with noise of its own, and a driver that gives the "
                 "seed could undo that noise. Leave out insecure_seed."
             )
-        # The leaf of a derived column runs on the rows, so it is checked as a program is.
-        for derivation in view.preparation.all_derivations:
-            self.check_program(leaf_of(derivation))
         if self.filterable is None:
             return
         if view.chooses_rows and not self.allows_row_choices:

@@ -177,8 +177,12 @@ def of_values_for_cohort(argument: Provenance) -> Rows:
 
 
 def of_receipt(argument: Provenance) -> Write:
-    """Only a stage's result for each client can be stored as client state."""
-    if not (isinstance(argument, Output) and Release.PER_CLIENT in argument.kinds):
+    """Only a stage's result for each held client can be stored as client state.
+
+    Under ids of its own choice, a driver could plant marks that show whom a pseudonym stands for.
+    """
+    is_per_client = isinstance(argument, Output) and Release.PER_CLIENT in argument.kinds
+    if not (isinstance(argument, Output) and is_per_client and argument.sources):
         raise misuse()
     return Write(argument)
 

@@ -18,6 +18,7 @@ from fedra.data import seeds
 from fedra.data.views import View
 from fedra.errors import BackendError, FedraError, RefusedError
 from fedra.executors.context import Recorder, call_context
+from fedra.executors.device.cohorts import different_clients
 from fedra.planner.stages import ClientStage
 from fedra.types import TensorType
 from fedra.values.device_arrays import on_host
@@ -61,10 +62,17 @@ def unsuited() -> RefusedError:
     )
 
 
+def _require_same_clients(bundles: Sequence[Any]) -> None:
+    """It is checked at once, since a failure at each client would leave nothing but noise."""
+    ids = [each.ids for each in bundles if getattr(each, "has_ids", True)]
+    if len(set(map(len, bundles))) > 1 or not all(np.array_equal(x, ids[0]) for x in ids):
+        raise different_clients()
+
+
 def releases_in(ledger: Ledger) -> dict[float, int]:
     """How many sums have left with each noise multiplier."""
     with ledger.transaction() as db:
-        return dict(db.execute("SELECT * FROM noisy_releases").fetchall())
+        return dict(db.execute("SELECT noise_multiplier, count FROM noisy_releases").fetchall())
 
 
 def epsilon_of(releases: dict[float, int], delta: float) -> float:
@@ -85,9 +93,10 @@ class NoisyRun:
 
     async def result_of(self, stage: ClientStage, argument: Value) -> Value:
         check_stage(stage)
-        await asyncio.to_thread(self._charge)
         first = len(stage.shared)
         shared, bundles = argument.parts[:first], argument.parts[first:]
+        _require_same_clients(bundles)
+        await asyncio.to_thread(self._charge)
         types: list[Any] = [slot.type for slot in stage.state]
         totals = [np.zeros(type_.shape) for type_ in types]
         for at in range(len(bundles[0])):
@@ -101,12 +110,19 @@ class NoisyRun:
         """The charge is on the disk before any row is read, so a crash cannot undo it."""
         terms = self.terms
         with self.ledger.transaction() as db:
+            if db.execute("SELECT 1 FROM noisy_releases WHERE unit != ?", [terms.unit]).fetchone():
+                raise RefusedError(
+                    "This site's budget has been counted for another --privacy-unit, and says "
+                    "nothing about this one. The site must go back to that unit."
+                )
             db.execute(
-                "INSERT INTO noisy_releases VALUES (?, 1) "
+                "INSERT INTO noisy_releases VALUES (?, 1, ?) "
                 "ON CONFLICT (noise_multiplier) DO UPDATE SET count = count + 1",
-                [terms.noise_multiplier],
+                [terms.noise_multiplier, terms.unit],
             )
-            releases = dict(db.execute("SELECT * FROM noisy_releases").fetchall())
+            releases = dict(
+                db.execute("SELECT noise_multiplier, count FROM noisy_releases").fetchall()
+            )
             if epsilon_of(releases, terms.delta) > terms.epsilon:
                 raise RefusedError(
                     f"This site's privacy budget is spent: one more result would take epsilon over "

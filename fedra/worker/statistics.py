@@ -17,7 +17,7 @@ from fedra.planner.plans import plan_for
 from fedra.planner.stages import ClientStage
 from fedra.stats.programs import notation, program_of
 from fedra.stats.programs.base import Description
-from fedra.stats.programs.exposure import Exposure, exposure_of
+from fedra.stats.programs.exposure import CHECKABLE, Exposure, exposure_of
 from fedra.stats.programs.secure import BOUND
 from fedra.values import arrays
 from fedra.values.columns import Sliced
@@ -42,8 +42,13 @@ def description_of(text: str, digest: str) -> Description | None:
     return description if built.definition.digest == digest else None
 
 
-def require_plain(view: View) -> None:
-    """Those steps would let a driver tell rows apart in ways that no threshold sees."""
+def require_checkable(description: Description, view: View) -> None:
+    """Refuses what tells rows apart in ways that no threshold sees."""
+    if not isinstance(description, CHECKABLE):
+        raise RefusedError(
+            "This site releases no extremes (--allow stats), and an exact quantile is a row's own "
+            "value. Ask for means, or for counts in bands."
+        )
     steps = view.preparation
     if steps.row_choices or steps.fills or steps.paddings or view.arrangement != Arrangement():
         raise RefusedError(
@@ -73,11 +78,6 @@ class Statistic:
         if any(value != BOUND for slot, value in given.items() if slot not in parameters):
             raise RefusedError("This site allows a statistic only with its program's own bound.")
         exposure = exposure_of(self.description, rows, arguments)
-        if exposure is None:
-            raise RefusedError(
-                "This site releases no extremes (--allow stats), and an exact quantile is a row's "
-                "own value. Ask for means, or for counts in bands."
-            )
         if not len(rows):
             return
         cells = [np.arange(len(rows)) if exposure.used is None else np.flatnonzero(exposure.used)]
@@ -112,7 +112,7 @@ class Statistic:
                 f"The model has over {ratio:g} parameters for each of this site's rows "
                 "(--max-parameter-ratio). Leave out some terms."
             )
-        matrix = np.column_stack([np.ones(count), *exposure.variables])
+        matrix = np.column_stack([np.ones(count), *exposure.variables, *exposure.parts])
         # The product of two indicators counts a cell of their table.
         indicators = matrix[:, np.isin(matrix, (0, 1)).all(axis=0)]
         both_ways = np.hstack([indicators, 1 - indicators])

@@ -102,10 +102,10 @@ class Visit(Evaluator):
             return False
         if not self._holds:
             self._rights, self.tables = rights, rights.tables
-        elif time.monotonic() > rights.since + self._patience:
+        elif time.monotonic() > rights.since + self._patience or _hides_more(rights, self.tables):
             raise RefusedError(
-                "The site has read its data again, and this call took too long to finish on the "
-                "old rows. Call again."
+                "The site has read its data again, and a call that was under way cannot finish on "
+                "the old rows. Call again."
             )
         return True
 
@@ -154,3 +154,10 @@ class Visit(Evaluator):
 
     async def _on_device(self, stage: ClientStage, argument: Value) -> Value:
         return await self._device.call_on(self.tables, stage, argument)
+
+
+def _hides_more(rights: Rights, earlier: ServedTables) -> bool:
+    now = rights.tables
+    return any(
+        name not in now or earlier[name].schema.keys() - now[name].schema for name in earlier
+    )

@@ -50,19 +50,23 @@ def test_the_deployment_guide(tmp_path):
     for address in set(re.findall(r"127\.0\.0\.1:\d+", script)):
         script = script.replace(address, free_address())
     path = f"{forks.python().parent}{os.pathsep}{os.environ['PATH']}"
-    with subprocess.Popen(
-        ["bash", "-ec", script],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": path},
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as shell:
+    # With a pipe, the workers of a script that has failed would keep the test waiting.
+    with (
+        (tmp_path / "output").open("w") as file,
+        subprocess.Popen(
+            ["bash", "-ec", script],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path},
+            stdout=file,
+            start_new_session=True,
+        ) as shell,
+    ):
         try:
-            output = shell.communicate(timeout=280)[0]
+            shell.wait(timeout=280)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)
+    output = (tmp_path / "output").read_text()
     assert shell.returncode == 0
     printed = iter(output.splitlines())
     assert all(line in printed for line in promised_output(script)), output

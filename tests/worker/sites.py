@@ -24,11 +24,11 @@ def spread(values):
     return fd.federated_sum(fd.federated_map(squares, (values, mean)))
 
 
-def worker_in(folder, *flags, rows=PATIENTS):
+def worker_in(folder, *flags, rows=PATIENTS, split=("--client-column=ward",)):
     folder.mkdir(exist_ok=True)
     (folder / "patients.csv").write_text(rows)
     own = f"--data=patients={folder}/patients.csv", f"--state-dir={folder}/state"
-    return Worker(*own, "--client-column=ward", f"--audit-log={folder}/audit.jsonl", *flags)
+    return Worker(*own, *split, f"--audit-log={folder}/audit.jsonl", *flags)
 
 
 @contextlib.contextmanager

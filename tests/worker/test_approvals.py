@@ -62,6 +62,7 @@ def test_decisions_last_across_a_restart_and_a_rejected_request_stays_so(tmp_pat
         steward(tmp_path, "reject", 2)
         assert total(AGES) == 120
         worker.restart()
+        steward(tmp_path, "accept", 1, "--until=2999-01-01")
         assert total(AGES) == 120
         assert is_pending(total, AGES)
         with pytest.raises(RefusedError, match="rejected request 2"):
@@ -104,16 +105,13 @@ def test_an_approval_is_only_for_its_drivers_its_datasets_and_its_days(tmp_path)
     request = queue.add(total.definition)
 
     def use(driver="hub", dataset="patients"):
-        queue.require(Use(total.definition, 0, driver, {dataset: ("age",)}))
+        return queue.allow(Use(total.definition, 0, driver, {dataset: ("age",)}))
 
     queue.accept(request.id, Limits(drivers=("hub",), datasets=("patients",), until=today))
-    use()
-    for others in ({"driver": "other"}, {"driver": None}, {"dataset": "staff"}):
-        with pytest.raises(ApprovalPendingError):
-            use(**others)
+    assert use()
+    assert not any([use(driver="other"), use(driver=None), use(dataset="staff")])
     queue.accept(request.id, Limits(until=today - datetime.timedelta(1)))
-    with pytest.raises(ApprovalPendingError):
-        use()
+    assert not use()
     assert queue.request(request.id).standing == "expired"
 
 
@@ -122,7 +120,7 @@ def test_the_queue_is_bounded_for_each_driver_and_for_all(tmp_path):
     for driver in "abcde":
         for number in range(approvals.MOST_PENDING_FOR_A_DRIVER + 1):
             with pytest.raises(RefusedError) as refusal:
-                queue.require(Use(total.definition, 0, driver, {str(number): ()}))
+                queue.refuse_for_now(Use(total.definition, 0, driver, {str(number): ()}))
         assert "no room" in refusal.value.message
     drivers = [each.driver for each in queue.requests()]
     assert (len(drivers), drivers.count("a")) == (100, 25)

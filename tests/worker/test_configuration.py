@@ -8,11 +8,13 @@ import sys
 import urllib.request
 from pathlib import Path
 
+import attrs
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import fedra as fd
 from fedra.errors import DataError, RefusedError, TooFewWorkersError
+from fedra.executors.federating import plan_run
 from fedra.executors.federating.plan_run import PlanRun
 from tests.support.workers import Worker, run_command
 from tests.worker.sites import (
@@ -68,6 +70,7 @@ data:
         ("approve: []", 5, "at least one file"),
         ("approve:\n  - lost.fedra", 6, "does not exist"),
         ("approval-queue: true", 5, "needs --state-dir"),
+        ("log-file: lost/worker.log", 5, "cannot be written"),
         ("min-cell: 3", 5, "need --allow stats"),
         ("epsilon: 1", 5, "needs --privacy-unit, --delta"),
         ("epsilon: nan", 5, "not a finite number"),
@@ -131,9 +134,19 @@ drivers:
         assert "no rights" in status_for("stranger").output
 
 
+def test_taking_a_drivers_last_way_to_approval_does_not_allow_it_everything(tmp_path):
+    rules = 'state-dir: state\nallow: stats\ndrivers:\n  "*":\n    allow: []'
+    with (
+        configured(tmp_path, SITE + rules) as worker,
+        fd.connect(worker.address),
+        pytest.raises(RefusedError, match="not approved"),
+    ):
+        total(AGES)
+
+
 def test_a_hidden_column_is_in_no_program_and_no_listing(tmp_path):
     patients = fd.held("patients")
-    with connected_site(tmp_path, "--hide=Name,weight") as worker:
+    with connected_site(tmp_path, "--hide=Name", "--hide=weight") as worker:
         assert str(patients.type_signature) == "{<ward=int64[?],age=int64[?]>}@CLIENTS"
         listings = str(patients.schema()) + run_command("status", worker.address).output
         assert "weight" not in listings
@@ -173,6 +186,18 @@ def test_pseudonyms_stand_for_ids_everywhere_and_keep_clients_state(tmp_path):
         assert name_in_error() == pseudonym
     with connected_site(tmp_path / "other", "--pseudonyms"):
         assert name_in_error() != pseudonym
+
+
+def test_a_driver_cannot_plant_state_under_ids_that_it_guesses(tmp_path, monkeypatch):
+    place = plan_run.place
+
+    async def as_if_held(*arguments):
+        return attrs.evolve(await place(*arguments), is_held=True)
+
+    monkeypatch.setattr(plan_run, "place", as_if_held)
+    guesses = fd.ClientData({7: [7.0], 8: [8.0]})
+    with connected_site(tmp_path, "--pseudonyms"), pytest.raises(RefusedError, match="Held data"):
+        accumulate(fd.ClientState(0.0).updated_by("state"), guesses)
 
 
 def test_a_reload_takes_up_data_rules_and_a_new_audit_log_in_an_open_session(tmp_path):
@@ -218,19 +243,21 @@ def one_after_another(first, second):
     return fd.federated_sum(fd.federated_map(add, (second, fd.federated_broadcast(total(first)))))
 
 
-@pytest.mark.parametrize("patience", [60, 0.001])
-def test_a_call_under_way_sees_only_the_old_rows(patience, tmp_path, monkeypatch):
+@pytest.mark.parametrize("added", ["", "drain-timeout: 0.001", "hide: name"])
+def test_a_call_under_way_sees_only_the_old_rows(added, tmp_path, monkeypatch):
     at_clients = PlanRun._at_clients
 
     async def and_then_reload(*arguments):
         await at_clients(*arguments)
         monkeypatch.undo()
         (tmp_path / "patients.csv").write_text(PATIENTS.replace("0", "1"))
+        (tmp_path / "site.yaml").write_text(SITE + added)
         assert worker.reload()
 
-    with connected_site(tmp_path, f"--drain-timeout={patience}") as worker:
+    first = SITE + ("" if "hide" in added else added)
+    with configured(tmp_path, first) as worker, fd.connect(worker.address):
         monkeypatch.setattr(PlanRun, "_at_clients", and_then_reload)
-        if patience > 1:
+        if not added:
             assert one_after_another(AGES, WEIGHTS) == 210 + 2 * 120
         else:
             with pytest.raises(RefusedError, match="read its data again"):

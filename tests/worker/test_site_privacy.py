@@ -31,8 +31,15 @@ def summing(function, aggregate=fd.federated_sum):
     ("unit", "clip", "expected"), [("client", 60, 60 + 50), ("row", 35, 30 + 70)]
 )
 def test_each_unit_is_clipped(unit, clip, expected, tmp_path):
-    with connected_site(tmp_path, *terms(unit, clip=clip)):
+    ways = {"client": {}, "row": {"split": ()}}
+    with connected_site(tmp_path, *terms(unit, clip=clip), **ways[unit]):
         assert total(NOISY_AGES) == pytest.approx(expected, abs=1e-3)
+    (other,) = ways.keys() - {unit}
+    with (
+        connected_site(tmp_path, *terms(other), **ways[other]),
+        pytest.raises(RefusedError, match="another --privacy-unit"),
+    ):
+        total(NOISY_AGES)
 
 
 def test_the_noise_is_normal_and_fresh_and_a_budget_outlasts_a_restart(tmp_path):
@@ -52,6 +59,12 @@ def test_the_noise_is_normal_and_fresh_and_a_budget_outlasts_a_restart(tmp_path)
             programs[3](NOISY_AGES)
     shown = run_command("ledger", "show", tmp_path / "state", "--delta=1e-5").output
     assert float(shown.splitlines()[1].split()[-1]) == pytest.approx(epsilon_after(3), rel=1e-3)
+
+
+@fd.federated_computation("{float64[?]}@CLIENTS", "{float64[?]}@CLIENTS")
+def both(first, second):
+    add = fd.array_computation(lambda x, y: x.sum() + y.sum())
+    return fd.federated_sum(fd.federated_map(add, (first, second)))
 
 
 def test_no_program_gets_round_the_noise(tmp_path):
@@ -83,6 +96,8 @@ def test_no_program_gets_round_the_noise(tmp_path):
         assert spread(NOISY_AGES) == pytest.approx(
             np.clip(((30 - 110 / 3) ** 2 + (40 - 110 / 3) ** 2), 0, 60) + 60, abs=1e-2
         )
+        with pytest.raises(fd.errors.CohortError):
+            both(NOISY_AGES.subset([7]), NOISY_AGES.subset([9]))
         assert total([[1000.0]]) == 1000  # The driver's own data needs no noise.
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from lifelines.datasets import load_gbsg2
 
 import fedra as fd
 from fedra.data import views
@@ -20,7 +21,7 @@ from fedra.stats.programs.linear_models import Model
 from fedra.worker import subsets
 from fedra.worker.ledger import Ledger
 from tests.support.workers import run_command
-from tests.worker.sites import connected_site, total, worker_in
+from tests.worker.sites import connected_site, steward, total, worker_in
 
 _random = np.random.default_rng(0)
 ROWS = pd.DataFrame(
@@ -83,6 +84,11 @@ def test_a_study_needs_no_approval(site):
         (lambda: fd.stats.glm("days ~ I(age > 90)", PATIENTS), "min-cell"),
         (lambda: fd.stats.glm("days ~ I(age + 1000 * (age == 93))", PATIENTS), "min-cell"),
         (lambda: fd.stats.glm("days ~ exp(3 * age)", PATIENTS), "no extremes"),
+        (
+            lambda: fd.stats.glm("I(age + days / (1e4 + 1e12 * (age - 93) ** 2)) ~ 1", PATIENTS),
+            "no extremes",
+        ),
+        (lambda: fd.stats.glm("I(days + abs(age - 92.5) + age) ~ 1", PATIENTS), "no extremes"),
         (lambda: fd.stats.describe(PATIENTS, "age", percentiles=[1]), "no extremes"),
         (lambda: fd.stats.describe(PATIENTS.take(50), "age"), "rows as they are"),
         (lambda: fd.stats.describe(PATIENTS.fill_missing(1e9), "age"), "rows as they are"),
@@ -197,3 +203,20 @@ def test_thresholds_hold_under_secure_sums_whose_bound_cannot_probe_a_client(tmp
         monkeypatch.setattr(PlanRun, "_at_clients", with_a_low_bound)
         with pytest.raises(RefusedError, match="own bound"):
             fd.stats.describe(PATIENTS, "days")
+
+
+def test_a_real_cox_model_passes_and_a_median_can_be_approved(tmp_path):
+    trial = load_gbsg2()[::3].assign(ward=0)
+    expected = sm.PHReg.from_formula("time ~ pnodes", trial, "cens", ties="efron").fit()
+    with connected_site(
+        tmp_path, "--allow=stats", "--approval-queue", rows=trial.to_csv(index=False)
+    ):
+        found = fd.stats.cox("pnodes", PATIENTS, duration="time", event="cens")
+        assert found.params["pnodes"] == pytest.approx(expected.params[0])
+        with pytest.raises(fd.errors.ApprovalPendingError):
+            fd.stats.describe(PATIENTS, "age", percentiles=[0.5])
+        steward(tmp_path, "accept", 1)
+        assert (
+            fd.stats.describe(PATIENTS, "age", percentiles=[0.5])["50%"]["age"]
+            == trial.age.median()
+        )

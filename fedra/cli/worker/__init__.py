@@ -11,6 +11,7 @@ import logging
 import os
 import signal
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from typing import Any
@@ -49,40 +50,51 @@ def command(config: Path | None, check: bool, until_stdin_closes: bool, **values
         name: x for name, x in values.items() if source_of(name) is not ParameterSource.DEFAULT
     }
     read = functools.partial(Settings.read, config and config.absolute(), values, flags)
+    if check:
+        _check(read())
+        return
+    # Reading the data takes a while, and the signal must not end the worker then.
     is_reload_asked = asyncio.Event()
-    if not check:  # Reading the data takes a while, and the signal must not end the worker then.
-        signal.signal(signal.SIGHUP, lambda *_: is_reload_asked.set())
+    signal.signal(signal.SIGHUP, lambda *_: is_reload_asked.set())
+    if until_stdin_closes:
+        threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
     settings, audit_file, standard_error = read(), AuditFile(), os.dup(2)
     groups = settings.groups()
     with settings.file.locating():
-        name = groups.endpoint.worker_name()
-        ledger = groups.device.state_dir and Ledger(groups.device.state_dir)
-        if check:
-            settings.site(name, ledger)
-            click.echo("The options and the data are in order.")
-            return
         logs = groups.reporting.opened(standard_error)
         logs.use(audit_file)
-        if until_stdin_closes:
-            threading.Thread(target=_exit_when_stdin_closes, daemon=True).start()
-        limits = groups.limits
-        budget = Budget(limits.max_message_size, limits.max_handles, limits.max_memory)
-        worker = Worker(
-            name=name,
-            site=settings.site(name, ledger),
-            device=groups.device.executor(limits.max_state_size, budget.programs),
-            budget=budget,
-            ledger=ledger,
-            notary=groups.endpoint.notary(),
-            audit_file=audit_file,
-            patience=groups.drain_timeout,
-            cache_bytes=limits.cache_size,
-            max_sessions=limits.max_sessions,
-        )
+        worker = _worker(settings, groups, audit_file)
     reloader = Reloader(worker, groups.endpoint, read, settings, logs, standard_error)
     uvloop.run(_serve(worker, groups, reloader, is_reload_asked))
     # An op that is still running cannot be interrupted, and would hold up an orderly exit.
     os._exit(0)
+
+
+def _check(settings: Settings) -> None:
+    groups = settings.groups()
+    with settings.file.locating(), tempfile.TemporaryDirectory() as scratch:
+        groups.reporting.check()
+        ledger = Ledger(Path(scratch)) if groups.device.state_dir else None
+        settings.site(groups.endpoint.worker_name(), ledger)
+    click.echo("The options and the data are in order.")
+
+
+def _worker(settings: Settings, groups: Groups, audit_file: AuditFile) -> Worker:
+    name, limits, folder = groups.endpoint.worker_name(), groups.limits, groups.device.state_dir
+    budget = Budget(limits.max_message_size, limits.max_handles, limits.max_memory)
+    ledger = Ledger(folder) if folder else None
+    return Worker(
+        name=name,
+        site=settings.site(name, ledger),
+        device=groups.device.executor(limits.max_state_size, budget.programs),
+        budget=budget,
+        ledger=ledger,
+        notary=groups.endpoint.notary(),
+        audit_file=audit_file,
+        patience=groups.drain_timeout,
+        cache_bytes=limits.cache_size,
+        max_sessions=limits.max_sessions,
+    )
 
 
 async def _serve(

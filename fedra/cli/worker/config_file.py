@@ -168,7 +168,11 @@ class _Reader:
         if isinstance(node, yaml.MappingNode) and name in _SEPARATORS:
             pairs = self.entries(node).items()
             given = [f"{key}{_SEPARATORS[name]}{self._text(value)}" for key, (_, value) in pairs]
-        elif option.multiple or (option.type is LIST and isinstance(node, yaml.SequenceNode)):
+        elif option.type is LIST:
+            is_list = isinstance(node, yaml.SequenceNode)
+            items = list(map(self._text, _items(node))) if is_list else self._text(node)
+            given = [items] if option.multiple else items
+        elif option.multiple:
             given = list(map(self._text, _items(node)))
         else:
             given = self._text(node)

@@ -47,6 +47,9 @@ class Dataset:
 
     def read(self, worker: str | None, key_of_pseudonyms: bytes | None, by_rows: bool) -> Served:
         """Without a client column it is one client, named after `worker`, or one for each row."""
+        if by_rows and self.client_column is not None:
+            # Sorting the rows by it would let one row's value change the other rows' ids.
+            raise click.UsageError("With --privacy-unit row, leave out --client-column.")
         with terminal.showing_warnings():
             table = read_table(
                 self.sources, self.client_column, self.reading, worker, name=self.name
@@ -132,10 +135,14 @@ class DataFiles:
         ]
 
 
+def _joined(lists: Sequence[Sequence[str]]) -> tuple[str, ...]:
+    return tuple(item for each in lists for item in each)
+
+
 @attrs.frozen
 class Sight:
     datasets: tuple[str, ...] | None
-    hide: tuple[str, ...] | None
+    hide: tuple[str, ...] = attrs.field(converter=_joined)
 
 
 data_options = option_group(
@@ -176,6 +183,7 @@ sight_options = option_group(
         "--hide",
         type=LIST,
         metavar="COLUMNS",
-        help="Keep these columns, with commas, from every program and listing.",
+        multiple=True,
+        help="Keep these columns, with commas, from every program and listing. Repeatable.",
     ),
 )

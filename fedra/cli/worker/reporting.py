@@ -44,6 +44,12 @@ class Reporting:
     log_level: str
     metrics: Address | None
 
+    def check(self) -> None:
+        """Checks that the logs could be opened. It makes no file, which might get another owner."""
+        for flag, path in {"--audit-log": self.audit_log, "--log-file": self.log_file}.items():
+            if path and not os.access(path if path.exists() else path.parent, os.W_OK):
+                raise click.BadParameter(f"{path} cannot be written.", param_hint=flag)
+
     def opened(self, standard_error: int) -> Logs:
         """`standard_error` is a copy of descriptor 2, which is muted while TensorFlow loads."""
         audit = self.audit_log and _appended_to(self.audit_log, "--audit-log")

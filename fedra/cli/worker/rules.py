@@ -52,7 +52,12 @@ class Rules:
     max_parameter_ratio: float | None
     allow_op: Sequence[str]
 
-    def policy(self, limits: Limits, privacy: PrivacyTerms | None) -> Policy:
+    @property
+    def limit_programs(self) -> bool:
+        return bool(self.approve or self.approval_queue or self.allow)
+
+    def policy(self, limits: Limits, privacy: PrivacyTerms | None, general: "Rules") -> Policy:
+        """If the `general` rules limit programs, a driver with no way to approval can run none."""
         if privacy and (self.min_rows or self.allow):
             raise click.UsageError(
                 f"{'--min-rows' if self.min_rows else '--allow'} cannot go with --epsilon, since "
@@ -62,7 +67,7 @@ class Rules:
             release = Release.of_labels(self.release)
         except ValueError as error:
             raise click.BadParameter(str(error), param_hint="--release") from None
-        is_limited = self.approve or self.approval_queue or self.allow
+        is_limited = self.limit_programs or general.limit_programs
         return Policy(
             release=release,
             min_rows=self.min_rows,

@@ -76,7 +76,7 @@ def _by_key(options: list[Any]) -> dict[str, click.Option]:
 OPTIONS = _grouping.params
 _GENERAL = {key: option for key, option in _by_key(OPTIONS).items() if key != "data"}
 _OF_DRIVER = _options_of(sight_options, rule_options)
-_OF_DATASET = {key: _GENERAL[key] for key in ("client-column", "pseudonyms", "hide")}
+_OF_DATASET = {key: _GENERAL[key] for key in ("client-column", "hide")}
 _OF_DATASET |= _options_of(read_options)
 # These two become part of the policy, so a reload takes them up.
 _RELOADED_LIMITS = ("max-nesting", "max-value-size")
@@ -92,7 +92,7 @@ class Settings:
     """The options as they are at one moment.
 
     Attributes:
-        values: By the name of each parameter. A flag goes before the file.
+        values: By the name of each parameter. A flag goes before the file, or adds to its `hide`.
     """
 
     file: ConfigFile
@@ -105,7 +105,9 @@ class Settings:
         file = ConfigFile()
         if path is not None:
             file = config_file.read(path, _GENERAL, _OF_DATASET, _OF_DRIVER)
-        return cls(file, {**defaults, **file.general.values, **flags})
+        values = {**defaults, **file.general.values, **flags}
+        values["hide"] = (*file.general.values.get("hide", ()), *flags.get("hide", ()))
+        return cls(file, values)
 
     def groups(self, own: Section = Section()) -> Groups:  # noqa: B008 - it is frozen
         """The general options, with those of a dataset or of a driver in their place."""
@@ -137,7 +139,7 @@ class Settings:
 
         def rights(name: str | None) -> Rights:
             own = self.groups(sections[name]).sight
-            hide = (*(general.sight.hide or ()), *(own.hide or ()))
+            hide = (*general.sight.hide, *own.hide)
             with self.file.locating(sections[name]):
                 return Rights(policies[name], catalog.tables(own.datasets, hide))
 
@@ -150,7 +152,7 @@ class Settings:
     def _policy(self, own: Section, ledger: Ledger | None) -> Policy:
         groups = self.groups(own)
         with self.file.locating(own):
-            policy = groups.rules.policy(groups.limits, groups.privacy.terms())
+            policy = groups.rules.policy(groups.limits, groups.privacy.terms(), self.groups().rules)
             needs = {
                 "--approval-queue": policy.has_queue,
                 "--allow": policy.thresholds,
@@ -180,8 +182,8 @@ class Settings:
             groups = self.groups(own)
             with self.file.locating(own):
                 datasets = groups.data.datasets(groups.reading, names)
-            for dataset in datasets:
-                yield attrs.evolve(dataset, hide=own.values.get("hide", ())), own
+            hide = groups.sight.hide if "hide" in own.values else ()
+            yield from ((attrs.evolve(dataset, hide=hide), own) for dataset in datasets)
 
 
 def _required(ledger: Ledger | None, flag: str) -> Ledger:

@@ -7,13 +7,19 @@ import numpy as np
 
 from fedra.stats.programs.base import Description
 from fedra.stats.programs.counts import Completeness, Frequencies, GridCounts
-from fedra.stats.programs.expressions import COMPARISONS, Expression
+from fedra.stats.programs.expressions import Expression
 from fedra.stats.programs.levels import LevelSketch
 from fedra.stats.programs.linear_models import GlmFit, GlmStep
 from fedra.stats.programs.moments import Moments, Products
 from fedra.stats.programs.risk_sets import CoxStep, LogRank
 
 Arguments = Mapping[str, np.ndarray]
+
+# The programs that have a rule here. The others give single rows' values.
+CHECKABLE = (
+    *(Completeness, LevelSketch, Frequencies, Moments, GridCounts),
+    *(LogRank, Products, GlmStep, GlmFit, CoxStep),
+)
 
 
 @attrs.frozen(kw_only=True)
@@ -24,6 +30,7 @@ class Exposure:
         tables: Each has a key for each row. The rows with equal keys are a cell, which has a count
             or a sum of its own.
         variables: Each has a number for each row, of which sums and products leave.
+        parts: What the variables are made of. A large part could hide one that picks out a row.
         parameters: How many a model has.
         weights: Each has the weights of the rows in some of the sums.
         used: A mask of the rows that the statistic is about, if those are not all.
@@ -31,16 +38,14 @@ class Exposure:
 
     tables: Sequence[np.ndarray] = ()
     variables: Sequence[np.ndarray] = ()
+    parts: Sequence[np.ndarray] = ()
     parameters: int = 0
     weights: Sequence[np.ndarray] = ()
     used: np.ndarray | None = None
 
 
 @np.errstate(all="ignore")
-def exposure_of(
-    description: Description, rows: np.ndarray, arguments: Arguments
-) -> Exposure | None:
-    """None for a program that gives single rows' values, or that has no rule here."""
+def exposure_of(description: Description, rows: np.ndarray, arguments: Arguments) -> Exposure:
     match description:
         case Completeness():
             return Exposure(used=rows)
@@ -66,7 +71,7 @@ def exposure_of(
             return _of_linear_model(description, rows, arguments)
         case CoxStep():
             return _of_cox_model(description, rows, arguments)
-    return None
+    raise NotImplementedError(f"There is no rule for what {type(description).__name__} exposes.")
 
 
 def _of_linear_model(program: GlmStep | GlmFit, rows: np.ndarray, given: Arguments) -> Exposure:
@@ -106,20 +111,19 @@ def _of_model(
 ) -> Exposure:
     expressions = [*design, *others]
     variables = [each.values_in(rows) for each in expressions]
-    tests = dict.fromkeys(test for each in expressions for test in _comparisons_in(each))
-    tables = [
-        *(test.values_in(rows) for test in tests),
-        *map(_marks, variables),
-        *(~np.isfinite(each) for each in variables),
-    ]
-    return Exposure(tables=tables, variables=variables, parameters=len(design))
+    inner = dict.fromkeys(part for each in expressions for part in _parts_of(each))
+    parts = [each.values_in(rows) for each in inner if each not in expressions]
+    tables = [*map(_marks, variables + parts), *(~np.isfinite(each) for each in variables)]
+    return Exposure(tables=tables, variables=variables, parts=parts, parameters=len(design))
 
 
-def _comparisons_in(expression: Expression) -> Iterator[Expression]:
-    if expression.operation in COMPARISONS:
-        yield expression
+def _parts_of(expression: Expression) -> Iterator[Expression]:
+    """A bare column is left out where it is only transformed, as one with outliers often is."""
+    is_added = expression.operation in ("add", "subtract")
     for operand in expression.operands:
-        yield from _comparisons_in(operand)
+        if operand.operands or (is_added and operand.operation == "column"):
+            yield operand
+        yield from _parts_of(operand)
 
 
 def _codes(columns: np.ndarray) -> np.ndarray:

@@ -14,8 +14,8 @@ from fedra.stats.programs.base import as_floats
 
 FUNCTIONS = ("abs", "exp", "log", "log10", "log1p", "log2", "sqrt")
 _ARITHMETIC = ("add", "subtract", "multiply", "divide", "pow", "negative")
-COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_OPERATIONS = ("column", "constant", *FUNCTIONS, *_ARITHMETIC, *COMPARISONS)
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
+_OPERATIONS = ("column", "constant", *FUNCTIONS, *_ARITHMETIC, *_COMPARISONS)
 
 
 @attrs.frozen
