@@ -21,6 +21,11 @@ def require(module: str, *, extra: str, purpose: str) -> ModuleType:
         ) from None
 
 
+def require_dp_accounting() -> ModuleType:
+    """Both a driver's accountant and a site's own privacy budget need this library."""
+    return require("dp_accounting", extra="privacy", purpose="Differential privacy")
+
+
 def how_to_install(extra: str) -> str:
     """A sentence with the pip command for an extra.
 

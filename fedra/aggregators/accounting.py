@@ -6,12 +6,12 @@ It counts in Rényi divergences. `docs/privacy.md` says why the result is an upp
 import collections
 import functools
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fedra import extras
 from fedra.data.site_functions.participation import Participation
+from fedra.extras import require_dp_accounting
 
 
 class Charge(NamedTuple):
@@ -52,10 +52,6 @@ def tipping_chance(participation: Participation, rate: float) -> float:
         return 1.0
     sites = tuple(_Site(turnout.eligible, turnout.sufficient) for turnout in participation.turnouts)
     return _tipping_chance(sites, participation.fewest_sites, rate) if sites else 0.0
-
-
-def require_dp_accounting() -> Any:
-    return extras.require("dp_accounting", extra="privacy", purpose="Differential privacy")
 
 
 @functools.lru_cache(maxsize=64)

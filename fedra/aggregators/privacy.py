@@ -12,7 +12,7 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedra import ranges
+from fedra import extras, ranges
 from fedra.aggregators import accounting, tensors
 from fedra.aggregators.basic import Mean, inner_or_mean, narrowed
 from fedra.aggregators.clipping import next_norm
@@ -61,7 +61,7 @@ def differentially_private(
         inner: A `secure_mean`, so that the server sees only the total to which it adds noise.
         insecure_seed: Makes the noise and the samples repeat, for a test. That voids the privacy.
     """
-    accounting.require_dp_accounting()
+    extras.require_dp_accounting()
     inner = inner_or_mean(inner)
     if not isinstance(inner, Mean | SecureMean):
         raise ValueError(

@@ -30,7 +30,7 @@ def split_commas(text: str) -> list[str]:
     return list(dict.fromkeys(item.strip() for item in text.split(",") if item.strip()))
 
 
-class _List(click.ParamType):
+class _List(click.ParamType):  # type: ignore[type-arg]  # It is generic only in newer releases.
     """Items with commas between them. A configuration file may give a list instead."""
 
     name = "list"

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import attrs
 import numpy as np
 
-from fedra import ranges
+from fedra import extras, ranges
 from fedra.aggregators import accounting, philox, tensors
 from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array
@@ -44,7 +44,7 @@ def dp_sgd(
         delta: The delta at which epsilon is reported. Keep it well below one over a client's rows.
         insecure_seed: Makes the batches and the noise repeat. Whoever knows it can undo the noise.
     """
-    accounting.require_dp_accounting()
+    extras.require_dp_accounting()
     return ExamplePrivacy(noise_multiplier, clip_norm, delta, insecure_seed)
 
 

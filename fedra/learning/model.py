@@ -206,6 +206,11 @@ class Model(abc.ABC):
                 self._objectives[batch] = self._build_objective(batch)
             except Exception as error:
                 error.add_note(f"The model was being tried on the data's batches: {batch}.")
+                if "dtype" in str(error):
+                    error.add_note(
+                        "If it needs floats where a table has whole numbers, declare those "
+                        "columns, as in data.declare(age='float32')."
+                    )
                 raise
         return self._objectives[batch]
 

@@ -84,8 +84,9 @@ def _columns_read(table: Table, preparation: views.Preparation) -> Iterable[str]
     for steps in preparation.with_earlier:
         names += [] if steps.layout is None else views.columns_in(steps.layout)
         names += steps.drops
-        named = (*steps.filters, *steps.fills, *steps.encodings, *steps.paddings)
-        names += [each.column for each in (*named, *steps.declarations)]
+        for kind in (steps.filters, steps.fills, steps.encodings, steps.paddings):
+            names += [each.column for each in kind]
+        names += [each.column for each in steps.declarations]
         for derivation in steps.derivations:
             names += [*derivation.columns, *(each.column for each in derivation.encodings)]
     return {

@@ -31,7 +31,7 @@ async def serving(worker: Worker, address: Address) -> AsyncIterator[Address]:
     """Answers HTTP requests within the block. Gives the address that it got."""
     registry = prometheus_client.CollectorRegistry()
     prometheus_client.ProcessCollector(registry=registry)
-    registry.register(_Collector(worker, asyncio.get_running_loop()))  # type: ignore[arg-type]
+    registry.register(_Collector(worker, asyncio.get_running_loop()))
     try:
         server, _ = prometheus_client.start_http_server(address.port, address.host, registry)
     except OSError as error:

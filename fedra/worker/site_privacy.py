@@ -13,12 +13,12 @@ from typing import Any
 import attrs
 import numpy as np
 
-from fedra.aggregators.accounting import require_dp_accounting
 from fedra.data import seeds
 from fedra.data.views import View
 from fedra.errors import BackendError, FedraError, RefusedError
 from fedra.executors.context import Recorder, call_context
 from fedra.executors.device.cohorts import different_clients
+from fedra.extras import require_dp_accounting
 from fedra.planner.stages import ClientStage
 from fedra.types import TensorType
 from fedra.values.device_arrays import on_host

@@ -114,7 +114,7 @@ class _Reader:
             raise click.ClickException(f"{self.path} is not YAML. Save it as UTF-8.") from None
         if root is None:  # It may be half written, and would lift every rule.
             raise click.ClickException(f"{self.path} is empty.")
-        return root  # type: ignore[no-any-return]
+        return root
 
     def entries(self, node: yaml.Node) -> Entries:
         if not isinstance(node, yaml.MappingNode):

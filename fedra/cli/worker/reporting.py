@@ -52,7 +52,7 @@ class Reporting:
 
     def opened(self, standard_error: int) -> Logs:
         """`standard_error` is a copy of descriptor 2, which is muted while TensorFlow loads."""
-        audit = self.audit_log and _appended_to(self.audit_log, "--audit-log")
+        audit = _appended_to(self.audit_log, "--audit-log") if self.audit_log else None
         log = _appended_to(self.log_file, "--log-file") if self.log_file else None
         return Logs(log or _copy_of(standard_error), self.log_level, audit)
 

@@ -7,10 +7,10 @@ from typing import Literal
 import attrs
 import click
 
-from fedra.aggregators.accounting import require_dp_accounting
 from fedra.cli.parameters import FILE, FRACTION, LIST, POSITIVE, option_group
 from fedra.cli.worker.limits import Limits
 from fedra.data.site_functions.secure_steps import FEWEST_WORKERS, MOST_WORKERS
+from fedra.extras import require_dp_accounting
 from fedra.language import storage
 from fedra.language.computation import Computation
 from fedra.worker.policy import DEFAULT_RELEASE, Policy, PrivacyTerms, Release, Thresholds

@@ -115,7 +115,7 @@ class Settings:
         values = {**self.values, **own.values, "types": (*self.values["types"],)}
         values["types"] += own.values.get("types", ())
         with self.file.locating(own):
-            return _grouping.callback(**values)  # type: ignore[no-any-return]
+            return _grouping.callback(**values)
 
     def needing_restart(self, earlier: "Settings") -> list[str]:
         """The options that have changed, but that a running worker cannot take up."""
@@ -125,7 +125,8 @@ class Settings:
     def site(self, worker: str | None, ledger: Ledger | None) -> Site:
         """Checks the rules, and then reads the data."""
         general, drivers = self.groups(), self.file.drivers
-        sections = {None: Section(), **(drivers or {})}
+        sections: dict[str | None, Section] = {None: Section()}
+        sections.update((drivers or {}).items())
         policies = {name: self._policy(own, ledger) for name, own in sections.items()}
         with self.file.locating():
             if set(drivers or ()) - {OTHER_DRIVERS} and not general.endpoint.credentials:

@@ -1,6 +1,6 @@
 """`stand_in.py SOCKET ARGUMENTS` has the server fork `python ARGUMENTS`, and ends as that does.
 
-It passes on SIGINT and SIGTERM. If it is killed, so is the fork.
+It passes on SIGHUP, SIGINT and SIGTERM. If it is killed, so is the fork.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ def main(address, *arguments):
         server.connect(address)
         socket.send_fds(server, [b"\0"], descriptors)
         server.sendall(json.dumps(request).encode() + b"\n")
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda number, _: server.sendall(b"%d\n" % number))
         status = int(server.recv(16))
     if status < 0:
