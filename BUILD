@@ -27,8 +27,8 @@ py_binary(
 py_test(
     name = "first_run_test",
     srcs = ["tests/packaging/first_run.py"],
-    args = ["$(rootpath README.md)"],
-    data = ["README.md"],
+    args = ["$(rootpath docs/tutorial.md)"],
+    data = ["docs/tutorial.md"],
     legacy_create_init = False,
     main = "tests/packaging/first_run.py",
     deps = [":fedra"],

@@ -13,8 +13,8 @@ SKIPPED_TESTS := build/skipped-tests.txt
 # The tests start a hundred processes, each of which would compile Fedra again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-skipped test-cluster test-release test-slow test-gpu benchmark lint docs protos \
-	check-protos check-wheel executorch
+.PHONY: demo test test-skipped test-cluster test-release test-extras test-slow test-gpu benchmark \
+	lint docs protos check-protos check-wheel executorch
 
 demo: .venv/demo
 	@$(BIN)/fedra demo
@@ -34,6 +34,9 @@ test-cluster: .venv/development
 
 test-release: .venv/development
 	$(BIN)/pytest -m slow -rs tests/release
+
+test-extras: .venv/development
+	$(BIN)/pytest -m slow tests/packaging/test_extras.py
 
 test-slow: .venv/development
 	$(BIN)/pytest -m slow
