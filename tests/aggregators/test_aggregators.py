@@ -22,8 +22,8 @@ def test_public_names():
     assert aggregators.__all__ == [
         *("Aggregate", "Aggregator", "Inputs", "Sampling", "Wrapper"),
         *("adaptive_clipping", "clipping"),
-        *("differentially_private", "drop_non_finite", "mean", "median", "quantized"),
-        *("secure_mean", "sum", "trimmed_mean"),
+        *("differentially_private", "drop_non_finite", "krum", "mean", "median", "quantized"),
+        *("secure_mean", "sum", "top_k", "trimmed_mean"),
     ]
 
 

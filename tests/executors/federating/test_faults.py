@@ -52,10 +52,11 @@ def test_an_address_where_nothing_listens_is_named(three):
         total([1, 2])
 
 
-def test_a_worker_that_exits_at_once_says_why():
+def test_a_worker_that_exits_at_once_says_why(tmp_path):
+    absent = tmp_path / "absent.csv"
     with (
-        pytest.raises(WorkerError, match=r"(?s)exited at once.*no file absent\.csv"),
-        fd.launch_workers(1, data={"x": "absent.csv"}),
+        pytest.raises(WorkerError, match=f"(?s)exited at once.*no file {absent}"),
+        fd.launch_workers(1, data={"x": absent}),
     ):
         pass
 
