@@ -6,7 +6,7 @@ neither does the type follow from the cells themselves, which is the column's `k
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import attrs
 import numpy as np
@@ -69,6 +69,20 @@ class Run:
                 yield np.array([not cell or bool(is_nan(cell)) for cell in cells_in(chunk)])
             else:
                 yield empty_in(chunk)
+
+    def with_points(self) -> Run:
+        """A run in which the numbers have all their digits, but are written as Python does."""
+        chunks = tuple(number_cells.with_points(self.chunks, self.notation))
+        return Run(chunks, Notation(has_stored_numbers=True), self.declared)
+
+    def evident_notation(self) -> Notation:
+        """The notation with what these cells show, for a run that has only some of them."""
+        orders = date_cells.possible_orders(self.chunks)
+        order = self.notation.date_order or (orders[0] if len(orders) == 1 else None)
+        notation = attrs.evolve(self.notation, date_order=order)
+        if number_cells.has_decimal_commas(self.chunks):
+            return attrs.evolve(notation, has_decimal_commas=True, may_have_decimal_commas=True)
+        return notation
 
     def parse(self, name: str, kind: str) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         if kind in NUMBER_KINDS:
@@ -146,6 +160,12 @@ class Cells:
         return cls(_Text((run,)))
 
     @classmethod
+    def interleaved(cls, runs: Sequence[Run], run_of_row: np.ndarray) -> Cells:
+        """A column in which each row is the next cell of the run that has its number."""
+        order = np.argsort(np.argsort(run_of_row, kind="stable")) if len(runs) > 1 else None
+        return cls(_Text(tuple(runs), order))
+
+    @classmethod
     def joined(cls, parts: Sequence[Cells]) -> Cells:
         """Whole columns, one after another. Each keeps the notation of its own file."""
         texts, order = [part.settled()._text for part in parts], None
@@ -165,6 +185,11 @@ class Cells:
         return own if is_widened else self._text.kind
 
     @property
+    def runs(self) -> tuple[Run, ...]:
+        """The cells of the whole column."""
+        return self._text.runs
+
+    @property
     def declared(self) -> str | None:
         return self._text.runs[0].declared
 
@@ -172,12 +197,6 @@ class Cells:
     def dtype(self) -> np.dtype:
         """The dtype that the column has if nothing says otherwise. Dates are text."""
         return np.dtype(self.kind if self.kind in NUMBER_KINDS else object)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether no number in it can have a decimal comma, or a mark between thousands."""
-        runs = self._text.runs
-        return not any(r.notation.thousands or any(b"," in c for c in r.chunks) for r in runs)
 
     @property
     def shape(self) -> tuple[int]:
@@ -211,8 +230,11 @@ class Cells:
         return attrs.evolve(self, filler=value) if self.filler is None else self
 
     def declared_as_text(self) -> Cells:
-        runs = tuple(attrs.evolve(run, declared="str") for run in self._text.runs)
-        return attrs.evolve(self, text=_Text(runs, self._text.order))
+        return self.with_each_run(lambda run: attrs.evolve(run, declared="str"))
+
+    def with_each_run(self, changed: Callable[[Run], Run]) -> Cells:
+        """The same rows of other runs, each of which must be as long as before."""
+        return attrs.evolve(self, text=_Text(tuple(map(changed, self.runs)), self._text.order))
 
     def settled(self) -> Cells:
         """These rows as a column of their own, which remembers its values in their order."""
@@ -222,13 +244,18 @@ class Cells:
         return Cells(_Text(self._text.runs, order))
 
     def copied(self) -> Cells:
-        """These rows of one file's column, without the others' text, but with what that showed."""
-        (run,) = self._text.runs
-        orders = date_cells.possible_orders(run.chunks)
-        order = run.notation.date_order or (orders[0] if len(orders) == 1 else None)
+        """These rows, without the others' text, but with what that showed."""
+        order = self.settled()._text.order
+        ends = np.cumsum([run.length for run in self.runs])
+        run_of_row = np.searchsorted(
+            ends, np.arange(len(self)) if order is None else order, "right"
+        )
         texts = np.where(self.missing, b"", self.parsed("", "str")[0])
-        notation = attrs.evolve(run.notation, date_order=order)
-        return Cells.of_run(Run.of_texts(texts, notation, run.declared))
+        runs = [
+            Run.of_texts(texts[run_of_row == number], run.evident_notation(), run.declared)
+            for number, run in enumerate(self.runs)
+        ]
+        return Cells.interleaved(runs, run_of_row)
 
     def parsed(self, name: str, kind: str) -> tuple[np.ndarray, np.ndarray]:
         """The values as int64, float64, str or a kind of date, and a mask of those that are not.

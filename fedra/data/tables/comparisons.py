@@ -148,12 +148,13 @@ def _as_its_values_suggest(
         # A titre such as 1:20 looks like a time.
         if kind != "time" or is_ordering or cells.kind == "time":
             return _as_moments(name, cells, values, kind, allows_words=not is_ordering)
+    are_dates = all(date_cells.kind_when_used(str(value).strip()) for value in values)
+    holds_dates = cells.kind in ("date", "datetime")
+    # No other value can equal a date, so that is an error and not a test that no row passes.
+    if (are_dates and cells.has(date_cells.ANY_DATE)) or (holds_dates and not is_ordering):
+        return _as_moments(name, cells, values, "datetime", allows_words=not is_ordering)
     texts = read_as(name, column, "str", notation)
-    if (
-        is_ordering
-        and cells.kind in ("date", "datetime")
-        and _YEAR_OR_MONTH.fullmatch(str(values[0]))
-    ):
+    if is_ordering and holds_dates and _YEAR_OR_MONTH.fullmatch(str(values[0])):
         texts = date_cells.iso_text(cells.read(name, "date"), "date")
     elif is_ordering:
         _require_order_of_text(name, cells if cells is column else None, texts, str(values[0]))
@@ -195,7 +196,7 @@ def _as_moments(
         allows_words: Whether cells without any digit are merely unequal, and not an error.
     """
     texts = [str(value).strip() for value in values]
-    if kind != "time" and {date_cells.kind_of_value(text) for text in texts} == {"date"}:
+    if kind != "time" and set(map(date_cells.kind_when_used, texts)) == {"date"}:
         kind = "date"
     as_kind, factor = ("datetime", date_cells.MICROSECONDS_IN_DAY) if kind == "date" else (kind, 1)
     orders = date_cells.possible_orders([chunk_of(texts)])

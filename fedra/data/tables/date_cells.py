@@ -39,6 +39,7 @@ _PATTERNS = {
     "datetime": CellPattern(f"(?:{_DAY}){_AND_CLOCK}"),
     "time": CellPattern(_CLOCK),
 }
+ANY_DATE = _PATTERNS["datetime"]
 # Eight digits are a date only if they are used as one.
 _USABLE = CellPattern(rf"(?P<day>{_DAY}|(?:19|20)\d{{6}}){_AND_CLOCK}")
 _DAY_AND_MONTH = re.compile(rb"\0" + _YEAR_LAST.encode())
@@ -53,6 +54,12 @@ def kind_of(chunks: Sequence[bytes]) -> str | None:
 
 def kind_of_value(text: str) -> str | None:
     return next((kind for kind, form in _PATTERNS.items() if form.matches(text.encode())), None)
+
+
+def kind_when_used(text: str) -> str | None:
+    """`date` or `datetime`, if some text can be used as one. Eight digits can."""
+    found = _USABLE.matches(text.encode())
+    return None if found is None else "datetime" if found["hour"] else "date"
 
 
 def possible_orders(chunks: Sequence[bytes]) -> list[str]:
@@ -83,7 +90,10 @@ def parse(
 
 
 def moment_in(cell: bytes, kind: str, order: str) -> int | None:
-    """The value of a cell, or None if it is not of that kind. A date's time of day is ignored."""
+    """The value of a cell, or None if it is not of that kind.
+
+    The date of a moment is its day in UTC, since Parquet and databases keep no other.
+    """
     found = (_PATTERNS["time"] if kind == "time" else _USABLE).matches(cell)
     if found is None:
         return None
@@ -94,11 +104,10 @@ def moment_in(cell: bytes, kind: str, order: str) -> int | None:
         day = _day_of(found["day"].lower(), order) - _EPOCH
     except ValueError:
         return None
-    if kind == "date":
-        return day.days
     hours, minutes = (int(found[part] or 0) for part in ("zone_hours", "zone_minutes"))
     zone = datetime.timedelta(hours=hours, minutes=minutes)
-    return (day + clock + (zone if found["sign"] == b"-" else -zone)) // _MICROSECOND
+    moment = day + clock + (zone if found["sign"] == b"-" else -zone)
+    return moment.days if kind == "date" else moment // _MICROSECOND
 
 
 def iso_text(values: np.ndarray, kind: str) -> np.ndarray:

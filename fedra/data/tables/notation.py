@@ -13,7 +13,9 @@ class Notation:
     """The conventions of one file.
 
     Attributes:
-        has_decimal_commas: Whether some cell of the file, such as 1,5, can only have one.
+        has_decimal_commas: Whether the file shows that 1,234 has one.
+        may_have_decimal_commas: Whether the dataset shows that 1.234 could be over a thousand.
+        is_comma_separated: Whether commas are between the file's fields.
         has_stored_numbers: Whether the column's numbers were stored as numbers, as in a workbook,
             so that their points are certain to be decimal points.
     """
@@ -26,4 +28,6 @@ class Notation:
         default=None, validator=validators.in_((None, *DATE_ORDERS))
     )
     has_decimal_commas: bool = False
+    may_have_decimal_commas: bool = False
+    is_comma_separated: bool = False
     has_stored_numbers: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from fedra.data.tables.chunks import CellPattern, cells_in
+from fedra.data.tables.chunks import CellPattern, cells_in, empty_in
 from fedra.data.tables.notation import Notation
 from fedra.errors import DataError
 
@@ -21,8 +21,9 @@ _SHORT_INTEGER = CellPattern(r"-?(?:0|[1-9]\d{0,17})")
 _INTEGER_OR_NAN = CellPattern(f"{_WHOLE}|nan")
 BEYOND_FLOATS = CellPattern(r"-?\d{16,}")
 _ANY_SHORT_INTEGER = CellPattern(r"[-+]?\d{1,18}")
-# How pandas and R write an integer that they hold as a float: 7.0, and 1e+05.
-_INTEGER_ID = re.compile(rb"(?:0|-?[1-9]\d{0,18})(?:\.0+)?|[1-9](?:\.\d+)?e\+(?:0\d|1[0-4])")
+LIKE_THOUSANDS = CellPattern(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_GROUPED_BY_POINTS = CellPattern(r"[-+]?[1-9]\d{0,2}(?:(?:\.\d{3})+,\d+|(?:\.\d{3}){2,})")
+_NUMBER_IN_ANY_NOTATION = re.compile(rb"\0[-+]?[\d.,]+(?:[eE][-+]?\d+)?(?=\0)")
 _SPELLINGS_OF_MARK = {" ": " |\u00a0|\u202f", "'": "'|\u2019", ".": r"\.", ",": ","}
 
 
@@ -43,18 +44,18 @@ class _Mark:
         return not self._certain.fits_any(marked) and self._doubtful.fits_any(marked)
 
 
-COMMA, _POINT = _Mark(","), _Mark(".")
+_COMMA, _POINT = _Mark(","), _Mark(".")
 
 
 def kind_of(chunks: Sequence[bytes], notation: Notation) -> str | None:
     """int64 or float64, if every cell is plainly a number that this type holds."""
-    if _SHORT_INTEGER.fits_all(_with_points(chunks, notation)):
+    if _SHORT_INTEGER.fits_all(with_points(chunks, notation)):
         return "int64"
     if _INTEGER_OR_NAN.fits_all(chunks) and BEYOND_FLOATS.fits_any(chunks):
         is_exact = not any(_parsed(chunk, "int64")[1].any() for chunk in chunks)
         return "int64" if is_exact else None
-    if PLAIN_NUMBER.fits_all(_with_points(chunks, notation)):
-        return None if _doubtful_mark(chunks, notation) == "," else "float64"
+    if PLAIN_NUMBER.fits_all(with_points(chunks, notation)):
+        return None if doubtful_mark(chunks, notation) == "," else "float64"
     return None
 
 
@@ -66,7 +67,7 @@ def parse(
     Args:
         are_valid: Whether each cell is known to be one that Python reads as that dtype.
     """
-    if mark := _doubtful_mark(chunks, notation):
+    if mark := doubtful_mark(chunks, notation):
         other_fix = (
             "decimal=',' (--decimal ,)" if mark == "," else "thousands=' ' (--thousands ' ')"
         )
@@ -75,7 +76,7 @@ def parse(
             f"mark separates thousands, read the file with thousands={mark!r} (--thousands {mark})"
             f". If it is the decimal mark, read it with {other_fix}."
         )
-    return (_parsed(chunk, dtype, is_valid=are_valid) for chunk in _with_points(chunks, notation))
+    return (_parsed(chunk, dtype, is_valid=are_valid) for chunk in with_points(chunks, notation))
 
 
 def number_in(cell: bytes, dtype: str = "float64") -> float | int | None:
@@ -90,24 +91,37 @@ def number_in(cell: bytes, dtype: str = "float64") -> float | int | None:
     return int(exact) if -(2**63) <= exact < 2**63 and exact == int(exact) else None
 
 
-def integer_id(cell: bytes) -> int | None:
-    """The integer that an id spells, unless reading it as one could make two ids equal."""
-    number = number_in(cell, "int64") if _INTEGER_ID.fullmatch(cell) else None
-    return None if number is None else int(number)
+def has_decimal_commas(chunks: Sequence[bytes]) -> bool:
+    """Whether some cell, such as 1,5 or 1.234.567, is a number only where those are used."""
+    return _COMMA.is_certain_in(chunks) or _GROUPED_BY_POINTS.fits_any(
+        chunk for chunk in chunks if b"." in chunk
+    )
 
 
-def _doubtful_mark(chunks: Sequence[bytes], notation: Notation) -> str | None:
-    if notation.thousands:
+def is_written_with_commas(chunks: Sequence[bytes]) -> bool:
+    return has_decimal_commas(chunks) and _is_mostly_numbers(chunks)
+
+
+def is_written_with_points(chunks: Sequence[bytes]) -> bool:
+    return _POINT.is_certain_in(chunks) and _is_mostly_numbers(chunks)
+
+
+def doubtful_mark(chunks: Sequence[bytes], notation: Notation) -> str | None:
+    """The mark that could be either a decimal one or one between thousands, if any."""
+    if notation.thousands or notation.has_stored_numbers:
         return None
     is_told = notation.decimal == ","
-    if not is_told and COMMA.is_doubtful_in(chunks):
-        return None if notation.has_decimal_commas and not _POINT.is_certain_in(chunks) else ","
-    has_commas = is_told or notation.has_decimal_commas or COMMA.is_certain_in(chunks)
-    is_doubtful = has_commas and not notation.has_stored_numbers and _POINT.is_doubtful_in(chunks)
-    return "." if is_doubtful else None
+    if not is_told and _COMMA.is_doubtful_in(chunks):
+        if not notation.has_decimal_commas or _POINT.is_certain_in(chunks):
+            return ","
+        is_told = True
+    if not _POINT.is_doubtful_in(chunks):
+        return None
+    has_commas = is_told or notation.may_have_decimal_commas or has_decimal_commas(chunks)
+    return "." if has_commas else None
 
 
-def _with_points(chunks: Iterable[bytes], notation: Notation) -> Iterator[bytes]:
+def with_points(chunks: Iterable[bytes], notation: Notation) -> Iterator[bytes]:
     """The chunks, with their numbers written as Python writes them."""
     mark = notation.thousands
     if mark == "." and notation.has_stored_numbers:
@@ -117,6 +131,11 @@ def _with_points(chunks: Iterable[bytes], notation: Notation) -> Iterator[bytes]
         if mark:
             plain = _ungrouped(plain, _SPELLINGS_OF_MARK[mark].encode())
         yield plain if mark == "," else plain.replace(b",", b".")
+
+
+def _is_mostly_numbers(chunks: Sequence[bytes]) -> bool:
+    numbers = sum(len(_NUMBER_IN_ANY_NOTATION.findall(chunk)) for chunk in chunks)
+    return 2 * numbers > sum(int((~empty_in(chunk)).sum()) for chunk in chunks)
 
 
 def _ungrouped(chunk: bytes, mark: bytes) -> bytes:

@@ -13,8 +13,9 @@ import numpy as np
 
 from fedra.data import views
 from fedra.data.tables import column_types, comparisons, date_cells, derivations
-from fedra.data.tables.cells import EMPTY, NUMBER_KINDS, Cells
+from fedra.data.tables.cells import EMPTY, NUMBER_KINDS, Cells, Run
 from fedra.data.tables.column_types import is_text, missing_rows, read_as, with_nans_missing
+from fedra.data.tables.exact_moments import Moments
 from fedra.data.tables.headings import find_column, fold
 from fedra.data.tables.notation import Notation
 from fedra.data.tables.ragged import Ragged
@@ -55,9 +56,12 @@ class PreparedColumns:
         selected = self._names(views.columns_in(layout))
         self._used = dict.fromkeys(selected + self._names(test.column for test in steps.filters))
         self._declared = self._declarations(selected)
-        needed = self._needed_names()
+        filled = self._names(filter(None, (fill.column for fill in steps.fills)))
+        self._filled_by_all = self._with_inputs([*self._used, *filled])
+        needed = self._with_inputs([*self._used, *self._names(filter(None, steps.drops)), *filled])
         self._columns = {name: self._table[name] for name in needed if name not in self._inputs}
         self._empty: set[str] = set()
+        self._time_units: dict[str, float | None] = {}
         self.kept: np.ndarray | None = None
         if rows is not None:
             self._keep(rows)
@@ -153,9 +157,9 @@ class PreparedColumns:
                 declared[name] = column_types.type_named(each.type)
         return declared
 
-    def _needed_names(self) -> dict[str, None]:
-        named = [*self._steps.drops, *(fill.column for fill in self._steps.fills)]
-        needed = self._used | dict.fromkeys(self._names(filter(None, named)))
+    def _with_inputs(self, names: Iterable[str]) -> dict[str, None]:
+        """Some columns, and all those that they are derived from."""
+        needed = dict.fromkeys(names)
         for name, inputs in reversed(self._inputs.items()):
             if name in needed:
                 needed |= dict.fromkeys(inputs)
@@ -165,12 +169,12 @@ class PreparedColumns:
         """Applies the fills, drops and filters that are about some of the columns."""
         own = set(names)
 
-        def meant_by(column: str | None) -> list[str]:
-            return [n for n in (self._used if column is None else [self._name(column)]) if n in own]
+        def meant_by(column: str | None, every: Iterable[str] = self._used) -> list[str]:
+            return [n for n in (every if column is None else [self._name(column)]) if n in own]
 
         # A value for one column wins over a value for all.
         for fill in sorted(self._steps.fills, key=lambda fill: fill.column is None):
-            for name in meant_by(fill.column):
+            for name in meant_by(fill.column, self._filled_by_all):
                 self._columns[name] = self._filled(name, fill.value)
         if no_rows:
             self._empty.update(name for name in names if _says_nothing(self._columns[name]))
@@ -234,8 +238,14 @@ class PreparedColumns:
             if codes.ndim != 1:
                 raise DataError(f"derive() takes columns with one value in a row, unlike {name!r}.")
             declared = self._declared.get(name) if codes is column else None
-            inputs.append(self._in_dtype(name, codes, dtype, declared))
+            values = self._in_dtype(name, codes, dtype, declared)
+            if declared in ("datetime", "time"):
+                values = Moments.of(values)
+            elif codes is column:
+                values = Moments.of(values, self._time_units.get(name))
+            inputs.append(values)
         present = derivations.leaves().computed(derivation, inputs)
+        self._time_units[derivation.name] = present.unit if isinstance(present, Moments) else None
         values = np.zeros(len(missing), present.dtype)
         values[~missing] = present
         return with_nans_missing(np.ma.MaskedArray(values, missing))
@@ -343,10 +353,15 @@ def _unmasked(column: Any) -> Any:
 
 
 def _with_plain_numbers(name: str, column: Any) -> Any:
-    """A column in which no number is written with a decimal comma, or with grouped thousands."""
-    if isinstance(column, Cells) and column.kind in NUMBER_KINDS and not column.is_plain:
-        return column.read(name, column.kind)
-    return column
+    """A column of numbers without decimal commas or marks between thousands.
+
+    Each keeps its digits, so that the driver can see that 1,1 and 1,10 may be two categories.
+    """
+    if not isinstance(column, Cells) or column.kind not in NUMBER_KINDS:
+        return column
+    column.read(name, column.kind)  # This refuses a mark that is ambiguous.
+    filler = None if column.filler is None else str(column.filler)
+    return attrs.evolve(column.with_each_run(Run.with_points), filler=filler)
 
 
 def _masks_for(table: Mapping[str, Any], paddings: Mapping[str, views.Padding]) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedra.data.tables import tabulation
+from fedra.data.tables import decimal_marks, tabulation
 from fedra.data.tables.cells import Cells
 from fedra.data.tables.column_types import as_cells, is_text, missing_rows
 from fedra.data.tables.headings import find_column, fold
@@ -38,7 +38,7 @@ def _column(name: str, labels: Sequence[str], parts: list[Any], notation: Notati
     telling = [part for part, empty in zip(parts, is_empty, strict=True) if not empty] or parts
     has_cells = any(isinstance(part, Cells) for part in parts)
     if all(part.ndim == 1 for part in parts) and (has_cells or len(set(map(is_text, telling))) > 1):
-        return Cells.joined([as_cells(part, notation) for part in parts])
+        return decimal_marks.joined([as_cells(part, notation) for part in parts])
     if has_cells:
         raise DataError(f"Column {name!r} has lists in only some of the files.")
     if any(is_empty) and not all(is_empty):

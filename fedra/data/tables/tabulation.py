@@ -1,16 +1,16 @@
 """Builds a table from each client's own arrays, or from whole columns, wherever those are."""
 
 import numbers
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedra.data.tables import number_cells, stored_rows, torch_datasets
+from fedra.data.tables import stored_rows, torch_datasets
 from fedra.data.tables.cells import Cells
-from fedra.data.tables.column_types import each_distinct, with_nans_missing
-from fedra.data.tables.headings import find_column, fold
+from fedra.data.tables.client_ids import owners_of_rows
+from fedra.data.tables.column_types import with_nans_missing
+from fedra.data.tables.headings import find_column
 from fedra.data.tables.ragged import Ragged
 from fedra.data.tables.table import Table
 from fedra.data.views import Group, Layout, Single
@@ -21,7 +21,6 @@ from fedra.values import arrays
 from fedra.values.clients import readable_id
 
 _SHORT_ID = 40
-_ROUNDED_ID = re.compile(rb"\d[.,]\d+[eE]\+\d\d").fullmatch
 
 
 def table_of_clients(ids: Sequence[int | str], clients: Sequence[Any]) -> Table:
@@ -68,7 +67,7 @@ def with_nans_as_gaps(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def rows_by_owner(client_column: str, column: Any) -> dict[int | str, np.ndarray]:
     """The positions of each client's rows, by its id, from the client column."""
-    owners = _owners(client_column, with_nans_missing(_as_column(client_column, column)))
+    owners = owners_of_rows(client_column, with_nans_missing(_as_column(client_column, column)))
     ids, order, lengths = _grouped(owners)
     rows = np.split(order, lengths.cumsum()[:-1])
     return dict(zip(map(readable_id, ids), rows, strict=False))
@@ -82,7 +81,7 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
         ids, order = stored_ids([name]), None
         lengths = np.array([len(next(iter(columns.values())))])
     else:
-        owners = _owners(client_column, columns[find_column(columns, client_column)])
+        owners = owners_of_rows(client_column, columns[find_column(columns, client_column)])
         ids, order, lengths = _grouped(owners)
     stored = {key: stored_column(c if order is None else c[order]) for key, c in columns.items()}
     layout = Group(tuple(stored), tuple(map(Single, stored)))
@@ -229,47 +228,6 @@ def stored_column(column: Any) -> Any:
     if not np.ma.is_masked(column):
         return data
     return np.ma.MaskedArray(data, np.ma.getmaskarray(column).copy())
-
-
-def _owners(name: str, column: Any) -> np.ndarray:
-    """The id of each row's client, from the client column."""
-    is_cells = isinstance(column, Cells)
-    if column.ndim != 1 or (column.missing.any() if is_cells else np.ma.is_masked(column)):
-        raise DataError(f"The client column {name!r} must have one value in every row.")
-    if is_cells:
-        return _ids_in(name, column)
-    ids = np.ma.getdata(column)
-    if ids.dtype.hasobject:
-        return ids
-    return to_tensor(ids, TensorType("int64", [None]), f"The client column {name!r}")
-
-
-def _ids_in(name: str, cells: Cells) -> np.ndarray:
-    """Ids are integers only if each is written as one, so that no two clients become one."""
-    texts = cells.read(name, "str")
-    if cells.declared == "str":
-        return texts
-    distinct = set(texts)
-    if all(number_cells.integer_id(id_) is not None for id_ in distinct):
-        return each_distinct(number_cells.integer_id, texts).astype(np.int64)
-    if rounded := next(filter(_ROUNDED_ID, distinct), None):
-        raise DataError(
-            f"The client column {name!r} has ids that a spreadsheet has rounded, so two clients "
-            "may have become one. Export them as text or, if they are right, declare them as str.",
-            detail=f"One is {rounded.decode()!r}.",
-        )
-    # Hashes take far less memory than the folded ids would.
-    hashes = np.sort(np.fromiter((hash(fold(id_)) for id_ in distinct), np.int64, len(distinct)))
-    shared = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
-    spellings: dict[str, bytes] = {}
-    for id_ in sorted(id_ for id_ in distinct if shared and hash(fold(id_)) in shared):
-        if (other := spellings.setdefault(fold(id_), id_)) != id_:
-            raise DataError(
-                f"The client column {name!r} has ids that differ only in case or Unicode form. "
-                "Spell each client one way or, if they really differ, declare the column as str.",
-                detail=f"Two are {other.decode()!r} and {id_.decode()!r}.",
-            )
-    return texts
 
 
 def _grouped(owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

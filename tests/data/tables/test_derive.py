@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf
 
@@ -42,6 +43,60 @@ def test_dates_are_subtracted_in_days_among_the_rows_that_filters_leave(patients
     days = ended.derive("days", lambda start, stop: stop - start, "entry", "exit").select("days")
     assert lists(days.declare(entry="date", exit="datetime")) == [[61, 10.5], []]
     assert lists(days.declare(entry="date", exit="date")) == [[61, 10], []]
+
+
+def test_a_value_for_all_missing_ones_fills_its_inputs_whether_or_not_they_are_selected(read):
+    data = read("a,b\n1,\n,2\n3,4\n").fill_missing(0).derive("total", lambda a, b: a + b)
+    assert lists(data.select("total")) == [[1, 2, 7]]
+    assert lists(data.select(["total", "a"])) == [[[1, 1], [2, 0], [7, 3]]]
+    twice = data.derive("twice", lambda total: 2 * total)
+    assert lists(twice.select("twice")) == [[2, 4, 14]]
+    assert fd.stats.describe(twice, "twice").to_pandas()["mean"].item() == pytest.approx(20 / 3)
+
+
+@pytest.fixture(params=["1955", "2020", "2180"])
+def stays(request):
+    """Stays of whole minutes, which start at any second. Some sites shift dates by centuries."""
+    random = np.random.default_rng(0)
+    start = pd.Timestamp(request.param) + pd.to_timedelta(random.integers(10**8, size=300), "s")
+    minutes = random.choice([1, 7, 41, 240, 1501, 100_003], 300)
+    frame = pd.DataFrame({"a": start, "b": start + pd.to_timedelta(minutes, "min"), "n": minutes})
+    return fd.ClientData([frame]).declare(a="datetime", b="datetime"), minutes
+
+
+def later_of(a, b):
+    return a.__array_namespace__().where(a > b, a, b)
+
+
+@pytest.mark.parametrize(
+    ("function", "minutes_in_unit"),
+    [
+        (lambda a, b: b - a, 1440),
+        (lambda a, b: (b - a) * 24, 60),
+        (lambda a, b: 24 * b - 24 * a, 60),
+        (lambda a, b: abs(a - b) * 24 * 60, 1),
+        (lambda a, b: (b - a) / 365.25, 525_960),
+        (lambda a, b: (later_of(a, b) - -later_of(-a, -b)) * 1440, 1),
+    ],
+)
+def test_a_difference_of_times_is_exact(stays, function, minutes_in_unit):
+    data, minutes = stays
+    assert lists(data.derive("x", function).select("x")) == [list(minutes / minutes_in_unit)]
+
+
+def test_times_stay_exact_in_a_comparison_and_in_a_second_derived_column(stays):
+    data, minutes = stays
+    data = data.derive("due", lambda a: a + 4 / 24).derive("late", lambda b, due: (b - due) * 24)
+    assert lists(data.filter("late", "==", 0).select("n")) == [[240] * sum(minutes == 240)]
+    is_early = data.derive("early", lambda a, b: b <= a + 4 / 24).select("early")
+    assert lists(is_early) == [list(minutes <= 240)]
+
+
+def test_microseconds_are_kept_and_so_is_what_is_not_a_time(read):
+    data = read("a,b\n2020-01-01 10:00:00,2020-01-01 10:00:00.000001\n")
+    data = data.declare(a="datetime", b="datetime")
+    assert lists(data.derive("x", lambda a, b: (b - a) * 86400).select("x")) == [[1e-6]]
+    assert lists(data.derive("x", lambda a: (a - a) + 1e-13).select("x")) == [[1e-13]]
 
 
 def test_its_type_is_its_leafs_whatever_the_file_has(patients):

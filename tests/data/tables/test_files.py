@@ -102,6 +102,19 @@ def test_missing_values_in_each_spelling(tmp_path):
     assert next(iter(data.fill_missing(0))).tolist() == [0, 0, 0, 1.5]
 
 
+def test_a_row_of_nothing_but_missing_words_is_left_out_with_a_warning(tmp_path):
+    path = saved(tmp_path, CLEAN.replace("south", "NA,NA,,NA\nsouth"))
+    with pytest.warns(UserWarning, match="no value at all are left out: 1"):
+        assert read(path, missing="NA") == EXPECTED
+
+
+@pytest.mark.parametrize("title", ["Export; March", "Export;", "Export, March; 2020"])
+def test_a_title_with_a_semicolon_does_not_choose_the_delimiter(tmp_path, title):
+    with pytest.warns(UserWarning, match="line 2 is taken for the header"):
+        data = fd.ClientData.from_file(saved(tmp_path, f"{title}\na,b,c\nx;y,2,3\nz;w,3,4\n"))
+    assert next(iter(data.select("a"))).tolist() == [b"x;y", b"z;w"]
+
+
 def test_a_gap_in_a_lone_column_is_a_missing_value(tmp_path):
     data = fd.ClientData.from_file(saved(tmp_path, "a\n1\n\n3\n\n\n")).select("a")
     assert next(iter(data.fill_missing(0))).tolist() == [1, 0, 3]
@@ -199,6 +212,7 @@ def test_the_encoding_of_excel_on_windows(tmp_path):
         ("Ann,2020-01-02\nBo,2020-01-03\n", "looks like data", 1),
         ("Visits\n\na,b\n1,2\n", "line 3 is taken for the header.*skip_rows=2", 1),
         ("a,b\n1,2\na,b\n3,4\n", r"lines \[3\] repeat the header", 2),
+        ("Visits, March\na,b\n1,2\n", "line 2 is read as data.*skip_rows=1", 2),
         ("a,b\nx,2\nTotal,2\n", "looks like a total", 2),
         ('a,b\nx,"\ny,2\nz,"\n', "lines 2 to 4 are read as one row", 1),
     ],

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import sqlite3
 
+import duckdb
 import numpy as np
 import openpyxl
 import psycopg
@@ -104,6 +105,54 @@ def test_a_query_renames_recodes_and_joins_files_and_sheets(tmp_path):
     assert contents(files, query=query.format("")) == EXPECTED
     with pytest.raises(DataError, match=r"(?s)'Geburt' could have the day.*--date-order"):
         contents(files, query=query.format(", Geburt"))
+
+
+def numbers(source, query):
+    return next(iter(fd.ClientData.from_file(source, query=query).select("n"))).tolist()
+
+
+def test_data_is_all_the_files_even_if_one_has_that_name(tmp_path):
+    data, more, labels = (tmp_path / f"{name}.csv" for name in ("data", "more", "labels"))
+    data.write_text("n\n1\n")
+    more.write_text("n\n2\n")
+    labels.write_text("n,label\n1,a\n2,b\n")
+    book = workbook(tmp_path / "book.xlsx", notes=[["Made by hand"]], Data=[["n"], [3]])
+    assert numbers([data, more, book], "FROM data") == [1, 2, 3]
+    assert numbers([more, book], "FROM data") == [2, 3]
+    assert numbers([data, more], "FROM data UNION ALL FROM more") == [1, 2]
+    assert numbers([data, labels], "FROM data JOIN labels USING (n)") == [1]
+    with pytest.raises(DataError, match=r"all the files together, or only data\.csv.*more\.csv"):
+        numbers([data, more, labels], "FROM data JOIN labels USING (n)")
+    assert numbers([data, more, labels], 'FROM "data.csv" JOIN labels USING (n)') == [1]
+
+
+def test_a_query_may_call_a_workbook_by_its_files_name(tmp_path):
+    assert numbers(workbook(tmp_path / "visits.xlsx", one=[["n"], [3]]), "FROM visits") == [3]
+    book = workbook(tmp_path / "visits.xlsx", visits=[["n"], [3]], other=[["n"], [4]])
+    assert numbers(book, "FROM visits") == [3]
+
+
+def test_a_query_does_not_merge_codes_that_are_equal_as_numbers(column):
+    with pytest.raises(DataError, match=r"(?s)'x' has values that differ as text.*--type"):
+        column(["250.1", "250.10"], query="FROM data")
+    for cells, types in ((["250.1", "250.10"], {"x": "float64"}), (["250.10", "250.10"], {})):
+        (values,) = column(cells, query="FROM data", types=types).select("x")
+        assert values.tolist() == [250.1, 250.1]
+
+
+def test_a_moment_has_its_day_in_utc_however_it_is_read(tmp_path):
+    text, parquet = tmp_path / "a.csv", tmp_path / "a.parquet"
+    text.write_text("t,n\n2020-01-01T00:30+01:00,0\n2019-12-31T23:30-01:00,1\n")
+    rows = duckdb.read_csv(text, dtype={"t": "VARCHAR"})
+    rows.project("strptime(t, '%Y-%m-%dT%H:%M%z') AS t, n").write_parquet(str(parquet))
+    ways = [{}, {"types": {"t": "datetime"}}, {"types": {"t": "date"}}, {"query": "FROM data"}]
+    for path in (text, parquet):
+        for options in ways:
+            data = fd.ClientData.from_file(path, **options)
+            assert next(iter(data.filter("t", ">=", "2020-01-01").select("n"))).tolist() == [1]
+            assert next(iter(data.select("t").declare("date"))).tolist() == [18261, 18262]
+    local = fd.ClientData.from_file(text, types={"t": "date(%Y-%m-%dT%H:%M%z)"})
+    assert next(iter(local.filter("t", ">=", "2020-01-01").select("n"))).tolist() == [0]
 
 
 def test_a_query_keeps_codes_and_takes_the_sites_types(read):

@@ -24,34 +24,6 @@ def kept(data, *test):
 
 
 @pytest.mark.parametrize(
-    ("cells", "ids"),
-    [
-        (["1E3", "10E2", "1000"], ["1000", "10E2", "1E3"]),
-        (["12345678901234567890", "12345678901234567891"], None),
-        (["007", "7"], None),
-        (["1.10", "1.1"], ["1.1", "1.10"]),
-        # The first release read these as integers too, and clients' state is stored under those.
-        (["2", "10", "-3"], [-3, 2, 10]),
-        (["2.0", "10.0"], [2, 10]),
-        (["99999", "1e+05"], [99999, 100000]),
-        (["9223372036854775807", "9223372036854775806"], [2**63 - 2, 2**63 - 1]),
-    ],
-)
-def test_ids_are_exact(column, cells, ids):
-    assert column(cells, client_column="x").ids == (ids or cells)
-
-
-def test_ids_that_a_spreadsheet_has_rounded_are_refused(column):
-    with pytest.raises(DataError, match="a spreadsheet has rounded"):
-        column(["1.23457E+17", "1.23457E+17"], client_column="x")
-
-
-def test_ids_that_are_declared_as_text_stay_as_written(column):
-    data = column(["1", "1.0", "a", "A"], client_column="x", types={"x": "str"})
-    assert data.ids == ["1", "1.0", "A", "a"]
-
-
-@pytest.mark.parametrize(
     ("cells", "kind"),
     [
         (["1", "", "-2"], "int64"),
@@ -159,9 +131,19 @@ def test_any_moment_is_read_as_python_counts_it(moment, minutes):
     since = zoned - datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
     microseconds = since // datetime.timedelta(microseconds=1)
     assert date_cells.moment_in(zoned.isoformat().encode(), "datetime", "dmy") == microseconds
+    assert date_cells.moment_in(zoned.isoformat().encode(), "date", "dmy") == since.days
     days = (moment.date() - datetime.date(1970, 1, 1)).days
     for form, order in (("%d.%m.%Y", "dmy"), ("%m/%d/%Y %I:%M %p", "mdy"), ("%d %B %Y", "mdy")):
         assert date_cells.moment_in(moment.strftime(form).encode(), "date", order) == days
+
+
+@pytest.mark.parametrize("type_", [None, "date", "datetime"])
+def test_a_filter_may_write_a_date_as_eight_digits(column, type_):
+    data = column(["31.01.2020 14:30", "2020-02-01"], types={"x": type_} if type_ else {})
+    assert kept(data, "==", "20200131") == kept(data, "<=", "20200131") == [0]
+    assert kept(data, "in", ["20200131", "2020-02-01"]) == [0, 1]
+    assert kept(column(["2020-01-31", "unknown", "20200131"]), "==", "20200131") == [0, 2]
+    assert kept(column(["20200131", "A7", "99999999"]), "==", "20200131") == [0]
 
 
 def test_times_of_day(column):
@@ -196,6 +178,7 @@ def test_an_ambiguous_order_is_an_error_only_when_it_is_used(column):
         (["43831"], (">", "2020-01-01"), "not one"),
         (["2020-01-02"], (">", "01/02/2020"), "not clearly"),
         (["2020-01-02"], (">", 2020), "unlike"),
+        (["2020-01-02"], ("==", "2020-01"), "not clearly"),
         (["9", "30"], (">=", "18"), "Pass a number"),
         (["20000.0", "30000.0"], ("==", "20000"), "zero decimals"),
     ],

@@ -101,7 +101,11 @@ def _columns_in(
     dialect = _Dialect(delimiter, **quoting)
     numbered = _numbered(dialect.split(itertools.chain(head, lines)), skipped, path)
     columns = grids.columns_of(
-        numbered, options, str(path), has_row_names=_has_row_names(head, dialect)
+        numbered,
+        options,
+        str(path),
+        delimiter=delimiter,
+        has_row_names=_has_row_names(head, dialect),
     )
     # A name may have a comma in it, so that is a sign of trouble only if it is the one name.
     if (
@@ -119,16 +123,23 @@ def _columns_in(
 
 
 def _likeliest_delimiter(head: list[str], options: ReadOptions) -> str:
-    """The one that splits the most lines into the usual number of fields, which is not one."""
+    """The one that splits the most lines into the usual number of fields, which is not one.
 
-    def fit(delimiter: str) -> tuple[bool, int]:
+    A title may happen to split like the rows. So of two that fit equally well, one wins if its
+    first row of the usual width has names, and the next row is as wide.
+    """
+
+    def fit(delimiter: str) -> tuple[bool, int, bool]:
         try:
             grid = list(_Dialect(delimiter).split(head, is_strict=False))
         except csv.Error:
-            return False, 0
-        width, widths = grids.usual_width(grid), [len(r) for r in grid if not grids.is_blank(r)]
+            return False, 0, False
+        filled = [row for row in grid if not grids.is_blank(row)]
+        width, widths = grids.usual_width(grid), list(map(len, filled))
         is_split = width > 1 and not (delimiter == "," == options.decimal and widths[0] == 1)
-        return is_split, widths.count(width) - len(widths)
+        top = list(itertools.dropwhile(lambda row: len(row) != width, filled))[:2]
+        has_header = len(top) == 2 and len(top[1]) == width and _is_all_names(top[0])
+        return is_split, widths.count(width) - len(widths), has_header
 
     return max(_DELIMITERS, key=fit)
 

@@ -24,7 +24,12 @@ _TOTAL = re.compile(r"(?:grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
 def columns_of(
-    lines: Iterable[Line], options: ReadOptions, where: str, *, has_row_names: bool = False
+    lines: Iterable[Line],
+    options: ReadOptions,
+    where: str,
+    *,
+    delimiter: str | None = None,
+    has_row_names: bool = False,
 ) -> dict[str, Cells]:
     """The columns below the header. Warnings call the grid `where`.
 
@@ -48,10 +53,19 @@ def columns_of(
             f"{where}: line {number} is taken for the header, but looks like data. If the file has "
             f"no header, add one. Otherwise give skip_rows={number - 1} (--skip-rows)."
         )
+    words = {"", *map(str.strip, options.missing)}
+    if not is_told and _starts_with_header([row for _, row in head[position + 1 :]], words):
+        below = head[position + 1][0]
+        _warn(
+            f"{where}: line {below} is read as data, but looks like a header. If the lines above "
+            f"it are titles, give skip_rows={below - 1} (--skip-rows), and otherwise {number - 1}."
+        )
     if has_row_names:
         header = ["", *header]
     body = _body(itertools.chain(head[position + 1 :], remaining), header, where)
-    return rows.columns_of(header, body, options)
+    if len(header) > 1 and len(words) > 1:  # In a lone column, such a row is a missing value.
+        body = _with_a_value(body, words, where)
+    return rows.columns_of(header, body, options, delimiter)
 
 
 def is_blank(row: Sequence[str]) -> bool:
@@ -101,6 +115,26 @@ def _looks_like_data(row: Sequence[str]) -> bool:
     if len(values) > 1 and all(value.isdecimal() and len(value) < 10 for value in values):
         return any(int(b) - int(a) != 1 for a, b in itertools.pairwise(values))
     return bool(values)
+
+
+def _starts_with_header(grid: Sequence[Sequence[str]], missing: set[str]) -> bool:
+    """Whether the first row has only names, of which one stands above nothing but values."""
+    first, *others = [list(map(str.strip, row)) for row in grid] or [[]]
+    if len(first) < 2 or any(cell in missing or _is_value(cell) for cell in first):
+        return False
+    below = (set(cells) - missing for cells in zip(*filter(any, others), strict=False))
+    return any(cells and all(map(_is_value, cells)) for cells in below)
+
+
+def _with_a_value(body: Iterable[list[str]], missing: set[str], where: str) -> Iterator[list[str]]:
+    left_out = 0
+    for row in body:
+        if missing.issuperset(map(str.strip, row)):
+            left_out += 1
+        else:
+            yield row
+    if left_out:
+        _warn(f"{where}: rows with no value at all are left out: {left_out}.")
 
 
 def _body(lines: Iterable[Line], header: list[str], where: str) -> Iterator[list[str]]:

@@ -9,7 +9,12 @@ from fedra.data.tables.notation import Notation
 
 @attrs.frozen(kw_only=True)
 class ReadOptions:
-    """The arguments of `ClientData.from_file`, which describes them."""
+    """The arguments of `ClientData.from_file`, which describes them.
+
+    Attributes:
+        client_column: Like `is_lone_file`, it is filled in by `read_table`.
+        is_lone_file: Whether the dataset is one file, given by its name and without a query.
+    """
 
     delimiter: str | None = None
     decimal: str = "."
@@ -21,6 +26,8 @@ class ReadOptions:
     table: str | None = None
     query: str | None = None
     types: Mapping[str, str] = attrs.field(factory=dict)
+    client_column: str | None = None
+    is_lone_file: bool = False
 
     def __attrs_post_init__(self) -> None:
         if self.notation.thousands == "," == self.decimal:

@@ -1,6 +1,7 @@
 """Runs a site's query over its files, in a DuckDB that can reach nothing but their columns."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from fedra.data.tables import column_types, date_cells
 from fedra.data.tables.cells import Cells
-from fedra.data.tables.chunks import CellPattern
+from fedra.data.tables.chunks import CellPattern, cells_in
 from fedra.data.tables.headings import fold
 from fedra.data.tables.notation import Notation
 from fedra.data.tables.readers import typed_files
@@ -17,6 +18,7 @@ from fedra.errors import DataError, FedraError
 # With one thread, a join gives its rows in the same order each time.
 _SETTINGS = {"enable_external_access": False, "threads": 1}
 _LIKE_A_CODE = CellPattern(r"\d+e\d+")
+_WITHOUT_LAST_ZEROS = re.compile(rb"\0(-?\d*\.\d*[1-9])0+(?=\0)")
 _FROM_NUMBER = {
     "date": "DATE '1970-01-01' + {}::INTEGER",
     "datetime": "make_timestamp({})",
@@ -44,6 +46,7 @@ def result_of(
     query: str, tables: Mapping[str, Mapping[str, Any]], notation: Notation
 ) -> dict[str, Any]:
     with typed_files.connected("Running a query", "The query fails.", _SETTINGS) as connection:
+        connection.execute("SET TimeZone = 'UTC'")  # A row's day must not depend on the machine.
         for number, (name, columns) in enumerate(tables.items()):
             _add_view(connection, f"cells of table {number}", name, columns, notation)
         result = connection.sql(query)
@@ -84,12 +87,25 @@ def _typed(name: str, column: Any, notation: Notation) -> tuple[np.ndarray, str]
     if isinstance(column, Cells) and kind == "float64" and column.has(_LIKE_A_CODE):
         column = column.declared_as_text()
     values = np.ma.getdata(column_types.as_array(name, column))
+    if isinstance(column, Cells) and column.kind == "float64" and not column.declared:
+        _require_one_spelling(name, column)
     if values.dtype.hasobject:
         texts = np.where(column_types.missing_rows(column), b"", values)
         return column_types.each_distinct(
             lambda x: x.decode(errors="replace"), texts
         ), "{}::VARCHAR"
     return values, "{}"
+
+
+def _require_one_spelling(name: str, column: Cells) -> None:
+    """Refuses to merge codes such as 250.1 and 250.10, which only their text tells apart."""
+    chunks = [chunk for run in column.runs for chunk in run.with_points().chunks]
+    padded = {found for chunk in chunks for found in _WITHOUT_LAST_ZEROS.findall(chunk)}
+    if padded and any(not padded.isdisjoint(cells_in(chunk)) for chunk in chunks):
+        raise DataError(
+            f"Column {name!r} has values that differ as text but are equal as numbers, as 250.1 "
+            "and 250.10 are. To say which is meant, declare it as str or as float64 (--type)."
+        )
 
 
 def _quoted(name: str) -> str:

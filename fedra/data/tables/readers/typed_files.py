@@ -15,6 +15,7 @@ import numpy as np
 from fedra import extras
 from fedra.data.tables import number_cells
 from fedra.data.tables.cells import Cells, Run
+from fedra.data.tables.headings import matching_columns
 from fedra.data.tables.notation import Notation
 from fedra.data.tables.ragged import Ragged
 from fedra.errors import DataError
@@ -50,8 +51,13 @@ def read_parquet(path: Path) -> dict[str, Any]:
         return _without_blank_rows(columns_of(_scan(database, path, "parquet", {})), path)
 
 
-def read_json_lines(path: Path) -> dict[str, Any]:
-    """Text stays as it is written, though DuckDB would take some for dates, and so do digits."""
+def read_json_lines(path: Path, client_column: str | None = None) -> dict[str, Any]:
+    """Text stays as it is written, though DuckDB would take some for dates, and so do digits.
+
+    Args:
+        client_column: Its GUIDs and dates do get DuckDB's spelling, unless that makes two dates one
+            client. The first release stored clients' state under those ids.
+    """
     with connected("Reading JSON", "It is not a JSON table that DuckDB can read.") as database:
         found = _scan(database, path, "json", _JSON | _DETECTION)
         guessed = dict(zip(found.columns, found.types, strict=True))
@@ -64,6 +70,13 @@ def read_json_lines(path: Path) -> dict[str, Any]:
             for name, type_ in guessed.items()
         } | dict.fromkeys(inexact, "VARCHAR")
         columns = columns_of(_scan(database, path, "json", _JSON | {"columns": types}))
+        for name in matching_columns(guessed, client_column) if client_column else ():
+            if types[name] == "VARCHAR" != str(guessed[name]) and name not in inexact:
+                ids = found.project(f"#{found.columns.index(name) + 1}::VARCHAR")
+                (respelled,) = ids.fetchnumpy().values()
+                counts = {len(set(each.tolist())) for each in (respelled, columns[name])}
+                if guessed[name].id == "uuid" or len(counts) == 1:
+                    columns[name] = respelled
     columns |= {name: _digits(columns[name]) for name in inexact}
     return _without_blank_rows(columns, path)
 
