@@ -115,7 +115,13 @@ class Cases:
             sums = self._sums(LevelSketch(), views.Spelled(column), {"salt": salt})
             counts = None if sums["too_many"] else levels_in(sums["tables"], salt)
             if counts is not None and len(counts) <= MOST_LEVELS:
-                return categories.of_spellings(column, counts, is_text=is_text, is_asked=is_asked)
+                return categories.of_spellings(
+                    column,
+                    counts,
+                    is_text=is_text,
+                    is_asked=is_asked,
+                    is_text_at_a_site=lambda: self.holds_categories(column),
+                )
             if counts is not None or sums["too_many"]:
                 break
         raise DataError(

@@ -34,6 +34,7 @@ class _Factor:
     Attributes:
         column: The column, if the factor is just that, and so may be categorical.
         is_categorical: Whether the formula says so, with C().
+        is_truth: Whether it is a comparison, which is a category with the levels False and True.
     """
 
     name: str
@@ -42,6 +43,7 @@ class _Factor:
     is_categorical: bool = False
     reference: Scalar | None = None
     levels: tuple[Scalar, ...] | None = None
+    is_truth: bool = False
 
 
 class Formula:
@@ -98,6 +100,8 @@ class Formula:
 
     def _levels_of(self, factor: _Factor, cases: Cases) -> dict[int, Scalar] | None:
         """The level of each code, with the reference first, or None if the factor is numbers."""
+        if factor.is_truth:
+            return {0: False, 1: True}
         column = factor.column
         if column is None or not (factor.is_categorical or cases.holds_categories(column)):
             return None
@@ -142,7 +146,9 @@ class Formula:
                     return _Factor(code, self._column(column), column, True, **options)
                 case ast.Call() if column_in_quotes := _name_in(tree):
                     return _Factor(code, self._column(column_in_quotes), column_in_quotes)
-            return _Factor(code, self._expression(tree))
+            return _Factor(code, self._expression(tree), is_truth=_is_truth(tree))
+        except DataError:
+            raise
         except (SyntaxError, ValueError, TypeError, OverflowError):
             raise DataError(
                 f"A formula cannot have {code}. It can have columns, C(column), I(arithmetic), "
@@ -157,6 +163,12 @@ class Formula:
                 return constant(value)
             case ast.UnaryOp(ast.USub(), operand):
                 return Expression("negative", (self._expression(operand),))
+            case ast.BinOp(left, ast.Add(), right) if _is_truth(left) and _is_truth(right):
+                raise DataError(
+                    f"In a formula, {ast.unparse(tree)} could be a count as in R, or mean 'or' as "
+                    "in statsmodels. For the count, write 1 * before the first comparison. For "
+                    "'or', test whether that count is above 0."
+                )
             case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
                 operands = self._expression(left), self._expression(right)
                 return Expression(_OPERATORS.get(type(operator), ""), operands)
@@ -208,6 +220,16 @@ def _name_in(tree: ast.expr) -> str | None:
         case ast.Attribute(ast.Name() | ast.Attribute()):
             return ast.unparse(tree)
     return None
+
+
+def _is_truth(tree: ast.expr) -> bool:
+    """Whether NumPy would give truth values for some code, and so statsmodels a category."""
+    match tree:
+        case ast.Call(ast.Name("I"), [operand], []):
+            return _is_truth(operand)
+        case ast.BinOp(left, ast.Mult(), right):
+            return _is_truth(left) and _is_truth(right)
+    return isinstance(tree, ast.Compare)
 
 
 def _options_of_categories(

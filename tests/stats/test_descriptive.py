@@ -194,10 +194,10 @@ def test_a_fit_goes_to_pandas_and_csv_with_all_its_digits(patients, tmp_path):
     assert fit.to_pandas().loc["age", "odds ratio"] == np.exp(fit.params["age"])
 
 
-def read(tmp_path, *texts):
+def read(tmp_path, *texts, **options):
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.csv").write_text("x;y\n" + "".join(f"{x};a\n" for x in text.split()))
-    return fd.ClientData.from_file(tmp_path / "*.csv")
+    return fd.ClientData.from_file(tmp_path / "*.csv", **options)
 
 
 @pytest.mark.parametrize(
@@ -212,6 +212,7 @@ def read(tmp_path, *texts):
         (["Ärztin 医師"], {"Ärztin": 1, "医師": 1}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*only in case")
 def test_levels_are_the_same_however_they_are_spelled(tmp_path, texts, counts):
     table = stats.crosstab(read(tmp_path, *texts), "x", "y").table
     assert list(table["a"].items()) == list(counts.items())
@@ -230,6 +231,40 @@ def test_levels_are_the_same_however_they_are_spelled(tmp_path, texts, counts):
 def test_a_column_that_could_be_misread_is_refused(tmp_path, text, options, complaint):
     with pytest.raises(DataError, match=complaint):
         stats.table1(read(tmp_path, text), "x", **options)
+
+
+@pytest.mark.parametrize(
+    ("texts", "options"),
+    [
+        (["250.1 250.10"], {"thousands": ","}),
+        (["1,1 1,10"], {}),
+        (["1,1", "1.10"], {}),
+        (["1 1.0"], {"types": {"x": "str"}}),
+        (["1 2 unknown", "1.0 2.0"], {}),
+        (["1,5 unknown", "1.5"], {}),
+    ],
+)
+def test_categories_that_are_equal_as_numbers_neither_merge_nor_split(tmp_path, texts, options):
+    data = read(tmp_path, *texts, **options)
+    with pytest.raises(DataError, match=r"'x' has categories that differ as text.*declare"):
+        stats.crosstab(data, "x", "y")
+    table = stats.crosstab(data.declare(x="str"), "x", "y").table
+    assert list(table.index) == sorted(" ".join(texts).split())
+
+
+def test_categories_that_differ_only_in_case_never_merge_in_silence(tmp_path):
+    with pytest.raises(DataError, match=r"'x' differ only in case.*encode"):
+        stats.crosstab(read(tmp_path, "AA Aa aa aa"), "x", "y")
+    with pytest.warns(UserWarning, match=r"count as one level: \[\['AA', 'Aa', 'aa'\]\].*encode"):
+        stats.crosstab(read(tmp_path, "AA Aa aa unknown"), "x", "y")
+    data = fd.ClientData([{"x": ["AA", "Aa", "aa", "aa"], "y": [1.0, 2.0, 4.0, 6.0]}])
+    fit = stats.glm("y ~ C(x, Treatment('aa'))", data.encode("x", ["AA", "Aa", "aa"]))
+    assert_allclose(fit.params, [5, -4, -3])
+
+
+def test_a_filler_is_a_level_among_numbers(tmp_path):
+    data = read(tmp_path, "0,5 NA 2", missing="NA").fill_missing({"x": 0})
+    assert list(stats.crosstab(data, "x", "y").table.index) == [0, 0.5, 2]
 
 
 def test_a_value_for_all_missing_ones_fills_the_same_rows_in_each_call(patients, pooled):

@@ -80,10 +80,18 @@ def test_each_family_with_weights_offsets_and_robust_errors(
         "(age + pnodes + menostat) ** 2 - age:pnodes",
         "C(grade, Treatment('II')) + C(year) + grade:age",
         "C(grade, levels=['III', 'II', 'I']) + np.sqrt(pnodes) + Q('age') + I(-age ** 2 / 100)",
+        "pnodes:I(age > 50)",
+        "0 + I(age > 50)",
+        "treated:I(age > 50) + I((age < 60) * (pnodes > 3)) + I(1 * (age > 40) + (pnodes > 9))",
     ],
 )
 def test_terms_and_their_names(patients, pooled, terms):
     assert_same(glm(f"tsize ~ {terms}", patients), reference(f"tsize ~ {terms}", pooled))
+
+
+def test_a_sum_of_comparisons_is_refused_as_ambiguous(patients):
+    with pytest.raises(DataError, match="could be a count as in R"):
+        glm("tsize ~ I((age > 50) + (pnodes > 3))", patients)
 
 
 def test_any_heading_and_truth_values_in_a_formula():
