@@ -58,7 +58,8 @@ def read_json_lines(path: Path, client_column: str | None = None) -> dict[str, A
         client_column: Its GUIDs and dates do get DuckDB's spelling, unless that makes two dates one
             client. The first release stored clients' state under those ids.
     """
-    with connected("Reading JSON", "It is not a JSON table that DuckDB can read.") as database:
+    failure = "It is not a JSON table that DuckDB can read. Write only one object on each line."
+    with connected("Reading JSON", failure) as database:
         found = _scan(database, path, "json", _JSON | _DETECTION)
         guessed = dict(zip(found.columns, found.types, strict=True))
         is_long = [f"max(abs(#{n})) >= 2 ** 53" if type_.id == "double" else "false"
