@@ -136,6 +136,9 @@ class _Text:
             self._parsed[kind] = self._in_order(values), self._in_order(is_invalid)
         return self._parsed[kind]
 
+    def remember_texts(self, texts: np.ndarray) -> None:
+        self._parsed["str"] = arrays.freeze(texts), np.broadcast_to(np.False_, self.length)
+
     def _in_order(self, array: np.ndarray) -> np.ndarray:
         if array.dtype == bool and not array.any():
             return np.broadcast_to(np.False_, self.length)  # This takes no memory.
@@ -242,6 +245,12 @@ class Cells:
             return self
         order = self._rows if self._text.order is None else self._text.order[self._rows]
         return Cells(_Text(self._text.runs, order))
+
+    def sharing(self, texts: np.ndarray) -> Cells:
+        """These rows as a column whose text is an array that exists anyway, and not a copy."""
+        text = _Text(self.runs, self.settled()._text.order)
+        text.remember_texts(texts)
+        return Cells(text)
 
     def copied(self) -> Cells:
         """These rows, without the others' text, but with what that showed."""

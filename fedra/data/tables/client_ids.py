@@ -6,7 +6,6 @@ No two clients may become one, and each must keep the id under which its state i
 from collections.abc import Iterable
 from typing import Any
 
-import attrs
 import numpy as np
 
 from fedra.data.tables import number_cells
@@ -67,8 +66,7 @@ def _ids_in(name: str, cells: Cells) -> np.ndarray:
             integers, is_invalid = plain.parsed(name, "int64")
             if not is_invalid.any():
                 return integers
-    # A copy does not remember its values, which would take far more memory than its text.
-    texts = cells.with_each_run(attrs.evolve).read(name, "str")
+    texts = cells.read(name, "str")
     _require_distinct_when_folded(name, texts)
     return texts
 

@@ -77,13 +77,18 @@ def table_of_columns(given: Mapping[str, Any], client_column: str | None, name: 
     """Splits rows into clients by one column, or else gives them all to a client called `name`."""
     columns = with_nans_as_gaps(given)
     _require_equal_lengths(columns)
+    order: np.ndarray | None
     if client_column is None:
         ids, order = stored_ids([name]), None
         lengths = np.array([len(next(iter(columns.values())))])
     else:
-        owners = owners_of_rows(client_column, columns[find_column(columns, client_column)])
-        ids, order, lengths = _grouped(owners)
+        own = find_column(columns, client_column)
+        ids, order, lengths = _grouped(owners_of_rows(client_column, columns[own]))
+        if (order[1:] > order[:-1]).all():
+            order = None
     stored = {key: stored_column(c if order is None else c[order]) for key, c in columns.items()}
+    if client_column is not None and ids.dtype.hasobject and isinstance(stored[own], Cells):
+        stored[own] = stored[own].sharing(ids if lengths.max() == 1 else ids.repeat(lengths))
     layout = Group(tuple(stored), tuple(map(Single, stored)))
     return Table(ids, arrays.offsets_of(lengths), stored, layout)
 

@@ -53,6 +53,13 @@ def test_only_the_files_own_decimal_mark_makes_an_integer(column, cells, options
     assert column(cells, client_column="x", **options).ids == ids
 
 
+@pytest.mark.parametrize("cells", [["b", "a", "b"], ["a", "b"], ["b", "a"]])
+def test_the_client_column_has_each_rows_id(column, cells):
+    data = column(cells, client_column="x")
+    assert [x.decode() for own in data.select("x") for x in own] == sorted(cells)
+    assert [cells[n] for own in data.select("n") for n in own] == sorted(cells)
+
+
 def lines(ids):
     return "".join(f"{json.dumps({'id': id_, 'n': 1})}\n" for id_ in ids)
 
