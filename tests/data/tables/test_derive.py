@@ -92,6 +92,13 @@ def test_times_stay_exact_in_a_comparison_and_in_a_second_derived_column(stays):
     assert lists(is_early) == [list(minutes <= 240)]
 
 
+def test_stays_that_end_on_a_point_of_the_grid_are_counted_there(stays):
+    data, minutes = stays
+    data = data.derive("hours", lambda a, b: (b - a) * 24).derive("left", lambda n: n > 0)
+    curve = fd.stats.kaplan_meier(data, duration="hours", event="left", times=[4])
+    assert curve.to_pandas()["surv_prob"].item() == pytest.approx(np.mean(minutes > 240))
+
+
 def test_microseconds_are_kept_and_so_is_what_is_not_a_time(read):
     data = read("a,b\n2020-01-01 10:00:00,2020-01-01 10:00:00.000001\n")
     data = data.declare(a="datetime", b="datetime")
