@@ -28,11 +28,17 @@ from fedra.language.held import held
     "--backend",
     metavar="NAME",
     default="litert",
-    help="litert or iree, with any options, as in litert:precision=float16.",
+    help="litert, iree or executorch, with any options, as in litert:precision=float16.",
 )
 @click.option("--config", type=FILE, help="A YAML file of stages and transforms.")
 @click.option("--debug-dir", type=OUTPUT_FOLDER, help="A folder for the HTML report and logs.")
 @click.option("--input-type", metavar="TYPE", help="A narrower parameter, such as float32[8,784].")
+@click.option(
+    "--max-batch-size",
+    type=int,
+    metavar="ROWS",
+    help="For executorch: the most rows that a batch may have.  [default: 128]",
+)
 @click.option("--data", type=FILE, help="Calibrate on the rows of this file, to give int8.")
 @click.option("--held", "dataset", metavar="NAME", help="Or on this dataset, which workers hold.")
 @click.option(
@@ -92,9 +98,11 @@ def command(
     reading: ReadFlags,
     **options: Any,
 ) -> None:
-    """Compile FILE to a .tflite file or an IREE module.
+    """Compile FILE to a .tflite file, a .pte file or an IREE module.
 
-    FILE is a .keras file, a SavedModel, a .tflite file, or a leaf that fedra.save wrote.
+    FILE is a .keras file, a SavedModel, a .tflite file, or a leaf that fedra.save wrote. For
+    executorch, it is a .pt2 file of torch.export.save. Reading that can run code, so use
+    only a file that you trust.
     """
     if data is not None and dataset is not None:
         raise click.UsageError("Give either --data or --held.")

@@ -1,17 +1,21 @@
 """Shows how a runtime would divide one leaf among its backends. It runs on the driver."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from fedra.backends import placing, registry, splitting
+from fedra.backends import registry, splitting
 from fedra.backends.offloading import SubgraphReport, why_not_split
 from fedra.backends.registry import BackendSpec
 from fedra.compiler.models import to_computation
 from fedra.errors import BackendError
-from fedra.graph.structure import OpGraph
 from fedra.graph.view import Graph, tensorflow_leaf
+
+if TYPE_CHECKING:
+    from fedra.graph.structure import OpGraph
 
 
 @attrs.frozen(repr=False)
@@ -49,6 +53,9 @@ def partition(model: Any, backends: BackendSpec) -> Partitioning:
         model: A `tf_computation`, or a Keras model or SavedModel as `from_model` takes it.
         backends: A preference list, as for `fd.local`.
     """
+    from fedra.backends import placing
+    from fedra.graph.structure import OpGraph
+
     computation = to_computation(model)
     leaf, listed = tensorflow_leaf(computation), registry.to_backends(backends)
     graph = OpGraph(leaf)
@@ -78,11 +85,15 @@ def partition(model: Any, backends: BackendSpec) -> Partitioning:
 
 def _computing_ops(names: Iterable[str], graph: OpGraph) -> tuple[str, ...]:
     """The named nodes, without constants, identities and others that compute nothing."""
+    from fedra.backends import placing
+
     return tuple(name for name in names if graph.nodes[name].op not in placing.PLUMBING)
 
 
 def _why_nothing_is_offloaded(graph: OpGraph, backend: Any) -> dict[str, str]:
     """The reason for each op why a backend does not run it, when that backend runs none."""
+    from fedra.backends import placing
+
     whole = why_not_split(graph.leaf, backend)
     reasons = {} if whole else placing.Placing(graph, [backend]).reasons
     rest = f"{backend.why_not(graph.leaf)}, and {whole or 'no split would work'}"

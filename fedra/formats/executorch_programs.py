@@ -17,6 +17,8 @@ from fedra.ir.leaf import Effect
 from fedra.types import TensorType
 
 METHOD = "forward"
+# A method in which Fedra's compiler records the type of `forward`. It returns that as text.
+TYPE_METHOD = "fedra_type"
 
 _DTYPES = {
     **dict(enumerate(["uint8", "int8", "int16", "int32", "int64"])),
@@ -26,7 +28,7 @@ _DTYPES = {
     11: "bool",
     15: "bfloat16",
 }
-_TENSOR, _KERNEL_CALL = 5, 1
+_TENSOR, _STRING, _KERNEL_CALL = 5, 6, 1
 _NAMESPACES = ("aten", "dim_order_ops", "executorch_prim", "quantized_decomposed")
 _RANDOM_OPS = ("bernoulli", "multinomial", "native_dropout", "normal", "rand", "uniform")
 # Other delegates may carry machine code.
@@ -42,6 +44,8 @@ class Method:
         outputs: The same for each output.
         kernels: For each call of an op, its name and the dtype of its first tensor.
         has_buffers: Whether some tensor starts with a value and can then be written to.
+        largest_inputs: The largest shape that each input may have.
+        recorded_type: The type that Fedra's compiler recorded, if that wrote the program.
     """
 
     inputs: list[TensorType | None]
@@ -50,6 +54,8 @@ class Method:
     kernels: list[tuple[str, str]]
     delegates: list[str]
     has_buffers: bool
+    largest_inputs: list[list[int]]
+    recorded_type: str | None
 
 
 def effectful_ops(payload: bytes) -> dict[str, Effect]:
@@ -67,7 +73,8 @@ def read(payload: bytes) -> Method:
         if payload[4:6] != b"ET":
             raise ValueError
         plans = _Table(payload, struct.unpack_from("<I", payload)[0]).tables(1)
-        methods = [_method(plan) for plan in plans if plan.text(0) == METHOD]
+        recorded = next((_text_of(plan) for plan in plans if plan.text(0) == TYPE_METHOD), None)
+        methods = [_method(plan, recorded) for plan in plans if plan.text(0) == METHOD]
     except (struct.error, IndexError, TypeError, ValueError):
         raise FormatError("It is damaged, or not an ExecuTorch program.") from None
     if len(methods) != 1:
@@ -85,7 +92,12 @@ def _effect_of(op: str) -> Effect:
     return Effect.LOCAL_STATE if name.endswith("_") or name == "copy" else Effect.NONE
 
 
-def _method(plan: _Table) -> Method:
+def _text_of(plan: _Table) -> str | None:
+    texts = (value.table(1).text(0) for value in plan.tables(2) if value.byte(0) == _STRING)
+    return next(texts, None)
+
+
+def _method(plan: _Table, recorded_type: str | None) -> Method:
     tensors = [value.table(1) if value.byte(0) == _TENSOR else None for value in plan.tables(2)]
     ops = [op.text(0) for op in plan.tables(6)]
     steps = [step for chain in plan.tables(5) for step in chain.tables(2)]
@@ -95,13 +107,16 @@ def _method(plan: _Table) -> Method:
         first_tensor = next(filter(None, arguments), None)
         dtype = _DTYPES.get(first_tensor.byte(0), "") if first_tensor else ""
         kernels.append((ops[call.integer(0)], dtype))
+    inputs = [tensors[index] for index in plan.integers(3)]
     return Method(
-        inputs=[_type_of(tensors[index]) for index in plan.integers(3)],
+        inputs=list(map(_type_of, inputs)),
         outputs=[_type_of(tensors[index]) for index in plan.integers(4)],
         ops=ops,
         kernels=kernels,
         delegates=[delegate.text(0) for delegate in plan.tables(7)],
         has_buffers=any(tensor.integer(5) and tensor.has(6) for tensor in filter(None, tensors)),
+        largest_inputs=[tensor.integers(2) if tensor else [] for tensor in inputs],
+        recorded_type=recorded_type,
     )
 
 

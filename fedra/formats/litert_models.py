@@ -21,6 +21,10 @@ def _names_in(enumeration: type) -> dict[int, str]:
     return {value: name for name, value in vars(enumeration).items() if name.isupper()}
 
 
+DEFAULT_SIGNATURE = "serving_default"
+# The metadata in which Fedra's compiler records the type of a file, as text.
+TYPE_METADATA = b"fedra_type"
+
 _DTYPES = _names_in(schema.TensorType)
 OP_NAMES = _names_in(schema.BuiltinOperator)
 # The other built-in ops are arithmetic and control flow.
@@ -90,6 +94,15 @@ def ports_of(payload: bytes) -> tuple[list[Port], list[Port]]:
     """A model's inputs and its outputs."""
     with _reading(payload) as model:
         return _ports(model, "Inputs"), _ports(model, "Outputs")
+
+
+def recorded_type(payload: bytes) -> str | None:
+    """The type that Fedra's compiler recorded, if that wrote the model."""
+    with _reading(payload) as model:
+        for entry in _items(model, "Metadata"):
+            if entry.Name() == TYPE_METADATA:
+                return bytes(model.Buffers(entry.Buffer()).DataAsNumpy()).decode()
+    return None
 
 
 def precision_of(payload: bytes) -> str:

@@ -14,6 +14,7 @@ from fedra.formats.tensorflow import graph_defs, inlining, op_definitions, proto
 from fedra.formats.tensorflow.graph_defs import INPUT, OUTPUT
 from fedra.formats.tensorflow.nodes import Node, node_of, tensor_named
 from fedra.formats.tensorflow.protos import GraphDef, NodeDef
+from fedra.graph.spelling import UnknownNodeError
 from fedra.ir.leaf import Leaf
 from fedra.types import FunctionType, StructType, TensorType, Type, dtypes
 
@@ -163,13 +164,6 @@ class OpGraph:
         ports = {f"{pattern.format(index)}:0": atom for index, atom in enumerate(atoms)}
         self._declared |= ports
         return tuple(ports)
-
-
-class UnknownNodeError(KeyError, ValueError):
-    """The error for a name that is not in the graph. Unlike a `KeyError`, it prints unquoted."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])
 
 
 def sources_of(node: Node, control: bool = True) -> list[str]:

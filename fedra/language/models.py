@@ -16,7 +16,7 @@ from fedra.ir.leaf import Leaf
 from fedra.language import front_ends
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
-from fedra.types import FunctionType, StructType, Type, containers, to_type
+from fedra.types import FunctionType, StructType, TensorType, Type, containers, to_type
 from fedra.types.relations import require_assignable
 
 Fields = Sequence[tuple[str | None, Type]]
@@ -89,18 +89,20 @@ def _read(path: Path) -> Any:
 
 def _of_bytes(payload: bytes, name: str, expected: FunctionType | None) -> Computation:
     if payload[4:6] == b"ET":
-        return _of_executorch(payload, name)
+        return _of_executorch(payload, name, expected)
     if payload[4:8] == b"TFL3":
         return _of_litert(payload, name, expected)
     raise FormatError(f"from_model takes {_KINDS_OF_MODEL}, and this is none of them.")
 
 
-def _of_executorch(payload: bytes, name: str) -> Computation:
+def _of_executorch(payload: bytes, name: str, expected: FunctionType | None) -> Computation:
     method = executorch_programs.read(payload)
     if None in (*method.inputs, *method.outputs):
         raise FormatError("All of its inputs and outputs must be tensors of plain dtypes.")
     inputs = [(None, type_) for type_ in method.inputs if type_]
     outputs = [(None, type_) for type_ in method.outputs if type_]
+    if recorded := _recorded(method.recorded_type, inputs, outputs, expected):
+        return _of_recorded(name, recorded, EXECUTORCH_FORMAT, payload)
     return _of_leaf(name, inputs, outputs, EXECUTORCH_FORMAT, payload)
 
 
@@ -110,11 +112,52 @@ def _of_litert(payload: bytes, name: str, expected: FunctionType | None) -> Comp
     inputs, outputs = (
         [(port.name, port.type) for port in side] for side in litert_models.ports_of(payload)
     )
+    if text := litert_models.recorded_type(payload):
+        recorded = _recorded(text, inputs, outputs, expected)
+        if recorded and (expected is None or expected.is_equivalent_to(recorded)):
+            return _of_recorded(name, recorded, LITERT_FORMAT, payload, [n for n, _ in inputs])
     input_order = _order(inputs, expected, "parameter")
     output_order = _order(outputs, expected, "result")
     payload = litert_models.reordered(payload, input_order, output_order)
     inputs, outputs = [inputs[i] for i in input_order], [outputs[i] for i in output_order]
     return _of_leaf(name, inputs, outputs, LITERT_FORMAT, payload)
+
+
+def _recorded(
+    text: str | None, inputs: Fields, outputs: Fields, expected: FunctionType | None
+) -> FunctionType | None:
+    """The type that Fedra's compiler recorded in a file, unless the file has changed since.
+
+    It has the order, the nesting and the sizes, which the file's own format may lose. If the
+    expected type has the same tensors and names none of them, it stands in for that.
+    """
+    recorded = None if text is None else to_type(text)
+    if not isinstance(recorded, FunctionType):
+        return None
+    tensors = [atom for side in recorded.children for atom in side.atoms]
+    ports = [type_ for _, type_ in (*inputs, *outputs)]
+    if len(tensors) != len(ports) or not all(map(_admits, ports, tensors)):
+        return None
+    parameter = Arguments.of_fields([(None, t) for t in tensors[: len(inputs)]]).parameter
+    result = tensors[-1] if len(outputs) == 1 else StructType(tensors[len(inputs) :])
+    unnamed = FunctionType(parameter, result)
+    return unnamed if expected == unnamed else recorded
+
+
+def _admits(port: Type, tensor: Type) -> bool:
+    return port.is_assignable_from(tensor)
+
+
+def _of_recorded(
+    name: str, type_: FunctionType, format_: str, payload: bytes, names: Sequence[str | None] = ()
+) -> Computation:
+    parameter = type_.parameter
+    arguments = Arguments.of_parameter(parameter)
+    if isinstance(parameter, StructType) and len(parameter.names) > 1:
+        arguments = Arguments(parameter, parameter.names)
+    elif isinstance(parameter, TensorType) and names:
+        arguments = Arguments(parameter, tuple(names))
+    return TypedComputation.of_definition(Leaf(name, type_, format_, payload), arguments)
 
 
 def _of_leaf(

@@ -40,6 +40,7 @@ def trace_leaf(
     arguments: Arguments,
     examples: Mapping[int, torch.Tensor] | None = None,
     is_for_batches: bool = False,
+    has_rounding: bool = False,
 ) -> Closure:
     """Traces a function, and checks that its leaf gives what the function itself does.
 
@@ -48,11 +49,14 @@ def trace_leaf(
             of the others are made up.
         is_for_batches: Whether the unknown sizes are those of a batch: one number of rows, which is
             never 0, and one padded length, which is at least 8.
+        has_rounding: Whether the function rounds to a grid. The last bit of a product can then move
+            a result by a whole step, so the check compares only dtypes and shapes.
     """
     name = name_of(function)
     code = _Function(function, arguments)
     with warn_of_python_draws(function, _HOW_TO_DRAW):
-        captured, result_type = capture(code, Options(name, examples or {}, is_for_batches))
+        options = Options(name, examples or {}, is_for_batches, has_rounding)
+        captured, result_type = capture(code, options)
     signature = FunctionType(arguments.parameter, result_type)
     payload, rerun = graphs.write(captured), functools.partial(_rerun, function, arguments)
     return leaves.closure_of(name, signature, ATEN_FORMAT, payload, code.captured, rerun)

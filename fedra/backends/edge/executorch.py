@@ -4,7 +4,7 @@ It runs .pte programs. It does so in a child process, because a kernel may abort
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import attrs
@@ -14,6 +14,8 @@ from fedra.backends.compiling import CompilingBackend, Inputs, inputs_of
 from fedra.backends.edge.isolated.engines import engine
 from fedra.backends.options import option
 from fedra.backends.protocol import Executable
+from fedra.errors import BackendError
+from fedra.formats import executorch_programs
 from fedra.formats.effects import EXECUTORCH_FORMAT, effects_of
 from fedra.formats.executorch_programs import METHOD
 from fedra.ir.leaf import Effect, Leaf
@@ -45,10 +47,20 @@ class ExecuTorch(CompilingBackend):
         return leaf.payload
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
-
+        _require_within_bounds(inputs, executorch_programs.read(artifact).largest_inputs)
         settings = {"method": METHOD, "threads": self.threads}
         is_stateful = bool(effects_of(leaf) & Effect.LOCAL_STATE)
         return engine(self.name, sys.executable, settings).load(artifact, is_stateful)
 
     def _translated_for(self, leaf: Leaf, inputs: Inputs) -> Inputs:
         return inputs_of(leaf)
+
+
+def _require_within_bounds(inputs: Inputs, largest: Sequence[Sequence[int]]) -> None:
+    for tensor, bounds in zip(inputs, largest, strict=False):
+        if any((size or 0) > most for size, most in zip(tensor.shape or (), bounds, strict=False)):
+            raise BackendError(
+                f"the model failed, since it takes at most {list(bounds)} for an input. Use "
+                "smaller batches, or compile it with a larger max_batch_size",
+                detail=f"It was given {tensor}.",
+            )

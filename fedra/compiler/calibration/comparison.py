@@ -3,44 +3,61 @@
 The driver builds the computation and workers run it. Only sums leave a site.
 """
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
 from fedra.compiler.calibration.feeding import at_clients
+from fedra.compiler.graphs import ModelGraph
 from fedra.language.computation import Computation
-from fedra.language.decorators import federated_computation
+from fedra.language.decorators import array_computation, federated_computation
 from fedra.language.operators import federated_map, federated_sum, sequence_reduce
-from fedra.language.tensorflow_leaves import straight_line_computation
 
 
-def errors_of(exact: Computation, simulated: Computation) -> Computation:
+def errors_of(
+    graph: ModelGraph, tensors: Sequence[str], simulation: ModelGraph, latest: Mapping[str, str]
+) -> Computation:
     """A federated computation of each tensor's relative error.
 
-    `exact` and `simulated` each take a batch, and return the same tuple of the model's tensors.
+    `latest` has the simulation's name for each tensor that it rounds.
     """
+    program_input, exact = at_clients(graph), graph.probe(tensors)
+    simulated = simulation.probe([latest.get(tensor, tensor) for tensor in tensors])
 
-    def squares(x: tf.Tensor, rounded: tf.Tensor) -> tf.Tensor:
-        is_finite = tf.math.is_finite(x)
-        pair = (tf.cast(tf.where(is_finite, each, 0), tf.float64) for each in (rounded - x, x))
-        return tf.stack([tf.reduce_sum(tf.square(each)) for each in pair])
+    @graph.as_step
+    def add_squares(sums: Any, batch: Any) -> Any:
+        return _with_squares(sums, exact(batch), simulated(batch))
 
-    @straight_line_computation
-    def add_squares(sums: tf.Tensor, batch: Any) -> tf.Tensor:
-        return sums + tf.stack(list(map(squares, exact(batch), simulated(batch))))
-
-    @straight_line_computation
-    def relative(sums: tf.Tensor) -> tf.Tensor:
-        return tf.sqrt(tf.math.xdivy(sums[:, 0], sums[:, 1]))
+    @graph.as_step
+    def relative(sums: Any) -> Any:
+        return _root_of_ratio(sums)
 
     def at_client(batches: Any) -> Any:
-        zero = np.zeros((len(exact.type_signature.result.atoms), 2))
-        return sequence_reduce(batches, zero, add_squares)
+        return sequence_reduce(batches, np.zeros((len(tensors), 2)), add_squares)
 
-    @federated_computation(at_clients(exact))
+    @federated_computation(program_input)
     def errors(data: Any) -> Any:
         """For each tensor, the root mean square of its error over that of its values."""
         return federated_map(relative, federated_sum(federated_map(at_client, data)))
 
     return errors
+
+
+@array_computation
+def _with_squares(sums: Array, exact: Any, simulated: Any) -> Array:
+    return sums + xp.stack(list(map(_squares, exact, simulated)))
+
+
+@array_computation
+def _root_of_ratio(sums: Array) -> Array:
+    return xp.sqrt(xp.where(sums[:, 0] == 0, 0, sums[:, 0] / sums[:, 1]))
+
+
+def _squares(exact: Array, simulated: Array) -> Array:
+    x, rounded = (xp.reshape(each, (-1,)) for each in (exact, simulated))
+    is_finite = xp.isfinite(x)
+    pair = (xp.astype(xp.where(is_finite, each, 0), xp.float64) for each in (rounded - x, x))
+    return xp.stack([xp.sum(xp.square(each)) for each in pair])

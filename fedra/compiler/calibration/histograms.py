@@ -3,16 +3,19 @@
 The driver builds the computation and workers run it. Only extremes and sums leave a site.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 import numpy as np
-import tensorflow as tf
 
+from fedra.arrays import namespace as xp
+from fedra.arrays.array import Array
+from fedra.arrays.extensions import bincount, divide_or_zero
 from fedra.compiler.calibration.feeding import at_clients
+from fedra.compiler.graphs import ModelGraph
 from fedra.language.computation import Computation
-from fedra.language.decorators import federated_computation
+from fedra.language.decorators import array_computation, federated_computation
 from fedra.language.operators import (
     federated_broadcast,
     federated_map,
@@ -21,7 +24,8 @@ from fedra.language.operators import (
     federated_sum,
     sequence_reduce,
 )
-from fedra.language.tensorflow_leaves import straight_line_computation
+
+_INFINITY = np.full(1, np.inf, np.float32)
 
 
 @attrs.frozen(eq=False)
@@ -49,23 +53,30 @@ class Histogram:
         return counts
 
 
-def histograms_of(probe: Computation, bins: int) -> Computation:
-    """A federated computation of a histogram for each tensor that `probe` returns.
+def histograms_of(graph: ModelGraph, tensors: Sequence[str], bins: int) -> Computation:
+    """A federated computation of a histogram for each of some float32 tensors of a model.
 
-    `probe` takes a batch and returns a tuple of float32 tensors. The computation takes two
-    exchanges: one for each tensor's extremes, and one for the counts between them.
+    It takes two exchanges: one for each tensor's extremes, and one for the counts between them.
     """
-    count = len(probe.type_signature.result.atoms)
+    count, program_input, probe = len(tensors), at_clients(graph), graph.probe(tensors)
 
-    @straight_line_computation
+    @array_computation
+    def widened(ends: Any, values: Any) -> Any:
+        lows, highs = zip(*map(_extremes, values), strict=True)
+        return xp.minimum(ends[0], xp.stack(lows)), xp.maximum(ends[1], xp.stack(highs))
+
+    @array_computation
+    def tallied(counts: Array, values: Any, ends: Any) -> Array:
+        rows = zip(values, *map(xp.unstack, ends), strict=True)
+        return counts + xp.stack([_counts(x, low, high, bins) for x, low, high in rows])
+
+    @graph.as_step
     def widen(ends: Any, batch: Any) -> Any:
-        lows, highs = zip(*map(_extremes, probe(batch)), strict=True)
-        return tf.minimum(ends[0], tf.stack(lows)), tf.maximum(ends[1], tf.stack(highs))
+        return widened(ends, probe(batch))
 
-    @straight_line_computation
-    def tally(counts: tf.Tensor, batch: Any, ends: Any) -> tf.Tensor:
-        rows = zip(probe(batch), *map(tf.unstack, ends), strict=True)
-        return counts + tf.stack([_counts(x, low, high, bins) for x, low, high in rows])
+    @graph.as_step
+    def tally(counts: Any, batch: Any, ends: Any) -> Any:
+        return tallied(counts, probe(batch), ends)
 
     def extremes_at_client(batches: Any) -> Any:
         return sequence_reduce(
@@ -76,7 +87,7 @@ def histograms_of(probe: Computation, bins: int) -> Computation:
         zero = np.zeros((count, bins + 1), np.int64)
         return sequence_reduce(batches, zero, lambda counts, batch: tally(counts, batch, ends))
 
-    @federated_computation(at_clients(probe))
+    @federated_computation(program_input)
     def histograms(data: Any) -> Any:
         """The extremes of each tensor, and its counts in each bin and then of zeros."""
         lows, highs = federated_map(extremes_at_client, data)
@@ -92,26 +103,27 @@ def read(result: Mapping[str, np.ndarray]) -> list[Histogram]:
     return [Histogram(row[:-1], float(low), float(high), int(row[-1])) for row, low, high in rows]
 
 
-def _extremes(tensor: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    is_finite = tf.math.is_finite(tensor)
-    return (
-        tf.reduce_min(tf.where(is_finite, tensor, np.inf)),
-        tf.reduce_max(tf.where(is_finite, tensor, -np.inf)),
-    )
+def _extremes(tensor: Array) -> tuple[Array, Array]:
+    flat = xp.reshape(tensor, (-1,))
+    is_finite = xp.isfinite(flat)
+    # The added infinities stand for a batch that has no values.
+    low = xp.min(xp.concat([xp.where(is_finite, flat, np.inf), _INFINITY]))
+    high = xp.max(xp.concat([xp.where(is_finite, flat, -np.inf), -_INFINITY]))
+    return low, high
 
 
-def _counts(tensor: tf.Tensor, low: tf.Tensor, high: tf.Tensor, bins: int) -> tf.Tensor:
-    flat = tf.reshape(tensor, [-1])
-    is_finite = tf.math.is_finite(flat)
-    x = tf.cast(tf.where(is_finite, flat, 0), tf.float64)
-    low, high = (tf.cast(tf.where(low <= high, end, 0), tf.float64) for end in (low, high))
-    margin = tf.cast(low == high, tf.float64) / 2
+def _counts(tensor: Array, low: Array, high: Array, bins: int) -> Array:
+    flat = xp.reshape(tensor, (-1,))
+    is_finite = xp.isfinite(flat)
+    x = xp.astype(xp.where(is_finite, flat, 0), xp.float64)
+    low, high = (xp.astype(xp.where(low <= high, end, 0), xp.float64) for end in (low, high))
+    margin = xp.astype(low == high, xp.float64) / 2
     low, high = low - margin, high + margin
     step = (high - low) / bins
     # Rounding can put the first guess one bin off, so it is checked against the edges, as in NumPy.
-    index = tf.floor(tf.math.divide_no_nan(x - low, step))
-    index += tf.cast(x >= (index + 1) * step + low, tf.float64)
-    index -= tf.cast(x < index * step + low, tf.float64)
-    index = tf.where(is_finite, tf.cast(tf.clip_by_value(index, 0, bins - 1), tf.int32), -1)
-    counts = tf.math.unsorted_segment_sum(tf.ones_like(index, tf.int64), index, bins)
-    return tf.concat([counts, [tf.math.count_nonzero(flat == 0)]], 0)
+    index = xp.floor(divide_or_zero(x - low, step))
+    index = index + xp.astype(x >= (index + 1) * step + low, xp.float64)
+    index = index - xp.astype(x < index * step + low, xp.float64)
+    index = xp.where(is_finite, xp.astype(xp.clip(index, 0, bins - 1), xp.int64), bins)
+    zeros = xp.reshape(xp.count_nonzero(flat == 0), (1,))
+    return xp.concat([bincount(index, bins + 1)[:bins], zeros])

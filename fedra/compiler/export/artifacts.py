@@ -8,24 +8,23 @@ from typing import Any
 import attrs
 
 from fedra.backends.compiling import inputs_of
+from fedra.backends.edge.executorch import ExecuTorch
 from fedra.backends.edge.iree import IREE
-from fedra.backends.edge.litert import rewriting
 from fedra.backends.offloading import SubgraphReport
 from fedra.backends.protocol import Backend
+from fedra.compiler import failures, models
 from fedra.compiler.calibration import pipeline
 from fedra.compiler.calibration.pipeline import Calibration
 from fedra.compiler.config import Config
-from fedra.compiler.export import checking, for_iree, for_litert, vendors
+from fedra.compiler.export import checking, for_iree, limits
 from fedra.compiler.export.builds import Build, Runner
-from fedra.compiler.export.logs import logging_failure, write_log
 from fedra.compiler.export.targets import Target, target_of
-from fedra.compiler.models import to_computation
-from fedra.compiler.quantization.layers import QuantizationPlan
+from fedra.compiler.failures import logging_failure, write_log
 from fedra.errors import BackendError, TypeCheckError
-from fedra.formats import litert_models
-from fedra.formats.effects import LITERT_FORMAT, TENSORFLOW_FORMAT
+from fedra.formats.effects import ATEN_FORMAT, LITERT_FORMAT, TENSORFLOW_FORMAT
 from fedra.graph.view import tensorflow_leaf
 from fedra.ir.leaf import Leaf
+from fedra.language.arguments import name_of
 from fedra.language.computation import Computation
 from fedra.paths import FilePath
 from fedra.serialization.writing import write_atomically
@@ -48,9 +47,9 @@ class Artifact:
         type_signature: The file takes and gives the tensors of these types, in order.
         precision: "int8" if any of it is quantized, and otherwise the float type.
         is_compared: Whether it ran here and agreed with the model. If not, it was only read back.
-        subgraphs: For a chip, the partition statistics of the vendor's plugin, in the form of
+        subgraphs: How much of the model a chip's plugin or XNNPACK took, in the form of
             `Partitioning.subgraphs`.
-        calibration: The result of the compiler's stages, if the model is a TensorFlow graph.
+        calibration: The result of the compiler's stages, for a TensorFlow graph or a module.
     """
 
     path: Path
@@ -86,6 +85,7 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
     data: Any = None,
     config: Config | None = None,
     input_type: Any = None,
+    max_batch_size: int | None = None,
     integer_ports: bool = False,
     architecture: str | None = None,
     chip_maker: str | None = None,
@@ -95,17 +95,20 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
     flags: Iterable[str] = (),
     check: bool = True,
 ) -> Artifact:
-    """Writes a .tflite file or an IREE module. If anything fails, `path` is left as it was.
+    """Writes a .tflite, .pte or IREE file. If anything fails, `path` is left as it was.
 
     Args:
-        model: A leaf, a file of one, anything that `from_model` takes, or a `Calibration`.
+        model: A leaf, a file of one, anything that `from_model` takes, a PyTorch module, a program
+            that PyTorch exported or its .pt2 file, or a `Calibration`.
         path: The file to write.
-        backend: "litert" or "iree", with any options.
+        backend: "litert" or "iree", or "executorch" for PyTorch, with any options.
         data: The data to `calibrate` on, for an int8 model. Without it the model stays in float.
         config: The stages and transforms.
         input_type: A narrower type for the parameter. IREE and chips need fixed shapes, and take
-            an open first size to be 1.
-        integer_ports: Whether an int8 model takes and gives int8, with no float at either end.
+            an open first size to be 1. A PyTorch module needs this or `data`.
+        max_batch_size: For ExecuTorch, the most rows that an open first size may be, since the file
+            reserves memory for them. The default is 128.
+        integer_ports: For LiteRT, whether an int8 model takes and gives int8 in place of float32.
         architecture: For IREE: "host", "x86_64", "aarch64", "riscv64", "vmvx", "cuda" or "vulkan".
         chip_maker: For a vendor's plugin of LiteRT: "google", "intel", "mediatek" or "qualcomm".
         chip_model: The chip, as its maker names it, such as "LNL" or "SM8650".
@@ -117,11 +120,18 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
     output = _output(path, model)
     if isinstance(model, Calibration) and (data is not None or config is not None):
         raise ValueError("A calibration has had its data and config already. Leave those out.")
-    calibration = model if isinstance(model, Calibration) else None
-    settings = calibration.config if calibration else pipeline.to_config(config)
+    if isinstance(model, Calibration):
+        settings, name = model.config, model._rounding.plan.graph.name
+        is_module = _leaf_of(model.simulation).format == ATEN_FORMAT
+    else:
+        settings, model = pipeline.to_config(config), models.read(model)
+        name, is_module = name_of(model), not isinstance(model, Computation)
     target = target_of(
         backend,
         settings.float_type,
+        is_module=is_module,
+        integer_ports=integer_ports,
+        max_batch_size=max_batch_size,
         architecture=architecture,
         chip_maker=chip_maker,
         chip_model=chip_model,
@@ -129,37 +139,26 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
         subgraphs=subgraphs,
         flags=flags,
     )
-    source = calibration._model if calibration else to_computation(model)
-    signature = target.signature_for(_leaf_of(source), input_type)
-    if calibration is None:
-        calibration = _calibration_for(source, data, settings, target)
-    else:
-        _require_possible(calibration._rounding.plan, settings, target)
-    is_int8 = calibration is not None and bool(calibration.ranges or calibration.weight_scales)
-    if integer_ports and not (calibration and calibration.ranges):
-        raise ValueError("integer_ports needs calibrated activations. Pass data, or leave it out.")
-    leaf = _leaf_of(calibration.simulation if calibration else source)
-    leaf = attrs.evolve(leaf, type_signature=signature)
-    marked = calibration._rounding.marked().leaf if calibration and is_int8 else None
-    precision = "int8" if is_int8 else target.backend.precision
-    if leaf.format == LITERT_FORMAT:
-        precision = litert_models.precision_of(leaf.payload)
-    with logging_failure(f"Cannot compile {leaf.name}.", settings.debug_dir):
-        built = _built(leaf, marked, target, integer_ports)
+    with logging_failure(f"Cannot compile {name}.", settings.debug_dir, of_any_kind=False):
+        calibration = _calibration_for(model, data, settings, target, input_type)
+        source = calibration.simulation if calibration else model
+    leaf = _leaf_of(source)
+    leaf = attrs.evolve(leaf, type_signature=target.signature_for(leaf, input_type))
+    precision = _precision_of(leaf, calibration, target)
+    with logging_failure(f"Cannot compile {name}.", settings.debug_dir):
+        built = _built(calibration, source._derived(leaf), target)
         tolerance = max(built.tolerance, _TOLERANCES[precision])
-        seen = calibration.histograms if calibration else {}
+        seen = calibration._input_histograms if calibration else [None] * len(inputs_of(leaf))
         is_compared = False
         if check and built.run is not None:
             is_compared = checking.compare(built.run, leaf, seen, tolerance)
     if built.log and settings.debug_dir is not None:
         write_log(built.log, settings.debug_dir)
     write_atomically(output, [built.content])
-    if not isinstance(target.backend, IREE):
-        signature = for_litert.signature_of(built.content, signature)
     return Artifact(
         path=output,
         size=len(built.content),
-        type_signature=signature,
+        type_signature=built.signature or leaf.type_signature,
         precision=precision,
         is_compared=is_compared,
         subgraphs=built.subgraphs,
@@ -170,52 +169,58 @@ def compile(  # noqa: A001 - users reach it as fd.compiler.compile
 
 
 def _calibration_for(
-    source: Computation, data: Any, config: Config, target: Target
+    model: Any, data: Any, config: Config, target: Target, input_type: Any
 ) -> Calibration | None:
-    """Calibrates a TensorFlow model. Any other format is compiled as it is, and gives None."""
-    if (leaf := _leaf_of(source)).format != TENSORFLOW_FORMAT:
+    """Calibrates a TensorFlow graph or a module. Any other format is compiled as it is."""
+    calibration = model if isinstance(model, Calibration) else None
+    if isinstance(model, Computation):
+        target.signature_for(_leaf_of(model), input_type)  # This fails before any client works.
+    if calibration:
+        limits.require_possible(calibration._rounding.plan, config, target)
+    elif isinstance(model, Computation) and _leaf_of(model).format != TENSORFLOW_FORMAT:
         if data is not None or config.transforms:
-            tensorflow_leaf(source)  # This raises the error that explains why.
-        _require_supported(leaf, target)
-        return None
-    if data is None:
-        config = pipeline.without_default_quantization(config)
-    plan = pipeline.plan_for(source, config)
-    _require_possible(plan, config, target)  # This fails before any client does work.
-    pipeline.warn_if_nothing_to_quantize(plan, data, config, stacklevel=4)
-    return pipeline.calibrated(source, plan, data, config)
-
-
-def _built(leaf: Leaf, marked: Leaf | None, target: Target, integer_ports: bool) -> Build:
-    backend = target.backend
-    if isinstance(backend, IREE):
-        return for_iree.build(leaf, backend, target.architecture, target.flags)
-    if marked is None:
-        model = backend.translate(leaf, inputs_of(leaf))
+            tensorflow_leaf(model)  # This raises the error that explains why.
+        limits.require_supported(_leaf_of(model), {}, target)
     else:
-        marked = attrs.evolve(marked, type_signature=leaf.type_signature)
-        model = for_litert.int8_model(marked, backend, integer_ports)
-    if leaf.format != TENSORFLOW_FORMAT and target.needs_fixed_shapes:
-        model = rewriting.with_fixed_shapes(model, inputs_of(leaf))
-    chip = target.chip
-    built = vendors.build(model, chip) if chip else for_litert.build(model, leaf, backend)
-    return for_litert.with_float_ports(built, model) if integer_ports else built
+        if data is None:
+            config = pipeline.without_default_quantization(config)
+        plan = pipeline.plan_for(models.graph_of(model, data, input_type), config)
+        limits.require_possible(plan, config, target)
+        pipeline.warn_if_nothing_to_quantize(plan, data, config, stacklevel=4)
+        calibration = pipeline.calibrated(plan, data, config)
+    if not target.integer_ports:
+        return calibration
+    if not (calibration and calibration.ranges):
+        raise ValueError("integer_ports needs calibrated activations. Pass data, or leave it out.")
+    return calibration._with_integer_ports()
 
 
-def _require_supported(leaf: Leaf, target: Target) -> None:
-    if reason := target.backend.why_not(leaf):
-        raise BackendError(f"Cannot compile {leaf.name} for {target.backend.name}: {reason}.")
+def _precision_of(leaf: Leaf, calibration: Calibration | None, target: Target) -> str:
+    if leaf.format == LITERT_FORMAT:
+        from fedra.formats import litert_models
+
+        return litert_models.precision_of(leaf.payload)
+    if calibration and calibration._is_quantized:
+        return "int8"
+    return getattr(target.backend, "precision", "float32")
 
 
-def _require_possible(plan: QuantizationPlan, config: Config, target: Target) -> None:
-    _require_supported(plan.graph.leaf, target)
-    if not isinstance(target.backend, IREE):
-        for_litert.require_int8(plan, config)
-    elif plan.layers:
-        raise BackendError(
-            "Only litert gives an int8 file. For iree, leave out the data and the quantization, "
-            "or compile calibrate(...).simulation, which rounds in floating point."
-        )
+def _built(calibration: Calibration | None, source: Computation, target: Target) -> Build:
+    backend, leaf = target.backend, _leaf_of(source)
+    if isinstance(backend, ExecuTorch):
+        from fedra.compiler.export import for_executorch
+
+        assert calibration is not None
+        return for_executorch.build(calibration, leaf, backend, target.max_batch_size)
+    nodes = calibration._rounding.plan.graph.nodes if calibration else {}
+    if isinstance(backend, IREE):
+        with failures.converting("IREE", nodes):
+            return for_iree.build(leaf, backend, target.architecture, target.flags)
+    from fedra.compiler.export import for_litert
+
+    argument = next(iter(source._typed().arguments.names), None)
+    with failures.converting("LiteRT", nodes):
+        return for_litert.build(calibration, leaf, target, argument)
 
 
 def _leaf_of(computation: Computation) -> Leaf:

@@ -6,6 +6,7 @@ import attrs
 import numpy as np
 
 from fedra.backends.offloading import SubgraphReport
+from fedra.types import FunctionType
 
 Runner = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
@@ -17,6 +18,7 @@ class Build:
     Attributes:
         run: A function that runs it on the parameter's tensors, or None if this machine cannot.
         tolerance: How far the target's own arithmetic may move a result, relative to the largest.
+        signature: The file's type, if it may differ from the one that it was compiled for.
     """
 
     content: bytes
@@ -24,3 +26,4 @@ class Build:
     tolerance: float = 1e-3
     subgraphs: tuple[SubgraphReport, ...] = ()
     log: str = ""
+    signature: FunctionType | None = None

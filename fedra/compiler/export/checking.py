@@ -1,18 +1,15 @@
 """Compares a compiled file's results with its source's on made-up inputs, on the driver."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from fedra.backends import registry
 from fedra.backends.agreement import agree
 from fedra.backends.compiling import checked, inputs_of
-from fedra.backends.protocol import Cancellation
+from fedra.compiler.calibration import samples
 from fedra.compiler.calibration.histograms import Histogram
 from fedra.compiler.export.builds import Runner
-from fedra.compiler.export.logs import ToolError
-from fedra.errors import ExecutionError
-from fedra.formats.tensorflow.graph_defs import INPUT
+from fedra.compiler.failures import ToolError
 from fedra.ir.leaf import Leaf
 from fedra.types import dtypes
 
@@ -20,16 +17,28 @@ from fedra.types import dtypes
 _EXACT = 2e-3
 
 
-def compare(run: Runner, source: Leaf, seen: Mapping[str, Histogram], tolerance: float) -> bool:
-    """Raises an error if the results differ. Returns False if the source itself cannot be run."""
-    arguments = _samples(source, seen)
-    engine = next((b for b in registry.to_backends(None) if not b.why_not(source)), None)
-    if engine is None:
-        return False
-    try:
-        expected = engine.compile(source)(arguments, Cancellation())
-    except ExecutionError:
-        return False
+def compare(run: Runner, source: Leaf, seen: Sequence[Histogram | None], tolerance: float) -> bool:
+    """Raises an error if the results differ. Returns False if the source itself cannot be run.
+
+    `seen` has the histogram of each input that was measured.
+    """
+    types, is_compared = inputs_of(source), False
+    is_open = any(type_.shape and type_.shape[0] is None for type_ in types)
+    for rows in (2, 1) if is_open else (2,):
+        arguments = samples.made_up(types, seen, rows)
+        if (expected := samples.results_of(source, arguments)) is not None:
+            _require_close(run, source, arguments, expected, tolerance)
+            is_compared = True
+    return is_compared
+
+
+def _require_close(
+    run: Runner,
+    source: Leaf,
+    arguments: Sequence[np.ndarray],
+    expected: Sequence[np.ndarray],
+    tolerance: float,
+) -> None:
     results = checked(run(arguments), source.type_signature.result.atoms)
     for index, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         if not _is_close(actual, wanted, tolerance):
@@ -39,7 +48,6 @@ def compare(run: Runner, source: Leaf, seen: Mapping[str, Histogram], tolerance:
                 "or --no-check.",
                 f"Inputs:\n{arguments}\nThe model gives:\n{wanted!r}\nThe file gives:\n{actual!r}",
             )
-    return True
 
 
 def _is_close(actual: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
@@ -51,18 +59,3 @@ def _is_close(actual: np.ndarray, wanted: np.ndarray, tolerance: float) -> bool:
             tolerance = max(tolerance, 0.05)
         return agree(actual[is_defined], wanted[is_defined], tolerance)
     return tolerance > _EXACT or agree(actual, wanted, 0)
-
-
-def _samples(source: Leaf, seen: Mapping[str, Histogram]) -> Sequence[np.ndarray]:
-    """Made-up inputs. Floats come from their histogram, or else from 0 to 1. Integers are 0."""
-    random, samples = np.random.default_rng(0), []
-    for index, type_ in enumerate(inputs_of(source)):
-        shape = [2 if size is None else size for size in type_.shape or ()]
-        values, histogram = random.random(shape), seen.get(f"{INPUT.format(index)}:0")
-        if histogram is not None and histogram.counts.any():
-            shares = np.append(0, histogram.counts.cumsum()) / histogram.counts.sum()
-            values = np.interp(values, shares, histogram.edges)
-        if not dtypes.is_inexact(type_.dtype):
-            values = np.zeros(shape)
-        samples.append(np.asarray(values).astype(type_.dtype))
-    return samples

@@ -16,7 +16,7 @@ from flatbuffers import flexbuffers
 
 from fedra.backends.edge.litert.editing import Editor
 from fedra.compiler.export.builds import Runner
-from fedra.compiler.export.logs import ToolError
+from fedra.compiler.failures import ToolError
 from fedra.formats import litert_models
 
 OP = "DISPATCH_OP"
@@ -57,10 +57,8 @@ def _with_boundaries_exposed(model: bytes) -> bytes:
     graph = editor.graph
     offloaded = [op for op in graph.operators if editor.name_of(op) == OP]
     touched = {tensor for op in offloaded for tensor in (*op.inputs, *op.outputs)}
-    if not (hidden := sorted(touched - {*graph.inputs, *graph.outputs})):
-        return model
-    graph.outputs += hidden
-    editor.tree.signatureDefs = None
+    graph.outputs += sorted(touched - {*graph.inputs, *graph.outputs})
+    editor.tree.signatureDefs = None  # With one, LiteRT would take the buffers in its order.
     # The vendor's code lies outside the flatbuffer, and is found by its offset in the file. So the
     # whole old file is appended to the new one, and the offsets are moved to match.
     start = (2 * len(model) // _PAGE + 1) * _PAGE

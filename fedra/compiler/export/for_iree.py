@@ -7,7 +7,7 @@ from fedra.backends.compiling import inputs_of
 from fedra.backends.edge.iree import IREE
 from fedra.backends.protocol import Cancellation
 from fedra.compiler.export.builds import Build
-from fedra.compiler.export.logs import ToolError
+from fedra.compiler.failures import ToolError
 from fedra.ir.leaf import Leaf
 
 

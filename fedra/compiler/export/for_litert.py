@@ -8,14 +8,15 @@ import attrs
 import numpy as np
 
 from fedra.backends.compiling import inputs_of
-from fedra.backends.edge.litert import LiteRT, conversion
+from fedra.backends.edge.litert import LiteRT, conversion, rewriting
 from fedra.backends.protocol import Cancellation
-from fedra.compiler.calibration.pipeline import output_schemes
-from fedra.compiler.config import Config
+from fedra.compiler.calibration.pipeline import Calibration
+from fedra.compiler.export import signatures, vendors
 from fedra.compiler.export.builds import Build
+from fedra.compiler.export.targets import Target
 from fedra.compiler.quantization import int8
-from fedra.compiler.quantization.layers import QuantizationPlan
-from fedra.errors import BackendError
+from fedra.compiler.tensorflow import loops
+from fedra.compiler.tensorflow.graph import TensorFlowGraph
 from fedra.formats import litert_models
 from fedra.formats.effects import LITERT_FORMAT
 from fedra.ir.leaf import Leaf
@@ -23,37 +24,39 @@ from fedra.types import FunctionType
 from fedra.types.relations import map_tensors
 
 
-def require_int8(plan: QuantizationPlan, config: Config) -> None:
-    """Refuses the schemes that LiteRT has no kernels for."""
-    lacking = [
-        f"{activation.scheme.bits} bits for {tensor}"
-        for tensor, activation in plan.activations.items()
-        if activation.scheme.bits != 8
-    ]
-    layers = [layer for layer in plan.layers if layer.has_quantized_weights]
-    lacking += [
-        f"{layer.quantize.weight_bits}-bit weights for {layer.node.name}"
-        for layer in layers
-        if layer.quantize.weight_bits != 8
-    ]
-    lacking += [f"scales by tile for {layer.node.name}" for layer in layers if layer.quantize.tile]
-    lacking += [f"a range for what {tensor} accumulates" for tensor in output_schemes(plan, config)]
-    if lacking:
-        raise BackendError(
-            f"LiteRT cannot have {lacking[0]}. It has 8 bits, with weight scales by tensor or by "
-            "channel. For other schemes, use calibrate(...).simulation."
-        )
+def build(
+    calibration: Calibration | None, leaf: Leaf, target: Target, argument: str | None
+) -> Build:
+    """Compiles a calibrated graph, or else a .tflite leaf. `argument` names a single input."""
+    backend = target.backend
+    assert isinstance(backend, LiteRT)
+    if calibration is None:
+        model = leaf.payload
+        if target.needs_fixed_shapes:
+            model = rewriting.with_fixed_shapes(model, inputs_of(leaf))
+    else:
+        model = _converted(calibration, leaf, backend, target.integer_ports)
+        model = signatures.signed(model, _signature_of(model, leaf.type_signature), argument)
+    built = vendors.build(model, target.chip) if target.chip else _runnable(model, leaf, backend)
+    built = attrs.evolve(built, signature=_signature_of(built.content, leaf.type_signature))
+    return _with_float_ports(built, model) if target.integer_ports else built
 
 
-def int8_model(marked: Leaf, backend: LiteRT, integer_ports: bool) -> bytes:
+def _converted(calibration: Calibration, leaf: Leaf, backend: LiteRT, integer_ports: bool) -> bytes:
+    if not calibration._is_quantized:
+        return backend.translate(loops.with_list_shapes(leaf), inputs_of(leaf))
+    rounding = calibration._rounding
+    assert isinstance(rounding.plan.graph, TensorFlowGraph)
+    marked = rounding.plan.graph.marked(rounding.weights, rounding.places)
+    marked = attrs.evolve(marked, type_signature=leaf.type_signature)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Statistics for quantized inputs")
-        model = conversion.model_of(marked, inputs_of(marked))
+        model = conversion.model_of(loops.with_list_shapes(marked), inputs_of(marked))
     is_narrow = backend.precision == "float16"
     return int8.integer_model(model, float16=is_narrow, integer_ports=integer_ports)
 
 
-def build(model: bytes, leaf: Leaf, backend: LiteRT) -> Build:
+def _runnable(model: bytes, leaf: Leaf, backend: LiteRT) -> Build:
     loaded = attrs.evolve(leaf, format=LITERT_FORMAT, payload=model)
 
     def run(arguments: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
@@ -64,7 +67,7 @@ def build(model: bytes, leaf: Leaf, backend: LiteRT) -> Build:
     return Build(model, run)
 
 
-def signature_of(model: bytes, declared: FunctionType) -> FunctionType:
+def _signature_of(model: bytes, declared: FunctionType) -> FunctionType:
     """The types of a model's inputs and outputs, nested in the same structs as `declared`."""
     ports = itertools.chain(*litert_models.ports_of(model))
     parameter = declared.parameter
@@ -73,7 +76,7 @@ def signature_of(model: bytes, declared: FunctionType) -> FunctionType:
     return FunctionType(parameter, map_tensors(lambda _: next(ports).type, declared.result))
 
 
-def with_float_ports(built: Build, model: bytes) -> Build:
+def _with_float_ports(built: Build, model: bytes) -> Build:
     """The same build, but it runs on floats where the model has quantized integers."""
     inputs, outputs = litert_models.ports_of(model)
     if (run := built.run) is None:

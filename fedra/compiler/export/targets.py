@@ -6,11 +6,13 @@ from typing import Any
 
 import attrs
 
+from fedra import ranges
 from fedra.backends import registry
+from fedra.backends.edge.executorch import ExecuTorch
 from fedra.backends.edge.iree import IREE
 from fedra.backends.edge.litert import LiteRT
+from fedra.compiler.export.chips import Chip
 from fedra.compiler.export.for_iree import ARCHITECTURES
-from fedra.compiler.export.vendors import Chip
 from fedra.errors import BackendError, TypeCheckError
 from fedra.formats.effects import LITERT_FORMAT
 from fedra.ir.leaf import Leaf
@@ -18,15 +20,19 @@ from fedra.paths import FilePath
 from fedra.types import FunctionType, TensorType, Type, to_type
 from fedra.types.relations import map_tensors, require_assignable, tensors_of
 
+_MOST_ROWS = 128
+
 
 @attrs.frozen
 class Target:
     """A backend to compile for, with the architecture or chip and the flags that go with it."""
 
-    backend: LiteRT | IREE
+    backend: LiteRT | IREE | ExecuTorch
     architecture: str
     chip: Chip | None
     flags: tuple[str, ...]
+    integer_ports: bool
+    max_batch_size: int
 
     @property
     def needs_fixed_shapes(self) -> bool:
@@ -56,6 +62,9 @@ def target_of(
     spec: Any,
     float_type: str,
     *,
+    is_module: bool,
+    integer_ports: bool,
+    max_batch_size: int | None,
     architecture: str | None,
     chip_maker: str | None,
     chip_model: str | None,
@@ -64,11 +73,32 @@ def target_of(
     flags: Iterable[str],
 ) -> Target:
     backend = registry.to_backend(spec)
+    is_executorch = backend.name == ExecuTorch.name
+    if is_module != is_executorch and (is_executorch or backend.name in (LiteRT.name, IREE.name)):
+        raise BackendError(
+            f"{backend.name} cannot take this kind of model. A PyTorch module needs "
+            "backend='executorch', and any other model needs litert or iree."
+        )
     if isinstance(backend, registry.Missing):
         raise BackendError(f"Cannot compile for {backend.name}: {backend.reason}")
-    if not isinstance(backend, LiteRT | IREE):
-        raise BackendError(f"{backend.name} has no file to compile to. Use litert or iree.")
-    if float_type != "float32":
+    if not isinstance(backend, LiteRT | IREE | ExecuTorch):
+        raise BackendError(
+            f"{backend.name} has no file to compile to. Use litert or iree, or executorch for a "
+            "PyTorch module."
+        )
+    if is_executorch:
+        _refuse_for_executorch(
+            float_type=float_type != "float32",
+            integer_ports=integer_ports,
+            architecture=architecture,
+            chip_maker=chip_maker,
+            chip_model=chip_model,
+        )
+    elif max_batch_size is not None:
+        raise ValueError("max_batch_size is for executorch. Leave it out, or give an input_type.")
+    most_rows = _MOST_ROWS if max_batch_size is None else max_batch_size
+    ranges.Range(2, 2**20, has_most=True, is_whole=True).check("max_batch_size", most_rows)
+    if float_type != "float32" and not isinstance(backend, ExecuTorch):
         backend = attrs.evolve(backend, precision=float_type)
     is_iree = isinstance(backend, IREE)
     flags = (flags,) if isinstance(flags, str) else tuple(flags)
@@ -93,7 +123,15 @@ def target_of(
     if has_chip:
         folder = None if sdk is None else Path(sdk).expanduser().absolute()
         chip = Chip(str(chip_maker).lower(), str(chip_model), folder, subgraphs, flags)
-    return Target(backend, architecture or "host", chip, flags)
+    return Target(backend, architecture or "host", chip, flags, integer_ports, int(most_rows))
+
+
+def _refuse_for_executorch(**settings: object) -> None:
+    if given := [name for name, value in settings.items() if value]:
+        raise ValueError(
+            f"{given[0]} does not apply to executorch, whose file takes and gives float32, and "
+            "suits any processor. Leave it out."
+        )
 
 
 def _narrowed(parameter: Type | None, given: Type) -> Type:

@@ -11,69 +11,24 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import attrs
-
 from fedra.backends.edge.litert.editing import Editor
 from fedra.backends.offloading import SubgraphReport
 from fedra.compiler.export import dispatching
 from fedra.compiler.export.builds import Build
-from fedra.compiler.export.logs import ToolError
+from fedra.compiler.export.chips import VENDORS, Chip
+from fedra.compiler.failures import ToolError
 from fedra.errors import BackendError, FormatError
 from fedra.extras import how_to_install
 from fedra.formats import litert_models
 from fedra.types import TensorType
 
-
-@attrs.frozen
-class _Vendor:
-    """A chip maker: the tool's name for it, the folder of its plugin and the package of its SDK."""
-
-    name: str
-    folder: str
-    sdk_package: str
-
-
-VENDORS = {
-    "google": _Vendor("Google", "google_tensor", "ai_edge_litert_sdk_google_tensor"),
-    "intel": _Vendor("IntelOpenVINO", "intel_openvino", "ai_edge_litert_sdk_intel"),
-    "mediatek": _Vendor("MediaTek", "mediatek", "ai_edge_litert_sdk_mediatek"),
-    "qualcomm": _Vendor("Qualcomm", "qualcomm", "ai_edge_litert_sdk_qualcomm"),
-}
-
 _ON_CPU = "--intel_openvino_graph_backends=cpu"
-_OWN_FLAGS = (
-    "--cmd",
-    "--err",
-    "--model",
-    "--o",
-    "--soc_manufacturer",
-    "--soc_model",
-    "--subgraphs",
-)
 _STATISTICS = re.compile(r"subgraph<(\d+)>, selected (\d+) ops\D+(\d+) ops\D+(\d+) partitions")
 _LIBRARY_MISSING = re.compile(
     "Loaded 0 plugins|cannot open shared object|Failed to load|for offline or cross compilation"
 )
 # OpenVINO computes in bfloat16 where the processor has that.
 _TOLERANCE = 0.05
-
-
-@attrs.frozen
-class Chip:
-    """A vendor's chip, with the settings for running the tool for it."""
-
-    maker: str
-    model: str
-    sdk: Path | None
-    subgraphs: tuple[int, ...]
-    flags: tuple[str, ...]
-
-    def __attrs_post_init__(self) -> None:
-        if self.maker not in VENDORS:
-            known = ", ".join(VENDORS)
-            raise ValueError(f"LiteRT has no plugin for {self.maker!r}. It has {known}.")
-        if own := [flag for flag in self.flags if flag.partition("=")[0] in _OWN_FLAGS]:
-            raise ValueError(f"Fedra sets that flag itself. Leave out {own[0]}.")
 
 
 def build(model: bytes, chip: Chip) -> Build:

@@ -13,6 +13,7 @@ import numpy as np
 from tensorflow.lite.python import schema_py_generated as schema
 
 from fedra.backends.edge.litert.editing import Editor
+from fedra.compiler.quantization.weights import along, steps_of, wide_enough
 from fedra.errors import BackendError
 
 # The version of each op that first had int8. For products, also the weights' channel axis.
@@ -20,6 +21,8 @@ _PRODUCTS = {"CONV_2D": (3, 0), "DEPTHWISE_CONV_2D": (3, 3), "FULLY_CONNECTED": 
 _JOINS = {"ADD": 2, "BATCH_MATMUL": 2, "CONCATENATION": 2, "MEAN": 2, "MUL": 2, "SUB": 2}
 _RESHAPES = {"EXPAND_DIMS": 1, "RESHAPE": 1, "SQUEEZE": 1}
 _SAME_GRID = _RESHAPES | {"AVERAGE_POOL_2D": 2, "MAX_POOL_2D": 2, "PAD": 2, "TRANSPOSE": 2}
+# Their int8 kernels give only this scale and zero point.
+_FIXED_GRID = {"LOGISTIC": (1 / 256, -128), "SOFTMAX": (1 / 256, -128), "TANH": (1 / 128, 0)}
 _WITH_WEIGHTS = (*_PRODUCTS, "BATCH_MATMUL", "CONV_3D", "TRANSPOSE_CONV")
 _DEQUANTIZE_VERSIONS = {"int8": 2, "float16": 3, "by channel": 5}
 _LEVELS = 127
@@ -107,8 +110,8 @@ class _Rewriter:
     def _port(self, tensor: int, integers: int | None, side: str) -> int:
         if integers is None and self._is_float(tensor):
             raise BackendError(
-                f"An {side} of the model has no range, since the op next to it is not quantized. "
-                "Prune that op off, or leave out integer_ports."
+                f"An {side} of the model has no range, since it is constant, unused or had no "
+                "data. Prune it off, or leave out integer_ports."
             )
         return tensor if integers is None else integers
 
@@ -138,6 +141,8 @@ class _Rewriter:
             activation = getattr(op.builtinOptions, "fusedActivationFunction", 0)
             if activation > schema.ActivationFunctionType.RELU:
                 return False  # The limit that it clips at, such as 6, is not on the grid.
+        elif after and after == _FIXED_GRID.get(name):
+            version = 2
         elif after and name in _JOINS:
             version = _JOINS[name]
             if name == "CONCATENATION":
@@ -162,9 +167,7 @@ class _Rewriter:
         bias = editor.value_of(op.inputs[2]) if has_bias else np.zeros(weights.shape[axis])
         if bias is None:
             return None
-        # A channel whose weights are next to nothing must still hold its bias, and be rescaled.
-        least = np.maximum(np.abs(bias), scale_out) / scale_in / 2**30
-        scales = np.maximum(scales, least if len(scales) > 1 else least.max()).astype(np.float32)
+        scales = wide_enough(scales, bias, scale_in, scale_out)
         bias_scales = scales * np.float32(scale_in)
         return [
             self._constant(op.inputs[1], weights, scales, axis, np.int8),
@@ -235,7 +238,7 @@ class _Rewriter:
         return self._quantized(self._editor.new_tensor(like, np.int8), [grid[0]], [grid[1]], 0)
 
     def _constant(self, like: int, value: Any, scales: np.ndarray, axis: int, dtype: Any) -> int:
-        steps = np.rint(value.astype(np.float64) / _along(scales, axis, value.ndim))
+        steps = steps_of(value, scales, axis)
         tensor = self._editor.new_tensor(like, dtype, steps)
         channel_axis = axis if len(scales) > 1 else 0
         return self._quantized(tensor, scales.tolist(), [0] * len(scales), channel_axis)
@@ -256,11 +259,7 @@ def _scales_of(weights: np.ndarray, axis: int) -> np.ndarray | None:
     largest = np.abs(np.moveaxis(weights, axis, 0)).reshape(weights.shape[axis], -1).max(1)
     whole = largest.max(keepdims=True) if largest.any() else np.ones(1, np.float32)
     for scales in (whole / _LEVELS, np.where(largest > 0, largest, whole) / _LEVELS):
-        steps = weights / _along(scales, axis, weights.ndim)
+        steps = weights / along(scales, axis, weights.ndim)
         if np.abs(steps - np.rint(steps)).max() < 1e-3:
             return scales
     return None
-
-
-def _along(scales: np.ndarray, axis: int, rank: int) -> np.ndarray:
-    return scales.reshape([-1 if each == axis else 1 for each in range(rank)])

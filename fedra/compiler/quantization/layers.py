@@ -3,18 +3,9 @@
 import attrs
 
 from fedra.compiler.config import Config, transform_of
+from fedra.compiler.graphs import ModelGraph, Role
 from fedra.compiler.quantization.schemes import Quantize, Scheme
-from fedra.compiler.transforms import constants, products
 from fedra.formats.tensorflow.nodes import Node, node_of
-from fedra.graph.structure import OpGraph
-
-# These ops count as layers too, if all their float inputs are quantized already.
-_JOINS = ("Add", "AddV2", "ConcatV2", "Mean", "Mul", "Sub")
-_BIASES = ("Add", "AddV2", "BiasAdd", "Sub")
-_ACTIVATIONS = ("Relu", "Relu6")
-_RESHAPES = ("ExpandDims", "Identity", "Reshape", "Squeeze")
-# The output of these ops uses the grid of their first input. Only an average needs rounding again.
-_SAME_GRID = (*_RESHAPES, "AvgPool", "MaxPool", "Pad", "Transpose")
 
 
 @attrs.frozen
@@ -57,35 +48,45 @@ class QuantizationPlan:
 
     Attributes:
         float_weights: The products whose weights stay in floating point, with that input's index.
+        ports: The float32 inputs and outputs, each with the nodes that would read it as rounded.
+            An output that is on a grid already is left out.
     """
 
-    def __init__(self, graph: OpGraph, config: Config) -> None:
+    def __init__(self, graph: ModelGraph, config: Config) -> None:
         self.graph = graph
         self.layers: list[Layer] = []
         self.activations: dict[str, Activation] = {}
         self.float_weights: list[tuple[Node, int]] = []
         self._config = config
-        self._constant = constants.constant_tensors(graph)
+        self._constant = graph.constant_tensors()
         # For each tensor that is on a grid, the output of a layer whose grid that is.
         self._origins: dict[str, str] = {}
         for node in graph.nodes.values():
             if self._constant.isdisjoint(node.outputs) and not config.leave_alone(node):
                 self._visit(node)
+        self.ports = {tensor: graph.readers(tensor) for tensor in graph.inputs}
+        for output in graph.outputs:
+            reader = graph.nodes[node_of(output)]
+            if reader.inputs[0] not in self._origins:
+                tensor, readers = self._source_of(reader.inputs[0], reader)
+                self.ports.setdefault(tensor, []).extend(readers)
+        self.ports = {t: own for t, own in self.ports.items() if graph.dtype_of(t) == "float32"}
 
     def _visit(self, node: Node) -> None:
-        if node.op in _SAME_GRID and (origin := self._origins.get(node.inputs[0])):
+        role = self.graph.role_of(node)
+        if role & Role.SAME_GRID and (origin := self._origins.get(node.inputs[0])):
             self._origins[node.outputs[0]] = origin
-            if node.op == "AvgPool":
+            if role & Role.AVERAGE:
                 self.activations[origin].averages += node.outputs
             return
         row, quantize = transform_of(node, self._config, lambda each: isinstance(each, Quantize))
-        factors = products.factors_of(node)
+        factors = self.graph.factors_of(node)
         weights = next((i for i in factors if node.inputs[i] in self._constant), None)
         if weights is not None and (quantize is None or quantize.weight_bits is None):
             self.float_weights.append((node, weights))
         floats = [t for t in node.inputs if self.graph.dtype_of(t) == "float32"]
         inputs = [node.inputs[i] for i in factors if i != weights] if factors else floats
-        is_join = node.op in _JOINS and inputs and all(map(self._origins.__contains__, inputs))
+        is_join = role & Role.JOIN and inputs and all(map(self._origins.__contains__, inputs))
         if quantize is None or not (factors or (is_join and quantize.activations)):
             return
         output = self._output_of(node, has_bias=bool(factors))
@@ -107,7 +108,7 @@ class QuantizationPlan:
         """The earliest tensor at which an input can be rounded without affecting other nodes."""
         if tensor in self._origins:
             return self._origins[tensor], []
-        while (node := self.graph.nodes[node_of(tensor)]).op in _RESHAPES:
+        while self.graph.role_of(node := self.graph.nodes[node_of(tensor)]) & Role.RESHAPE:
             if self._only_reader(node) is None or self._config.leave_alone(node):
                 break
             tensor, reader = node.inputs[0], node
@@ -118,16 +119,18 @@ class QuantizationPlan:
         last = node
         while (reader := self._only_reader(node)) and not self._config.leave_alone(reader):
             varying = [tensor for tensor in reader.inputs if tensor not in self._constant]
-            if reader.op in _ACTIVATIONS:
+            role = self.graph.role_of(reader)
+            if role & Role.RELU:
                 return reader.outputs[0]
-            if has_bias and reader.op in _BIASES and len(varying) == 1:
+            if has_bias and role & Role.BIAS and len(varying) == 1:
                 last = reader
-            elif reader.op not in _RESHAPES or reader.inputs[0] != node.outputs[0]:
+            elif not role & Role.RESHAPE or reader.inputs[0] != node.outputs[0]:
                 break
             node = reader
         return last.outputs[0]
 
     def _only_reader(self, node: Node) -> Node | None:
-        """The one node that reads a node's output, if there is only one besides `Shape` ops."""
-        readers = [reader for reader in self.graph.readers(node.outputs[0]) if reader.op != "Shape"]
+        """The one node that reads a node's output, if there is only one that needs its values."""
+        readers = self.graph.readers(node.outputs[0])
+        readers = [reader for reader in readers if not self.graph.role_of(reader) & Role.SHAPE]
         return readers[0] if len(readers) == 1 else None

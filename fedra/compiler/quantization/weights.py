@@ -29,3 +29,20 @@ def rounded(
     )
     shaped = {"tensor": scales[0, 0], "channel": scales[0], "tile": scales}[quantize.weight_scales]
     return np.moveaxis(on_grid.reshape(moved.shape), last, output_axes), np.asarray(shaped)
+
+
+def wide_enough(
+    scales: np.ndarray, bias: np.ndarray, scale_in: float, scale_out: float
+) -> np.ndarray:
+    """Scales for a device, where a channel of tiny weights must still hold its bias in an int32."""
+    least = np.maximum(np.abs(bias), scale_out) / scale_in / 2**30
+    return np.maximum(scales, least if len(scales) > 1 else least.max()).astype(np.float32)
+
+
+def steps_of(values: np.ndarray, scales: np.ndarray, axis: int) -> np.ndarray:
+    """The nearest multiples of one scale, or of one for each index of `axis`."""
+    return np.rint(values.astype(np.float64) / along(scales, axis, values.ndim))
+
+
+def along(scales: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    return scales.reshape([-1 if each == axis else 1 for each in range(rank)])

@@ -45,6 +45,7 @@ class Options(NamedTuple):
     name: str
     examples: Mapping[int, torch.Tensor]
     is_for_batches: bool
+    has_rounding: bool = False
 
 
 class _Trial(NamedTuple):
@@ -165,7 +166,10 @@ class _Capture:
 
     def _agrees(self, graph: Graph, trial: _Trial) -> bool:
         try:
-            return checking.are_alike(checking.run_graph(graph, trial.inputs), trial.results)
+            found = checking.run_graph(graph, trial.inputs)
+            if self.options.has_rounding:
+                return checking.have_same_types(found, trial.results)
+            return checking.are_alike(found, trial.results)
         except (FedraError, *OP_ERRORS):
             return False
 

@@ -48,8 +48,12 @@ def run_graph(graph: Graph, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Te
         )
 
 
+def have_same_types(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
+    return [(x.dtype, x.shape) for x in found] == [(x.dtype, x.shape) for x in expected]
+
+
 def are_alike(found: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> bool:
-    if [(x.dtype, x.shape) for x in found] != [(x.dtype, x.shape) for x in expected]:
+    if not have_same_types(found, expected):
         return False
     scales = list(map(_largest, expected))
     floats = [x.dtype.itemsize for x in expected if x.is_floating_point() or x.is_complex()]

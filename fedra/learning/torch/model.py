@@ -26,7 +26,7 @@ class TorchModel(Model):
 
     def __init__(self, module: Any, batch_loss: BatchLoss) -> None:
         super().__init__()
-        _check(module)
+        require_plain(module)
         self.module, self._batch_loss = module, batch_loss
         parameters = dict(module.named_parameters())
         trainable = tuple(name for name, weight in parameters.items() if weight.requires_grad)
@@ -81,7 +81,7 @@ class TorchModel(Model):
         return TorchObjective(self.module, self.names, self.tensors, self._batch_loss, batch)
 
 
-def _check(module: Any) -> None:
+def require_plain(module: Any) -> None:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"Expected a torch.nn.Module, but got {module!r:.80}.")
     if any(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from fedra.compiler.transforms import constants, products
+from fedra.compiler.tensorflow import constants, products
 from fedra.formats.tensorflow.nodes import Node, node_of
 from fedra.graph.filters import Filter
 from fedra.graph.rewriting import Draft

@@ -7,6 +7,7 @@ import numpy as np
 
 from fedra.backends.protocol import Cancellation
 from fedra.backends.tensorflow import TensorFlow
+from fedra.compiler.graphs import SMALL_CONSTANT
 from fedra.formats.tensorflow import graph_defs
 from fedra.formats.tensorflow.nodes import Node, node_of
 from fedra.graph import pruning
@@ -14,9 +15,6 @@ from fedra.graph.filters import Filter
 from fedra.graph.rewriting import Draft
 from fedra.graph.structure import OpGraph
 from fedra.types import TensorType, dtypes
-
-# Folding may make a tensor of this many elements out of smaller ones, but none larger.
-_SMALL = 1024
 
 
 def constant_tensors(graph: OpGraph, excluded: Iterable[str] = ()) -> set[str]:
@@ -71,4 +69,4 @@ def _grows(graph: OpGraph, node: Node) -> bool:
         types = map(graph.type_of, tensors)
         return sum(math.prod(t.static_shape or ()) for t in types if isinstance(t, TensorType))
 
-    return bool(node.inputs) and size(node.outputs) > max(_SMALL, size(node.inputs))
+    return bool(node.inputs) and size(node.outputs) > max(SMALL_CONSTANT, size(node.inputs))

@@ -1,0 +1,131 @@
+"""Compiles a PyTorch graph to a .pte file whose ops run on XNNPACK, on the driver."""
+
+import collections
+import contextlib
+import io
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import attrs
+import numpy as np
+import torch
+from executorch import exir
+from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+from fedra.backends.compiling import inputs_of
+from fedra.backends.edge.executorch import ExecuTorch
+from fedra.backends.offloading import SubgraphReport
+from fedra.backends.protocol import Cancellation, summary_of
+from fedra.compiler import failures
+from fedra.compiler.calibration.pipeline import Calibration
+from fedra.compiler.export.builds import Build
+from fedra.compiler.failures import OTHER_OPS, ToolError, place_of
+from fedra.compiler.torch import exporting, marking, nodes
+from fedra.compiler.torch.graph import TorchGraph
+from fedra.errors import BackendError, FedraError
+from fedra.formats import executorch_programs
+from fedra.formats.effects import EXECUTORCH_FORMAT
+from fedra.formats.operations import operations_in
+from fedra.formats.tensorflow.nodes import Node
+from fedra.ir.leaf import Leaf
+
+
+def build(calibration: Calibration, leaf: Leaf, backend: ExecuTorch, most_rows: int) -> Build:
+    """Compiles a calibrated module to a file of the leaf's type, for up to `most_rows` rows."""
+    simulation = calibration._simulated_graph
+    assert isinstance(simulation, TorchGraph)
+    graph = marking.marked(simulation, calibration._rounding.weights)
+    said = io.StringIO()
+    with _explaining_failure(graph, said), exporting.quietly(), contextlib.redirect_stdout(said):
+        edge = exir.to_edge_transform_and_lower(
+            exporting.export(_Module(graph), inputs_of(leaf), most_rows),
+            partitioner=[XnnpackPartitioner()],
+            constant_methods={executorch_programs.TYPE_METHOD: str(leaf.type_signature)},
+        )
+        lowered = edge.exported_program().graph_module
+        portable = list(_ops_in(lowered, graph))
+        report = _report(lowered, portable)
+        content = bytes(edge.to_executorch().buffer)
+    log = f"{report}\n{said.getvalue()}"
+    loaded = attrs.evolve(leaf, format=EXECUTORCH_FORMAT, payload=content)
+    _require_capable(loaded, backend, portable, log)
+
+    def run(arguments: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        try:
+            return backend.load(content, loaded, inputs_of(leaf))(arguments, Cancellation())
+        except BackendError as error:
+            raise _failure(
+                f"ExecuTorch cannot run the file: {error.message}", error, graph
+            ) from None
+
+    return Build(content, run, subgraphs=(report,), log=log)
+
+
+class _Module(torch.nn.Module):
+    """A graph as a module of flat tensors."""
+
+    def __init__(self, graph: TorchGraph) -> None:
+        super().__init__()
+        self._graph = graph
+
+    def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        graph = self._graph
+        given = dict(zip(graph.inputs, tensors, strict=True))
+        return tuple(nodes.run(graph.nodes, given, graph.outputs))
+
+
+def _ops_in(lowered: Any, graph: TorchGraph) -> Iterator[tuple[str, Node | None]]:
+    """Each op that XNNPACK has not taken, as a .pte file names it, and the node that it is from."""
+    for step in lowered.graph.nodes:
+        if schema := getattr(step.target, "_schema", None):
+            name = step.meta.get("custom", {}).get(nodes.ANNOTATION)
+            yield schema.name, graph.nodes.get(name)
+
+
+def _report(lowered: Any, portable: Sequence[tuple[str, Node | None]]) -> SubgraphReport:
+    parts = [part.original_module.graph for part in lowered.children()]
+    schemas = (getattr(step.target, "_schema", None) for part in parts for step in part.nodes)
+    offloaded = sum(_computes(schema.name) for schema in schemas if schema)
+    left = [op for op, _ in portable if _computes(op)]
+    reasons = collections.Counter(f"XNNPACK did not take op {op}" for op in left)
+    return SubgraphReport("forward", offloaded, offloaded + len(left), len(parts), dict(reasons))
+
+
+def _computes(op: str) -> bool:
+    return not op.startswith(("quantized_decomposed::", "executorch_prim::", "aten::sym_size"))
+
+
+def _require_capable(
+    loaded: Leaf, backend: ExecuTorch, portable: Sequence[tuple[str, Node | None]], log: str
+) -> None:
+    """Refuses a file that a worker with this capability table would refuse."""
+    for operation in operations_in(loaded):
+        if reason := backend.table().why_not(operation):
+            node = next((node for op, node in portable if op == operation.op and node), None)
+            where = f" It comes from {place_of(node)}." if node else ""
+            raise ToolError(f"The capability table says that {reason}.{where} {OTHER_OPS}", log)
+    if reason := backend.why_not(loaded):
+        raise ToolError(f"ExecuTorch could not run the file, since {reason}.", log)
+
+
+@contextlib.contextmanager
+def _explaining_failure(graph: TorchGraph, said: io.StringIO) -> Iterator[None]:
+    try:
+        yield
+    except FedraError:
+        raise
+    except Exception as error:  # ExecuTorch has many exception classes.
+        failure = _failure("ExecuTorch's converter failed", error, graph)
+        failure.log += said.getvalue()
+        raise failure from None
+
+
+def _failure(what: str, error: Exception, graph: TorchGraph) -> ToolError:
+    """An error that names the node whose op ExecuTorch's own error does, if there is one."""
+    log = failures.log_of(error)
+    by_op: Mapping[str, Node] = {node.op: node for node in reversed(list(graph.nodes.values()))}
+    named = re.findall(r"aten(?:::|\.|_)_?(\w+?)(?:_copy|_default|_out)*\b", str(error))
+    if node := next(filter(None, map(by_op.get, named)), None):
+        return ToolError(f"{what}, at {place_of(node)}. {OTHER_OPS}", log, summary_of(error))
+    return ToolError(f"{what}.", log, summary_of(error))

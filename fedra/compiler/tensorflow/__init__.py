@@ -1,0 +1,1 @@
+"""Reads and rewrites a TensorFlow model for the compiler. It runs on the driver."""
