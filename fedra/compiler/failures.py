@@ -1,10 +1,9 @@
 """Tells the failure of a converter in the model's terms, and saves its whole log, on the driver."""
 
 import contextlib
-import re
 import tempfile
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from fedra.backends.protocol import summary_of
@@ -14,16 +13,6 @@ from fedra.serialization.writing import write_atomically
 
 OTHER_OPS = "Write that step with other ops, or leave it out of the model that you compile."
 
-# The fix for a failure whose text has one of these.
-_FIXES = {
-    r"element_shape to be static|TensorList": (
-        "It is a loop whose shapes the converter cannot work out. Give an input_type with every "
-        "size fixed."
-    ),
-    r"compile-time constant|depends on the values|[Dd]ynamic": (
-        "The shape of its result depends on the data. Keep shapes fixed, and mask with where."
-    ),
-}
 _LONGEST_QUOTE = 200
 
 
@@ -52,35 +41,6 @@ def place_of(node: Node) -> str:
 
 def log_of(error: BaseException) -> str:
     return "".join(traceback.format_exception(error))
-
-
-@contextlib.contextmanager
-def converting(tool: str, nodes: Mapping[str, Node]) -> Iterator[None]:
-    """Turns a converter's failure into an error that names the first node that its text does."""
-    try:
-        yield
-    except FedraError:
-        raise
-    except Exception as error:  # Each library raises its own kinds of error.
-        text = str(error)
-        line, node = _first_mention(text, nodes)
-        if node is None:
-            raise ToolError(f"{tool} failed.", log_of(error), summary_of(error)) from None
-        fix = next((fix for sign, fix in _FIXES.items() if re.search(sign, line)), OTHER_OPS)
-        said = re.sub(r"loc\(.*?\): |^.*?error: ", "", line).strip()
-        message = f"{tool} cannot convert {place_of(node)}. {fix}"
-        raise ToolError(message, log_of(error), said) from None
-
-
-def _first_mention(text: str, nodes: Mapping[str, Node]) -> tuple[str, Node | None]:
-    """The first line that names a node, and that node. Converters put scopes before its name."""
-    for line in text.splitlines():
-        for quoted in re.findall(r'(?:"|\{\{node )([\w./-]+)(?:["@]|\}\})', line):
-            parts = quoted.split("/")
-            endings = ("/".join(parts[start:]) for start in range(len(parts)))
-            if name := next(filter(nodes.__contains__, endings), None):
-                return line, nodes[name]
-    return "", None
 
 
 @contextlib.contextmanager

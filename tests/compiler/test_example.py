@@ -1,18 +1,34 @@
 """The whole path: training, calibration and scoring of the int8 file, all at two workers."""
 
 import re
+import runpy
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from examples import fashion_mnist
+from tests.backends.models import needs
 from tests.support import forks
 
-EXAMPLE = Path(__file__).parents[2] / "examples/int8_on_workers.py"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# Opacus installs a package named `examples`, which hides this folder from `import`.
+DATA_FOLDER = runpy.run_path(EXAMPLES / "fashion_mnist.py")["FOLDER"]
+
+pytestmark = pytest.mark.skipif(not DATA_FOLDER.is_dir(), reason="Fashion-MNIST is not installed")
 
 
-@pytest.mark.skipif(not fashion_mnist.FOLDER.is_dir(), reason="Fashion-MNIST is not installed")
+def check_example(script, arguments, least_accuracy, backend, suffix, folder):
+    command = [forks.python(), EXAMPLES / script, f"--out={folder}", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    exact, small = re.findall(r"accuracy ([\d.]+)%, with (.*)", done.stdout)
+    assert float(exact[0]) > least_accuracy
+    assert abs(float(exact[0]) - float(small[0])) < 1
+    assert backend in small[1]
+    sizes = [(folder / name).with_suffix(suffix).stat().st_size for name in ("int8", "float32")]
+    assert sizes[0] * 3 <= sizes[1]
+
+
 @pytest.mark.parametrize(
     ("arguments", "least_accuracy"),
     [
@@ -22,13 +38,11 @@ EXAMPLE = Path(__file__).parents[2] / "examples/int8_on_workers.py"
     ids=["short", "full"],
 )
 def test_int8_is_a_third_of_the_size_and_within_a_point(arguments, least_accuracy, tmp_path):
-    command = [forks.python(), EXAMPLE, f"--out={tmp_path}", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr
-    exact, small = re.findall(r"accuracy ([\d.]+)%, with (.*)", done.stdout)
-    assert float(exact[0]) > least_accuracy
-    assert abs(float(exact[0]) - float(small[0])) < 1
-    assert "litert" in small[1]
-    assert (tmp_path / "int8.tflite").stat().st_size * 3 <= (
-        tmp_path / "float32.tflite"
-    ).stat().st_size
+    check_example("int8_on_workers.py", arguments, least_accuracy, "litert", ".tflite", tmp_path)
+
+
+@needs("executorch")
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_a_resnet_of_pytorch_is_a_third_of_the_size_and_within_a_point(tmp_path):
+    check_example("torch_int8_on_workers.py", [], 80, "executorch", ".pte", tmp_path)

@@ -1,5 +1,6 @@
 """Compiles a model ahead of time on the driver, and checks the file before writing it."""
 
+import functools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,11 +13,11 @@ from fedra.backends.edge.executorch import ExecuTorch
 from fedra.backends.edge.iree import IREE
 from fedra.backends.offloading import SubgraphReport
 from fedra.backends.protocol import Backend
-from fedra.compiler import failures, models
+from fedra.compiler import models
 from fedra.compiler.calibration import pipeline
 from fedra.compiler.calibration.pipeline import Calibration
 from fedra.compiler.config import Config
-from fedra.compiler.export import checking, for_iree, limits
+from fedra.compiler.export import blaming, checking, for_iree, limits
 from fedra.compiler.export.builds import Build, Runner
 from fedra.compiler.export.targets import Target, target_of
 from fedra.compiler.failures import logging_failure, write_log
@@ -173,8 +174,6 @@ def _calibration_for(
 ) -> Calibration | None:
     """Calibrates a TensorFlow graph or a module. Any other format is compiled as it is."""
     calibration = model if isinstance(model, Calibration) else None
-    if isinstance(model, Computation):
-        target.signature_for(_leaf_of(model), input_type)  # This fails before any client works.
     if calibration:
         limits.require_possible(calibration._rounding.plan, config, target)
     elif isinstance(model, Computation) and _leaf_of(model).format != TENSORFLOW_FORMAT:
@@ -185,6 +184,8 @@ def _calibration_for(
         if data is None:
             config = pipeline.without_default_quantization(config)
         plan = pipeline.plan_for(models.graph_of(model, data, input_type), config)
+        # These fail before any client does work.
+        target.parameter_for(plan.graph.parameter, input_type)
         limits.require_possible(plan, config, target)
         pipeline.warn_if_nothing_to_quantize(plan, data, config, stacklevel=4)
         calibration = pipeline.calibrated(plan, data, config)
@@ -208,18 +209,23 @@ def _precision_of(leaf: Leaf, calibration: Calibration | None, target: Target) -
 def _built(calibration: Calibration | None, source: Computation, target: Target) -> Build:
     backend, leaf = target.backend, _leaf_of(source)
     if isinstance(backend, ExecuTorch):
-        from fedra.compiler.export import for_executorch
+        from fedra.compiler.torch.exporting import quietly
 
+        with quietly():  # torchao reports each kernel for GPUs that it cannot load.
+            from fedra.compiler.export import for_executorch
         assert calibration is not None
         return for_executorch.build(calibration, leaf, backend, target.max_batch_size)
-    nodes = calibration._rounding.plan.graph.nodes if calibration else {}
+    graph = calibration._rounding.plan.graph if calibration else None
     if isinstance(backend, IREE):
-        with failures.converting("IREE", nodes):
-            return for_iree.build(leaf, backend, target.architecture, target.flags)
+        build = functools.partial(
+            for_iree.build, backend=backend, architecture=target.architecture, flags=target.flags
+        )
+        with blaming.converting("IREE", graph, leaf, build):
+            return build(leaf)
     from fedra.compiler.export import for_litert
 
     argument = next(iter(source._typed().arguments.names), None)
-    with failures.converting("LiteRT", nodes):
+    with blaming.converting("LiteRT", graph, leaf, functools.partial(for_litert.in_float, backend)):
         return for_litert.build(calibration, leaf, target, argument)
 
 

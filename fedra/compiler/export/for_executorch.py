@@ -29,15 +29,20 @@ from fedra.formats.effects import EXECUTORCH_FORMAT
 from fedra.formats.operations import operations_in
 from fedra.formats.tensorflow.nodes import Node
 from fedra.ir.leaf import Leaf
+from fedra.types import TensorType
+
+_MOST_ROWS = 128
 
 
-def build(calibration: Calibration, leaf: Leaf, backend: ExecuTorch, most_rows: int) -> Build:
-    """Compiles a calibrated module to a file of the leaf's type, for up to `most_rows` rows."""
-    simulation = calibration._simulated_graph
+def build(
+    calibration: Calibration, leaf: Leaf, backend: ExecuTorch, max_batch_size: int | None
+) -> Build:
+    """Compiles a calibrated module to a file of the leaf's type."""
+    simulation, most_rows = calibration._simulated_graph, int(max_batch_size or _MOST_ROWS)
     assert isinstance(simulation, TorchGraph)
     graph = marking.marked(simulation, calibration._rounding.weights)
     said = io.StringIO()
-    with _explaining_failure(graph, said), exporting.quietly(), contextlib.redirect_stdout(said):
+    with _explaining_failure(graph, said), exporting.quietly(), exporting.with_plain_kernels():
         edge = exir.to_edge_transform_and_lower(
             exporting.export(_Module(graph), inputs_of(leaf), most_rows),
             partitioner=[XnnpackPartitioner()],
@@ -50,14 +55,20 @@ def build(calibration: Calibration, leaf: Leaf, backend: ExecuTorch, most_rows: 
     log = f"{report}\n{said.getvalue()}"
     loaded = attrs.evolve(leaf, format=EXECUTORCH_FORMAT, payload=content)
     _require_capable(loaded, backend, portable, log)
+    _require_room(loaded, most_rows, log)
+    try:
+        backend.load(content, loaded, inputs_of(leaf))
+    except BackendError as error:
+        raise _failure("ExecuTorch cannot load the file", error, graph) from None
 
     def run(arguments: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        executable = backend.load(
+            content, loaded, tuple(TensorType(x.dtype, x.shape) for x in arguments)
+        )
         try:
-            return backend.load(content, loaded, inputs_of(leaf))(arguments, Cancellation())
+            return executable(arguments, Cancellation())
         except BackendError as error:
-            raise _failure(
-                f"ExecuTorch cannot run the file: {error.message}", error, graph
-            ) from None
+            raise _failure("ExecuTorch cannot run the file", error, graph) from None
 
     return Build(content, run, subgraphs=(report,), log=log)
 
@@ -109,10 +120,23 @@ def _require_capable(
         raise ToolError(f"ExecuTorch could not run the file, since {reason}.", log)
 
 
+def _require_room(loaded: Leaf, most_rows: int, log: str) -> None:
+    """The exporter lowers the bound on a size without a word, if some op needs that."""
+    largest = executorch_programs.read(loaded.payload).largest_inputs
+    for type_, shape in zip(inputs_of(loaded), largest, strict=True):
+        if type_.static_shape is None and shape[0] < most_rows:
+            raise ToolError(
+                f"The file could take only {shape[0]} rows at a time, not {most_rows}. Set "
+                "max_batch_size to that, or give an input_type with a fixed batch size.",
+                log,
+            )
+
+
 @contextlib.contextmanager
 def _explaining_failure(graph: TorchGraph, said: io.StringIO) -> Iterator[None]:
     try:
-        yield
+        with contextlib.redirect_stdout(said), contextlib.redirect_stderr(said):
+            yield
     except FedraError:
         raise
     except Exception as error:  # ExecuTorch has many exception classes.

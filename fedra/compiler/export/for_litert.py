@@ -42,9 +42,13 @@ def build(
     return _with_float_ports(built, model) if target.integer_ports else built
 
 
+def in_float(backend: LiteRT, leaf: Leaf) -> bytes:
+    return backend.translate(loops.with_list_shapes(leaf), inputs_of(leaf))
+
+
 def _converted(calibration: Calibration, leaf: Leaf, backend: LiteRT, integer_ports: bool) -> bytes:
     if not calibration._is_quantized:
-        return backend.translate(loops.with_list_shapes(leaf), inputs_of(leaf))
+        return in_float(backend, leaf)
     rounding = calibration._rounding
     assert isinstance(rounding.plan.graph, TensorFlowGraph)
     marked = rounding.plan.graph.marked(rounding.weights, rounding.places)
@@ -52,8 +56,10 @@ def _converted(calibration: Calibration, leaf: Leaf, backend: LiteRT, integer_po
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Statistics for quantized inputs")
         model = conversion.model_of(loops.with_list_shapes(marked), inputs_of(marked))
+    grids = map(rounding.ports.get, rounding.plan.graph.inputs)
+    ports = [grid and (grid.scale, grid.int8_zero_point) for grid in grids]
     is_narrow = backend.precision == "float16"
-    return int8.integer_model(model, float16=is_narrow, integer_ports=integer_ports)
+    return int8.integer_model(model, float16=is_narrow, ports=ports if integer_ports else None)
 
 
 def _runnable(model: bytes, leaf: Leaf, backend: LiteRT) -> Build:

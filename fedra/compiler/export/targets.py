@@ -20,8 +20,6 @@ from fedra.paths import FilePath
 from fedra.types import FunctionType, TensorType, Type, to_type
 from fedra.types.relations import map_tensors, require_assignable, tensors_of
 
-_MOST_ROWS = 128
-
 
 @attrs.frozen
 class Target:
@@ -32,7 +30,7 @@ class Target:
     chip: Chip | None
     flags: tuple[str, ...]
     integer_ports: bool
-    max_batch_size: int
+    max_batch_size: int | None
 
     @property
     def needs_fixed_shapes(self) -> bool:
@@ -40,22 +38,30 @@ class Target:
 
     def signature_for(self, leaf: Leaf, input_type: Any) -> FunctionType:
         """The leaf's type, with its parameter narrowed to `input_type` and as the target needs."""
-        parameter, result = leaf.type_signature.parameter, leaf.type_signature.result
         if input_type is not None and leaf.format == LITERT_FORMAT and self.chip is None:
             raise ValueError(
                 "A .tflite file gets an input_type only when it is compiled for a chip."
             )
+        parameter = self.parameter_for(leaf.type_signature.parameter, input_type)
+        return FunctionType(parameter, leaf.type_signature.result)
+
+    def parameter_for(self, parameter: Type | None, input_type: Any) -> Type | None:
         if input_type is not None:
             parameter = _narrowed(parameter, to_type(input_type))
         if parameter is not None and self.needs_fixed_shapes:
             parameter = map_tensors(_with_one_row, parameter)
-        for tensor in tensors_of(parameter) if parameter else ():
+        tensors = tensors_of(parameter) if parameter else ()
+        if self.max_batch_size and all(tensor.static_shape is not None for tensor in tensors):
+            raise ValueError(
+                f"max_batch_size does not apply to {parameter}, whose sizes are fixed."
+            )
+        for tensor in tensors:
             if tensor.shape is None or (self.needs_fixed_shapes and tensor.static_shape is None):
                 raise TypeCheckError(
                     f"This target needs to know more about the shape of {tensor}. "
                     "Give an input_type with sizes, such as float32[1,28,28]."
                 )
-        return FunctionType(parameter, result)
+        return parameter
 
 
 def target_of(
@@ -96,8 +102,8 @@ def target_of(
         )
     elif max_batch_size is not None:
         raise ValueError("max_batch_size is for executorch. Leave it out, or give an input_type.")
-    most_rows = _MOST_ROWS if max_batch_size is None else max_batch_size
-    ranges.Range(2, 2**20, has_most=True, is_whole=True).check("max_batch_size", most_rows)
+    if max_batch_size is not None:
+        ranges.Range(2, 2**20, has_most=True, is_whole=True).check("max_batch_size", max_batch_size)
     if float_type != "float32" and not isinstance(backend, ExecuTorch):
         backend = attrs.evolve(backend, precision=float_type)
     is_iree = isinstance(backend, IREE)
@@ -123,7 +129,7 @@ def target_of(
     if has_chip:
         folder = None if sdk is None else Path(sdk).expanduser().absolute()
         chip = Chip(str(chip_maker).lower(), str(chip_model), folder, subgraphs, flags)
-    return Target(backend, architecture or "host", chip, flags, integer_ports, int(most_rows))
+    return Target(backend, architecture or "host", chip, flags, integer_ports, max_batch_size)
 
 
 def _refuse_for_executorch(**settings: object) -> None:

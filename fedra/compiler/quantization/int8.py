@@ -7,6 +7,7 @@ choose the ranges and ops by itself.
 """
 
 import collections
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -31,11 +32,16 @@ _LEVELS = 127
 Grid = tuple[float, int]
 
 
-def integer_model(marked: bytes, *, float16: bool, integer_ports: bool) -> bytes:
-    """The int8 model. With `float16`, weights that fit no int8 grid are stored as float16."""
+def integer_model(marked: bytes, *, float16: bool, ports: Sequence[Grid | None] | None) -> bytes:
+    """The int8 model.
+
+    Args:
+        float16: Whether weights that fit no int8 grid are stored as float16.
+        ports: If the model is to take and give int8, the grid of each float input.
+    """
     editor = Editor(marked)
     _restore_markers(editor)
-    _Rewriter(editor, float16).run(integer_ports)
+    _Rewriter(editor, float16).run(ports)
     editor.remove_unused()
     return editor.to_bytes()
 
@@ -83,17 +89,17 @@ class _Rewriter:
                 for tensor in set(op.inputs):
                     self._readers[tensor].append(op)
 
-    def run(self, integer_ports: bool) -> None:
+    def run(self, ports: Sequence[Grid | None] | None) -> None:
         graph = self._graph
-        if integer_ports:
-            graph.inputs = list(map(self._integer_input, graph.inputs))
+        if ports is not None:
+            graph.inputs = list(map(self._integer_input, graph.inputs, ports))
         absorbed: set[int] = set()
         for op in graph.operators:
             if grid := self._grid_of_marker(op):
                 absorbed.update(map(id, self._round(op, grid)))
             elif id(op) not in absorbed and not self._add_as_integer_op(op):
                 self._add_as_float_op(op)
-        if integer_ports:
+        if ports is not None:
             graph.outputs = [self._port(t, self._integers.get(t), "output") for t in graph.outputs]
         needed, kept = set(graph.outputs), []
         for op in reversed(self._ops):
@@ -102,16 +108,17 @@ class _Rewriter:
                 kept.append(op)
         graph.operators = kept[::-1]
 
-    def _integer_input(self, tensor: int) -> int:
-        grid = next(filter(None, map(self._grid_of_marker, self._readers[tensor])), None)
+    def _integer_input(self, tensor: int, given: Grid | None) -> int:
+        # The converter may have moved the input's marker, or have changed its scale by a bit.
+        grid = next(filter(None, map(self._grid_of_marker, self._readers[tensor])), given)
         integers = None if grid is None else self._held_as_integers(tensor, grid)
         return self._port(tensor, integers, "input")
 
     def _port(self, tensor: int, integers: int | None, side: str) -> int:
         if integers is None and self._is_float(tensor):
             raise BackendError(
-                f"An {side} of the model has no range, since it is constant, unused or had no "
-                "data. Prune it off, or leave out integer_ports."
+                f"An {side} of the model has no range, since it is constant or had no data. "
+                "Prune it off, or leave out integer_ports."
             )
         return tensor if integers is None else integers
 

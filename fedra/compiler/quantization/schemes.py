@@ -118,6 +118,11 @@ class Grid:
         return cls(float(np.float32(scale)), zero_point, least, most)
 
     @property
+    def int8_zero_point(self) -> int:
+        """The zero point with which int8 holds the same values, if the grid has 8 bits."""
+        return self.zero_point - self.least - 128
+
+    @property
     def low(self) -> float:
         return self.scale * (self.least - self.zero_point)
 

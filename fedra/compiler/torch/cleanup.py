@@ -13,7 +13,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from fedra.compiler.graphs import ModelGraph
 from fedra.compiler.torch import products
-from fedra.compiler.torch.nodes import Call, Draft, Operand, call_of
+from fedra.compiler.torch.nodes import Call, Draft, Operand, batch_norm, call_of
 from fedra.formats.tensorflow.nodes import Node, node_of
 from fedra.graph.filters import Filter
 
@@ -22,7 +22,6 @@ aten = torch.ops.aten
 Step = Callable[[ModelGraph, Filter], Mapping[str, Node]]
 
 _COPIES = (aten.alias.default, aten.clone.default, aten.detach.default)
-_BATCH_NORM = aten._native_batch_norm_legit_no_training.default
 
 
 def without_copies(graph: ModelGraph, leave_alone: Filter) -> dict[str, Node]:
@@ -59,7 +58,7 @@ def with_linear_layers(graph: ModelGraph, leave_alone: Filter) -> dict[str, Node
 def with_normalization_folded(graph: ModelGraph, leave_alone: Filter) -> dict[str, Node]:
     draft, constant = Draft(graph.nodes), graph.constant_tensors()
     for node in graph.nodes.values():
-        if call_of(node).function is not _BATCH_NORM or leave_alone(node):
+        if call_of(node).function is not batch_norm or leave_alone(node):
             continue
         product = graph.nodes[node_of(node.inputs[0])]
         is_alone = graph.readers(node.inputs[0]) == [node]

@@ -29,15 +29,17 @@ from fedra.types import StructType, TensorType, Type, containers
 
 aten = torch.ops.aten
 
-# A view needs the strides that it was traced with. Fedra captures recurrent layers by these names.
+# A view needs the strides that it was traced with. Fedra captures the others by these functions.
 _EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.view.default: aten.reshape.default,
     aten._unsafe_view.default: aten.reshape.default,
+    aten._native_batch_norm_legit_no_training.default: nodes.batch_norm,
     aten.lstm.input: torch.lstm,
     aten.gru.input: torch.gru,
     aten.rnn_tanh.input: torch.rnn_tanh,
     aten.rnn_relu.input: torch.rnn_relu,
 }
+_ANY_BATCH = 2**20
 _WRAPPED = "module"
 _ANY_TENSOR = TensorType("float32", None)
 _FIXES = {
@@ -54,8 +56,10 @@ def nodes_of(module: Any, parameter: Type) -> tuple[dict[str, Node], Type]:
     with torch.no_grad():
         # The user's own errors come out of this run, in the words that they know.
         flat(*_examples(parameter, nodes.EXAMPLE_ROWS))
-    with _explaining_failure(flat.module):
+    with _explaining_failure(flat.module), with_plain_kernels():
         program = export(flat, parameter.atoms).run_decompositions({})
+    if not isinstance(module, ExportedProgram):
+        _require_any_batch(program, type(module).__name__)
     found = _read(program)
     for rows in (1, 3):
         _require_alike(found, flat, _examples(parameter, rows))
@@ -67,8 +71,15 @@ def export(module: Any, types: Sequence[Any], most_rows: int | None = None) -> E
     rows = Dim.DYNAMIC(min=1, max=most_rows) if most_rows else Dim.DYNAMIC
     sizes = tuple({0: rows} if None in type_.shape else None for type_ in types)
     examples = _examples(StructType(types), nodes.EXAMPLE_ROWS)
-    with torch.no_grad(), quietly():
+    with torch.no_grad(), quietly(), with_plain_kernels():
         return torch.export.export(module, tuple(examples), dynamic_shapes=(sizes,), strict=False)
+
+
+@contextlib.contextmanager
+def with_plain_kernels() -> Iterator[None]:
+    """PyTorch picks some kernels by the size of the batch, and the exporter would fix that size."""
+    with torch.backends.nnpack.flags(enabled=False), torch.backends.mkldnn.flags(enabled=False):
+        yield
 
 
 @contextlib.contextmanager
@@ -137,6 +148,16 @@ def _for_evaluation(module: Any) -> Any:
 def _examples(parameter: Type, rows: int) -> list[torch.Tensor]:
     types = parameter.atoms
     return list(map(from_numpy, samples.made_up(types, [None] * len(types), rows)))
+
+
+def _require_any_batch(program: ExportedProgram, name: str) -> None:
+    """The exporter takes one side of a branch on the batch's size, and only notes that."""
+    for sizes in program.range_constraints.values():
+        if sizes.upper < _ANY_BATCH:
+            raise TypeCheckError(
+                f"{name} takes another path for a batch of more than {sizes.upper} rows. Take that "
+                "branch out, or give an input_type with a fixed batch size."
+            )
 
 
 def _require_alike(found: Mapping[str, Node], flat: _Flat, inputs: Sequence[torch.Tensor]) -> None:

@@ -38,7 +38,7 @@ def marked(simulation: TorchGraph, weights: Sequence[Weights]) -> TorchGraph:
         if grid := _grid_of(node):
             settings = (
                 grid.scale,
-                grid.zero_point - grid.least + _LEAST,
+                grid.int8_zero_point,
                 _LEAST,
                 _MOST,
                 torch.int8,

@@ -62,6 +62,12 @@ def ports(nodes: Mapping[str, Node], kind: str) -> list[str]:
     return [f"{kind}_{number}:0" for number in range(count)]
 
 
+def batch_norm(x: torch.Tensor, *operands: Any) -> Any:
+    """Batch normalization for inference, by the op that Fedra captures."""
+    *tensors, momentum, epsilon = operands
+    return torch.native_batch_norm(x, *tensors, False, momentum, epsilon)
+
+
 def unchanged(x: Any) -> Any:
     return x
 

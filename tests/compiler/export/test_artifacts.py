@@ -9,7 +9,6 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from ai_edge_litert.interpreter import Interpreter
 from iree import runtime
 
 import fedra as fd
@@ -18,6 +17,7 @@ from fedra.compiler import Config, Quantize, Scheme, calibrate
 from fedra.errors import BackendError, TypeCheckError
 from fedra.graph import by_name
 from tests.backends.models import assert_close
+from tests.compiler.export.files import kinds_in, ops_in
 from tests.compiler.networks import (
     DATA,
     POOLED,
@@ -29,20 +29,6 @@ from tests.compiler.networks import (
     normal,
 )
 from tests.support.workers import run_command
-
-
-def ops_in(path):
-    """Each op's name, with the details of the tensors that it reads and of the one it gives."""
-    interpreter = Interpreter(str(path))
-    tensors = {tensor["index"]: tensor for tensor in interpreter.get_tensor_details()}
-    return [
-        (op["op_name"], [tensors.get(index) for index in op["inputs"]], tensors[op["outputs"][0]])
-        for op in interpreter._get_ops_details()
-    ]
-
-
-def kinds_in(path):
-    return [f"{name} {output['dtype'].__name__}" for name, _, output in ops_in(path)]
 
 
 @pytest.fixture(scope="module")
