@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from executorch import exir
 from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+from executorch.backends.xnnpack.utils.configs import get_xnnpack_edge_compile_config
+from torch.fx.traceback import preserve_node_meta
 
 from fedra.backends.compiling import inputs_of
 from fedra.backends.edge.executorch import ExecuTorch
@@ -43,8 +45,12 @@ def build(
     graph = marking.marked(simulation, calibration._rounding.weights)
     said = io.StringIO()
     with _explaining_failure(graph, said), exporting.quietly(), exporting.with_plain_kernels():
+        with preserve_node_meta():
+            exported = exporting.export(_Module(graph), inputs_of(leaf), most_rows)
         edge = exir.to_edge_transform_and_lower(
-            exporting.export(_Module(graph), inputs_of(leaf), most_rows),
+            exported,
+            # The default one's check of each op fixes the size of the batch, as in a GRU.
+            compile_config=get_xnnpack_edge_compile_config(),
             partitioner=[XnnpackPartitioner()],
             constant_methods={executorch_programs.TYPE_METHOD: str(leaf.type_signature)},
         )
@@ -122,8 +128,16 @@ def _require_capable(
 
 def _require_room(loaded: Leaf, most_rows: int, log: str) -> None:
     """The exporter lowers the bound on a size without a word, if some op needs that."""
-    largest = executorch_programs.read(loaded.payload).largest_inputs
-    for type_, shape in zip(inputs_of(loaded), largest, strict=True):
+    method = executorch_programs.read(loaded.payload)
+    for type_, own, shape in zip(
+        inputs_of(loaded), method.inputs, method.largest_inputs, strict=True
+    ):
+        if type_.static_shape is None and own is not None and own.static_shape is not None:
+            raise ToolError(
+                "ExecuTorch's converter could not keep the size of the batch open. Give an "
+                "input_type with a fixed batch size.",
+                log,
+            )
         if type_.static_shape is None and shape[0] < most_rows:
             raise ToolError(
                 f"The file could take only {shape[0]} rows at a time, not {most_rows}. Set "

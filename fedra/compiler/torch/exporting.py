@@ -1,11 +1,11 @@
 """Has PyTorch export a user's module, and reads the result as named nodes, on the driver."""
 
 import contextlib
+import functools
 import io
 import itertools
 import logging
 import operator
-import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -16,7 +16,7 @@ from torch.export.graph_signature import OutputKind
 
 from fedra.backends.protocol import summary_of
 from fedra.compiler.calibration import samples
-from fedra.compiler.failures import ToolError
+from fedra.compiler.failures import OTHER_OPS, ToolError, log_of
 from fedra.compiler.torch import nodes
 from fedra.compiler.torch.nodes import Call, Draft, Operand
 from fedra.errors import TypeCheckError
@@ -56,7 +56,7 @@ def nodes_of(module: Any, parameter: Type) -> tuple[dict[str, Node], Type]:
     with torch.no_grad():
         # The user's own errors come out of this run, in the words that they know.
         flat(*_examples(parameter, nodes.EXAMPLE_ROWS))
-    with _explaining_failure(flat.module), with_plain_kernels():
+    with _explaining_failure(flat), with_plain_kernels():
         program = export(flat, parameter.atoms).run_decompositions({})
     if not isinstance(module, ExportedProgram):
         _require_any_batch(program, type(module).__name__)
@@ -98,12 +98,14 @@ class _Flat(torch.nn.Module):
     """A module as one of flat tensors. A tuple or dict holds its arguments, as in training."""
 
     result: Type
+    sizes: Sequence[Any] = ()
 
     def __init__(self, module: Any, parameter: Type) -> None:
         super().__init__()
         self.module, self._parameter = module, parameter
 
     def forward(self, *tensors: Any) -> tuple[Any, ...]:
+        self.sizes = [size for tensor in tensors for size in tensor.shape[:1]]
         x = containers.nest(self._parameter, (tensor.clone() for tensor in tensors), _container)
         if isinstance(x, dict):
             result = self.module(**x)
@@ -169,7 +171,7 @@ def _require_alike(found: Mapping[str, Node], flat: _Flat, inputs: Sequence[torc
             raise TypeCheckError(
                 f"The graph that PyTorch exported of {type(flat.module).__name__} does not give "
                 f"what the module does for a batch of {len(inputs[0])}. The module may branch on "
-                "the size of the batch, as squeeze() does, keep state between calls, or draw "
+                "the size of the batch, keep state between calls, or draw "
                 "random numbers in evaluation mode. Take that out, or give an input_type with a "
                 "fixed batch size."
             )
@@ -212,6 +214,7 @@ def _add_call(draft: Draft, step: Any, made: Mapping[Any, Sequence[str]]) -> Nod
         return Operand(len(inputs) - 1)
 
     paths = [path for path, _ in (step.meta.get("nn_module_stack") or {}).values()]
+    paths = [path for path in paths if path.startswith(_WRAPPED)]
     op = step.target.__name__.partition(".")[0].strip("_")
     op = "batch_norm" if "batch_norm" in op else op
     name = f"{_own_path(paths[-1] if paths else '')}/{op}".lstrip("/")
@@ -243,24 +246,37 @@ def _dtypes_of(step: Any) -> list[str]:
 
 
 @contextlib.contextmanager
-def _explaining_failure(module: Any) -> Iterator[None]:
-    """Tells a failure of the exporter by the innermost submodule that was running."""
-    paths = {id(inner): path for path, inner in module.named_modules()}
+def _explaining_failure(flat: _Flat) -> Iterator[None]:
+    """Tells a failure of the exporter by the submodule that was running, or that fixed a size."""
+    running: list[str] = []
+    fixed_a_size: list[str] = []
+
+    def enter(place: str, *_: Any) -> None:
+        look_at_sizes()
+        running.append(place)
+
+    def leave(*_: Any) -> None:
+        look_at_sizes()
+        running.pop()
+
+    def look_at_sizes() -> None:
+        if any(isinstance(n, torch.SymInt) and n.node.expr.is_number for n in flat.sizes):
+            fixed_a_size.extend(running[-1:])
+
     said = io.StringIO()  # The exporter prints the whole graph before some errors.
+    for path, inner in flat.module.named_modules():  # These are copies, so the hooks can stay.
+        kind = type(inner).__name__
+        place = f" in the layer {path} ({kind})" if path else f" in {kind}.forward"
+        inner.register_forward_pre_hook(functools.partial(enter, place))
+        inner.register_forward_hook(leave)
     try:
         with quietly(), contextlib.redirect_stderr(said):
             yield
     except Exception as error:  # PyTorch has many exception classes.
-        where = ""
-        for frame, line in traceback.walk_tb(error.__traceback__):
-            owner = frame.f_locals.get("self")
-            if id(owner) in paths and frame.f_code.co_name == "forward":
-                name = f"{paths[id(owner)] or 'the top'} ({type(owner).__name__})"
-                where = f" in the module {name}, at {frame.f_code.co_filename}:{line}"
+        where = next(iter(running[-1:] or fixed_a_size), "")
         fixes = (fix for sign, fix in _FIXES.items() if sign in str(error))
-        fix = next(fixes, "Write that step with other functions of PyTorch.")
         raise ToolError(
-            f"PyTorch's exporter failed{where}. {fix}",
-            "".join(traceback.format_exception(error)) + said.getvalue(),
+            f"PyTorch's exporter failed{where}. {next(fixes, OTHER_OPS)}",
+            log_of(error) + said.getvalue(),
             summary_of(error),
         ) from None

@@ -105,6 +105,9 @@ def _mark_weights(graph: TorchGraph, draft: Draft, node: Node, weights: Weights)
         dequantize, settings = _OPS.dequantize_per_tensor, (float(scales[0]), 0, *limits)
     floats = draft.apply(f"{node.name}/weights", dequantize.default, integers, *settings)
     draft.set_input(node, weights.position, floats)
+    if len(node.inputs) > 2:
+        # XNNPACK would round a bias that two layers share only once, to the first one's scale.
+        draft.set_input(node, 2, draft.constant(f"{node.name}/own_bias", torch.tensor(bias)))
 
 
 def _grid_after(graph: TorchGraph, node: Node) -> Grid | None:

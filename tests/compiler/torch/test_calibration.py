@@ -102,9 +102,9 @@ def test_a_filter_or_transform_for_another_model_is_refused(config, error, probl
 @pytest.mark.parametrize(
     ("function", "problem"),
     [
-        (lambda x: x if x.sum() > 0 else -x, r"module 1 \(Apply\), at .*torch.where"),
-        (lambda x: x.view(len(x), 2, 6), r"only one size of batch. Write x.shape\[0\]"),
-        (torch.special.i0, "the op i0 in the layer 1. The code uses the op aten.i0"),
+        (lambda x: x if x.sum() > 0 else -x, r"in the layer 1 \(Apply\)\. .*torch.where"),
+        (lambda x: x.view(len(x), 2, 6), r"layer 1 \(Apply\)\. .* Write x.shape\[0\]"),
+        (torch.special.i0, "the op special_i0 in the layer 1. The code uses the op aten.i0"),
     ],
     ids=["contents", "size", "op"],
 )

@@ -92,6 +92,14 @@ def test_executorch_itself_runs_the_file_whose_weights_take_a_byte_each(tmp_path
     assert artifact.size < 1.3 * (4 * 200 + 200 * 200)
 
 
+def test_a_layer_that_is_used_twice_has_its_bias_each_time(tmp_path):
+    torch.manual_seed(0)
+    layer = nn.Linear(4, 4)
+    artifact = compiled(nn.Sequential(layer, layer), tmp_path / "m.pte", 5 * ROWS)
+    simulation, grids = artifact.calibration.simulation, artifact.calibration.ranges
+    assert_within_steps(artifact.run(ROWS), simulation(ROWS), [*grids.values()][-1].scale, 1, 0.7)
+
+
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()
@@ -198,6 +206,7 @@ KINDS = {
     "gated": (lambda: Apply(excited, nn.Conv2d(2, 4, 3), nn.Conv2d(4, 4, 1), upsampling()), None),
     "one dimension": (lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(2, 4, 3), nn.ReLU()), None),
     "lstm": (lambda: Apply(recurrent, nn.LSTM(8, 5, batch_first=True), nn.Linear(5, 2)), None),
+    "gru": (lambda: Apply(recurrent, nn.GRU(8, 5, batch_first=True), nn.Linear(5, 2)), None),
     "transformer": (
         lambda: nn.Sequential(
             nn.Flatten(1, 2), nn.TransformerEncoderLayer(8, 2, 16, 0, batch_first=True)
