@@ -18,14 +18,7 @@ from fedra.serialization import container
 def read(model: Any) -> Any:
     """A PyTorch module or exported program as it is, and any other model as a computation."""
     if isinstance(model, str | os.PathLike) and Path(model).suffix == ".pt2":
-        torch = extras.require("torch", extra="executorch", purpose="A .pt2 file")
-        with Path(model).expanduser().open("rb") as file:
-            try:
-                return torch.export.load(file)
-            except Exception as error:  # PyTorch has many exception classes.
-                raise FormatError(
-                    f"{model} is not a program that torch.export.save wrote.", detail=str(error)
-                ) from None
+        return _exported_program(Path(model).expanduser())
     if torch := sys.modules.get("torch"):
         is_keras = "keras" in sys.modules and isinstance(model, sys.modules["keras"].Model)
         if isinstance(model, torch.nn.Module | torch.export.ExportedProgram) and not is_keras:
@@ -60,6 +53,16 @@ def to_computation(model: Any) -> Computation:
     if not isinstance(stored, Computation):
         raise FormatError(f"{model} holds no computation. Pass a saved model or tf_computation.")
     return stored
+
+
+def _exported_program(path: Path) -> Any:
+    torch = extras.require("torch", extra="executorch", purpose="A .pt2 file")
+    with path.open("rb") as file:
+        try:
+            return torch.export.load(file)
+        except Exception as error:  # PyTorch has many exception classes.
+            message = f"{path} is not a program that torch.export.save wrote."
+            raise FormatError(message, detail=str(error)) from None
 
 
 def _is_stored(path: Path) -> bool:

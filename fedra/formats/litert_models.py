@@ -99,6 +99,11 @@ def ports_of(payload: bytes) -> tuple[list[Port], list[Port]]:
 def recorded_type(payload: bytes) -> str | None:
     """The type that Fedra's compiler recorded, if that wrote the model."""
     with _reading(payload) as model:
+        # The compiler lists both in the type's order, so they differ once the model is reordered.
+        graph, signature = model.Subgraphs(0), next(iter(_items(model, "SignatureDefs")), None)
+        for side in ("Inputs", "Outputs"):
+            if [entry.TensorIndex() for entry in _items(signature, side)] != _items(graph, side):
+                return None
         for entry in _items(model, "Metadata"):
             if entry.Name() == TYPE_METADATA:
                 return bytes(model.Buffers(entry.Buffer()).DataAsNumpy()).decode()

@@ -97,11 +97,10 @@ class Calibration:
         return graph.folded(self.config.leave_alone) if is_folded else graph
 
     def _with_integer_ports(self) -> "Calibration":
-        scheme = self.config.quantize and self.config.quantize.activations
-        is_int8 = scheme is not None and scheme.bits == 8
-        rounding = ports.with_integer_ports(
-            self._rounding, self._port_histograms, scheme if scheme and is_int8 else Scheme()
-        )
+        scheme = self.config.quantize.activations if self.config.quantize else None
+        if scheme is None or scheme.bits != 8:
+            scheme = Scheme()
+        rounding = ports.with_integer_ports(self._rounding, self._port_histograms, scheme)
         return attrs.evolve(self, rounding=rounding)
 
 

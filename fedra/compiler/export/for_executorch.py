@@ -31,7 +31,8 @@ from fedra.formats.effects import EXECUTORCH_FORMAT
 from fedra.formats.operations import operations_in
 from fedra.formats.tensorflow.nodes import Node
 from fedra.ir.leaf import Leaf
-from fedra.types import TensorType
+from fedra.types import FunctionType, TensorType
+from fedra.types.relations import map_tensors
 
 _MOST_ROWS = 128
 
@@ -47,12 +48,13 @@ def build(
     with _explaining_failure(graph, said), exporting.quietly(), exporting.with_plain_kernels():
         with preserve_node_meta():
             exported = exporting.export(_Module(graph), inputs_of(leaf), most_rows)
+        signature = _signature_of(exported, leaf.type_signature)
         edge = exir.to_edge_transform_and_lower(
             exported,
             # The default one's check of each op fixes the size of the batch, as in a GRU.
             compile_config=get_xnnpack_edge_compile_config(),
             partitioner=[XnnpackPartitioner()],
-            constant_methods={executorch_programs.TYPE_METHOD: str(leaf.type_signature)},
+            constant_methods={executorch_programs.TYPE_METHOD: str(signature)},
         )
         lowered = edge.exported_program().graph_module
         portable = list(_ops_in(lowered, graph))
@@ -76,7 +78,7 @@ def build(
         except BackendError as error:
             raise _failure("ExecuTorch cannot run the file", error, graph) from None
 
-    return Build(content, run, subgraphs=(report,), log=log)
+    return Build(content, run, subgraphs=(report,), log=log, signature=signature)
 
 
 class _Module(torch.nn.Module):
@@ -90,6 +92,13 @@ class _Module(torch.nn.Module):
         graph = self._graph
         given = dict(zip(graph.inputs, tensors, strict=True))
         return tuple(nodes.run(graph.nodes, given, graph.outputs))
+
+
+def _signature_of(exported: Any, declared: FunctionType) -> FunctionType:
+    """The declared type, with the sizes of the results that follow from a fixed batch size."""
+    results = (step.meta["val"] for step in exported.graph.output_node().args[0])
+    result = map_tensors(lambda _: exporting.type_of(next(results)), declared.result)
+    return FunctionType(declared.parameter, result)
 
 
 def _ops_in(lowered: Any, graph: TorchGraph) -> Iterator[tuple[str, Node | None]]:

@@ -57,7 +57,7 @@ def _converted(calibration: Calibration, leaf: Leaf, backend: LiteRT, integer_po
         warnings.filterwarnings("ignore", "Statistics for quantized inputs")
         model = conversion.model_of(loops.with_list_shapes(marked), inputs_of(marked))
     grids = map(rounding.ports.get, rounding.plan.graph.inputs)
-    ports = [grid and (grid.scale, grid.int8_zero_point) for grid in grids]
+    ports = [(grid.scale, grid.int8_zero_point) if grid else None for grid in grids]
     is_narrow = backend.precision == "float16"
     return int8.integer_model(model, float16=is_narrow, ports=ports if integer_ports else None)
 

@@ -25,7 +25,7 @@ from fedra.language.torch_capture import checking
 from fedra.language.torch_leaves import from_numpy
 from fedra.learning.torch.model import require_plain
 from fedra.learning.torch.stand_in import copy_of_structure
-from fedra.types import StructType, TensorType, Type, containers
+from fedra.types import StructType, TensorType, Type, containers, torch_tensors
 
 aten = torch.ops.aten
 
@@ -73,6 +73,12 @@ def export(module: Any, types: Sequence[Any], most_rows: int | None = None) -> E
     examples = _examples(StructType(types), nodes.EXAMPLE_ROWS)
     with torch.no_grad(), quietly(), with_plain_kernels():
         return torch.export.export(module, tuple(examples), dynamic_shapes=(sizes,), strict=False)
+
+
+def type_of(example: Any) -> TensorType:
+    """The type of a tensor of an exported program, in which a symbolic size is unknown."""
+    sizes = [size if isinstance(size, int) else None for size in example.shape]
+    return TensorType(torch_tensors.dtype_of(example), sizes)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from fedra.compiler.torch import exporting
 from fedra.compiler.torch.graph import TorchGraph
 from fedra.data.arrangement import rows_in
 from fedra.errors import TypeCheckError
-from fedra.types import StructType, TensorType, Type, dtypes, to_type, torch_tensors
+from fedra.types import StructType, TensorType, Type, dtypes, to_type
 from fedra.types.relations import map_tensors
 
 
@@ -19,8 +19,9 @@ def graph_of(model: Any, data: Any, input_type: Any) -> TorchGraph:
     """The graph for any number of rows, or if that fails, for the number that `input_type` has."""
     declared = _parameter_of(model, data, input_type)
     for tensor in declared.atoms:
-        shape = tensor.shape if isinstance(tensor, TensorType) else None
-        if shape is None or None in shape[1:] or tensor.dtype == dtypes.STRING:
+        is_numeric = isinstance(tensor, TensorType) and tensor.dtype != dtypes.STRING
+        shape = getattr(tensor, "shape", None)
+        if not is_numeric or shape is None or None in shape[1:]:
             raise TypeCheckError(
                 f"A PyTorch module is compiled for tensors of numbers in which only the first size "
                 f"may be unknown, unlike {tensor}. Give an input_type such as float32[?,1,28,28], "
@@ -62,13 +63,7 @@ def _declared_by(program: ExportedProgram) -> Type:
         raise TypeCheckError(
             "An exported program must take tensors, all by position or all by name. Export it so."
         )
-    types = [
-        (
-            name,
-            TensorType(torch_tensors.dtype_of(x), [n if type(n) is int else None for n in x.shape]),
-        )
-        for name, x in fields
-    ]
+    types = [(name, exporting.type_of(x)) for name, x in fields]
     return types[0][1] if len(args) == 1 else StructType(types)
 
 

@@ -98,6 +98,14 @@ def test_several_inputs_and_outputs_keep_their_names_and_their_order(is_int8, tm
             np.testing.assert_allclose(found[name], expected, 0, 0.15 if is_int8 else 1e-5)
 
 
+def test_a_file_that_was_loaded_in_another_order_and_written_again_swaps_nothing(tmp_path):
+    leaf = fd.tf_computation(lambda z, a: z - a, "float32[1]", "float32[1]")
+    first = fd.compiler.compile(leaf, tmp_path / "first.tflite").path
+    swapped = fd.from_model(first, "(<a=float32[1],z=float32[1]> -> float32[1])")
+    second = fd.compiler.compile(swapped, tmp_path / "second.tflite").path
+    assert swapped([1], [10]) == fd.from_model(second)(z=[10], a=[1]) == [9]
+
+
 def test_tensors_without_names_are_numbered_and_nested_ones_go_by_their_paths(tmp_path):
     leaf = fd.tf_computation(
         lambda z, pair: (z - pair["b"], {"twice": 2 * pair["a"]}),
