@@ -1,11 +1,16 @@
 """Small networks with named nodes, and NumPy versions of what the compiler does to them."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 import fedra as fd
 
 RANDOM = np.random.default_rng(1)
+
+
+def slowly(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def normal(*shape):

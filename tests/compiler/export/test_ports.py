@@ -9,7 +9,7 @@ from keras import layers
 import fedra as fd
 from fedra.errors import BackendError
 from tests.compiler.export.files import kinds_in, run_on_integers
-from tests.compiler.networks import normal
+from tests.compiler.networks import normal, slowly
 
 ROWS = normal(100, 6)
 
@@ -29,7 +29,8 @@ def with_integer_ports(model, x, folder):
 
 
 @pytest.mark.parametrize(
-    ("activation", "op"), [("sigmoid", "LOGISTIC"), ("softmax", "SOFTMAX"), ("tanh", "TANH")]
+    ("activation", "op"),
+    [("softmax", "SOFTMAX"), slowly("sigmoid", "LOGISTIC"), slowly("tanh", "TANH")],
 )
 def test_a_classifier_is_int8_from_end_to_end(activation, op, tmp_path):
     model = network(lambda: layers.Dense(3, activation))
@@ -41,7 +42,7 @@ def test_a_classifier_is_int8_from_end_to_end(activation, op, tmp_path):
     ("first", "last"),
     [
         (lambda: layers.Normalization(mean=100.0, variance=900.0), "log_softmax"),
-        (lambda: layers.Rescaling(1 / 127.5, -1), "gelu"),
+        slowly(lambda: layers.Rescaling(1 / 127.5, -1), "gelu"),
     ],
     ids=["normalization", "rescaling"],
 )
@@ -50,11 +51,13 @@ def test_float_ops_at_either_end_get_ports_of_their_own(first, last, tmp_path):
     with_integer_ports(model, 100 + 30 * ROWS, tmp_path)
 
 
+@pytest.mark.slow
 def test_an_input_that_is_transposed_first_has_a_range(tmp_path):
     model = network(lambda: layers.TimeDistributed(layers.Dense(3)), shape=(2, 3))
     with_integer_ports(model, ROWS.reshape(-1, 2, 3), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_calibration_can_get_integer_ports_later_and_stays_as_it_was(tmp_path):
     model = network(lambda: layers.Rescaling(0.1), lambda: layers.Dense(3, "softmax"))
     calibration = fd.compiler.calibrate(model, fd.ClientData([10 * ROWS]))
@@ -76,7 +79,7 @@ def test_features_too_unlike_in_size_for_one_scale_are_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("is_int8", [False, True])
+@pytest.mark.parametrize("is_int8", [False, slowly(True)])
 def test_several_inputs_and_outputs_keep_their_names_and_their_order(is_int8, tmp_path):
     keras.utils.set_random_seed(0)
     user, item = keras.Input((6,), name="user"), keras.Input((6,), name="item")

@@ -7,7 +7,7 @@ from keras import layers
 
 import fedra as fd
 from tests.compiler.export.files import run_on_integers, run_signature
-from tests.compiler.networks import normal
+from tests.compiler.networks import normal, slowly
 
 STEPS = normal(40, 5, 3)
 
@@ -35,13 +35,8 @@ def test_each_kind_of_cell_in_float_gives_what_keras_does_for_any_batch_and_leng
     "body",
     [
         lambda: [layers.Bidirectional(layers.LSTM(4))],
-        pytest.param(
-            lambda: [layers.RNN([layers.LSTMCell(4), layers.GRUCell(3)])], marks=pytest.mark.slow
-        ),
-        pytest.param(
-            lambda: [layers.Conv1D(4, 2), layers.SimpleRNN(4, return_sequences=True)],
-            marks=pytest.mark.slow,
-        ),
+        slowly(lambda: [layers.RNN([layers.LSTMCell(4), layers.GRUCell(3)])]),
+        slowly(lambda: [layers.Conv1D(4, 2), layers.SimpleRNN(4, return_sequences=True)]),
     ],
     ids=["bidirectional", "stacked cells", "after a convolution"],
 )
@@ -52,6 +47,7 @@ def test_a_recurrent_model_takes_and_gives_int8(body, tmp_path):
     assert np.abs(run_on_integers(path, STEPS) - expected).max() < 0.04 * np.abs(expected).max()
 
 
+@pytest.mark.slow
 def test_padding_stays_masked(tmp_path):
     model = network(lambda: [layers.Embedding(9, 4, mask_zero=True), layers.GRU(4)], (4,), "int32")
     tokens = np.int32([[3, 8, 0, 0], [1, 2, 3, 4], [5, 0, 0, 0]])

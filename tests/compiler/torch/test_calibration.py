@@ -49,6 +49,7 @@ def test_a_worker_without_tensorflow_gives_the_histograms_of_the_pooled_rows(tmp
     assert "2/linear" in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_simulation_rounds_as_the_scheme_says_and_errors_are_those_of_the_rows():
     scheme = Quantize(activations=Scheme(bits=6), weight_bits=4, weight_scales="tile", tile=(4, 8))
     calibration = calibrate(mlp(), DATA, Config(quantize=scheme))
