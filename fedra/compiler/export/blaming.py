@@ -10,6 +10,7 @@ import attrs
 from fedra.backends.protocol import summary_of
 from fedra.compiler.failures import OTHER_OPS, ToolError, log_of, place_of
 from fedra.compiler.graphs import ModelGraph
+from fedra.errors import FedraError
 from fedra.formats.tensorflow.nodes import Node, node_of
 from fedra.graph.view import tensorflow_leaf
 from fedra.ir.leaf import Leaf
@@ -37,16 +38,21 @@ def converting(
     try:
         yield
     except Exception as error:  # Each library raises its own kinds of error.
-        if isinstance(error, ToolError) or graph is None:
+        # Fedra's own errors have their fix already, except those about the shapes of a graph.
+        is_told = isinstance(error, FedraError) and _fix_for(str(error)) is None
+        if is_told or graph is None:
             raise
         line, node = _first_mention(str(error), graph.nodes)
         node = node or _first_to_fail(graph, leaf, convert)
         said = re.sub(r"loc\(.*?\): |^.*?error: ", "", line or summary_of(error)).strip()
         if node is None:
             raise ToolError(f"{tool} failed.", log_of(error), said) from None
-        fix = next((fix for sign, fix in _FIXES.items() if re.search(sign, said)), OTHER_OPS)
-        message = f"{tool} cannot convert {place_of(node)}. {fix}"
+        message = f"{tool} cannot convert {place_of(node)}. {_fix_for(said) or OTHER_OPS}"
         raise ToolError(message, log_of(error), said) from None
+
+
+def _fix_for(text: str) -> str | None:
+    return next((fix for sign, fix in _FIXES.items() if re.search(sign, text)), None)
 
 
 def _first_mention(text: str, nodes: Mapping[str, Node]) -> tuple[str, Node | None]:
