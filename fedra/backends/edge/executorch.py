@@ -4,7 +4,7 @@ It runs .pte programs. It does so in a child process, because a kernel may abort
 """
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import ClassVar
 
 import attrs
@@ -47,7 +47,7 @@ class ExecuTorch(CompilingBackend):
         return leaf.payload
 
     def load(self, artifact: bytes, leaf: Leaf, inputs: Inputs) -> Executable:
-        _require_within_bounds(inputs, executorch_programs.read(artifact).largest_inputs)
+        _require_within_bounds(inputs, executorch_programs.read(artifact))
         settings = {"method": METHOD, "threads": self.threads}
         is_stateful = bool(effects_of(leaf) & Effect.LOCAL_STATE)
         return engine(self.name, sys.executable, settings).load(artifact, is_stateful)
@@ -56,8 +56,10 @@ class ExecuTorch(CompilingBackend):
         return inputs_of(leaf)
 
 
-def _require_within_bounds(inputs: Inputs, largest: Sequence[Sequence[int]]) -> None:
-    for tensor, bounds in zip(inputs, largest, strict=False):
+def _require_within_bounds(inputs: Inputs, method: executorch_programs.Method) -> None:
+    for tensor, bounds in zip(inputs, method.largest_inputs, strict=False):
+        if method.delegates and 0 in (tensor.shape or ()):  # XNNPACK would abort.
+            raise BackendError("it cannot run on an empty tensor. Pass the rows in batches")
         if any((size or 0) > most for size, most in zip(tensor.shape or (), bounds, strict=False)):
             raise BackendError(
                 f"the model failed, since it takes at most {list(bounds)} for an input. Use "

@@ -72,6 +72,8 @@ def test_a_module_is_trained_calibrated_and_scored_at_workers_within_a_point(tmp
     assert_within_steps(shipped(x[:128]), artifact.calibration.simulation(x[:128]), step, 2, 0.7)
     with pytest.raises(BackendError, match=r"at most \[128, 1, 8, 8\].*max_batch_size"):
         shipped(x[:129])
+    with pytest.raises(BackendError, match="cannot run on an empty tensor"):
+        shipped(x[:0])
 
 
 def test_executorch_itself_runs_the_file_whose_weights_take_a_byte_each(tmp_path):
@@ -124,7 +126,7 @@ def test_named_inputs_and_outputs_survive_in_the_file_with_any_8_bit_scheme(tmp_
     assert all(relative_error(found[n], expected[n].detach().numpy()) < 0.03 for n in found)
 
 
-def test_the_command_compiles_an_exported_program_in_float(tmp_path):
+def test_the_command_compiles_an_exported_program_in_float_or_with_data(tmp_path):
     module, source, output = nn.Linear(4, 2), tmp_path / "m.pt2", tmp_path / "m.pte"
     sizes = [{0: torch.export.Dim("rows")}]
     program = torch.export.export(module, (torch.ones(2, 4),), dynamic_shapes=sizes)
@@ -132,6 +134,11 @@ def test_the_command_compiles_an_exported_program_in_float(tmp_path):
     result = run_command("compile", source, "-o", output, "--backend=executorch")
     assert "bytes, float32, (float32[?,4] -> float32[?,2])" in result.output
     assert relative_error(fd.from_model(output)(ROWS), eager(module, ROWS)) < 1e-6
+    np.savez(tmp_path / "rows.npz", x=ROWS)
+    data = [f"--data={tmp_path / 'rows.npz'}", "--select=x", "--max-batch-size=60"]
+    result = run_command("compile", source, "-o", output, "--backend=executorch", *data)
+    assert "bytes, int8" in result.output
+    assert relative_error(fd.from_model(output)(ROWS), eager(module, ROWS)) < 0.02
 
 
 def test_an_op_that_the_capability_table_rules_out_is_told_by_its_submodule(tmp_path):
