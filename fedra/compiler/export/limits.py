@@ -44,10 +44,10 @@ def _require_int8(plan: QuantizationPlan, config: Config, target: Target) -> Non
             "point."
         )
     is_executorch = isinstance(target.backend, ExecuTorch)
-    engine = "XNNPACK" if is_executorch else "LiteRT"
+    refusal = "XNNPACK cannot have" if is_executorch else "LiteRT cannot have"
     if lacking := next(_schemes_beyond_int8(plan, config), None):
         raise BackendError(
-            f"{engine} cannot have {lacking}. It has 8 bits, with "
+            f"{refusal} {lacking}. It has 8 bits, with "
             "weight scales by tensor or by channel. For other schemes, use "
             "calibrate(...).simulation."
         )
