@@ -16,7 +16,7 @@ from fedra.ir.leaf import Leaf
 from fedra.language import front_ends
 from fedra.language.arguments import Arguments
 from fedra.language.computation import Computation, TypedComputation
-from fedra.types import FunctionType, StructType, TensorType, Type, containers, to_type
+from fedra.types import FunctionType, StructType, Type, containers, to_type
 from fedra.types.relations import require_assignable
 
 Fields = Sequence[tuple[str | None, Type]]
@@ -31,7 +31,8 @@ def from_model(model: Any, type: Any = None, *, signature: str | None = None) ->
     """Makes a computation that runs a model for inference, with the weights that it has now.
 
     A model with one input takes that tensor, and one with several takes a struct. Likewise for its
-    outputs. Where the model names them, they go by name.
+    outputs. Where the model names them, they go by name. The exception is a .tflite file that Fedra
+    compiled, whose tensors go by position unless `type` has their names.
 
     Args:
         model: A Keras model or .keras file, a SavedModel or its folder, or a .tflite or .pte file
@@ -89,19 +90,19 @@ def _read(path: Path) -> Any:
 
 def _of_bytes(payload: bytes, name: str, expected: FunctionType | None) -> Computation:
     if payload[4:6] == b"ET":
-        return _of_executorch(payload, name, expected)
+        return _of_executorch(payload, name)
     if payload[4:8] == b"TFL3":
         return _of_litert(payload, name, expected)
     raise FormatError(f"from_model takes {_KINDS_OF_MODEL}, and this is none of them.")
 
 
-def _of_executorch(payload: bytes, name: str, expected: FunctionType | None) -> Computation:
+def _of_executorch(payload: bytes, name: str) -> Computation:
     method = executorch_programs.read(payload)
     if None in (*method.inputs, *method.outputs):
         raise FormatError("All of its inputs and outputs must be tensors of plain dtypes.")
     inputs = [(None, type_) for type_ in method.inputs if type_]
     outputs = [(None, type_) for type_ in method.outputs if type_]
-    if recorded := _recorded(method.recorded_type, inputs, outputs, expected):
+    if recorded := _recorded(method.recorded_type, inputs, outputs):
         return _of_recorded(name, recorded, EXECUTORCH_FORMAT, payload)
     return _of_leaf(name, inputs, outputs, EXECUTORCH_FORMAT, payload)
 
@@ -112,10 +113,15 @@ def _of_litert(payload: bytes, name: str, expected: FunctionType | None) -> Comp
     inputs, outputs = (
         [(port.name, port.type) for port in side] for side in litert_models.ports_of(payload)
     )
-    if text := litert_models.recorded_type(payload):
-        recorded = _recorded(text, inputs, outputs, expected)
-        if recorded and (expected is None or expected.is_equivalent_to(recorded)):
-            return _of_recorded(name, recorded, LITERT_FORMAT, payload, [n for n, _ in inputs])
+    if recorded := _recorded(litert_models.recorded_type(payload), inputs, outputs):
+        # The first release compiled files without names, and its callers go by position.
+        parameters = [] if recorded.parameter is None else recorded.parameter.atoms
+        unnamed = [[(None, atom) for atom in side] for side in (parameters, recorded.result.atoms)]
+        by_position = _of_leaf(name, unnamed[0], unnamed[1], LITERT_FORMAT, payload)
+        if expected is None or expected == by_position.type_signature:
+            return by_position
+        if expected.is_equivalent_to(recorded):
+            return _of_recorded(name, recorded, LITERT_FORMAT, payload)
     input_order = _order(inputs, expected, "parameter")
     output_order = _order(outputs, expected, "result")
     payload = litert_models.reordered(payload, input_order, output_order)
@@ -123,40 +129,29 @@ def _of_litert(payload: bytes, name: str, expected: FunctionType | None) -> Comp
     return _of_leaf(name, inputs, outputs, LITERT_FORMAT, payload)
 
 
-def _recorded(
-    text: str | None, inputs: Fields, outputs: Fields, expected: FunctionType | None
-) -> FunctionType | None:
+def _recorded(text: str | None, inputs: Fields, outputs: Fields) -> FunctionType | None:
     """The type that Fedra's compiler recorded in a file, unless the file has changed since.
 
-    It has the order, the nesting and the sizes, which the file's own format may lose. If the
-    expected type has the same tensors and names none of them, it stands in for that.
+    It has the order, the nesting and the sizes, which the file's own format may lose.
     """
     recorded = None if text is None else to_type(text)
     if not isinstance(recorded, FunctionType):
         return None
     tensors = [atom for side in recorded.children for atom in side.atoms]
     ports = [type_ for _, type_ in (*inputs, *outputs)]
-    if len(tensors) != len(ports) or not all(map(_admits, ports, tensors)):
-        return None
-    parameter = Arguments.of_fields([(None, t) for t in tensors[: len(inputs)]]).parameter
-    result = tensors[-1] if len(outputs) == 1 else StructType(tensors[len(inputs) :])
-    unnamed = FunctionType(parameter, result)
-    return unnamed if expected == unnamed else recorded
+    fits = len(tensors) == len(ports) and all(map(_admits, ports, tensors))
+    return recorded if fits else None
 
 
 def _admits(port: Type, tensor: Type) -> bool:
     return port.is_assignable_from(tensor)
 
 
-def _of_recorded(
-    name: str, type_: FunctionType, format_: str, payload: bytes, names: Sequence[str | None] = ()
-) -> Computation:
+def _of_recorded(name: str, type_: FunctionType, format_: str, payload: bytes) -> Computation:
     parameter = type_.parameter
     arguments = Arguments.of_parameter(parameter)
     if isinstance(parameter, StructType) and len(parameter.names) > 1:
         arguments = Arguments(parameter, parameter.names)
-    elif isinstance(parameter, TensorType) and names:
-        arguments = Arguments(parameter, tuple(names))
     return TypedComputation.of_definition(Leaf(name, type_, format_, payload), arguments)
 
 

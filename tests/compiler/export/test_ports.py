@@ -89,7 +89,7 @@ def test_several_inputs_and_outputs_keep_their_names_and_their_order(is_int8, tm
     data = fd.ClientData([{"user": ROWS, "item": other}]) if is_int8 else None
     artifact = fd.compiler.compile(model, tmp_path / "m.tflite", data=data)
     runner = Interpreter(str(artifact.path)).get_signature_runner("serving_default")
-    loaded = fd.from_model(artifact.path)
+    loaded = fd.from_model(artifact.path, artifact.type_signature)
     assert loaded.type_signature == artifact.type_signature
     for found in (
         runner(item=other, user=ROWS),
@@ -106,7 +106,7 @@ def test_a_file_that_was_loaded_in_another_order_and_written_again_swaps_nothing
     first = fd.compiler.compile(leaf, tmp_path / "first.tflite").path
     swapped = fd.from_model(first, "(<a=float32[1],z=float32[1]> -> float32[1])")
     second = fd.compiler.compile(swapped, tmp_path / "second.tflite").path
-    assert swapped([1], [10]) == fd.from_model(second)(z=[10], a=[1]) == [9]
+    assert swapped([1], [10]) == fd.from_model(second, leaf.type_signature)(z=[10], a=[1]) == [9]
 
 
 def test_tensors_without_names_are_numbered_and_nested_ones_go_by_their_paths(tmp_path):
@@ -122,7 +122,8 @@ def test_tensors_without_names_are_numbered_and_nested_ones_go_by_their_paths(tm
         "output_0": [9, 18],
         "output_1_twice": [6, 8],
     }
-    difference, rest = fd.from_model(path)(z, {"a": a, "b": b})
+    difference, rest = fd.from_model(path, leaf.type_signature)(z, {"a": a, "b": b})
     assert (difference.tolist(), rest["twice"].tolist()) == ([9, 18], [6, 8])
     flat = "(<float32[2],float32[2],float32[2]> -> <float32[2],float32[2]>)"
-    assert fd.from_model(path, flat)(z, b, a)[0].tolist() == [9, 18]
+    for as_released in (fd.from_model(path), fd.from_model(path, flat)):
+        assert [x.tolist() for x in as_released(z, b, a)] == [[9, 18], [6, 8]]
