@@ -153,6 +153,9 @@ class _Scope:
     def __init__(self, input_count: int) -> None:
         self.captured: dict[Traced, tf.Tensor] = {}
         self._input_count = input_count
+        # A graph refers to its variables only weakly. One that is made in a `tf.init_scope`, as
+        # Keras makes an optimizer's slots, must last until the leaf has stored its value.
+        self._variables: list[tf.Variable] = []
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
@@ -161,10 +164,15 @@ class _Scope:
         self._graph.seed = None
         with (
             in_leaf(self),
-            tf.variable_creator_scope(_local_variable),
+            tf.variable_creator_scope(self._make_variable),
             keras_seeds.restoring_global_generator(),
         ):
             yield
+
+    @_unconverted
+    def _make_variable(self, _: Any, **kwargs: Any) -> tf.Variable:
+        self._variables.append(_local_variable(**kwargs))
+        return self._variables[-1]
 
     def call(self, closure: Closure, argument: Any) -> Any:
         return call_in_graph(closure, argument)
@@ -183,8 +191,7 @@ class _Scope:
         return self.captured[value]
 
 
-@_unconverted
-def _local_variable(_: Any, *, initial_value: Any = None, **kwargs: Any) -> tf.Variable:
+def _local_variable(*, initial_value: Any = None, **kwargs: Any) -> tf.Variable:
     """Makes a variable inside the graph. `tf.function` would lift it out, to outlast the call."""
     kwargs["experimental_enable_variable_lifting"] = False
     initializer = initial_value if callable(initial_value) else lambda: initial_value
@@ -205,7 +212,37 @@ def _with_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
     autograph = tf.__internal__.autograph
     status = autograph.control_status_ctx()
     enabled = type(status)(type(status.status).ENABLED)
-    return autograph.tf_convert(call, enabled, user_requested=True)
+    converted = autograph.tf_convert(call, enabled, user_requested=True)
+
+    def raising_the_original(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return converted(*args, **kwargs)
+        except Exception as error:
+            original = _before_autograph(error)
+            if original is error:
+                raise
+        raise original
+
+    return raising_the_original
+
+
+def _before_autograph(error: BaseException) -> BaseException:
+    """The exception that a user's code raised, for the stand-in that AutoGraph makes of it.
+
+    The stand-in has none of its attributes, and is often of another class.
+    """
+    original = error
+    while hasattr(original.__context__, "ag_error_metadata") and _is_stand_in(original):
+        assert original.__context__ is not None
+        original = original.__context__
+    if original is not error:
+        # The traceback goes through generated code, so the note has the user's own lines.
+        original.add_note(error.__context__.ag_error_metadata.get_message())  # type: ignore[union-attr]
+    return original
+
+
+def _is_stand_in(error: BaseException) -> bool:
+    return any(str(text).startswith("in user code:") for text in (error, *error.args))
 
 
 def _structured(type_: Type, tensors: Sequence[tf.Tensor]) -> Any:

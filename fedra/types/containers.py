@@ -54,8 +54,8 @@ class Numbers(list[Any]):
     __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
 
 
-class _PartlyNamed(tuple[Any, ...]):
-    """A tuple that can also be read by name, for a struct in which only some elements have one."""
+class NamedElements(tuple[Any, ...]):
+    """A tuple that can also be read by name, as when only some of a struct's elements have one."""
 
     __slots__ = ()
     _names: tuple[str | None, ...]
@@ -71,7 +71,7 @@ class _PartlyNamed(tuple[Any, ...]):
 
 @functools.lru_cache
 def _partly_named(names: tuple[str | None, ...]) -> type:
-    return type("Struct", (_PartlyNamed,), {"_names": names, "__slots__": ()})
+    return type("Struct", (NamedElements,), {"_names": names, "__slots__": ()})
 
 
 def fields_of(value: Any) -> Fields | None:
@@ -91,13 +91,20 @@ def fields_of(value: Any) -> Fields | None:
     return None
 
 
+def with_elements(like: Any, values: Sequence[Any]) -> Any:
+    """A container of the same kind and with the same names as `like`, but with other values."""
+    # Only the struct's names and container matter here, so its fields are left empty.
+    names = [(name, StructType([])) for name, _ in fields_of(like) or ()]
+    return build_for_leaf(StructType(names, container=container_of(like)), values)
+
+
 def elements_of(struct: Any) -> list[Any]:
     return [field for _, field in fields_of(struct) or ()]
 
 
 def container_of(value: Any) -> type | None:
     """The class in which to return a struct that came as `value`, or None for the default."""
-    if isinstance(value, Record | _PartlyNamed):
+    if isinstance(value, Record | NamedElements):
         return None
     if isinstance(value, Mapping):
         return collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict

@@ -19,6 +19,7 @@ import numpy as np
 from fedra.attributes import cached_property
 from fedra.errors import TypeCheckError
 from fedra.types import dtypes
+from fedra.types.opacity import opaque_to_nest
 
 MAX_DEPTH = 64
 MAX_SIZE = 100_000
@@ -202,6 +203,7 @@ def _is_valid_name(name: Any) -> bool:
     return isinstance(name, str) and name.isprintable() and bool(re.fullmatch(NAME_PATTERN, name))
 
 
+@opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class TensorType(Type):
     """An array, as in `float32[?,784]`. A size of None is unknown, and so is a shape of None."""
@@ -234,6 +236,7 @@ class TensorType(Type):
         return f"{name}[{dims}]" if dims else name
 
 
+@opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class StructType(Type):
     """Ordered elements that may have names, as in `<x=float32,int32>`.
@@ -305,6 +308,7 @@ class StructType(Type):
         return f"<{','.join(fields)}>"
 
 
+@opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class SequenceType(Type):
     """Any number of elements of one type, as in `int32*`."""
@@ -327,6 +331,7 @@ class SequenceType(Type):
         return f"{self.element}*"
 
 
+@opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class FunctionType(Type):
     """A computation, as in `(int32 -> bool)`. A parameter of None means that it takes nothing."""
@@ -351,6 +356,7 @@ class FunctionType(Type):
         return f"({self.parameter or ''} -> {self.result})"
 
 
+@opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class FederatedType(Type):
     """A placed value, as in `{int32}@CLIENTS` or `int32@SERVER`.
@@ -399,6 +405,7 @@ class FederatedType(Type):
         return f"{member}@{self.placement}"
 
 
+@opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class AbstractType(Type):
     """A type variable, as in `T`."""
@@ -419,6 +426,7 @@ class AbstractType(Type):
         return self.label
 
 
+@opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class PlacementType(Type):
     """The type of `CLIENTS` and `SERVER` themselves, written `placement`."""
