@@ -46,6 +46,7 @@ class Range:
 POSITIVE = Range(0, has_least=False)
 NON_NEGATIVE = Range(0)
 FRACTION = Range(0, 1)
+PROBABILITY = Range(0, 1, has_most=True)
 PROPER_FRACTION = Range(0, 1, has_least=False)
 COUNT = Range(1, is_whole=True)
 INDEX = Range(0, is_whole=True)

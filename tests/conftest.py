@@ -15,7 +15,7 @@ from tests.support.workers import forked_workers  # noqa: E402
 
 # Importing this module adds TensorFlow Federated's methods to the core's types, and the core must
 # not come to depend on them. Python imports it only once, so doing that here, without the methods,
-# keeps them out of the whole run. The tests in `compat/test_tff.py` add them for their own length.
+# keeps them out of the whole run. A fixture in `compat/conftest.py` adds them for one test.
 with mock.patch("fedra.compat.type_methods.install"):
     importlib.import_module("fedra.compat.tff")
 

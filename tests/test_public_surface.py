@@ -69,13 +69,59 @@ PUBLIC = {
         CLIENTS SERVER FederatedType FunctionType SequenceType StructType StructWithPythonType
         TensorType Type to_type type_at_clients type_at_server
         Computation Value federated_computation tf_computation to_value
-        backends framework jax structure templates tensorflow types
+        aggregators backends framework jax learning simulation structure templates tensorflow types
+    """,
+    "fedra.compat.tff.aggregators": """
+        AggregationFactory UnweightedAggregationFactory WeightedAggregationFactory
+        SumFactory MeanFactory UnweightedMeanFactory as_weighted_aggregator
+        clipping_factory zeroing_factory DifferentiallyPrivateFactory
+        PrivateQuantileEstimationProcess
     """,
     "fedra.compat.tff.backends": "native test",
     "fedra.compat.tff.backends.native": "set_sync_local_cpp_execution_context",
     "fedra.compat.tff.backends.test": "set_sync_test_cpp_execution_context",
     "fedra.compat.tff.framework": "deserialize_computation",
     "fedra.compat.tff.jax": "computation",
+    "fedra.compat.tff.learning": """
+        ClientWeighting LoopImplementation dp_aggregator robust_aggregator
+        algorithms metrics models optimizers templates
+    """,
+    "fedra.compat.tff.learning.algorithms": """
+        build_fed_eval build_fed_sgd build_unweighted_fed_avg build_unweighted_fed_prox
+        build_weighted_fed_avg build_weighted_fed_prox
+    """,
+    "fedra.compat.tff.learning.metrics": """
+        NumBatchesCounter NumExamplesCounter SumThenFinalizeFactory create_functional_metric_fns
+        create_keras_metric_finalizer sum_then_finalize
+    """,
+    "fedra.compat.tff.learning.models": """
+        BatchOutput FunctionalModel ModelWeights VariableModel from_keras_model
+        functional_model_from_keras model_from_functional weights_type_from_model
+    """,
+    "fedra.compat.tff.learning.optimizers": """
+        LEARNING_RATE_KEY Optimizer build_adagrad build_adam build_adamw build_rmsprop build_sgdm
+        build_yogi check_weights_gradients_match handle_indexed_slices_gradients
+        schedule_learning_rate
+    """,
+    "fedra.compat.tff.learning.templates": """
+        ClientResult ClientWorkProcess DistributionProcess FinalizerProcess LearningAlgorithmState
+        LearningProcess LearningProcessOutput build_apply_optimizer_finalizer
+        build_broadcast_process build_functional_model_delta_client_work
+        build_model_delta_client_work compose_learning_process reject_non_finite_update
+    """,
+    "fedra.compat.tff.simulation": """
+        EVALUATION_METRICS_PREFIX EVALUATION_TIME_KEY ROUND_NUMBER_KEY TRAINING_TIME_KEY
+        build_uniform_sampling_fn compose_dataset_computation_with_computation
+        compose_dataset_computation_with_iterative_process
+        compose_dataset_computation_with_learning_process datasets run_training_process
+    """,
+    "fedra.compat.tff.simulation.datasets": """
+        ClientData SqlClientData TestClientData load_and_parse_sql_client_data
+        cifar100 emnist shakespeare
+    """,
+    "fedra.compat.tff.simulation.datasets.cifar100": "load_data",
+    "fedra.compat.tff.simulation.datasets.emnist": "load_data",
+    "fedra.compat.tff.simulation.datasets.shakespeare": "load_data",
     "fedra.compat.tff.structure": "update_struct",
     "fedra.compat.tff.templates": """
         AggregationProcess EstimationProcess IterativeProcess MeasuredProcess MeasuredProcessOutput

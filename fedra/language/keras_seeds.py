@@ -3,6 +3,7 @@
 Keras has no public interface for this, so all that tracing uses of its internals is here.
 """
 
+import collections
 import contextlib
 import sys
 import traceback
@@ -10,11 +11,24 @@ from collections.abc import Iterator
 from typing import Any
 
 _GLOBAL_GENERATOR = "global_seed_generator"
+_NAME_COUNTS = "object_name_uids"
 
 
 def count_named_objects() -> int:
     """How many layers, metrics and generators Keras has named on this thread."""
-    return sum((_global_attribute("object_name_uids") or {}).values())
+    return sum((_global_attribute(_NAME_COUNTS) or {}).values())
+
+
+@contextlib.contextmanager
+def naming_afresh() -> Iterator[None]:
+    """Has Keras name what the block makes as in a new process: `auc`, and not `auc_1`."""
+    before, within = _global_attribute(_NAME_COUNTS) or {}, collections.defaultdict[str, int](int)
+    _global_state().set_global_attribute(_NAME_COUNTS, within)
+    try:
+        yield
+    finally:
+        for name, count in before.items():
+            within[name] += count
 
 
 def is_making_seeded_generator() -> bool:

@@ -31,13 +31,18 @@ class Scorer(NamedTuple):
         return cls(objective, *objective.scorer)
 
     def packed_totals(self, weights: Any, data: Any, seed: Any) -> Any:
-        """The totals of a client's batches. With no seed, draws follow from a batch's contents."""
-        objective = self.objective
+        """What `totals_of` gives, packed for a sum over clients."""
 
-        # The names of these functions are part of the digest that sites approve, so they must stay.
+        # This name and `advance` are part of the digest that sites approve, so they must stay.
         @array_computation
         def ledger_of(seen: totals.Totals) -> Any:
             return totals.pack_for_evaluation(seen)
+
+        return ledger_of(self.totals_of(weights, data, seed))
+
+    def totals_of(self, weights: Any, data: Any, seed: Any) -> Any:
+        """The totals of a client's batches. With no seed, draws follow from a batch's contents."""
+        objective = self.objective
 
         def advance(seen: Any, batch: Any) -> Any:
             own = seed
@@ -47,4 +52,4 @@ class Scorer(NamedTuple):
             forward = self.leaf(own, seen.batches, weights, batch, values)
             return totals.after_batch(objective, seen, batch, forward)
 
-        return ledger_of(sequence_reduce(data, totals.zero(objective), advance))
+        return sequence_reduce(data, totals.zero(objective), advance)

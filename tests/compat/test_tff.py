@@ -1,7 +1,6 @@
 """`fedra.compat.tff`."""
 
 import collections
-import collections.abc
 import copy
 import functools
 import pickle
@@ -13,24 +12,14 @@ import pytest
 import tensorflow as tf
 
 import fedra as fd
-from fedra.compat import tff, type_methods
+from fedra.compat import tff
 from fedra.serialization import tff_pb2
 from tests.support.workers import run_python
 
 HERE = Path(__file__).parent
 Named = collections.OrderedDict
 
-
-@pytest.fixture(autouse=True)
-def _tffs_type_methods():
-    """Gives the types the methods that a user's import of `tff` does, for one test."""
-    with pytest.MonkeyPatch.context() as patch:
-        for kind, name, method in type_methods.additions():
-            patch.setattr(kind, name, method, raising=False)
-        yield
-    # Otherwise `isinstance` would remember that a struct type had `__iter__` and `__len__`.
-    collections.abc.Iterable._abc_caches_clear()
-    collections.abc.Sized._abc_caches_clear()
+pytestmark = pytest.mark.usefixtures("tffs_type_methods")
 
 
 def test_a_program_prints_what_it_did_with_tff():
@@ -124,9 +113,15 @@ def test_tffs_methods_leave_fedras_types_working():
 @pytest.mark.parametrize(
     ("name", "equivalent"),
     [
-        ("learning", "fedra.learning.fed_avg"),
-        ("aggregators", "fedra.aggregators"),
-        ("simulation", "fedra.ClientData"),
+        ("program", "fedra.learning.fit"),
+        ("learning.programs", "fedra.learning.fed_avg"),
+        ("learning.from_keras_model", "tff.learning.models.from_keras_model"),
+        ("learning.algorithms.build_fed_recon", "fedra.learning.Process"),
+        ("learning.secure_aggregator", "secure_mean"),
+        ("aggregators.HadamardTransformFactory", "fedra.aggregators"),
+        ("aggregators.DifferentiallyPrivateFactory.tree_aggregation", "gaussian_fixed"),
+        ("simulation.baselines", "fedra.ClientData"),
+        ("simulation.datasets.stackoverflow", "SqlClientData"),
         ("framework.serialize_computation", "fedra.save"),
         ("framework.Lambda", "fedra.executors"),
         ("backends.native.set_async_local_cpp_execution_context", "await runtime.call"),
@@ -137,3 +132,42 @@ def test_tffs_methods_leave_fedras_types_working():
 def test_a_name_that_is_not_covered_points_to_fedras(name, equivalent):
     with pytest.raises(AttributeError, match=rf"cover tff\.{name}\. .*{re.escape(equivalent)}"):
         functools.reduce(getattr, name.split("."), tff)
+
+
+def swapped(pair):
+    low, high = pair
+    return high, low
+
+
+@pytest.mark.parametrize("decorator", ["tensorflow", "tf.function", "jax"])
+def test_unpacking_a_struct_without_a_container_gives_its_values(decorator):
+    pair = tff.StructType([("low", np.int32), ("high", np.int32)])
+    if decorator == "jax":
+        pytest.importorskip("jax")
+        computation = tff.jax.computation(swapped, pair)
+    else:
+        wrapped = tf.function(swapped) if decorator == "tf.function" else swapped
+        computation = tff.tensorflow.computation(wrapped, pair)
+    assert computation.__name__ == "swapped"
+    assert computation(Named(high=2, low=1)) == (2, 1)
+
+
+def test_such_a_struct_keeps_its_names_wherever_it_is():
+    inner = tff.StructType([("count", np.int32), ("a b", np.int32)])
+
+    @tff.tensorflow.computation(np.int32, Named(within=[inner]))
+    def use(factor, outer):
+        (struct,) = outer["within"]
+        scaled = tf.function(lambda x: tf.nest.map_structure(lambda y: y * factor, x))(struct)
+        first, second = scaled
+        assert "count" in scaled
+        return scaled, [scaled.count, scaled["a b"], first, second], {**scaled}
+
+    fields = {"count": 10, "a b": 20}
+    assert use(10, Named(within=[(1, 2)])) == (fields, [10, 20, 10, 20], fields)
+
+
+def test_python_draws_are_still_noticed_under_tffs_decorator():
+    generator = np.random.default_rng(0)
+    with pytest.warns(UserWarning, match="lambda draws random numbers with Python"):
+        tff.tensorflow.computation(lambda x: x + generator.random(), np.float32)

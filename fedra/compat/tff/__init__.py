@@ -5,7 +5,8 @@ Fedra's own types and computations, so the two sets of names can be mixed. Impor
 methods to Fedra's types.
 """
 
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from fedra import CLIENTS, SERVER, Computation
 from fedra.compat import missing_names, specs, type_methods
@@ -24,10 +25,13 @@ from fedra.compat.tff.types import (
 )
 from fedra.compat.tff.types import at_clients as type_at_clients
 from fedra.compat.tff.types import at_server as type_at_server
-from fedra.language import decorators, operands, operators
+from fedra.language import operands, operators
 from fedra.language.operators import *  # noqa: F403 - it lists them
 from fedra.language.tracing import Traced as Value
 from fedra.language.tracing import require_trace
+
+if TYPE_CHECKING:
+    from fedra.compat.tff import aggregators, learning, simulation
 
 __all__ = [
     "CLIENTS",
@@ -41,11 +45,14 @@ __all__ = [
     "TensorType",
     "Type",
     "Value",
+    "aggregators",
     "backends",
     "federated_computation",
     "federated_secure_select",
     "framework",
     "jax",
+    "learning",
+    "simulation",
     "structure",
     "templates",
     "tensorflow",
@@ -57,9 +64,14 @@ __all__ = [
     "types",
 ]
 __all__ += operators.__all__
-__getattr__ = missing_names.getattr_for(__name__)
 
-federated_computation = specs.tff_style_decorator(decorators.federated_computation)
+federated_computation = specs.tff_style_decorator(operands.trace_program)
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:  # The remaining modules import TensorFlow, which takes seconds.
+        return importlib.import_module(f"{__name__}.{name}")
+    return missing_names.getattr_for(__name__)(name)
 
 
 def to_value(arg: Any, type_spec: Any = None) -> Value:

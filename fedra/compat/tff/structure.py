@@ -4,7 +4,7 @@ from typing import Any
 
 from fedra.compat import missing_names
 from fedra.errors import TypeCheckError
-from fedra.types import StructType, containers
+from fedra.types import containers
 
 __all__ = ["update_struct"]
 __getattr__ = missing_names.getattr_for(__name__)
@@ -17,6 +17,4 @@ def update_struct(structure: Any, **kwargs: Any) -> Any:
         raise TypeCheckError(f"update_struct needs named fields, and {structure!r:.80} has none.")
     if unknown := kwargs.keys() - fields.keys():
         raise KeyError(f"There is no field {min(unknown)!r}. The fields are {', '.join(fields)}.")
-    # Only the struct's names and container matter here, so any type will do for its fields.
-    names = StructType(dict.fromkeys(fields, "bool"), container=containers.container_of(structure))
-    return containers.build_for_leaf(names, list((fields | kwargs).values()))
+    return containers.with_elements(structure, list((fields | kwargs).values()))

@@ -48,7 +48,7 @@ class Metrics:
         self._metrics = [*given, *((metric.name, metric) for metric in own.values())]
         by_id = {}  # A variable that several metrics share is listed once.
         for _, metric in self._metrics:
-            values = _initial_values_of(metric, is_assigned)
+            values = initial_values_of(metric, is_assigned)
             for variable, initial in zip(metric.variables, values, strict=True):
                 by_id[id(variable)] = variable, initial
         self.variables = [variable for variable, _ in by_id.values()]
@@ -79,7 +79,7 @@ class Metrics:
             return [
                 (name, metric, tf.convert_to_tensor(result))
                 for own_name, metric in self._metrics
-                for name, result in _flattened(own_name, _result_of(metric))
+                for name, result in _flattened(own_name, result_of(metric))
             ]
 
 
@@ -99,7 +99,7 @@ def _flattened(name: str, result: Any) -> Iterator[tuple[str, Any]]:
         yield from _flattened(inner_name, inner)
 
 
-def _result_of(metric: keras.Metric) -> Any:
+def result_of(metric: keras.Metric) -> Any:
     if type(metric).result is not keras.metrics.R2Score.result or not metric.num_regressors:
         return metric.result()
     # Keras adjusts the R2 score under a Python `if` on the number of rows, which cannot be traced.
@@ -114,7 +114,7 @@ def _result_of(metric: keras.Metric) -> Any:
     return tf.where(freedom > regressors, adjusted, score)
 
 
-def _initial_values_of(
+def initial_values_of(
     metric: keras.Metric, is_assigned: Callable[[keras.Variable], bool]
 ) -> list[np.ndarray]:
     """The values of a metric's variables before any batch.

@@ -1,0 +1,273 @@
+"""Runs Keras and functional models with Fedra's trainer, so that clients can go in lockstep."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+import fedra as fd
+from fedra.aggregators import tensors
+from fedra.compat.tff import types
+from fedra.compat.tff.learning import optimizers
+from fedra.compat.tff.learning.clients.steps import Outcome, Steps, first_state_of
+from fedra.compat.tff.learning.metrics import first_values_of
+from fedra.compat.tff.learning.models.from_keras import KerasModel
+from fedra.compat.tff.learning.models.functional import FunctionalModel, output_of
+from fedra.compat.tff.learning.models.variable import ModelWeights, inputs_and_labels
+from fedra.language.front_ends import TENSORFLOW
+from fedra.language.tensorflow_leaves import from_numpy, seeded_step
+from fedra.learning import sgd
+from fedra.learning.model import (
+    Forward,
+    Objective,
+    Weights,
+    example_of,
+    map_weights,
+    precision_of,
+    type_of_weights,
+)
+from fedra.learning.optimizers import FrameworkOptimizer
+from fedra.learning.penalties import proximal
+from fedra.learning.pooling import MetricSums, Pooling
+from fedra.learning.scoring import Scorer
+from fedra.learning.tensorflow.keras_scope import ModelScope, SeedStreams
+from fedra.learning.tensorflow.objective import TensorFlowModel, TensorFlowObjective, with_shape
+from fedra.learning.trainer import Trainer, Update
+from fedra.types.inference import infer_type
+
+
+class _Objective(TensorFlowObjective):
+    """An objective whose metrics are carried from batch to batch, and finalized elsewhere.
+
+    Attributes:
+        first_metrics: The unfinalized metrics before any batch.
+    """
+
+    def __init__(self, first_metrics: Any) -> None:
+        self.first_metrics = first_metrics
+        values = tuple(map(np.asarray, tf.nest.flatten(first_metrics)))
+        positions = {"loss": tuple(range(len(values)))}
+        self.metric_sums = MetricSums(values, positions, {"loss": Pooling.ONE_CLIENT})
+
+    @abc.abstractmethod
+    def _run(
+        self, weights: Weights, batch: Any, metrics: Any, seed: Any, training: bool
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor], Any]:
+        """The loss, the moving statistics and the unfinalized metrics after a batch."""
+
+    def forward(
+        self, weights: Weights, batch: Any, values: Sequence[Any], seed: Any, *, training: bool
+    ) -> Forward:
+        loss, moving, metrics = self._run(weights, batch, self.nested(values), seed, training)
+        shapes = (value.shape for value in self.metric_sums.initial_values)
+        shaped = tuple(map(with_shape, tf.nest.flatten(metrics), shapes))
+        return Forward(with_shape(loss, ()), tuple(moving), shaped)
+
+    def results(self, values: Sequence[Any], loss: Any, examples: Any) -> dict[str, Any]:
+        return {"loss": loss / examples}
+
+    def nested(self, values: Sequence[Any]) -> Any:
+        return tf.nest.pack_sequence_as(self.first_metrics, list(values))
+
+
+class _KerasObjective(_Objective):
+    def __init__(self, model: KerasModel) -> None:
+        first = model.report_local_unfinalized_metrics()
+        for metric in model.get_metrics():
+            first[metric.name] = first_values_of(metric)
+        super().__init__(first)
+        self._model, self._variables = model, ModelWeights.from_model(model)
+        self._streams = SeedStreams(model._keras_model)
+        self._find_changing_weights()
+
+    def _find_changing_weights(self) -> None:
+        batch = example_of(types.to_type(self._model.input_spec), from_numpy)
+        flat = tf.nest.flatten(self._variables)
+        with ModelScope(
+            zip(flat, flat, strict=True), self._streams, tf.zeros(2, tf.int64)
+        ) as trial:
+            before = {id(variable): trial.get_current_value(variable) for variable in flat}
+            self._model.predict_on_batch(inputs_and_labels(batch)[0], training=True)
+
+        def changed(variables: Sequence[keras.Variable]) -> tuple[int, ...]:
+            now = map(trial.get_current_value, variables)
+            return tuple(at for at, x in enumerate(now) if x is not before[id(variables[at])])
+
+        self.assigned, self.moving = map(changed, self._variables)
+
+    def _run(
+        self, weights: Weights, batch: Any, metrics: Any, seed: Any, training: bool
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor], Any]:
+        pairs = list(zip(*map(tensors.flatten, (self._variables, weights)), strict=True))
+        for metric in self._model.get_metrics():
+            pairs += zip(metric.variables, metrics[metric.name], strict=True)
+        with ModelScope(pairs, self._streams, seed) as scope:
+            loss = self._model.forward_pass(batch, training).loss
+            moving = self.moving_in(self._variables)
+            return (
+                loss,
+                [with_shape(scope.get_current_value(x), x.shape) for x in moving],
+                self._model.report_local_unfinalized_metrics(),
+            )
+
+
+class _FunctionalObjective(_Objective):
+    def __init__(self, model: FunctionalModel) -> None:
+        super().__init__(tf.nest.map_structure(np.asarray, model.initialize_metrics_state()))
+        self._model = model
+
+    def _run(
+        self, weights: Weights, batch: Any, metrics: Any, seed: Any, training: bool
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor], Any]:
+        output = output_of(self._model, tuple(weights), batch, training)
+        labels = inputs_and_labels(batch)[1]
+        return output.loss, (), self._model.update_metrics_state(metrics, labels, output)
+
+
+class _Model(TensorFlowModel):
+    """Fedra's model for an objective that has been built. It knows its weights by position."""
+
+    def __init__(self, objective: Objective, weights: ModelWeights) -> None:
+        super().__init__()
+        self._objective, self._weights = objective, self.adopt(weights)
+
+    def initial_weights(self) -> Weights:
+        return self._weights
+
+    @property
+    def weights_type(self) -> fd.Type:
+        return type_of_weights(self._weights)
+
+    @property
+    def names(self) -> Weights:
+        groups = self._weights._asdict().items()
+        return Weights(*(tuple(f"{name}[{at}]" for at in range(len(x))) for name, x in groups))
+
+    def export(self, weights: Weights) -> ModelWeights:
+        return ModelWeights(*weights)
+
+    def adopt(self, exported: Any) -> Weights:
+        return map_weights(np.array, exported)
+
+    @property
+    def precision(self) -> np.dtype:
+        return precision_of([weight.dtype for weight in self._weights.trainable])
+
+    def _build_objective(self, batch: fd.Type) -> Objective:
+        return self._objective
+
+
+class _ClientOptimizer(FrameworkOptimizer):
+    """One of TFF's optimizers, with traced settings, as Fedra's trainer calls it."""
+
+    framework = TENSORFLOW
+
+    def __init__(self, optimizer: optimizers.AnyOptimizer, hparams: Any) -> None:
+        super().__init__()
+        self._optimizer, self._hparams = optimizer, hparams
+
+    def _started(self, framework: str, weights: Any) -> Any:
+        def start_optimizer(weights: Any, hparams: Any) -> Any:
+            return first_state_of(self._optimizer, weights, hparams)
+
+        return self._leaf(start_optimizer, framework)(weights, self._hparams)
+
+    def _step_all(
+        self, weights: Sequence[Any], gradients: Sequence[Any], slots: Any, rate: Any, count: Any
+    ) -> tuple[tuple[Any, ...], Any]:
+        slots, stepped = self._optimizer.next(slots, tuple(weights), tuple(gradients))
+        return tuple(stepped), slots
+
+
+class PureSteps(Steps):
+    def __init__(self, objective: _Objective, first: ModelWeights, input_spec: Any) -> None:
+        self._objective, self._model = objective, _Model(objective, first)
+        self.batch = types.to_type(input_spec)
+        self.initial_weights = fd.federated_computation(lambda: first)
+
+    @classmethod
+    def of_keras(cls, model: KerasModel) -> "PureSteps | None":
+        """The steps of a Keras model, or None if it has state that the trainer does not carry."""
+        if any(getattr(x, "stateful", False) for x in model._keras_model._flatten_layers()):
+            return None
+        objective = _KerasObjective(model)
+        if objective.assigned:
+            return None
+        first = ModelWeights.from_model(model).convert_variables_to_arrays()
+        steps = cls(objective, first, model.input_spec)
+        steps.finalizers = model.metric_finalizers()
+        return steps
+
+    @classmethod
+    def of_functional(cls, model: FunctionalModel) -> "PureSteps":
+        first = (tuple(tf.constant(x).numpy() for x in group) for group in model.initial_weights)
+        steps = cls(_FunctionalObjective(model), ModelWeights(*first), model.input_spec)
+        steps.finalizers = model.finalize_metrics
+        return steps
+
+    def train(
+        self, weights: Any, data: Any, optimizer: optimizers.AnyOptimizer, hparams: Any, pull: float
+    ) -> Outcome:
+        rate = optimizers.rate_if_plain_sgd(optimizer)
+        if rate is None:
+            trainer = self._trainer(_ClientOptimizer(optimizer, hparams), np.float64(0))
+        else:  # Fedra's own takes the same steps, and lets the planner factor the updates.
+            rate = hparams.learning_rate if len(hparams) else np.asarray(rate)
+            trainer = self._trainer(sgd(0.0), _as_float64(rate))
+        penalty = proximal(weights, pull) if pull else None
+        update = trainer.train(weights, data, self._seed(weights, data), penalty=penalty)
+        return self._outcome(update, weights)
+
+    def differentiate(self, weights: Any, data: Any) -> Outcome:
+        update = self._trainer(None, ()).descend(weights, data, self._seed(weights, data))
+        return self._outcome(update, weights)
+
+    def evaluate(self, weights: Any, data: Any) -> Any:
+        flat = Weights(tuple(weights.trainable), tuple(weights.non_trainable))
+        return self._unfinalized(Scorer.of(self._model, self.batch).totals_of(flat, data, None))
+
+    def _trainer(self, optimizer: Any, rate: Any) -> Trainer:
+        return Trainer(self._model, self.batch, optimizer, rate, ())
+
+    def _outcome(self, update: Update, weights: Any) -> Outcome:
+        @fd.array_computation
+        def negate(change: Any, like: Any) -> Any:
+            return tensors.pack_like(like, [-x for x in change])
+
+        negated = negate(update.change, weights.trainable)
+        return Outcome(negated, update.totals.examples, self._unfinalized(update.totals))
+
+    def _unfinalized(self, totals: Any) -> Any:
+        @fd.array_computation
+        def arrange_metrics(sums: Any) -> Any:
+            return self._objective.nested(self._objective.metric_sums.pooled(sums))
+
+        return arrange_metrics(totals.sums)
+
+    def _seed(self, weights: Any, data: Any) -> Any:
+        """A client's seed. A round has no seed or number, so it follows from the weights and data.
+
+        The draws so differ between rounds and clients, and yet a run repeats.
+        """
+        objective = self._objective
+
+        @seeded_step
+        def run_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Any:
+            return objective.forward(weights, batch, values, seed, training=True).loss
+
+        values = infer_type(objective.metric_sums.initial_values)
+        trial = run_batch.specialize(
+            "int64[2]", "int32", self._model.weights_type, self.batch, values
+        )
+        if not objective.draws_in(trial):
+            return np.zeros(2, np.int64)
+        first = objective.seed_from_contents(weights.trainable)
+        return fd.sequence_reduce(
+            data, first, lambda seed, x: objective.seed_from_contents((seed, x))
+        )
+
+
+_as_float64 = fd.array_computation(tensors.as_float64)
