@@ -50,7 +50,7 @@ def trace_leaf(function: Callable[..., Any], arguments: Arguments) -> Closure:
     def flat(*tensors: tf.Tensor) -> list[tf.Tensor]:
         with scope.opened():
             values = arguments.unpack(_structured(own, tensors), containers.elements_of)
-            result = arguments.invoke(function, values, through=_with_control_flow(function))
+            result = arguments.invoke(function, values, through=with_control_flow(function))
             result_types.append(type_of(result, f"The result of {name}"))
             require_local_data(result_types[-1], f"The tf_computation {name}")
             return list(_flattened(result, result_types[-1], f"The result of {name}"))
@@ -202,7 +202,7 @@ def _local_variable(*, initial_value: Any = None, **kwargs: Any) -> tf.Variable:
     return default_variable_creator_v2(initial_value=initializer, **kwargs)
 
 
-def _with_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
     """Has AutoGraph turn `if`, `while` and `for` on tensors into ops."""
 
     # Converting a tf.function itself would change it in place.

@@ -249,6 +249,58 @@ def a_stateful_layer(tff):
     return rounds(tff.learning.algorithms.build_weighted_fed_avg(model, sgd(tff)), data, data)
 
 
+class WithFunction(tf.keras.Model):
+    """Its regularizer would give the kernel a gradient, even if its `tf.function` gave none."""
+
+    def __init__(self):
+        super().__init__()
+        self.kernel = self.add_weight(
+            name="kernel", shape=[4, 3], initializer="ones", regularizer="l2"
+        )
+
+    def call(self, x):
+        return tf.nn.softmax(self.logits(x))
+
+    @tf.function
+    def logits(self, x):
+        return x @ self.kernel
+
+
+class FullBatches(tf.keras.metrics.Sum):
+    def update_state(self, y_true, y_pred, sample_weight=None):
+        if tf.size(y_true) > 2:
+            super().update_state(1.0)
+
+
+@case
+def a_keras_model_with_a_tf_function(tff):
+    return rounds(
+        tff.learning.algorithms.build_weighted_fed_avg(keras_model(tff, WithFunction), sgd(tff))
+    )
+
+
+@case
+def a_metric_with_a_branch(tff):
+    def model_fn():
+        loss = tf.keras.losses.SparseCategoricalCrossentropy()
+        return tff.learning.models.from_keras_model(network(), loss, SPEC, metrics=[FullBatches()])
+
+    return rounds(tff.learning.algorithms.build_fed_eval(model_fn))
+
+
+@case
+def an_unused_weight_does_not_decay(tff):
+    class Bypassed(tf.keras.layers.Dense):
+        def call(self, x):
+            return x
+
+    def make():
+        return network(Bypassed(4, kernel_initializer="ones"))
+
+    adamw = tff.learning.optimizers.build_adamw(0.1, weight_decay=0.5)
+    return rounds(tff.learning.algorithms.build_weighted_fed_avg(keras_model(tff, make), adamw))
+
+
 class Opposite(float):
     """A negative number that passes TFF's checks for a positive one."""
 
@@ -310,12 +362,20 @@ def functional_models(tff):
 
 @case
 def a_functional_model_by_hand_with_variables(tff):
+    def loss_fn(output, label, sample_weight):
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(label, output))
+
+    def add_short_batch(state, labels, batch_output, sample_weight):
+        total = state["short"]
+        if batch_output.num_examples < 3:
+            total += batch_output.loss
+        return Named(short=total)
+
     model = tff.learning.models.FunctionalModel(
         initial_weights=((numbers(1, 4, 3),), (numbers(2, 3),)),
         predict_on_batch_fn=tf.function(lambda w, x, training: x @ w[0][0] + w[1][0]),
-        loss_fn=lambda output, label, sample_weight: tf.reduce_mean(
-            tf.nn.sparse_softmax_cross_entropy_with_logits(label, output)
-        ),
+        loss_fn=loss_fn,
+        metrics_fns=(lambda: Named(short=0.0), add_short_batch, lambda state: state),
         input_spec=SPEC,
     )
     metrics = [tf.keras.metrics.SparseCategoricalAccuracy]

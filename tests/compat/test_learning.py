@@ -163,7 +163,7 @@ def test_mistakes_with_dataset_files(tmp_path):
     for name in ("packed", "empty"):
         with pytest.raises(DataError, match="not one of TFF's SQLite datasets"):
             datasets.SqlClientData(tmp_path / name)
-    with pytest.raises(DataError, match="no split 'dev'. Its splits are test, train"):
+    with pytest.raises(DataError, match=r"no split 'dev'\. Its splits are test, train"):
         datasets.SqlClientData(cases.DATABASE, "dev")
 
 
@@ -180,6 +180,10 @@ def test_clients_in_memory_are_copied_and_an_unknown_id_is_refused():
 
 class Stateless(keras.Metric):
     pass
+
+
+class Traced(keras.Model):
+    call = tf.function(lambda self, x: x)
 
 
 def compiled():
@@ -218,6 +222,7 @@ MISTAKES = {
             cases.network(keras.layers.BatchNormalization()), MSE, SPEC
         ),
     ),
+    "Remove @tf.function": (ValueError, lambda: from_keras(Traced)),
     "2 trainable weights, but there are 1": (
         TypeError,
         lambda: models.ModelWeights([np.zeros((4, 3))], []).assign_weights_to(cases.network()),

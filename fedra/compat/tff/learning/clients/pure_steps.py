@@ -4,7 +4,6 @@ import abc
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
@@ -14,17 +13,17 @@ from fedra.compat.tff import types
 from fedra.compat.tff.learning import optimizers
 from fedra.compat.tff.learning.clients.steps import Outcome, Steps, first_state_of
 from fedra.compat.tff.learning.metrics import first_values_of
-from fedra.compat.tff.learning.models.from_keras import KerasModel
+from fedra.compat.tff.learning.models.from_keras import KerasModel, has_stateful_layer
 from fedra.compat.tff.learning.models.functional import FunctionalModel, output_of
-from fedra.compat.tff.learning.models.variable import ModelWeights, inputs_and_labels
+from fedra.compat.tff.learning.models.variable import ModelWeights, inputs_and_labels, spec_of
+from fedra.errors import TypeCheckError
 from fedra.language.front_ends import TENSORFLOW
-from fedra.language.tensorflow_leaves import from_numpy, seeded_step
+from fedra.language.tensorflow_leaves import seeded_step, with_control_flow
 from fedra.learning import sgd
 from fedra.learning.model import (
     Forward,
     Objective,
     Weights,
-    example_of,
     map_weights,
     precision_of,
     type_of_weights,
@@ -84,19 +83,30 @@ class _KerasObjective(_Objective):
         self._find_changing_weights()
 
     def _find_changing_weights(self) -> None:
-        batch = example_of(types.to_type(self._model.input_spec), from_numpy)
+        """Traces a step of training, and refuses a model that the trainer would get wrong."""
         flat = tf.nest.flatten(self._variables)
-        with ModelScope(
-            zip(flat, flat, strict=True), self._streams, tf.zeros(2, tf.int64)
-        ) as trial:
-            before = {id(variable): trial.get_current_value(variable) for variable in flat}
-            self._model.predict_on_batch(inputs_and_labels(batch)[0], training=True)
 
-        def changed(variables: Sequence[keras.Variable]) -> tuple[int, ...]:
-            now = map(trial.get_current_value, variables)
-            return tuple(at for at, x in enumerate(now) if x is not before[id(variables[at])])
+        @tf.function(autograph=False)
+        def try_batch(values: Sequence[tf.Tensor], batch: Any) -> None:
+            trainable = values[: len(self._variables.trainable)]
+            pairs = zip(flat, values, strict=True)
+            with ModelScope(pairs, self._streams, tf.zeros(2, tf.int64)) as trial:
+                before = {id(variable): trial.get_current_value(variable) for variable in flat}
+                with tf.GradientTape() as tape:
+                    tape.watch(trainable)
+                    loss = self._model.forward_pass(batch, training=True).loss
+            assigned, self.moving = (
+                tuple(
+                    i for i, x in enumerate(own) if trial.get_current_value(x) is not before[id(x)]
+                )
+                for own in self._variables
+            )
+            if assigned or any(gradient is None for gradient in tape.gradient(loss, trainable)):
+                raise TypeCheckError(
+                    "The model assigns to a trainable weight, or leaves one unused."
+                )
 
-        self.assigned, self.moving = map(changed, self._variables)
+        try_batch.get_concrete_function(list(map(spec_of, flat)), self._model.input_spec)
 
     def _run(
         self, weights: Weights, batch: Any, metrics: Any, seed: Any, training: bool
@@ -123,8 +133,8 @@ class _FunctionalObjective(_Objective):
         self, weights: Weights, batch: Any, metrics: Any, seed: Any, training: bool
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor], Any]:
         output = output_of(self._model, tuple(weights), batch, training)
-        labels = inputs_and_labels(batch)[1]
-        return output.loss, (), self._model.update_metrics_state(metrics, labels, output)
+        update = with_control_flow(self._model.update_metrics_state)
+        return output.loss, (), update(metrics, inputs_and_labels(batch)[1], output)
 
 
 class _Model(TensorFlowModel):
@@ -187,17 +197,23 @@ class PureSteps(Steps):
         self._objective, self._model = objective, _Model(objective, first)
         self.batch = types.to_type(input_spec)
         self.initial_weights = fd.federated_computation(lambda: first)
+        self._draws = self._draws_in_training()
 
     @classmethod
     def of_keras(cls, model: KerasModel) -> "PureSteps | None":
-        """The steps of a Keras model, or None if it has state that the trainer does not carry."""
-        if any(getattr(x, "stateful", False) for x in model._keras_model._flatten_layers()):
-            return None
-        objective = _KerasObjective(model)
-        if objective.assigned:
+        """The steps of a Keras model, or None if it runs only with its own variables.
+
+        That is so if a layer keeps state between batches, or if a layer or metric uses its
+        variables in a `tf.function` or in a branch. The second of two traces then fails, if the
+        first has not. An error of any other cause comes again when the model runs with variables.
+        """
+        if has_stateful_layer(model._keras_model):
             return None
         first = ModelWeights.from_model(model).convert_variables_to_arrays()
-        steps = cls(objective, first, model.input_spec)
+        try:
+            steps = cls(_KerasObjective(model), first, model.input_spec)
+        except (TypeError, ValueError, tf.errors.OpError):
+            return None
         steps.finalizers = model.metric_finalizers()
         return steps
 
@@ -252,22 +268,23 @@ class PureSteps(Steps):
 
         The draws so differ between rounds and clients, and yet a run repeats.
         """
+        if not self._draws:
+            return np.zeros(2, np.int64)
+        hashed = self._objective.seed_from_contents
+        return fd.sequence_reduce(
+            data, hashed(weights.trainable), lambda seed, x: hashed((seed, x))
+        )
+
+    def _draws_in_training(self) -> bool:
         objective = self._objective
 
         @seeded_step
-        def run_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Any:
-            return objective.forward(weights, batch, values, seed, training=True).loss
+        def run_batch(seed: Any, number: Any, weights: Any, batch: Any, values: Any) -> Forward:
+            return objective.forward(weights, batch, values, seed, training=True)
 
         values = infer_type(objective.metric_sums.initial_values)
-        trial = run_batch.specialize(
-            "int64[2]", "int32", self._model.weights_type, self.batch, values
-        )
-        if not objective.draws_in(trial):
-            return np.zeros(2, np.int64)
-        first = objective.seed_from_contents(weights.trainable)
-        return fd.sequence_reduce(
-            data, first, lambda seed, x: objective.seed_from_contents((seed, x))
-        )
+        parameters = "int64[2]", "int32", self._model.weights_type, self.batch, values
+        return objective.draws_in(run_batch.specialize(*parameters))
 
 
 _as_float64 = fd.array_computation(tensors.as_float64)

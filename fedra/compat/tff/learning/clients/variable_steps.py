@@ -16,6 +16,7 @@ from fedra.compat.tff.learning.models.variable import (
     made_by,
 )
 from fedra.compat.tff.learning.optimizers import AnyOptimizer, handle_indexed_slices_gradients
+from fedra.language.tensorflow_leaves import straight_line_computation, with_control_flow
 
 
 class VariableSteps(Steps):
@@ -33,7 +34,7 @@ class VariableSteps(Steps):
     def train(
         self, weights: Any, data: Any, optimizer: AnyOptimizer, hparams: Any, pull: float
     ) -> Outcome:
-        @fd.tf_computation
+        @straight_line_computation
         def train_model(weights: ModelWeights, data: Any, hparams: Any) -> Outcome:
             model, first = self._model_with(weights), tuple(tf.nest.flatten(weights.trainable))
             variables = tuple(tf.nest.flatten(model.trainable_variables))
@@ -44,7 +45,7 @@ class VariableSteps(Steps):
                 if pull:
                     rows = zip(_or_zeros(gradients, first), current, first, strict=True)
                     gradients = tuple(x + pull * (now - start) for x, now, start in rows)
-                state, stepped = optimizer.next(carried[0], current, gradients)
+                state, stepped = with_control_flow(optimizer.next)(carried[0], current, gradients)
                 tf.nest.map_structure(lambda x, value: x.assign(value), variables, tuple(stepped))
                 return state, carried[1] + examples
 
@@ -56,7 +57,7 @@ class VariableSteps(Steps):
         return Outcome(*train_model(weights, data, hparams))
 
     def differentiate(self, weights: Any, data: Any) -> Outcome:
-        @fd.tf_computation
+        @straight_line_computation
         def differentiate_model(weights: ModelWeights, data: Any) -> Outcome:
             model = self._model_with(weights)
             zeros = tuple(map(tf.zeros_like, tf.nest.flatten(weights.trainable)))
@@ -73,15 +74,17 @@ class VariableSteps(Steps):
         return Outcome(*differentiate_model(weights, data))
 
     def evaluate(self, weights: Any, data: Any) -> Any:
-        @fd.tf_computation
+        @straight_line_computation
         def evaluate_model(weights: ModelWeights, data: Any) -> Any:
             model = self._model_with(weights)
 
             def score(examples: tf.Tensor, batch: Any) -> tf.Tensor:
-                return examples + _examples_in(model.forward_pass(batch, training=False))
+                return examples + _examples_in(
+                    with_control_flow(model.forward_pass)(batch, training=False)
+                )
 
             with tf.control_dependencies([data.reduce(tf.zeros([], tf.float64), score)]):
-                return _values_of(model.report_local_unfinalized_metrics())
+                return _metrics_of(model)
 
         return evaluate_model(weights, data)
 
@@ -94,7 +97,7 @@ class VariableSteps(Steps):
 def _gradients_on(model: VariableModel, batch: Any) -> tuple[tf.Tensor, tuple[Any, ...]]:
     """The number of examples in a batch, and the gradients, with None for an unused weight."""
     with tf.GradientTape() as tape:
-        output = model.forward_pass(batch, training=True)
+        output = with_control_flow(model.forward_pass)(batch, training=True)
     gradients = tape.gradient(output.loss, tf.nest.flatten(model.trainable_variables))
     return _examples_in(output), tuple(handle_indexed_slices_gradients(gradients))
 
@@ -111,8 +114,12 @@ def _or_zeros(gradients: Any, weights: Any) -> list[tf.Tensor]:
 
 
 def _outcome(model: VariableModel, weights: ModelWeights, update: Any, examples: Any) -> Outcome:
-    metrics = _values_of(model.report_local_unfinalized_metrics())
+    metrics = _metrics_of(model)
     return Outcome(tf.nest.pack_sequence_as(weights.trainable, update), examples, metrics)
+
+
+def _metrics_of(model: VariableModel) -> Any:
+    return _values_of(with_control_flow(model.report_local_unfinalized_metrics)())
 
 
 def _values_of(variables: Any) -> Any:

@@ -135,6 +135,10 @@ def has_batch_normalization(keras_model: keras.Model) -> bool:
     return any(isinstance(layer, keras.layers.BatchNormalization) for layer in layers)
 
 
+def has_stateful_layer(keras_model: keras.Model) -> bool:
+    return any(getattr(layer, "stateful", False) for layer in keras_model._flatten_layers())
+
+
 def specs_of_batch(input_spec: Any) -> Any:
     specs = input_spec
     if isinstance(input_spec, fd.Type):
@@ -149,10 +153,16 @@ def specs_of_batch(input_spec: Any) -> Any:
 
 
 def require_built(keras_model: Any, input_spec: Any) -> None:
-    """Has a Keras model make its weights, if it has not yet."""
+    """Checks a Keras model, and has it make its weights if it has not yet."""
     require_kind(
         keras_model, keras.Model, "keras_model", "one made with tf.keras, which is Keras 3"
     )
+    for layer in keras_model._flatten_layers():
+        if hasattr(layer.call, "get_concrete_function"):
+            raise ValueError(
+                f"The call of {layer.name} is a tf.function, in which Keras 3 may freeze the "
+                "weights as it builds the model. Remove @tf.function: it is traced in any case."
+            )
     if not all(layer.built for layer in keras_model._flatten_layers()):
         keras_model(inputs_and_labels(example_of(types.to_type(input_spec), from_numpy))[0])
 

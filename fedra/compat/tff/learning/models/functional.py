@@ -96,8 +96,9 @@ def functional_model_from_keras(
     if callable(keras_model) and not isinstance(keras_model, keras.Model):
         keras_model = keras_model()
     from_keras.require_built(keras_model, input_spec)
-    is_stateful = any(getattr(x, "stateful", False) for x in keras_model._flatten_layers())
-    if is_stateful or from_keras.has_batch_normalization(keras_model):
+    if from_keras.has_stateful_layer(keras_model) or from_keras.has_batch_normalization(
+        keras_model
+    ):
         raise ValueError(
             "A functional model cannot update the state of batch normalization or of a stateful "
             "layer. Use group normalization, or from_keras_model."
