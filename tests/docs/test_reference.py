@@ -36,6 +36,9 @@ def test_the_migration_guide_lists_each_name_of_the_tff_module():
     page = (ROOT / "docs" / "migration.md").read_text()
     modules = [tff.types, tff.templates, tff.framework, tff.structure, tff.tensorflow, tff.jax]
     modules += [tff, tff.backends.native, tff.backends.test]
+    learning, simulation = tff.learning, tff.simulation
+    modules += [tff.aggregators, simulation, simulation.datasets, learning, learning.algorithms]
+    modules += [learning.metrics, learning.models, learning.optimizers, learning.templates]
     in_groups = re.compile(r"(federated|sequence)_.*|.*Type|.*Error")
     names = {name for module in modules for name in module.__all__}
     assert {n for n in names if not in_groups.fullmatch(n) and f"{n}`" not in page} == set()

@@ -1,4 +1,4 @@
-"""The Federated Core of TensorFlow Federated 0.87, under its own names, for use on the driver.
+"""TensorFlow Federated 0.87's core, learning and simulation, under its names, on the driver.
 
 Write `from fedra.compat import tff` in place of `import tensorflow_federated as tff`. It makes
 Fedra's own types and computations, so the two sets of names can be mixed. Importing it adds TFF's

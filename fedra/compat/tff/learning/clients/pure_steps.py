@@ -94,17 +94,15 @@ class _KerasObjective(_Objective):
                 before = {id(variable): trial.get_current_value(variable) for variable in flat}
                 with tf.GradientTape() as tape:
                     tape.watch(trainable)
-                    loss = self._model.forward_pass(batch, training=True).loss
-            assigned, self.moving = (
-                tuple(
-                    i for i, x in enumerate(own) if trial.get_current_value(x) is not before[id(x)]
-                )
-                for own in self._variables
-            )
-            if assigned or any(gradient is None for gradient in tape.gradient(loss, trainable)):
-                raise TypeCheckError(
-                    "The model assigns to a trainable weight, or leaves one unused."
-                )
+                    predictions = self._model.forward_pass(batch, training=True).predictions
+
+            def changed(variables: Sequence[Any]) -> tuple[int, ...]:
+                after = enumerate(map(trial.get_current_value, variables))
+                return tuple(at for at, value in after if value is not before[id(variables[at])])
+
+            assigned, self.moving = map(changed, self._variables)
+            if assigned or any(x is None for x in tape.gradient(predictions, trainable)):
+                raise TypeCheckError("A trainable weight is assigned to, or reaches no output.")
 
         try_batch.get_concrete_function(list(map(spec_of, flat)), self._model.input_spec)
 
@@ -204,8 +202,8 @@ class PureSteps(Steps):
         """The steps of a Keras model, or None if it runs only with its own variables.
 
         That is so if a layer keeps state between batches, or if a layer or metric uses its
-        variables in a `tf.function` or in a branch. The second of two traces then fails, if the
-        first has not. An error of any other cause comes again when the model runs with variables.
+        variables in a `tf.function` or in a branch: one of two trial traces then fails. An error
+        of any other cause comes again when the model runs with its variables.
         """
         if has_stateful_layer(model._keras_model):
             return None
