@@ -12,6 +12,21 @@ from tests.compat import cases
 from tests.docs.test_examples import EXAMPLES, FASHION_MNIST
 
 RECORDED = Path(__file__).parent / "recorded"
+# Tracing takes seconds for each of these, and the other cases go through most of their code.
+SLOW = {
+    "a_composed_process_with_a_users_parts",
+    "a_functional_model_by_hand_with_variables",
+    "a_keras_model_with_a_tf_function",
+    "a_stateful_layer",
+    "a_users_algorithm_on_the_federated_core",
+    "a_users_factory_in_fed_avg",
+    "an_unused_weight_does_not_decay",
+    "fed_avg_with_a_seeded_shuffle_and_a_new_rate",
+    "masked_tokens_and_saturated_probabilities",
+    "regularizers_constraints_frozen_layers_and_batch_normalization",
+    "several_outputs",
+    "unweighted_fed_prox_of_a_functional_model",
+}
 
 pytestmark = [
     pytest.mark.usefixtures("tffs_type_methods"),
@@ -44,14 +59,15 @@ def assert_as_in_tff(name):
     assert_same(cases.plain(cases.CASES[name](tff)), expected)
 
 
-@pytest.mark.parametrize("name", cases.CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in cases.CASES]
+)
 def test_in_this_process(name):
     assert_as_in_tff(name)
 
 
-@pytest.mark.parametrize("name", ["a_users_factory_in_fed_avg", "a_stateful_layer"])
-def test_on_workers(name, remote):
-    assert_as_in_tff(name)
+def test_a_users_factory_on_workers(remote):
+    assert_as_in_tff("a_users_factory_in_fed_avg")
 
 
 @pytest.mark.slow
