@@ -44,9 +44,9 @@ PUBLIC = {
         Artifact Calibration Config Partitioning Quantize Scheme calibrate compile partition
     """,
     "fedra.errors": """
-        BackendError CohortError DataError ExecutionError FedraError FormatError InvalidValueError
-        MetricError RefusedError SumOverflowError TooFewWorkersError TypeCheckError
-        WorkerError WorkerLostError
+        ApprovalPendingError BackendError CohortError DataError ExecutionError FedraError
+        FormatError InvalidValueError MetricError RefusedError SumOverflowError TooFewWorkersError
+        TypeCheckError WorkerError WorkerLostError
     """,
     "fedra.executors": """
         CachingExecutor DeviceExecutor Executor FederatingExecutor Handle RemoteExecutor

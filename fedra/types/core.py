@@ -11,7 +11,7 @@ import enum
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import numpy as np
@@ -19,10 +19,11 @@ import numpy as np
 from fedra.attributes import cached_property
 from fedra.errors import TypeCheckError
 from fedra.types import dtypes
-from fedra.types.opacity import opaque_to_nest
 
 MAX_DEPTH = 64
 MAX_SIZE = 100_000
+
+_TypeClass = TypeVar("_TypeClass", bound=type)
 
 # A field's name may not contain the notation's punctuation, so that every type can be parsed back.
 NAME_PATTERN = r"[^\s<>{}()\[\]=,*@?](?:[^<>{}()\[\]=,*@?]*[^\s<>{}()\[\]=,*@?])?"
@@ -203,7 +204,13 @@ def _is_valid_name(name: Any) -> bool:
     return isinstance(name, str) and name.isprintable() and bool(re.fullmatch(NAME_PATTERN, name))
 
 
-@opaque_to_nest
+def _opaque_to_nest(cls: _TypeClass) -> _TypeClass:
+    """Keeps `tf.nest` from taking a type apart, as it does anything that lists attrs fields."""
+    delattr(cls, "__attrs_attrs__")
+    return cls
+
+
+@_opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class TensorType(Type):
     """An array, as in `float32[?,784]`. A size of None is unknown, and so is a shape of None."""
@@ -236,7 +243,7 @@ class TensorType(Type):
         return f"{name}[{dims}]" if dims else name
 
 
-@opaque_to_nest
+@_opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class StructType(Type):
     """Ordered elements that may have names, as in `<x=float32,int32>`.
@@ -308,7 +315,7 @@ class StructType(Type):
         return f"<{','.join(fields)}>"
 
 
-@opaque_to_nest
+@_opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class SequenceType(Type):
     """Any number of elements of one type, as in `int32*`."""
@@ -331,7 +338,7 @@ class SequenceType(Type):
         return f"{self.element}*"
 
 
-@opaque_to_nest
+@_opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class FunctionType(Type):
     """A computation, as in `(int32 -> bool)`. A parameter of None means that it takes nothing."""
@@ -356,7 +363,7 @@ class FunctionType(Type):
         return f"({self.parameter or ''} -> {self.result})"
 
 
-@opaque_to_nest
+@_opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class FederatedType(Type):
     """A placed value, as in `{int32}@CLIENTS` or `int32@SERVER`.
@@ -405,7 +412,7 @@ class FederatedType(Type):
         return f"{member}@{self.placement}"
 
 
-@opaque_to_nest
+@_opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class AbstractType(Type):
     """A type variable, as in `T`."""
@@ -426,7 +433,7 @@ class AbstractType(Type):
         return self.label
 
 
-@opaque_to_nest
+@_opaque_to_nest
 @attrs.frozen(slots=False, repr=False, cache_hash=True)
 class PlacementType(Type):
     """The type of `CLIENTS` and `SERVER` themselves, written `placement`."""

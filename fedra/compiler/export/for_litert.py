@@ -20,7 +20,7 @@ from fedra.compiler.tensorflow.graph import TensorFlowGraph
 from fedra.formats import litert_models
 from fedra.formats.effects import LITERT_FORMAT
 from fedra.ir.leaf import Leaf
-from fedra.types import FunctionType
+from fedra.types import FunctionType, TensorType
 from fedra.types.relations import map_tensors
 
 
@@ -67,7 +67,7 @@ def _runnable(model: bytes, leaf: Leaf, backend: LiteRT) -> Build:
 
     def run(arguments: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         declared = zip(inputs_of(leaf), arguments, strict=True)
-        inputs = tuple(attrs.evolve(type_, shape=array.shape) for type_, array in declared)
+        inputs = tuple(TensorType(type_.dtype, array.shape) for type_, array in declared)
         return backend.load(model, loaded, inputs)(arguments, Cancellation())
 
     return Build(model, run)

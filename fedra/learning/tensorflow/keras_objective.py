@@ -80,10 +80,14 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
         """Runs a batch of zeros, to build the losses and metrics and see which variables change."""
         model, example = self._model, example_of(self._batch, from_numpy)
         compiled_loss = self._loss_scorer._compile_loss
-        with self._trial_scope(0) as trial:
+        with self._trial_scope(0) as trial, _running_functions_as_python():
             before = {id(variable): trial.get_current_value(variable) for variable in model.weights}
-            self._compute(example, self._predict(example, training=True), training=True)
-            predicted = self._predict(example, training=False)
+            with trial.noting_reads() as read_in_training:
+                predicted = self._predict(example, training=True)
+            self._compute(example, predicted, training=True)
+            with trial.noting_reads() as read_in_evaluation:
+                predicted = self._predict(example, training=False)
+            self._ids_needed = {True: read_in_training, False: read_in_evaluation}
             with keras_losses.recording(compiled_loss) as calls:
                 loss = self._compute(example, predicted, training=False)
             is_custom = overrides(self._loss_scorer, "compute_loss")
@@ -203,7 +207,9 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
             scope.add_update(update)
         predicted = made_up
         if made_up is None:
-            predicted = self._predict(batch, training)
+            with scope.noting_reads() as ids_read:
+                predicted = self._predict(batch, training)
+            self._require_weights_read(self._ids_needed[training] - ids_read)
         elif self._probe_runs_model:
             self._predict(batch, training)
         with self._losses.recording() as calls:
@@ -212,6 +218,16 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
         of_losses = self._losses.updated(values[len(variables) :], calls, loss, rows)
         total = tf.reduce_sum(loss) if loss.shape.rank else loss
         return total, [*map(scope.get_current_value, variables), *of_losses], predicted
+
+    def _require_weights_read(self, ids_missed: set[int]) -> None:
+        """Refuses a model that used an earlier trace, with the weights as they were then."""
+        for variable in self._variables.trainable:
+            if id(variable) in ids_missed:
+                raise TypeCheckError(
+                    f"The weight {variable.path} would not be trained, because the model reads it "
+                    "in a tf.function that has already been traced with its first value. Remove "
+                    "@tf.function from that method: Fedra traces the whole model in any case."
+                )
 
     def _predict(self, batch: Any, training: bool) -> Any:
         return self._model(unpacked(batch, self._batch)[0], training=training)
@@ -231,6 +247,17 @@ class KerasObjective(TensorFlowObjective, probing.ProbedObjective):
             # Keras's compute_metrics would also work out the results, which no step needs.
             self._scorer._compile_metrics.update_state(y, predicted, sample_weight)
         return loss
+
+
+@contextlib.contextmanager
+def _running_functions_as_python() -> Iterator[None]:
+    """Has each `tf.function` run its code, which an earlier trace of it would skip."""
+    before = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """The scope in which the driver traces a Keras model, with tensors in place of its variables."""
 
 import collections
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -42,8 +43,19 @@ class ModelScope(keras.StatelessScope):
         self._streams = dict(zip(map(id, streams.states), streams.numbers, strict=True))
         self._draws = collections.Counter[int]()
         self._graph = tf.compat.v1.get_default_graph()
+        self._ids_read: set[int] = set()
+
+    @contextlib.contextmanager
+    def noting_reads(self) -> Iterator[set[int]]:
+        """Gives a set, which gets the id of each variable that the block reads."""
+        self._ids_read = set()
+        try:
+            yield self._ids_read
+        finally:
+            self._ids_read = set()
 
     def get_current_value(self, variable: keras.Variable) -> Any:
+        self._ids_read.add(id(variable))
         if not self._needs_random_op(variable):
             return super().get_current_value(variable)
         stream = self._streams.setdefault(id(variable), len(self._streams))
