@@ -10,8 +10,7 @@ import numpy as np
 
 import fedra as fd
 from fedra.errors import TypeCheckError
-from fedra.language.decorators import decorate_with, split_function
-from fedra.language.front_ends import Tracer
+from fedra.language.decorators import split_function
 from fedra.types import containers
 from fedra.types.core import MAX_DEPTH
 
@@ -34,14 +33,14 @@ def to_struct(elements: Any, container: type | None = None, depth: int = 1) -> f
     return fd.StructType(typed, container=container)
 
 
-def tff_style_decorator(tracer: Tracer) -> Callable[..., Any]:
+def tff_style_decorator(decorate: Callable[..., Any]) -> Callable[..., Any]:
     def computation(*args: Any) -> Any:
         """Fedra's decorator, with the types spread over the parameters as TFF spreads them."""
         given, specs = split_function(args)
         types = [to_type(spec) for spec in specs if spec is not None]
 
         def decorator(function: Callable[..., Any]) -> Any:
-            return decorate_with(tracer, (function, *_for_parameters(function, types)))
+            return decorate(function, *_for_parameters(function, types))
 
         return decorator if given is None else decorator(given)
 

@@ -26,7 +26,7 @@ def array_computation(*args: Any) -> Computation | Decorator:
     it uses operators and the functions of `x.__array_namespace__()`. An unknown size is None. A
     leaf of any framework can call it.
     """
-    return decorate_with(tracer_of(ARRAYS), args)
+    return _decorate(tracer_of(ARRAYS), args)
 
 
 @overload
@@ -43,7 +43,7 @@ def torch_computation(*args: Any) -> Computation | Decorator:
     or on an unknown size. If it needs two unknown sizes to be equal, then all those of the same
     axis must be.
     """
-    return decorate_with(tracer_of(TORCH), args)
+    return _decorate(tracer_of(TORCH), args)
 
 
 @overload
@@ -61,7 +61,7 @@ def tf_computation(*args: Any) -> Computation | Decorator:
     Tensors arrive as tensors, and sequences as `tf.data.Dataset`s. Variables and lookup tables
     start afresh on each call; those from outside start with the value that they had when traced.
     """
-    return decorate_with(tracer_of(TENSORFLOW), args)
+    return _decorate(tracer_of(TENSORFLOW), args)
 
 
 @overload
@@ -77,7 +77,7 @@ def jax_computation(*args: Any) -> Computation | Decorator:
     If the code needs two unknown sizes to be equal, then all those of the same axis must be. It can
     call array computations, and capture values whose shapes are fixed.
     """
-    return decorate_with(tracer_of(JAX), args)
+    return _decorate(tracer_of(JAX), args)
 
 
 @overload
@@ -92,7 +92,7 @@ def federated_computation(*args: Any) -> Computation | Decorator:
     It is used like `tf_computation`. The function runs only once, on placeholders for its
     arguments, so that its steps can be recorded.
     """
-    return decorate_with(operands.trace_program, args)
+    return _decorate(operands.trace_program, args)
 
 
 def split_function(args: tuple[Any, ...]) -> tuple[Callable[..., Any] | None, tuple[Any, ...]]:
@@ -103,8 +103,7 @@ def split_function(args: tuple[Any, ...]) -> tuple[Callable[..., Any] | None, tu
     return None, args
 
 
-def decorate_with(tracer: Tracer, args: tuple[Any, ...]) -> Computation | Decorator:
-    """What a decorator gives for its arguments: a computation, or a function that makes one."""
+def _decorate(tracer: Tracer, args: tuple[Any, ...]) -> Computation | Decorator:
     given, specs = split_function(args)
     types = [to_type(spec) for spec in specs]
 

@@ -5,7 +5,9 @@ The driver does this for the arguments and results of calls, and for functions t
 
 import collections
 import dataclasses
+import dis
 import functools
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,12 +20,21 @@ from fedra.types.core import StructType, TensorType, Type
 
 Fields = list[tuple[str | None, Any]]
 
+_UNPACKING = ("UNPACK_SEQUENCE", "UNPACK_EX")
+
 
 class Record(dict[str, Any]):
-    """A dict that can be read as `x["a"]`, `x.a` or `x[0]`.
+    """A dict that can be read as `x["a"]`, `x.a` or `x[0]`, and unpacked as `a, b = x`.
 
     A function that is traced into a leaf gets one for a named struct that declares no container.
     """
+
+    def __iter__(self) -> Iterator[Any]:
+        # Loops, `tf.nest` and code for the first release need the names. Python calls this same
+        # method to unpack, so only the caller's instruction tells the two apart.
+        caller = sys._getframe(1)
+        is_unpacked = dis.opname[caller.f_code.co_code[caller.f_lasti]] in _UNPACKING
+        return iter(self.values() if is_unpacked else self.keys())
 
     def __getattr__(self, name: str) -> Any:
         if name in self:
@@ -54,8 +65,8 @@ class Numbers(list[Any]):
     __mul__ = __rmul__ = __imul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
 
 
-class NamedElements(tuple[Any, ...]):
-    """A tuple that can also be read by name, as when only some of a struct's elements have one."""
+class _PartlyNamed(tuple[Any, ...]):
+    """A tuple that can also be read by name, for a struct in which only some elements have one."""
 
     __slots__ = ()
     _names: tuple[str | None, ...]
@@ -71,7 +82,7 @@ class NamedElements(tuple[Any, ...]):
 
 @functools.lru_cache
 def _partly_named(names: tuple[str | None, ...]) -> type:
-    return type("Struct", (NamedElements,), {"_names": names, "__slots__": ()})
+    return type("Struct", (_PartlyNamed,), {"_names": names, "__slots__": ()})
 
 
 def fields_of(value: Any) -> Fields | None:
@@ -104,7 +115,7 @@ def elements_of(struct: Any) -> list[Any]:
 
 def container_of(value: Any) -> type | None:
     """The class in which to return a struct that came as `value`, or None for the default."""
-    if isinstance(value, Record | NamedElements):
+    if isinstance(value, Record | _PartlyNamed):
         return None
     if isinstance(value, Mapping):
         return collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict

@@ -186,6 +186,30 @@ class Traced(keras.Model):
     call = tf.function(lambda self, x: x)
 
 
+class Scale(keras.layers.Layer):
+    def __init__(self):
+        super().__init__(name="scale")
+        self.factors = [tf.Variable(1.0)]
+
+    def call(self, x):
+        return x * self.factors[0]
+
+
+class HalfTracked(keras.metrics.Sum):
+    def __init__(self):
+        super().__init__()
+        self.count = tf.Variable(0.0)
+
+
+def by_token():
+    return models.FunctionalModel(
+        initial_weights=((np.ones((2, 1), "float32"),), ()),
+        predict_on_batch_fn=lambda w, x, training=True: tf.reshape(x, [-1, 2]) @ w[0][0],
+        loss_fn=lambda output, label, sample_weight=None: tf.reduce_mean(output**2),
+        input_spec=(tf.TensorSpec([None, None, 2]), tf.TensorSpec([None])),
+    )
+
+
 def compiled():
     network = cases.network()
     network.compile(loss="mse")
@@ -215,6 +239,13 @@ MISTAKES = {
     "go with a list of losses": (ValueError, lambda: from_keras(loss_weights=[2.0])),
     "just the keys x and y": (ValueError, lambda: from_keras(spec={**SPEC, "w": SPEC["y"]})),
     "has no Keras variables": (MetricError, lambda: from_keras(metrics=[Stateless()])),
+    "keeps count in a tf.Variable": (MetricError, lambda: from_keras(metrics=[HalfTracked()])),
+    "sees its first batch": (MetricError, lambda: from_keras(metrics=[keras.metrics.F1Score()])),
+    "scale.factors is a tf.Variable": (
+        ValueError,
+        lambda: from_keras(lambda: keras.Sequential([keras.Input([4]), Scale()])),
+    ),
+    "rows of predictions for a batch of": (TypeError, lambda: fed_avg(by_token())),
     "named 'loss'": (MetricError, lambda: from_keras(metrics=[keras.metrics.Sum("loss")])),
     "cannot update the state": (
         ValueError,

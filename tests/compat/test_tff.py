@@ -167,6 +167,17 @@ def test_such_a_struct_keeps_its_names_wherever_it_is():
     assert use(10, Named(within=[(1, 2)])) == (fields, [10, 20, 10, 20], fields)
 
 
+def test_such_a_struct_is_otherwise_the_dict_of_the_first_release():
+    @tff.tensorflow.computation(tff.StructType([("b", np.int32), ("a", np.int32)]))
+    def use(x):
+        first, *_ = x
+        x["a"] += 10
+        added = tf.nest.map_structure(tf.add, x, {"a": 100, "b": 200})
+        return first, tf.nest.flatten(x), {name: 2 * x[name] for name in x}, added
+
+    assert use({"b": 2, "a": 1}) == (2, [11, 2], {"b": 4, "a": 22}, {"b": 202, "a": 111})
+
+
 def test_python_draws_are_still_noticed_under_tffs_decorator():
     generator = np.random.default_rng(0)
     with pytest.warns(UserWarning, match="lambda draws random numbers with Python"):

@@ -27,6 +27,12 @@ with fd.local(backends=[{name!r}]):
     return ["-c", code]
 
 
+FOR_EXECUTORCH = """
+import fedra as fd, torch
+module, rows = torch.nn.Linear(4, 2), torch.rand(50, 4)
+fd.compiler.compile(module, "m.pte", backend="executorch", data=fd.ClientData([rows]))
+assert torch.allclose(torch.tensor(fd.from_model("m.pte")(rows.numpy())), module(rows), atol=0.05)
+"""
 FOR_OPENVINO = """
 import fedra as fd, numpy as np, tensorflow as tf
 model = fd.tf_computation(lambda x: x @ np.ones([2, 1], "float32"), "float32[1,2]")
@@ -53,7 +59,8 @@ JOBS = {
     "tables": (page("docs/tables.md"), ()),
     "plot,stats": (page("docs/statistics.md"), ("lifelines",)),
     "ray": (page("docs/ray.md"), ()),
-    "litert": (page("docs/compilation.md"), ()),
+    "litert,torch": (page("docs/compilation.md"), ()),
+    "executorch": (["-c", FOR_EXECUTORCH], ()),
     "iree": (on_backend("iree"), ()),
     "armnn": (on_backend("armnn"), ()),
     "openvino": (["-c", FOR_OPENVINO], ()),

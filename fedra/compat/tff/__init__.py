@@ -25,7 +25,7 @@ from fedra.compat.tff.types import (
 )
 from fedra.compat.tff.types import at_clients as type_at_clients
 from fedra.compat.tff.types import at_server as type_at_server
-from fedra.language import operands, operators
+from fedra.language import decorators, operands, operators
 from fedra.language.operators import *  # noqa: F403 - it lists them
 from fedra.language.tracing import Traced as Value
 from fedra.language.tracing import require_trace
@@ -65,7 +65,7 @@ __all__ = [
 ]
 __all__ += operators.__all__
 
-federated_computation = specs.tff_style_decorator(operands.trace_program)
+federated_computation = specs.tff_style_decorator(decorators.federated_computation)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,10 +1,9 @@
 """`tff.jax`: TFF's decorator for JAX code."""
 
+import fedra as fd
 from fedra.compat import missing_names, specs
-from fedra.compat.structs import TracerWithStructs
-from fedra.language.front_ends import JAX
 
 __all__ = ["computation"]
 __getattr__ = missing_names.getattr_for(__name__)
 
-computation = specs.tff_style_decorator(TracerWithStructs(JAX))
+computation = specs.tff_style_decorator(fd.jax_computation)

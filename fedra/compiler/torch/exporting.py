@@ -40,6 +40,7 @@ _EQUIVALENTS: dict[Any, Callable[..., Any]] = {
     aten.rnn_relu.input: torch.rnn_relu,
 }
 _ANY_BATCH = 2**20
+_MOST_TRIAL_ROWS = 4096
 _WRAPPED = "module"
 _ANY_TENSOR = TensorType("float32", None)
 _FIXES = {
@@ -61,7 +62,7 @@ def nodes_of(module: Any, parameter: Type) -> tuple[dict[str, Node], Type]:
     if not isinstance(module, ExportedProgram):
         _require_any_batch(program, type(module).__name__)
     found = _read(program)
-    for rows in (1, 3):
+    for rows in (1, 3, *_other_batch_sizes(program)):
         _require_alike(found, flat, _examples(parameter, rows))
     return found, flat.result
 
@@ -142,7 +143,7 @@ def _structure_of(result: Any, found: list[torch.Tensor]) -> Type:
 def _for_evaluation(module: Any) -> Any:
     if isinstance(module, ExportedProgram):
         with quietly():
-            return module.module()
+            return _with_own_buffers(module.module())
     require_plain(module)
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         if not tensor.is_cpu or (tensor.is_floating_point() and tensor.dtype != torch.float32):
@@ -150,7 +151,15 @@ def _for_evaluation(module: Any) -> Any:
                 f"{name} is {tensor.dtype} on {tensor.device}, and the compiler needs float32 on "
                 "the CPU. Pass module.float().cpu()."
             )
-    return copy_of_structure(module).eval()
+    return _with_own_buffers(copy_of_structure(module).eval())
+
+
+def _with_own_buffers(copy: Any) -> Any:
+    """A trial run must not move the user's statistics, even in a module that is then refused."""
+    for inner in copy.modules():
+        for name, buffer in list(inner.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(inner, name, buffer.clone())
+    return copy
 
 
 def _examples(parameter: Type, rows: int) -> list[torch.Tensor]:
@@ -166,6 +175,22 @@ def _require_any_batch(program: ExportedProgram, name: str) -> None:
                 f"{name} takes another path for a batch of more than {sizes.upper} rows. Take that "
                 "branch out, or give an input_type with a fixed batch size."
             )
+
+
+def _other_batch_sizes(program: ExportedProgram) -> list[int]:
+    """A size of batch that breaks each of the exporter's assumptions, such as that it is not 8."""
+    inputs = (step.meta.get("val") for step in program.graph.find_nodes(op="placeholder"))
+    sizes = [x for tensor in inputs for x in getattr(tensor, "shape", ()) if not isinstance(x, int)]
+    found: set[int] = set()
+    for guard in sizes[0].node.shape_env.guards if sizes else ():
+        assumed = guard.expr
+        numbers = [abs(int(atom)) for atom in assumed.atoms() if atom.is_Integer]
+        near = sorted({*range(2, 10), *(n + step for n in numbers for step in (-1, 0, 1))})
+        for rows in (n for n in near if 1 < n <= _MOST_TRIAL_ROWS):
+            if not assumed.subs(dict.fromkeys(assumed.free_symbols, rows)):
+                found.add(rows)
+                break
+    return sorted(found)
 
 
 def _require_alike(found: Mapping[str, Node], flat: _Flat, inputs: Sequence[torch.Tensor]) -> None:
@@ -189,7 +214,8 @@ def _read(program: ExportedProgram) -> dict[str, Node]:
         if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
             raise TypeCheckError(
                 f"The module changes {_own_path(spec.target)} in evaluation mode, so each call "
-                "would depend on those before it. Change it only if self.training is true."
+                "would depend on those before it. Change it only if self.training is true, and "
+                "call eval() before any torch.export.export."
             )
     stored = {**program.state_dict, **program.constants}
     targets = {spec.arg.name: spec.target for spec in signature.input_specs}

@@ -122,6 +122,8 @@ def test_a_failure_is_told_by_its_submodule_with_the_log(function, problem, tmp_
     [
         (Apply(lambda x: x if x.shape[0] == 1 else x - x.mean(0)), "for a batch of 1"),
         (Apply(lambda x: x if x.shape[0] > 50 else -x), "another path for a batch of more than 50"),
+        (Apply(lambda x: 2 * x if x.shape[0] == 32 else x), "for a batch of 32"),
+        (Apply(lambda x: 2 * x if x.shape[0] % 4 == 0 else x), "for a batch of 4"),
         (Apply(lambda x: nn.functional.dropout(x)), "draw random numbers"),
         (Apply(lambda x: (x, None)), "returns a NoneType"),
         (nn.Linear(12, 2).double(), r"Pass module.float\(\)"),
@@ -130,6 +132,16 @@ def test_a_failure_is_told_by_its_submodule_with_the_log(function, problem, tmp_
 def test_a_module_that_one_graph_cannot_stand_for_is_refused(module, problem):
     with pytest.raises(TypeCheckError, match=problem):
         calibrate(module, DATA)
+
+
+def test_a_module_that_is_refused_keeps_its_statistics():
+    module = nn.Sequential(nn.Linear(12, 4), nn.BatchNorm1d(4))
+    rows = ({0: torch.export.Dim.DYNAMIC},)
+    in_training = torch.export.export(module, (torch.zeros(5, 12),), dynamic_shapes=rows)
+    with pytest.raises(TypeCheckError, match=r"call eval\(\) before"):
+        calibrate(in_training, DATA)
+    assert not module[1].running_mean.any()
+    assert not module[1].num_batches_tracked
 
 
 def test_a_module_needs_a_type_and_its_own_backend(tmp_path):

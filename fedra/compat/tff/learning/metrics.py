@@ -60,12 +60,32 @@ def to_metric(given: Any) -> keras.Metric:
     metric = given() if callable(given) and not isinstance(given, keras.Metric) else given
     example = "one such as tf.keras.metrics.SparseCategoricalAccuracy()"
     require_kind(metric, keras.Metric, "A metric", example)
+    if getattr(metric, "_built", True) is False:
+        raise MetricError(
+            f"The metric {metric.name!r} makes its variables when it sees its first batch. Call "
+            "its update_state on one batch, and then its reset_state, before you pass it."
+        )
     if not metric.variables:
         raise MetricError(
             f"The metric {metric.name!r} has no Keras variables, so clients have nothing to add "
             "up. Keep its state in variables from self.add_weight(...)."
         )
+    if name := untracked_variable_of(metric):
+        raise MetricError(
+            f"The metric {metric.name!r} keeps {name} in a tf.Variable, which clients would not "
+            "add up. Make it with self.add_weight(...)."
+        )
     return metric
+
+
+def untracked_variable_of(owner: keras.Layer | keras.Metric) -> str | None:
+    """The name of an attribute with a `tf.Variable`, which Keras 2 tracked and Keras 3 does not."""
+    for name, value in vars(owner).items():
+        parts = value.values() if isinstance(value, dict) else value
+        parts = parts if isinstance(value, dict | list | tuple) else [value]
+        if not name.startswith("_self_") and any(isinstance(x, tf.Variable) for x in parts):
+            return name
+    return None
 
 
 def values_of(metric: keras.Metric) -> list[tf.Tensor]:

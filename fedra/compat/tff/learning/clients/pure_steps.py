@@ -15,15 +15,21 @@ from fedra.compat.tff.learning.clients.steps import Outcome, Steps, first_state_
 from fedra.compat.tff.learning.metrics import first_values_of
 from fedra.compat.tff.learning.models.from_keras import KerasModel, has_stateful_layer
 from fedra.compat.tff.learning.models.functional import FunctionalModel, output_of
-from fedra.compat.tff.learning.models.variable import ModelWeights, inputs_and_labels, spec_of
+from fedra.compat.tff.learning.models.variable import (
+    ModelWeights,
+    count_rows,
+    inputs_and_labels,
+    spec_of,
+)
 from fedra.errors import TypeCheckError
 from fedra.language.front_ends import TENSORFLOW
-from fedra.language.tensorflow_leaves import seeded_step, with_control_flow
+from fedra.language.tensorflow_leaves import from_numpy, seeded_step, with_control_flow
 from fedra.learning import sgd
 from fedra.learning.model import (
     Forward,
     Objective,
     Weights,
+    example_of,
     map_weights,
     precision_of,
     type_of_weights,
@@ -135,6 +141,18 @@ class _FunctionalObjective(_Objective):
         return output.loss, (), update(metrics, inputs_and_labels(batch)[1], output)
 
 
+def _require_a_prediction_for_each_row(model: FunctionalModel, weights: ModelWeights) -> None:
+    """TFF weights a client by the rows of its predictions, and the trainer by those of its data."""
+    batch = example_of(types.to_type(model.input_spec), from_numpy)
+    output = output_of(model, tf.nest.map_structure(tf.constant, tuple(weights)), batch, False)
+    if output.num_examples != count_rows(batch):
+        raise TypeCheckError(
+            f"The model gives {output.num_examples} rows of predictions for a batch of "
+            f"{count_rows(batch)}. Keep the batch's rows as their first axis, and reshape or mask "
+            "them in the loss."
+        )
+
+
 class _Model(TensorFlowModel):
     """Fedra's model for an objective that has been built. It knows its weights by position."""
 
@@ -218,7 +236,9 @@ class PureSteps(Steps):
     @classmethod
     def of_functional(cls, model: FunctionalModel) -> "PureSteps":
         first = (tuple(tf.constant(x).numpy() for x in group) for group in model.initial_weights)
-        steps = cls(_FunctionalObjective(model), ModelWeights(*first), model.input_spec)
+        weights = ModelWeights(*first)
+        _require_a_prediction_for_each_row(model, weights)
+        steps = cls(_FunctionalObjective(model), weights, model.input_spec)
         steps.finalizers = model.finalize_metrics
         return steps
 

@@ -165,6 +165,12 @@ def require_built(keras_model: Any, input_spec: Any) -> None:
             )
     if not all(layer.built for layer in keras_model._flatten_layers()):
         keras_model(inputs_and_labels(example_of(types.to_type(input_spec), from_numpy))[0])
+    for layer in keras_model._flatten_layers():
+        if name := tff_metrics.untracked_variable_of(layer):
+            raise ValueError(
+                f"{layer.name}.{name} is a tf.Variable, which Keras 3 does not count among the "
+                "weights, so it would never be trained. Make it with self.add_weight(...)."
+            )
 
 
 def _weighted_losses(
