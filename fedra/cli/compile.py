@@ -17,6 +17,7 @@ from fedra.cli.parameters import (
     read_options,
 )
 from fedra.data.client_data import ClientData
+from fedra.data.tables.sources import read_table
 from fedra.data.viewable import Viewable
 from fedra.language.held import held
 
@@ -116,7 +117,7 @@ def command(
         raise click.UsageError(f"{output} is one of the inputs. Name another file to write.")
     rows: Viewable | None = None if dataset is None else held(dataset)
     if data is not None:
-        rows = ClientData.from_file(data, **attrs.asdict(reading.options_for()))
+        rows = ClientData._of(read_table(data, None, reading.options_for()))
     if rows is not None and select:
         rows = rows.select(*map(_columns, select))
     from fedra import compiler

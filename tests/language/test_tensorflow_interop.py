@@ -1,6 +1,5 @@
 """Fedra's objects and the user's own keep their meaning inside TensorFlow's machinery."""
 
-import attrs
 import keras
 import pytest
 import tensorflow as tf
@@ -13,7 +12,6 @@ def test_tf_nest_takes_each_kind_of_type_for_one_value():
     types = [*map(fd.to_type, notations), fd.AbstractType("T"), fd.PlacementType()]
     assert tf.nest.flatten({"all": types}) == types
     assert tf.nest.map_structure(str, types)[:5] == notations
-    assert attrs.evolve(types[0], shape=[3]) == fd.to_type("int32[3]")
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,10 @@ import pytest
 from tests.release import experiments
 from tests.release.stored import assert_same_metrics, assert_same_training, copy_of, read_json
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+# The recorded "ditto" does send only the change of its second leg, which today gets a warning.
+pytestmark = pytest.mark.filterwarnings(
+    "error::UserWarning", "ignore:The client update trains on from an earlier update"
+)
 
 
 @pytest.mark.parametrize("name", experiments.ALGORITHMS)
