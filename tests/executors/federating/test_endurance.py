@@ -125,10 +125,8 @@ async def test_a_short_run(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3 * 3600)
-async def test_ten_thousand_rounds(tmp_path, record_property):
+async def test_ten_thousand_rounds(tmp_path):
     seen, footprints = await run(10_000, 0.02, tmp_path)
-    record_property("outcomes", dict(seen))
-    record_property("footprints", footprints)
     assert all(seen[kind] >= 10 for kind in ("kill", "stop", "freeze", "cut", "partial", "retried"))
     assert seen["exact"] >= 9_000
     # By round 3,000, the caches have filled. A leak of 1 kB in each round would add 7 MB more.
