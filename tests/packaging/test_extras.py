@@ -46,7 +46,7 @@ sys.path.append({str(ROOT)!r})
 from tests.support.postgresql import postgresql
 with postgresql() as url:
     ages = fd.ClientData.from_file(url, query="SELECT 30 AS age").select("age")
-assert list(ages[0]) == [30]
+assert [list(own) for own in ages] == [[30]]
 """
 
 # Each set of extras, with what Python then runs, and the libraries that only that job needs.
