@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from fedra.arrays.graph import Graph, Node, Table
-from fedra.backends.tensorflow import array_ops, opening, pooling, products, sequences
+from fedra.backends.tensorflow import array_ops, onednn, opening, pooling, sequences
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT, effects_of
@@ -29,8 +29,8 @@ class GraphMachine:
         self._ops: Table = {
             **array_ops.OPS,
             "checked": self._checked,
-            "matmul": lambda x, y: products.product(x, y, self._uses_onednn, self._has_few_shapes),
-            NATIVE: opening.add_native,
+            "matmul": lambda x, y: onednn.product(x, y, self._uses_onednn, self._has_few_shapes),
+            NATIVE: self._add_native,
             OUTPUT: lambda outputs, index: outputs[index],
             ADD_ROWS: opening.add_rows,
         }
@@ -38,7 +38,7 @@ class GraphMachine:
     @property
     def _uses_onednn(self) -> bool:
         is_in_loop = tf.compat.v1.get_default_graph().building_function
-        return self._is_on_cpu and is_in_loop and products.has_onednn()
+        return self._is_on_cpu and is_in_loop and onednn.has_onednn()
 
     def compute(self, graph: Graph, arguments: Sequence[Any]) -> Tensors:
         return graph.evaluate(self._add_node, arguments)
@@ -48,6 +48,9 @@ class GraphMachine:
         if node.primitive in (NATIVE, OUTPUT) and node.type.shape is not None:
             result.set_shape(node.type.shape)
         return result
+
+    def _add_native(self, *operands: Any, **options: Any) -> Any:
+        return opening.add_native(self._is_on_cpu, self._uses_onednn, *operands, **options)
 
     def _checked(self, x: tf.Tensor, condition: tf.Tensor, error: str, message: str) -> tf.Tensor:
         self.effects.append(array_ops.assertion(condition, message))
@@ -63,9 +66,9 @@ class GraphMachine:
             return self.compute(array_graphs.runnable(leaf), arguments)
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
         # Outside a loop, oneDNN's own gradient of pooling is used, and is quicker still.
-        is_slow = self._uses_onednn or (self._is_on_cpu and not products.has_onednn())
+        is_slow = self._uses_onednn or (self._is_on_cpu and not onednn.has_onednn())
         quickened = pooling.with_quick_gradients(leaf) if is_slow else leaf
-        graph = products.with_onednn(graph_defs.runnable(quickened)) if self._uses_onednn else None
+        graph = onednn.with_onednn(graph_defs.runnable(quickened)) if self._uses_onednn else None
         outputs, effects = graph_defs.inline(quickened, inputs, graph)
         lengths = [a.length for a in arguments if isinstance(a, GraphSequence)]
         atoms = [

@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from fedra.arrays.array import Array
 from fedra.arrays.graph import Graph, Node, placeholder
-from fedra.backends.tensorflow import batching, pooling
+from fedra.backends.tensorflow import batching, cross_entropy, onednn, pooling
 from fedra.formats.tensorflow import graph_defs
 from fedra.formats.tensorflow import nodes as op_nodes
-from fedra.formats.tensorflow.protos import GraphDef
+from fedra.formats.tensorflow.protos import GraphDef, NodeDef
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 from fedra.planner.lockstep import opened as planning
@@ -52,18 +52,25 @@ def opened(leaf: Leaf) -> Opened:
     return Opened(Graph([values[name] for name in graph.inputs], results), shapes)
 
 
-def add_native(*operands: Any, op: Op, are_batched: Sequence[bool] = ()) -> Any:
+def add_native(
+    is_on_cpu: bool, uses_onednn: bool, *operands: Any, op: Op, are_batched: Sequence[bool] = ()
+) -> Any:
     """Adds a native op to the current graph. Returns its output, or a list of them."""
     (node, functions), count = op.definition, len(operands) - op.waits
     if functions:
         tf.graph_util.import_graph_def(GraphDef(library={"function": functions}))
     attributes = {name: value for name, value in node.attr.items() if not name.startswith("_")}
+    if uses_onednn and not any(are_batched):
+        node = onednn.node_for(NodeDef(op=node.op, attr=attributes))
+        attributes = dict(node.attr)
     ran = []
 
     def add(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         inputs = tuple(map(graph.capture, inputs)) if graph.building_function else inputs
-        ran.append(graph.create_op(node.op, list(inputs), attrs=attributes))
+        if is_on_cpu and node.op == cross_entropy.OP and cross_entropy.pays_for(inputs[0]):
+            return cross_entropy.with_gradient(*inputs)
+        ran.append(graph.create_op(node.op, list(inputs), name=op.name, attrs=attributes))
         return ran[-1].outputs
 
     with tf.control_dependencies(operands[count:]):

@@ -16,7 +16,7 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.core.protobuf.rewriter_config_pb2 import RewriterConfig
 
 from fedra.backends.protocol import Cancellation
-from fedra.backends.tensorflow.thread_limit import limit_threads
+from fedra.backends.tensorflow import onednn, thread_limit
 from fedra.cores import threads_per_op
 from fedra.errors import BackendError, ExecutionError, FedraError
 from fedra.formats.tensorflow.protos import nodes_in
@@ -48,15 +48,17 @@ class GraphRunner:
         self._has_large_results = sum(map(_least_bytes, fetches)) >= _WORTH_NOT_COPYING
         self._dtypes = [np.dtype(tensor.dtype.as_numpy_dtype) for tensor in fetches]
         self._lock = threading.Lock()
-        self._session = self._open()
+        self._calls_onednn = _has_loops(graph) and onednn.is_in(graph.as_graph_def())
+        # There is a session for each value of `_has_one_thread` that a run has had.
+        self._sessions = {self._has_one_thread: self._open()}
 
     def run(self, feeds: Sequence[np.ndarray], cancellation: Cancellation) -> list[np.ndarray]:
         run = object()
-        limit_threads(threads_per_op.get())
+        thread_limit.limit_threads(threads_per_op.get())
         with self._lock:
-            if self._session.is_retired:
-                self._session = self._open()
-            session = self._session
+            session = self._sessions.get(self._has_one_thread)
+            if session is None or session.is_retired:
+                session = self._sessions[self._has_one_thread] = self._open()
             session.live_runs.add(run)
         try:
             with cancellation.calling(functools.partial(self._leave, session, run, retire=True)):
@@ -70,6 +72,11 @@ class GraphRunner:
             np.asarray(value, dtype) for value, dtype in zip(fetched, self._dtypes, strict=True)
         ]
 
+    @property
+    def _has_one_thread(self) -> bool:
+        """Whether the calling thread's runs need a session that keeps oneDNN to one thread."""
+        return self._calls_onednn and threads_per_op.get() == 1
+
     def _leave(self, session: "_Session", run: object, retire: bool) -> None:
         # Closing a session is the only way to stop a run, and it stops them all. So a session with
         # a cancelled run takes no new ones, and closes once its other runs are over.
@@ -81,7 +88,8 @@ class GraphRunner:
 
     def _open(self) -> "_Session":
         try:
-            return _Session(self._graph, self._options, self._device, self._has_large_results)
+            session = _new_session(self._graph, self._device, self._has_one_thread)
+            return _Session(session, self._options, self._has_large_results)
         except tf.errors.OpError as error:
             raise failure("TensorFlow cannot build the graph.", error) from None
 
@@ -89,25 +97,7 @@ class GraphRunner:
 class _Session:
     """A TensorFlow session, and the runs in it that have been neither cancelled nor finished."""
 
-    def __init__(self, graph: tf.Graph, options: Any, device: str, has_large_results: bool) -> None:
-        config = tf.compat.v1.ConfigProto(
-            allow_soft_placement=True,
-            # Ops run on the caller's thread. The parallelism comes from shards.
-            inter_op_parallelism_threads=-1,
-            device_count={"CPU": _cpu_count()},
-        )
-        config.gpu_options.allow_growth = True
-        # For a large model, this pass adds swap ops, which the single-threaded executor refuses.
-        config.graph_options.rewrite_options.memory_optimization = RewriterConfig.NO_MEM_OPT
-        # Otherwise the zeros that start a model's sum become constants that are never freed.
-        config.graph_options.optimizer_options.max_folded_constant_in_bytes = _LARGEST_FOLDED_BYTES
-        if device == "CPU:0" and _suits_single_threaded_executor(graph):
-            # It has no scheduler, and keeps loops as functions, so small ops cost half as much.
-            config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
-        session = tf.compat.v1.Session(graph=graph, config=config)
-        present = [found.name.rpartition("device:")[2] for found in session.list_devices()]
-        if device not in present:
-            raise BackendError(f"TensorFlow has no device {device}. It has {', '.join(present)}.")
+    def __init__(self, session: Any, options: Any, has_large_results: bool) -> None:
         # Session.run costs ten times as much for each call, but it does not copy the results.
         self.call = (
             functools.partial(_run, session, options)
@@ -119,6 +109,32 @@ class _Session:
         self.is_retired = False
 
 
+def _new_session(graph: tf.Graph, device: str, has_one_thread: bool) -> Any:
+    config = tf.compat.v1.ConfigProto(
+        allow_soft_placement=True,
+        # Ops run on the caller's thread. The parallelism comes from shards.
+        inter_op_parallelism_threads=-1,
+        device_count={"CPU": _cpu_count()},
+    )
+    config.gpu_options.allow_growth = True
+    # For a large model, this pass adds swap ops, which the single-threaded executor refuses.
+    config.graph_options.rewrite_options.memory_optimization = RewriterConfig.NO_MEM_OPT
+    # Otherwise the zeros that start a model's sum become constants that are never freed.
+    config.graph_options.optimizer_options.max_folded_constant_in_bytes = _LARGEST_FOLDED_BYTES
+    if device == "CPU:0" and _suits_single_threaded_executor(graph):
+        # It has no scheduler, and keeps loops as functions, so small ops cost half as much.
+        config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+        if onednn.is_on():
+            # This pass then makes fused ops that are only stand-ins for oneDNN's, and that nothing
+            # replaces in such a loop. The one for a depthwise convolution gives an empty tensor.
+            config.graph_options.rewrite_options.remapping = RewriterConfig.OFF
+    session = thread_limit.open_session(graph, config, has_one_thread)
+    present = [found.name.rpartition("device:")[2] for found in session.list_devices()]
+    if device not in present:
+        raise BackendError(f"TensorFlow has no device {device}. It has {', '.join(present)}.")
+    return session
+
+
 def _run(session: Any, options: Any, *feeds: np.ndarray) -> list[np.ndarray]:
     fetches = list(options.fetch), list(options.target)
     return session.run(fetches, dict(zip(options.feed, feeds, strict=True)))[0]
@@ -128,9 +144,13 @@ def _least_bytes(tensor: tf.Tensor) -> int:
     return math.prod(tensor.shape) * tensor.dtype.size if tensor.shape.is_fully_defined() else 0
 
 
+def _has_loops(graph: tf.Graph) -> bool:
+    return any(op.type in ("While", "StatelessWhile") for op in graph.get_operations())
+
+
 def _suits_single_threaded_executor(graph: tf.Graph) -> bool:
     """Whether a graph has loops, but neither the control flow nor the variables of TensorFlow 1."""
-    if not any(op.type in ("While", "StatelessWhile") for op in graph.get_operations()):
+    if not _has_loops(graph):
         return False
     return not any(_TENSORFLOW_1_OPS.match(node.op) for node in nodes_in(graph.as_graph_def()))
 

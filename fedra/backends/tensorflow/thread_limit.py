@@ -1,21 +1,26 @@
 """Limits the threads that TensorFlow's ops use for one calling thread, on a driver or a worker.
 
 TensorFlow's Python API can set that only for a whole process, and only before its first op. So this
-calls a C++ function by its mangled name, which a release may change. pyproject.toml bounds the
-version, and tests/backends/tensorflow/test_thread_limit.py fails if the function is gone.
+uses two C++ symbols by their mangled names, which a release may change. pyproject.toml bounds the
+version, and tests/backends/tensorflow/test_thread_limit.py fails if either is gone.
 """
 
 import ctypes
 import functools
-from collections.abc import Callable
+import threading
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
 _LIBRARY = "libtensorflow_framework.so.2"
 # void tensorflow::SetPerThreadMaxParallelism(int)
 _SETTER = "_ZN10tensorflow26SetPerThreadMaxParallelismEi"
+# static bool tensorflow::LocalDevice::use_global_threadpool_
+_SHARES_POOL = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
 _UNLIMITED = 10**6
+
+_opening = threading.Lock()
 
 
 def limit_threads(count: int | None) -> None:
@@ -23,12 +28,30 @@ def limit_threads(count: int | None) -> None:
 
     If TensorFlow lacks the function, this does nothing. Shards are then slower, but still right.
     """
-    if (setter := _function_named(_SETTER)) is not None:
+    if (setter := _symbol_named(_SETTER)) is not None:
         setter(count or _UNLIMITED)
 
 
+def open_session(graph: tf.Graph, config: Any, has_one_thread: bool) -> Any:
+    """A session that uses the process's pool of threads, or else a pool of its own with only one.
+
+    oneDNN ignores `limit_threads`, and spreads even a small product over its session's whole pool.
+    """
+    with _opening:
+        symbol = _symbol_named(_SHARES_POOL) if has_one_thread else None
+        if symbol is None:
+            return tf.compat.v1.Session(graph=graph, config=config)
+        config.intra_op_parallelism_threads = 1
+        shares_pool = ctypes.cast(symbol, ctypes.POINTER(ctypes.c_bool)).contents
+        before, shares_pool.value = shares_pool.value, False
+        try:
+            return tf.compat.v1.Session(graph=graph, config=config)
+        finally:
+            shares_pool.value = before
+
+
 @functools.cache
-def _function_named(symbol: str) -> Callable[..., int] | None:
+def _symbol_named(symbol: str) -> Any:
     try:
         return ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), _LIBRARY)))[symbol]
     except (OSError, AttributeError):

@@ -6,7 +6,7 @@ import tensorflow as tf
 from numpy.testing import assert_array_equal
 
 import fedra as fd
-from fedra.backends.tensorflow import pooling, products
+from fedra.backends.tensorflow import onednn, pooling
 from fedra.graph.structure import OpGraph
 
 
@@ -24,7 +24,7 @@ from fedra.graph.structure import OpGraph
 def test_ties_go_to_the_first_and_edges_get_nothing(
     shape, window, strides, padding, is_rewritten, monkeypatch
 ):
-    monkeypatch.setattr(products, "has_onednn", lambda: False)
+    monkeypatch.setattr(onednn, "has_onednn", lambda: False)
 
     def gradient(images):
         with tf.GradientTape() as tape:
@@ -38,3 +38,18 @@ def test_ties_go_to_the_first_and_edges_get_nothing(
     assert is_rewritten == all(node.op != "MaxPoolGrad" for node in nodes)
     images = np.random.default_rng(0).choice(np.float32([-1, 0, 0, 2, np.inf]), shape)
     assert_array_equal(computation(images), gradient(tf.constant(images)))
+
+
+def test_an_empty_batch_in_a_fused_loop_has_an_empty_gradient():
+    @fd.tf_computation("float32[?,4,4,1]")
+    def gradient_sum(images):
+        with tf.GradientTape() as tape:
+            tape.watch(images)
+            pooled = tf.nn.max_pool2d(images, 2, 2, "VALID")
+        return tf.reduce_sum(tape.gradient(pooled, images))
+
+    @fd.federated_computation("{float32[?,4,4,1]}@CLIENTS")
+    def at_each_client(images):
+        return fd.federated_map(gradient_sum, images)
+
+    assert at_each_client([np.ones((rows, 4, 4, 1), np.float32) for rows in (2, 0)]) == [8, 0]

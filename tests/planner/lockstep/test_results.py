@@ -9,6 +9,7 @@ from torch import nn
 
 import fedra as fd
 from fedra import aggregators, learning
+from fedra.backends.tensorflow import cross_entropy
 
 WORDS, CONTEXT, CLASSES = 40, 3, 4
 TOLERANCES = {"float32": 3e-6, "float64": 1e-10}
@@ -191,6 +192,37 @@ def test_an_id_outside_the_table_names_its_client(backend, variants):
     with pytest.raises(fd.errors.ExecutionError, match="client 6"):
         rounds(process, fd.ClientData(clients).batch(2), backend)
     assert "failure with masks" in variants
+
+
+def with_many_classes(labels):
+    """A round's process and clients. Some logits are too far apart for a plain softmax."""
+
+    def loss(weights, batch):
+        (table,), (ids, labels) = weights, batch
+        logits = tf.reduce_mean(tf.gather(table, ids), 1) + np.float32([150] + [0] * 299)
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+    chance = np.random.default_rng(0)
+    model = learning.from_function(loss, [chance.standard_normal((WORDS, 300), np.float32)])
+    clients = [(ids, labels(at, own)) for at, (ids, own) in enumerate(random_clients(chance, True))]
+    return ALGORITHMS["plain"](model), fd.ClientData(clients).batch(4)
+
+
+def test_a_loss_over_many_classes(variants, monkeypatch):
+    calls, with_gradient = [], cross_entropy.with_gradient
+    monkeypatch.setattr(
+        cross_entropy, "with_gradient", lambda *x: calls.append(x) or with_gradient(*x)
+    )
+    assert_like_the_general_path(*with_many_classes(lambda _, own: own * 99), "tensorflow")
+    assert variants == BOTH
+    assert len(calls) >= 2
+
+
+@pytest.mark.parametrize("label", [-1, 300])
+def test_a_label_outside_many_classes_names_its_client(label, variants):
+    process, data = with_many_classes(lambda at, own: np.full_like(own, label) if at == 6 else own)
+    with pytest.raises(fd.errors.ExecutionError, match="client 6"):
+        rounds(process, data, "tensorflow")
 
 
 def test_a_function_with_a_tied_and_transposed_matrix(variants):
