@@ -89,7 +89,7 @@ class GraphRunner:
     def _open(self) -> "_Session":
         try:
             session = _new_session(self._graph, self._device, self._has_one_thread)
-            return _Session(session, self._options, self._has_large_results)
+            return _Session(session, self._options, self._has_large_results, self._has_one_thread)
         except tf.errors.OpError as error:
             raise failure("TensorFlow cannot build the graph.", error) from None
 
@@ -97,13 +97,17 @@ class GraphRunner:
 class _Session:
     """A TensorFlow session, and the runs in it that have been neither cancelled nor finished."""
 
-    def __init__(self, session: Any, options: Any, has_large_results: bool) -> None:
+    def __init__(
+        self, session: Any, options: Any, has_large_results: bool, has_one_thread: bool
+    ) -> None:
         # Session.run costs ten times as much for each call, but it does not copy the results.
         self.call = (
             functools.partial(_run, session, options)
             if has_large_results
             else session._make_callable_from_options(options)
         )
+        if has_one_thread:
+            self.call = functools.partial(thread_limit.call_with_one_thread, self.call)
         self.close = session.close
         self.live_runs: set[object] = set()
         self.is_retired = False

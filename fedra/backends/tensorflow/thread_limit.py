@@ -8,6 +8,8 @@ version, and tests/backends/tensorflow/test_thread_limit.py fails if either is g
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,8 @@ _SHARES_POOL = "_ZN10tensorflow11LocalDevice22use_global_threadpool_E"
 _UNLIMITED = 10**6
 
 _opening = threading.Lock()
+# It starts a thread only when none is idle, so it has about as many as there are shards.
+_callers = ThreadPoolExecutor(_UNLIMITED, "fedra-onednn")
 
 
 def limit_threads(count: int | None) -> None:
@@ -48,6 +52,15 @@ def open_session(graph: tf.Graph, config: Any, has_one_thread: bool) -> Any:
             return tf.compat.v1.Session(graph=graph, config=config)
         finally:
             shares_pool.value = before
+
+
+def call_with_one_thread(call: Callable[..., Any], *feeds: Any) -> Any:
+    """Calls a session that has one thread, from a thread that calls no other kind of session.
+
+    A thread keeps the oneDNN kernels that it has prepared, each divided for the pool that it had
+    then. With those for a larger pool, all shards would queue for the session's one thread.
+    """
+    return _callers.submit(call, *feeds).result()
 
 
 @functools.cache
