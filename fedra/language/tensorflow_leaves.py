@@ -89,7 +89,11 @@ def _rerun(
     function: Callable[..., Any], arguments: Arguments, closure: Closure, atoms: Sequence[Any]
 ) -> Sequence[Any]:
     own, result_type = arguments.parameter or StructType([]), closure.type_signature.result
-    inputs = list(map(_eager_tensor, atoms, closure.function.type_signature.children[0].atoms))
+    # A variant does not keep its dataset's generator alive, so this list lasts to the end.
+    given = list(map(_eager_value, atoms, closure.function.type_signature.children[0].atoms))
+    inputs = [
+        tf.data.experimental.to_variant(x) if isinstance(x, tf.data.Dataset) else x for x in given
+    ]
     scope = _Scope(len(own.atoms))
     scope.captured = leaves.captured_in(closure, inputs)
     with in_leaf(scope):
@@ -101,12 +105,11 @@ def _rerun(
         return list(map(_atom_of, results, result_type.atoms))
 
 
-def _eager_tensor(atom: Any, type_: Type) -> tf.Tensor:
+def _eager_value(atom: Any, type_: Type) -> tf.Tensor | tf.data.Dataset:
     if not isinstance(type_, SequenceType):
         return from_numpy(atom)
     specs = graph_defs.element_specs(type_)
-    dataset = tf.data.Dataset.from_generator(lambda: map(tuple, atom), output_signature=specs)
-    return tf.data.experimental.to_variant(dataset)
+    return tf.data.Dataset.from_generator(lambda: map(tuple, atom), output_signature=specs)
 
 
 def _atom_of(tensor: tf.Tensor, type_: Type) -> Any:

@@ -1,6 +1,7 @@
 import collections.abc
 
 import pytest
+import tensorflow as tf
 
 from fedra.compat import type_methods
 
@@ -15,3 +16,9 @@ def tffs_type_methods():
     # Otherwise `isinstance` would remember that a struct type had `__iter__` and `__len__`.
     collections.abc.Iterable._abc_caches_clear()
     collections.abc.Sized._abc_caches_clear()
+
+
+@pytest.fixture(autouse=True)
+def no_global_seed():
+    """TFF's results were recorded without one. An earlier test's would change a seeded shuffle."""
+    tf.random.set_seed(None)

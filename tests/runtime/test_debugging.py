@@ -1,5 +1,6 @@
 """`local(debug=True)` runs users' own functions on values, and gives the usual results."""
 
+import gc
 import sys
 
 import numpy as np
@@ -72,6 +73,7 @@ def test_datasets_and_text_go_in_and_out_and_a_loaded_leaf_still_runs():
     @fd.tf_computation("str*")
     def shout(words):
         if tf.executing_eagerly():
+            gc.collect()  # The argument must outlast this.
             seen.extend(word.numpy() for word in words)
         return words.map(tf.strings.upper)
 
