@@ -12,6 +12,7 @@ from tensorflow.python.framework import op_def_registry
 from tensorflow.python.util import _pywrap_util_port
 
 from fedra.backends.tensorflow import array_ops
+from fedra.formats.tensorflow.op_definitions import attributes_of
 from fedra.formats.tensorflow.protos import GraphDef, NodeDef, nodes_in
 
 _PRODUCTS = "BatchMatMulV2 Einsum MatMul"
@@ -55,7 +56,7 @@ def node_for(node: NodeDef) -> NodeDef:
         return node
     op = _ONEDNN_OPS[node.op]
     known = {attribute.name for attribute in op_def_registry.get(op).attr}
-    settings = {name: value for name, value in _settings_of(node).items() if name in known}
+    settings = {name: value for name, value in node.attr.items() if name in known}
     renamed = NodeDef(name=node.name, op=op, input=node.input, attr=settings)
     renamed.attr["_kernel"].s = _ONEDNN_LABEL
     return renamed
@@ -87,23 +88,16 @@ def product(x: tf.Tensor, y: tf.Tensor, uses_onednn: bool, has_few_shapes: bool)
 
 
 def _suits(node: NodeDef) -> bool:
-    """Whether TensorFlow would give a node to oneDNN outside a loop."""
+    """Whether oneDNN has a kernel for a node, with its dtype, its windows and its padding."""
     if node.op not in _ONEDNN_OPS:
         return False
-    settings = _settings_of(node)
-    if settings["T"].type != tf.float32.as_datatype_enum:
-        return False
+    settings = attributes_of(node)
     if "ksize" in settings:
-        channels = 1 if settings["data_format"].s.startswith(b"NC") else -1
-        sizes = (settings[name].list.i[at] for name in ("ksize", "strides") for at in (0, channels))
+        channels = 1 if settings["data_format"].startswith("NC") else -1
+        sizes = (settings[name][at] for name in ("ksize", "strides") for at in (0, channels))
         if any(size != 1 for size in sizes):
             return False
-    return "padding" not in settings or settings["padding"].s != b"EXPLICIT"
-
-
-def _settings_of(node: NodeDef) -> dict[str, Any]:
-    declared = op_def_registry.get(node.op).attr
-    return {each.name: node.attr.get(each.name, each.default_value) for each in declared}
+    return settings["T"] == "float32" and settings.get("padding") != "EXPLICIT"
 
 
 def _without_transpose(x: tf.Tensor) -> tuple[tf.Tensor, bool]:

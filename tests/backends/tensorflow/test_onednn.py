@@ -108,7 +108,9 @@ def test_a_convolution_beside_a_weight_that_is_kept_as_factors():
     shape, layers = (18, 18, 1), keras.layers
     hidden = keras.Sequential([layers.Conv2D(4, 3), layers.Flatten(), layers.Dense(1024, "tanh")])
     process, data = process_with(hidden, shape), random_clients([9, 6], shape).batch(4)
-    assert "factors" in str(fd.local().explain(process.computation(data)))
+    with fd.local() as runtime:
+        stages = runtime.explain(process.computation(data)).stages
+    assert "factors" in {weight.method for stage in stages for weight in stage.weights}
     with fd.local(backends=["tensorflow:fuse=false", "numpy"]):
         expected = after_a_round(process, data)
     for found, wanted in zip(after_a_round(process, data), expected, strict=True):
