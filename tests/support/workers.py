@@ -137,9 +137,11 @@ class Relay:
                 except OSError:
                     near.close()
                     continue
+                # This comes first, because a pump or a cut may close either end at once.
+                for end in (near, far):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 self._sockets += [near, far]
                 for ends in ((near, far), (far, near)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=_pump, args=(*ends, self._rate), daemon=True).start()
 
     def _connect(self, near):
