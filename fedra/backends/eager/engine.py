@@ -21,11 +21,13 @@ class Run:
 
     Attributes:
         puts_off_checks: Whether checks are looked at only when the run is over.
-        passed: If so, a tensor that says whether all have held so far, or None before the first.
+        is_recorded: Whether its kernels are recorded, to be called again on a CPU.
+        passed: If checks are put off, a tensor that says whether all have held so far, or None.
     """
 
     cancellation: Cancellation
     puts_off_checks: bool = False
+    is_recorded: bool = False
     passed: Any = None
 
     def put_off(self, passed: Any, message: str, error: type[ExecutionError]) -> None:
@@ -39,11 +41,13 @@ class Engine(abc.ABC):
         overwriting: The primitives whose functions take an operand as their `out`.
         shortcut: How to make a stretch of a tape quicker to play, if there is a way.
         add_step: How to add `weight - rate * gradient` to a tape as one call, if there is a way.
+        sums_quickly: Whether a loop over clients first tries what `quick_sums` describes.
     """
 
     overwriting: Collection[str]
     shortcut: Shortcut | None = None
     add_step: Callable[[Tape, Register, Register, Register], Register] | None = None
+    sums_quickly = False
 
     @abc.abstractmethod
     def function_of(self, node: Node) -> Callable[..., Any]:

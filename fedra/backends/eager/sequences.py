@@ -60,6 +60,10 @@ def placed_atom(engine: Engine, atom: Any, type_: Type) -> Any:
     return engine.place(atom)
 
 
+def placed_atoms(engine: Engine, atoms: Sequence[Any], types: Sequence[Type]) -> list[Any]:
+    return [placed_atom(engine, x, type_) for x, type_ in zip(atoms, types, strict=True)]
+
+
 def placed(engine: Engine, records: Records, types: Sequence[Type]) -> Span:
     if not all(map(engine.has_room_for, tables_in(records))):
         records = packing.compact(records, types)

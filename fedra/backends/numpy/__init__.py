@@ -6,6 +6,7 @@ import attrs
 
 from fedra.backends import options
 from fedra.backends.eager import fusion
+from fedra.backends.eager.client_loop import ClientLoop
 from fedra.backends.lockstep import Lockstep
 from fedra.backends.numpy.engine import NumPyEngine
 from fedra.backends.options import Configured, option
@@ -52,7 +53,7 @@ class NumPy(Configured):
 
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
         if not self.lockstep:
-            return fusion.ClientLoop(stage, NumPyEngine())
+            return ClientLoop(stage, NumPyEngine())
         return Lockstep(stage, fusion.library_of(NumPyEngine(), self._open_leaf, _LIMITS))
 
     def explain_lockstep(self, stage: ClientStage) -> tuple[WeightExplanation, ...]:

@@ -4,21 +4,21 @@ They are `one_by_one` and `summing_quickly`. Each returns the final state, which
 aggregates, and the clients' packed outputs. A *lane* is one tensor of that state.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import attrs
-import numpy as np
 import tensorflow as tf
 
-from fedra.backends.quick_sums import LEAST_WEIGHT, quick_sums
+from fedra.backends.quick_sums import quick_sums
 from fedra.backends.tensorflow import sequences
 from fedra.backends.tensorflow.machine import GraphMachine
 from fedra.backends.tensorflow.sequences import GraphSequence, Tensors
 from fedra.ir.operators import FLOAT32_SUM
 from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.stages import ClientStage
-from fedra.planner.steps import Block, Environment, Slots, types_of
+from fedra.planner.steps import Block, Environment, types_of
 from fedra.types import TensorType
 
 Built = tuple[Tensors, Tensors]
@@ -62,17 +62,11 @@ class Shard:
             for lane, x in enumerate(state)
         ]
 
-    def visit(
-        self, state: Sequence[Any], client: Sequence[Any], extra_slots: Slots = ()
-    ) -> tuple[Tensors, Tensors, Tensors]:
-        """Adds one client's step. Returns the next state, packed outputs, and the extra slots."""
-        step = self.stage.step
-        lanes, own_results = len(self.stage.state), len(step.results)
+    def visit(self, step: Block, state: Sequence[Any], client: Sequence[Any]) -> Built:
+        """Adds one client's step. Returns the next state and the client's packed outputs."""
         self.values.update(zip(self.stage.inputs, client, strict=True))
-        block = Block(step.parameters, step.steps, step.results + extra_slots)
-        results = block.evaluate(self.machine, self.values, state)
-        outputs = sequences.pack(results[lanes:own_results], types_of(self.stage.outputs))
-        return results[:lanes], outputs, results[own_results:]
+        results, lanes = step.evaluate(self.machine, self.values, state), len(state)
+        return results[:lanes], sequences.pack(results[lanes:], types_of(self.stage.outputs))
 
     def loop(
         self,
@@ -107,57 +101,22 @@ def large_sums(stage: ClientStage) -> set[int]:
 
 def one_by_one(shard: Shard) -> Built:
     """The plain loop, which suits every stage: it adds each client to the state in turn."""
-    return shard.loop(
-        shard.clients, lambda state, client: shard.visit(state, client)[:2], shard.start()
-    )
+    visit = functools.partial(shard.visit, shard.stage.step)
+    return shard.loop(shard.clients, visit, shard.start())
 
 
 def summing_quickly(shard: Shard) -> Built:
-    """A loop that sums each run of clients in float32, and widens only that sum to float64.
-
-    Widening each client's model would cost a third of a small round. A sum that comes out infinite
-    or NaN may be wrong, so the caller must then use `one_by_one`.
-    """
-    addends = quick_sums(shard.stage)
-    slots = tuple(dict.fromkeys(s for a in addends.values() for s in (a.value, a.weight) if s))
-    types = [
-        addends[lane].value.type if lane in addends else type_
-        for lane, type_ in enumerate(shard.state_types)
-    ]
+    """The loop that `quick_sums` describes. If its sums are not finite, use `one_by_one`."""
+    quick, machine = quick_sums(shard.stage), shard.machine
+    assert quick is not None
 
     def add_run(wide: Tensors, run: list[GraphSequence]) -> tuple[Tensors, Tensors]:
-        def add_client(state: Tensors, client: list[Any]) -> tuple[Tensors, Tensors]:
-            # What the step itself adds to the float64 lanes is never read, so TensorFlow prunes it.
-            stand_ins = [wide[lane] if lane in addends else x for lane, x in enumerate(state)]
-            following, outputs, values = shard.visit(stand_ins, client, slots)
-            known = dict(zip(slots, values, strict=True))
-            weights = {a.weight: _narrowed(known[a.weight]) for a in addends.values() if a.weight}
-            for lane, addend in addends.items():
-                value = known[addend.value]
-                if addend.weight:
-                    value = value * weights[addend.weight]
-                following[lane] = state[lane] + value
-            return following, outputs
-
-        zeros = [
-            tf.zeros(x.shape, tf.float32) if lane in addends else x for lane, x in enumerate(wide)
-        ]
-        narrow, outputs = shard.loop(run[0], add_client, zeros, types)
-        return [
-            wide[lane] + tf.cast(x, tf.float64) if lane in addends else x
-            for lane, x in enumerate(narrow)
-        ], outputs
+        narrow, outputs = shard.loop(
+            run[0],
+            functools.partial(shard.visit, quick.step),
+            quick.begin.evaluate(machine, {}, wide),
+            types_of(quick.step.parameters),
+        )
+        return quick.end.evaluate(machine, {}, [*wide, *narrow]), outputs
 
     return shard.loop(shard.runs(RUN_LENGTH), add_run, shard.start())
-
-
-def are_finite(results: Sequence[Any], lanes: Iterable[int]) -> bool:
-    """Whether these lanes are all finite, so that the sums of `summing_quickly` can be used."""
-    return all(np.isfinite(results[lane]).all() for lane in lanes)
-
-
-def _narrowed(weight: tf.Tensor) -> tf.Tensor:
-    """A weight as float32, or NaN if products with it could underflow."""
-    return tf.where(
-        (weight > 0) & (weight < LEAST_WEIGHT), np.float32(np.nan), tf.cast(weight, tf.float32)
-    )

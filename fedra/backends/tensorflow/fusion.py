@@ -49,12 +49,12 @@ def compile_client_stage(stage: ClientStage, example: Records | Groups, device: 
         except ExecutionError as error:  # Trying again would take as long, and end the same way.
             return functools.partial(_fail, error.message, error.detail)
 
-    quick_lanes = quick_sums(stage)
+    quick = quick_sums(stage)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Atom]:
-        if quick_lanes:
+        if quick is not None:
             results = compiled(client_loops.summing_quickly)(arguments, cancellation)
-            if client_loops.are_finite(results, quick_lanes):
+            if quick.can_be_trusted(results):
                 return results
         return compiled(client_loops.one_by_one)(arguments, cancellation)
 

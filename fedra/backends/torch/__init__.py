@@ -13,6 +13,7 @@ import attrs
 from fedra import extras
 from fedra.backends import options
 from fedra.backends.eager import fusion
+from fedra.backends.eager.client_loop import ClientLoop
 from fedra.backends.eager.engine import Engine, Run
 from fedra.backends.lockstep import Lockstep
 from fedra.backends.options import Configured, option
@@ -100,7 +101,7 @@ class Torch(Configured):
     def fuse_client_stage(self, stage: ClientStage, example: Records) -> Executable:
         engine = self._engine(is_fused=True)
         if not self.lockstep:
-            return fusion.ClientLoop(stage, engine)
+            return ClientLoop(stage, engine)
         return Lockstep(stage, fusion.library_of(engine, self._open_leaf, self._limits))
 
     def explain_lockstep(self, stage: ClientStage) -> tuple[WeightExplanation, ...]:

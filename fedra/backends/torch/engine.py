@@ -46,7 +46,7 @@ class TorchEngine(Engine):
     def __init__(self, device: devices.Device, stays_on_device: bool) -> None:
         self._device, self._stays_on_device = device, stays_on_device
         if device.uploads is None:
-            self.shortcut = replays.Replayer
+            self.shortcut, self.sums_quickly = replays.Replayer, True
 
     def function_of(self, node: Node) -> Callable[..., Any]:
         function = array_ops.function_of(node)

@@ -11,11 +11,10 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from fedra.backends.quick_sums import LEAST_WEIGHT, quick_sums
+from fedra.backends.quick_sums import quick_sums
 from fedra.backends.xla.machine import Span, StaticMachine, Tensor, Tensors, with_row
 from fedra.planner.accumulators import RUN_LENGTH
 from fedra.planner.stages import ClientStage
-from fedra.planner.steps import Block
 from fedra.types.relations import tensors_of
 
 _EXPONENT_BITS = 0x7FF << 52
@@ -90,34 +89,19 @@ def summing_quickly(
     """
     *shared, clients = atoms
     values = dict(zip(stage.shared, shared, strict=True))
-    addends, lanes = quick_sums(stage), len(stage.state)
-    slots = tuple(dict.fromkeys(s for a in addends.values() for s in (a.value, a.weight) if s))
-    step = Block(stage.step.parameters, stage.step.steps, stage.step.results + slots)
+    quick = quick_sums(stage)
+    assert quick is not None
+
+    def add_client(_: Tensor, state: Tensors, client: list[Any]) -> Tensors:
+        values.update(zip(stage.inputs, client, strict=True))
+        return quick.step.evaluate(machine, values, state)
 
     def add_run(_: Tensor, wide: Tensors, run: list[Span]) -> Tensors:
-        def add_client(_: Tensor, state: Tensors, client: list[Any]) -> Tensors:
-            values.update(zip(stage.inputs, client, strict=True))
-            # What the step itself adds to the float64 lanes is never read, so XLA prunes it.
-            stand_ins = [wide[lane] if lane in addends else x for lane, x in enumerate(state)]
-            results = step.evaluate(machine, values, stand_ins)
-            known = dict(zip(slots, results[lanes:], strict=True))
-            for lane, addend in addends.items():
-                value = known[addend.value]
-                if addend.weight:
-                    value = value * _narrowed(known[addend.weight])
-                results[lane] = state[lane] + value
-            return results[:lanes]
-
-        zeros = [
-            jnp.zeros(x.shape, np.float32) if lane in addends else x for lane, x in enumerate(wide)
-        ]
-        return [
-            wide[lane] + x.astype(np.float64) if lane in addends else x
-            for lane, x in enumerate(machine.loop(run[0], add_client, zeros))
-        ]
+        narrow = machine.loop(run[0], add_client, quick.begin.evaluate(machine, {}, wide))
+        return quick.end.evaluate(machine, {}, [*wide, *narrow])
 
     state = machine.loop(_runs_of(clients), add_run, stage.start.evaluate(machine, values, ()))
-    return [jnp.stack([_is_finite(state[lane]) for lane in addends]).all(), *state]
+    return [jnp.stack([_is_finite(state[lane]) for lane in quick.lanes]).all(), *state]
 
 
 def _runs_of(clients: Span) -> Span:
@@ -129,12 +113,6 @@ def _runs_of(clients: Span) -> Span:
         return [attrs.evolve(clients, start=start, stop=stop)]
 
     return Span(clients.start, (clients.stop + RUN_LENGTH - 1) // RUN_LENGTH, None, [read])
-
-
-def _narrowed(weight: Tensor) -> Tensor:
-    """A weight as float32, or NaN if products with it could underflow."""
-    is_tiny = (weight > 0) & (weight < LEAST_WEIGHT)
-    return jnp.where(is_tiny, np.float32(np.nan), jnp.astype(weight, np.float32))
 
 
 def _is_finite(total: Tensor) -> Tensor:

@@ -107,7 +107,7 @@ def fuse_client_stage(stage: ClientStage, backend: ModuleCompiler) -> Executable
     quick = _Fused(stage, backend, client_loops.summing_quickly)
     in_groups = functools.partial(client_loops.in_groups, size=size)
     together = _Fused(stage, backend, in_groups, f"in groups of {size}")
-    has_quick_sums = not stage.outputs and bool(quick_sums(stage))
+    has_quick_sums = not stage.outputs and quick_sums(stage) is not None
     inputs = types_of(stage.inputs)
 
     def loop(fused: _Fused, arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:

@@ -90,8 +90,9 @@ def test_what_single_precision_would_get_wrong_is_summed_again(values, weights, 
 
 @pytest.mark.parametrize("copies", [1, 20], ids=["one by one", "in groups"])
 @pytest.mark.parametrize(("values", "weights", "mean"), HARD_MEANS)
-def test_numpy_gets_those_means_right_too(values, weights, mean, copies):
-    with fd.local(backends="numpy", threads=1):
+@pytest.mark.parametrize("backend", ["numpy", "torch"])
+def test_other_backends_get_those_means_right_too(backend, values, weights, mean, copies):
+    with fd.local(backends=backend, threads=1):
         result = large_mean([np.full(2000, v) for v in values] * copies, weights * copies)
     assert_allclose(result, mean, rtol=1e-6)
 
