@@ -1,5 +1,6 @@
 """Evaluates the steps of a plan by adding ops to a TensorFlow graph, on a driver or a worker."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ class GraphMachine:
             "matmul": lambda x, y: onednn.product(x, y, self._uses_onednn, self._has_few_shapes),
             NATIVE: self._add_native,
             OUTPUT: lambda outputs, index: outputs[index],
-            ADD_ROWS: opening.add_rows,
+            ADD_ROWS: functools.partial(opening.add_rows, is_on_cpu),
         }
 
     @property

@@ -85,10 +85,17 @@ def add_native(
         return tf.identity(True)
 
 
-def add_rows(table: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, shape: Any) -> tf.Tensor:
+def add_rows(
+    is_on_cpu: bool, table: tf.Tensor, rows: tf.Tensor, ids: tf.Tensor, shape: Sequence[int]
+) -> tf.Tensor:
+    """On a CPU, a scatter copies the table, so one that a loop carries is changed in place."""
+    is_carried = table.graph.building_function and table.op.type == "Placeholder"
     # The sum of a large model starts as a scalar.
     table = tf.broadcast_to(table, shape) if table.shape.rank is None else table
-    return tf.tensor_scatter_nd_add(table, ids[:, None], rows)
+    if not (is_on_cpu and is_carried and shape[0] <= tf.int32.max):
+        return tf.tensor_scatter_nd_add(table, ids[:, None], rows)
+    own = tf.raw_ops.Snapshot(input=table)  # This copies it only if something else holds it too.
+    return tf.raw_ops.InplaceAdd(x=own, i=tf.cast(ids, tf.int32), v=rows)
 
 
 def _imported(graph: OpGraph, inputs: Mapping[str, Node], rows: int) -> tf.Graph:

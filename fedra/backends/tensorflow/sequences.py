@@ -109,8 +109,12 @@ def _reader(
                     start, length = _span(starts, stops, index)
                     rows = start[:, None] + tf.range(length)
                     return tf.gather(data, rows if order is None else tf.gather(order, rows))
-                own = slice(tf.gather(starts, index), tf.gather(stops, index))
-                return data[own] if order is None else tf.gather(data, order[own])
+                # Bounds that are vectors from the start take fewer ops than a Python slice does.
+                at = tf.expand_dims(index, 0)
+                own = tf.gather(starts, at), tf.gather(stops, at), np.ones(1, np.int64)
+                if order is None:
+                    return tf.strided_slice(data, *own)
+                return tf.gather(data, tf.strided_slice(order, *own))
 
             return read_rows
         case Reshaped():

@@ -29,9 +29,12 @@ from fedra.types import TensorType
 Coefficient = float | Array
 
 
+def is_transpose(node: Node) -> bool:
+    return node.primitive == "permute_dims" and node.options["axes"] == (1, 0)
+
+
 def transposed(matrix: Array) -> Array:
-    is_transpose = matrix.node.primitive == "permute_dims" and matrix.node.options["axes"] == (1, 0)
-    return Array(matrix.node.operands[0]) if is_transpose else matrix.T
+    return Array(matrix.node.operands[0]) if is_transpose(matrix.node) else matrix.T
 
 
 def times(coefficient: Coefficient, x: Array) -> Array:

@@ -173,5 +173,5 @@ def lookup_gradient(gradient: Array, ids: Array, table: TensorType) -> Array | N
 
 def _within(ids: Array, length: int) -> Array:
     ids = xp.astype(ids, xp.int64)
-    is_valid = (ids >= 0) & (ids < length)
-    return checked(xp.where(is_valid, ids, 0), is_valid, "An index is out of range.")
+    safe = ids % length
+    return checked(safe, safe == ids, "An index is out of range.")

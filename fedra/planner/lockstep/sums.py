@@ -68,8 +68,11 @@ class Sums:
             if combiner == "sum" and own[lane] in tracer.unformed:
                 terms = list(self._summed_terms(tracer.combination(own[lane])))
                 following = self._with_terms(lane, total, terms)
-            elif lane in narrow:
+            elif lane in narrow and self._is_for_groups:
                 following = self._with_terms(lane, total, [self._reduced(Array(own[lane]))])
+            elif lane in narrow:  # This is what the stage itself adds, so there is no doubt.
+                self.addends[lane] = own[lane]
+                following = total + xp.astype(Array(own[lane]), total.dtype)
             else:
                 following = combine(total, self._reduced(Array(own[lane]), reduce))
             self.results.append(following.node)

@@ -15,7 +15,14 @@ from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array, to_array
 from fedra.arrays.extensions import checked
 from fedra.arrays.graph import Graph, Node, copy
-from fedra.planner.lockstep.factors import Combination, Factor, Outer, Whole, transposed
+from fedra.planner.lockstep.factors import (
+    Combination,
+    Factor,
+    Outer,
+    Whole,
+    is_transpose,
+    transposed,
+)
 from fedra.planner.lockstep.opened import (
     ADD_ROWS,
     NATIVE,
@@ -111,6 +118,8 @@ class Tracer:
         if node.primitive == "checked":
             self.conditions.append(node.operands[1])
             return node.operands[0]
+        if is_transpose(node) and is_transpose(node.operands[0]):
+            return node.operands[0].operands[0]
         if node.primitive in _READERS and (found := _READERS[node.primitive](self, node)):
             return found
         is_linear = is_like_a_weight(node.type) and node.primitive in _MAKERS

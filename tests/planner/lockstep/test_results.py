@@ -238,6 +238,22 @@ def test_a_function_with_a_tied_and_transposed_matrix(variants):
     assert variants == BOTH
 
 
+@pytest.mark.parametrize("large_model_bytes", [1, 2**24], ids=["float32 sums", "float64 sums"])
+def test_tables_of_one_shape_are_summed_apart_and_anew(large_model_bytes, variants, monkeypatch):
+    def loss(weights, batch):
+        (first, second), (ids, labels) = weights, batch
+        logits = tf.reduce_mean(tf.gather(first, ids) * tf.gather(second, ids // 4), 1)
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+
+    monkeypatch.setattr(aggregators.protocol, "LARGE_MODEL_BYTES", large_model_bytes)
+    chance = np.random.default_rng(0)
+    tables = list(chance.standard_normal((2, WORDS, CLASSES), np.float32))
+    process = ALGORITHMS["plain"](learning.from_function(loss, tables))
+    data = fd.ClientData(random_clients(chance, has_embedding=True)).batch(4)
+    assert_like_the_general_path(process, data, "tensorflow")
+    assert variants == BOTH
+
+
 class Attending(nn.Module):
     def __init__(self):
         super().__init__()
