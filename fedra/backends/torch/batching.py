@@ -4,10 +4,12 @@ A *batched* operand has one more axis in front, with an entry for each client. E
 function that runs the op for one client, the run, the operands, and which of those are batched.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
+from torch._C import _functorch
+from torch._functorch.vmap import lazy_load_decompositions
 
 from fedra.backends.eager.engine import Run
 from fedra.backends.torch import guards
@@ -21,19 +23,24 @@ def rule_for(op: str) -> Rule:
 
 
 def _by_vmap(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
-    results: list[Any] = []
-
-    def for_one(*own: Any) -> tuple[dict[int, Any], list[Any]]:
-        # Within `vmap`, nothing can look at a check, and every result must be a tensor.
-        inner = Run(run.cancellation, puts_off_checks=True)
-        results.extend(play(inner, *own))
-        tensors = {at: x for at, x in enumerate(results) if x is not None}
-        return tensors, [] if inner.passed is None else [inner.passed]
-
-    tensors, passed = torch.vmap(for_one, tuple(0 if x else None for x in are_batched))(*operands)
-    for condition in passed:
-        guards.check(run, condition, "A check failed.")
-    return list(map(tensors.get, range(len(results))))
+    """This uses the steps inside `torch.vmap`, whose own Python takes longer than most ops do."""
+    count = len(operands[are_batched.index(True)])
+    guards.require(all(len(x) == count for x in itertools.compress(operands, are_batched)))
+    inner = Run(run.cancellation, puts_off_checks=True)  # Nothing in there can look at a check.
+    lazy_load_decompositions()
+    level = _functorch._vmap_increment_nesting(count, "error")
+    try:
+        pairs = zip(operands, are_batched, strict=True)
+        own = play(inner, *(_functorch._add_batch_dim(x, 0, level) if b else x for x, b in pairs))
+        passed, *results = (
+            None if x is None else _functorch._remove_batch_dim(x, level, count, 0)
+            for x in (inner.passed, *own)
+        )
+    finally:
+        _functorch._vmap_decrement_nesting()
+    if passed is not None:
+        guards.check(run, passed, "A check failed.")
+    return results
 
 
 def _size(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
