@@ -87,6 +87,14 @@ def _sign(x: torch.Tensor) -> torch.Tensor:
     return torch.where(x != x, x, torch.sgn(x))
 
 
+def _is_finite(x: torch.Tensor) -> torch.Tensor:
+    """PyTorch's own function takes four kernels, and this takes two."""
+    if not x.is_floating_point():
+        return torch.isfinite(x)
+    zero_or_nan = x - x
+    return zero_or_nan == zero_or_nan
+
+
 def _scale(x: torch.Tensor, factor: torch.Tensor, out: Any = None) -> torch.Tensor:
     product = torch.multiply(x, factor, out=out)
     if not product.is_floating_point():
@@ -137,11 +145,12 @@ def _bincount(x: torch.Tensor, length: int) -> torch.Tensor:
 
 _OPS: dict[str, Op] = {
     **POINTWISE,
-    **{name: getattr(torch, name) for name in ("less", "less_equal", "isfinite", "where")},
+    **{name: getattr(torch, name) for name in ("less", "less_equal", "where")},
     **{name: getattr(torch, name) for name in ("real", "imag")},
     "matmul": products.product,
     "conj": torch.conj_physical,
     "sign": _sign,
+    "isfinite": _is_finite,
     "equal": torch.eq,
     "bitwise_invert": torch.bitwise_not,
     "scale": _scale,

@@ -109,13 +109,16 @@ def _advanced_index(op: Op, run: Run, x: Any, indices: Sequence[Any], *rest: Any
     return op(x, safe, *rest)
 
 
-def _labels(run: Run, scores: Any, labels: Any, weights: Any, ignored: int) -> torch.Tensor:
+def _labels(
+    run: Run, scores: Any, labels: Any, weights: Any, ignored: int, kernel_looks: bool = True
+) -> torch.Tensor:
+    """The labels to use. `kernel_looks` says whether the CPU's kernel refuses a bad one itself."""
     axis = min(1, scores.ndim - 1)
     require(labels.shape == scores.shape[:axis] + scores.shape[axis + 1 :])
     require(labels.dtype == torch.int64, "Labels must be int64.")
     require_sizes(scores.shape[axis], weights)
-    if labels.is_cpu and not run.puts_off_checks:
-        return labels  # There, the kernel raises an error itself.
+    if kernel_looks and labels.is_cpu and (run.is_recorded or not run.puts_off_checks):
+        return labels
     is_ignored = labels == ignored
     safe = _within(run, labels.masked_fill(is_ignored, 0), 0, scores.shape[axis])
     return safe.masked_fill(is_ignored, ignored)
@@ -123,21 +126,24 @@ def _labels(run: Run, scores: Any, labels: Any, weights: Any, ignored: int) -> t
 
 @_guard("nll_loss_forward.default", "nll_loss2d_forward.default")
 def _loss(op: Op, run: Run, scores: Any, labels: Any, weights: Any, how: int, ignored: int) -> Any:
-    try:
-        return op(scores, _labels(run, scores, labels, weights, ignored), weights, how, ignored)
-    except IndexError as error:
-        raise InvalidValueError(_OUT_OF_RANGE, detail=str(error)) from None
+    labels = _labels(run, scores, labels, weights, ignored)
+    return _with_bad_labels_named(op, scores, labels, weights, how, ignored)
 
 
 @_guard("nll_loss_backward.default", "nll_loss2d_backward.default")
 def _loss_backward(op: Op, run: Run, gradient: Any, scores: Any, labels: Any, *rest: Any) -> Any:
     weights, how, ignored, total = rest
     require(gradient.shape == (labels.shape if how == 0 else ()) and total.numel() == 1)
-    if labels.is_cpu and not run.puts_off_checks:  # Not all of these kernels look.
-        _within(
-            run, labels.masked_fill(labels == ignored, 0), 0, scores.shape[min(1, scores.ndim - 1)]
-        )
-    return op(gradient, scores, _labels(run, scores, labels, weights, ignored), *rest)
+    # Of these kernels, only the one for the mean or the sum of some rows' losses surely looks.
+    labels = _labels(run, scores, labels, weights, ignored, how != 0 and scores.ndim == 2)
+    return _with_bad_labels_named(op, gradient, scores, labels, *rest)
+
+
+def _with_bad_labels_named(op: Op, *operands: Any) -> Any:
+    try:
+        return op(*operands)
+    except IndexError as error:
+        raise InvalidValueError(_OUT_OF_RANGE, detail=str(error)) from None
 
 
 @_guard("max_pool2d_with_indices.default")

@@ -54,19 +54,27 @@ class Replayer:
         self._settled: dict[Any, Play] = {}
 
     def __call__(self, arguments: Sequence[Any]) -> Sequence[Any]:
-        tensors = [(at, x) for at, x in enumerate(arguments) if not isinstance(x, Run)]
-        if not all(type(x) is torch.Tensor for _, x in tensors):
+        if (layout := self._layout_of(arguments)) is None:
             return self._play(arguments)
-        # The kernels that a pile goes to take any number of rows.
-        layout = tuple([(x.shape[at in self._piles :], x.stride()) for at, x in tensors])
-        if layout in self._settled:
-            return self._settled[layout](arguments)
+        if settled := self._settled.get(layout):
+            return settled(arguments)
         if layout in self._plays or len(self._plays) < _MOST_LAYOUTS:
             self._plays[layout] += 1
             if self._plays[layout] == _PLAYS_BEFORE_RECORDING:
                 results, self._settled[layout] = _record(self._play, arguments)
                 return results
         return self._play(arguments)
+
+    def _layout_of(self, arguments: Sequence[Any]) -> tuple[Any, ...] | None:
+        """The shapes and the strides, or None unless each argument is a tensor or the run."""
+        layout: list[Any] = []
+        for at, x in enumerate(arguments):
+            if type(x) is torch.Tensor:
+                # The kernels that a pile goes to take any number of rows.
+                layout += x.shape[1:] if at in self._piles else x.shape, x.stride()
+            elif not isinstance(x, Run):
+                return None
+        return tuple(layout)
 
 
 class _Check(NamedTuple):
@@ -89,7 +97,8 @@ class _RecordedRun(Run):
 def _record(play: Play, arguments: Sequence[Any]) -> tuple[Sequence[Any], Play]:
     """Plays a tape. Returns its results, and what to call for such arguments in future."""
     run = next((x for x in arguments if isinstance(x, Run)), None)
-    recorded = _RecordedRun(run.cancellation if run else Cancellation(), puts_off_checks=True)
+    cancellation = run.cancellation if run else Cancellation()
+    recorded = _RecordedRun(cancellation, puts_off_checks=True, is_recorded=True)
     # One tensor may be given in two places this time, and not the next, so each gets an alias.
     own = [recorded if x is run else x.detach() for x in arguments]
     with _Recorder([x for x in own if x is not recorded]) as recorder:
@@ -101,8 +110,12 @@ def _record(play: Play, arguments: Sequence[Any]) -> tuple[Sequence[Any], Play]:
         return results, play
 
     def replay(arguments: Sequence[Any]) -> Sequence[Any]:
-        with torch.jit.optimized_execution(False):  # The optimizer could change the rounding.
-            given = function(*[x for x in arguments if not isinstance(x, Run)])
+        try:
+            with torch.jit.optimized_execution(False):  # The optimizer could change the rounding.
+                given = function(*[x for x in arguments if not isinstance(x, Run)])
+        except RuntimeError:
+            play(arguments)  # This raises the right kind of error, which the interpreter hides.
+            raise
         _look_at(checks, given[count:])
         return given[:count]
 
@@ -179,6 +192,8 @@ class _Recorder(TorchDispatchMode):
             return self._graph.insertConstant(_MEMORY_FORMATS.index(x))
         if not isinstance(x, list | tuple):
             return self._graph.insertConstant(x)
+        if x and all(type(each) is int for each in x):  # It need not be built anew in each call.
+            return self._graph.insertConstant(list(x))
         is_optional = isinstance(declared, torch._C.OptionalType)
         packed = self._append("prim::ListConstruct", list(map(self._value_of, x))).output()
         return packed.setType(declared.getElementType() if is_optional else declared)

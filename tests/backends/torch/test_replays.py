@@ -99,6 +99,32 @@ def test_an_index_is_still_checked():
     assert not calls
 
 
+def loss_and_gradient(how):
+    def forward(run, scores, labels):
+        op = torch.ops.aten.nll_loss_forward.default
+        return guards.GUARDS["nll_loss_forward.default"](op, run, scores, labels, None, how, -100)
+
+    def backward(run, scores, labels):
+        op, ones = torch.ops.aten.nll_loss_backward.default, torch.ones(() if how else labels.shape)
+        operands = ones, scores, labels, None, how, -100, torch.ones(())
+        return [guards.GUARDS["nll_loss_backward.default"](op, run, *operands)]
+
+    return forward, backward
+
+
+@pytest.mark.parametrize("label", [-1, 3, 2**40])
+@pytest.mark.parametrize("rows", [(), (2,)], ids=["one row", "a batch"])
+@pytest.mark.parametrize("how", [0, 1, 2], ids=["none", "mean", "sum"])
+def test_a_label_is_still_checked(how, rows, label):
+    run, scores, good = Run(Cancellation()), torch.ones(*rows, 3), torch.full(rows, 2)
+    for function in loss_and_gradient(how):
+        play, calls = warmed_up(function, run, scores, good)
+        assert not play(run, scores, torch.full(rows, -100))[0].nan_to_num().any()
+        assert not calls
+        with pytest.raises(InvalidValueError, match="out of range"):
+            play(run, scores, torch.full(rows, label))
+
+
 def test_threads_share_a_recording():
     play, _ = warmed_up(lambda x: [(x * 2).add_(1)], torch.ones(3))
     found = {}
