@@ -111,7 +111,8 @@ def _record(play: Play, arguments: Sequence[Any]) -> tuple[Sequence[Any], Play]:
 
     def replay(arguments: Sequence[Any]) -> Sequence[Any]:
         try:
-            with torch.jit.optimized_execution(False):  # The optimizer could change the rounding.
+            # The optimizer could change the rounding, and no kernel needs autograd's bookkeeping.
+            with torch.jit.optimized_execution(False), torch._C._AutoDispatchBelowADInplaceOrView():
                 given = function(*[x for x in arguments if not isinstance(x, Run)])
         except RuntimeError:
             play(arguments)  # This raises the right kind of error, which the interpreter hides.
