@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fedra.arrays import primitives
 from fedra.arrays.graph import Graph, Node
-from fedra.backends.eager import sequences
-from fedra.backends.eager.engine import Engine, Run
+from fedra.backends.eager import loops, sequences
+from fedra.backends.eager.engine import Engine
 from fedra.backends.eager.tape import Register, Tape
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT
@@ -69,7 +69,7 @@ class TapeMachine:
         tape, around = self._body(body, [], sequence)
         operands = (self._run, sequence, *around)
         output = Register(sources=operands, is_writable=False)
-        function = functools.partial(_map, tape)
+        function = functools.partial(loops.mapped, tape)
         self.tape.call(function, operands, output, has_effect=tape.has_effect, is_loop=True)
         self._elements[output] = types
         return output
@@ -91,7 +91,7 @@ class TapeMachine:
         )
         for inside, after, type_ in zip(tape.inputs, outputs, types, strict=False):
             inside.is_pile = after.is_pile = self._has_piles and _may_grow(type_)
-        function = functools.partial(_reduce, self._engine, tape, len(initial))
+        function = loops.Reduction(self._engine, tape, len(initial), len(self._elements[sequence]))
         self.tape.call(function, operands, outputs, has_effect=tape.has_effect, is_loop=True)
         return list(outputs)
 
@@ -172,26 +172,3 @@ def _like_the_result(node: Node) -> list[int]:
     if math.prod(size or 64 for size in shape) <= 4 * SMALL_TENSOR:
         return []
     return [position for position, x in enumerate(node.operands) if x.type == node.type]
-
-
-def _map(body: Tape, run: Run, sequence: Iterable[Any], *around: Any) -> list[Sequence[Any]]:
-    play, elements = body.player(), []
-    for element in sequence:
-        run.cancellation.check()
-        elements.append(play([*element, *around]))
-    return elements
-
-
-def _reduce(
-    engine: Engine, body: Tape, width: int, run: Run, sequence: Iterable[Any], *rest: Any
-) -> Sequence[Any]:
-    state: Sequence[Any] = rest[:width]
-    around = rest[width:]
-    play = first = body.player()
-    if not sequence:  # The caller may write over the results that the body would have made.
-        return [engine.copy(x) if at in first.fresh else x for at, x in enumerate(state)]
-    for element in sequence:
-        run.cancellation.check()
-        state = play([*state, *element, *around])
-        play = body.player(first.fresh)
-    return state

@@ -17,14 +17,19 @@ from fedra.types import Type
 from fedra.values import packing
 from fedra.values.columns import Column, Groups, Nested, Records, Reshaped, Sliced, Stacked
 
-# Takes the position of one record, or an array of positions whose tensors have the same shapes.
+# Takes the position of one record. For records whose tensors have the same shapes, it also takes an
+# array of positions, or a slice if their rows follow on, and gives a stack.
 Reader = Callable[[Any], Any]
+
+# Records with a larger tensor are not stacked. Their steps take long, and a stack may be a copy.
+_MOST_STACKED_BYTES = 2**17
 
 
 @attrs.frozen
 class Span:
     """The `count` records from `start`. For a group of clients, `start` has an entry for each."""
 
+    columns: Sequence[Column]
     readers: Sequence[Reader]
     start: Any
     count: int
@@ -37,6 +42,38 @@ class Span:
 
     def at(self, position: Any) -> list[Any]:
         return [read(position) for read in self.readers]
+
+    def in_stacks(self, most: int) -> Iterator[tuple[bool, list[Any]]]:
+        """The records in order, with up to `most` small neighbours of the same shapes in a stack.
+
+        Each item says whether it is a stack, and then has the atoms.
+        """
+        first = self.start
+        for is_small, count in self._neighbours():
+            step = most if is_small else 1
+            for done in range(0, count, step):
+                size, at = min(step, count - done), first + done
+                yield size > 1, self.at(slice(at, at + size) if size > 1 else at)
+            first = first + count
+
+    def _neighbours(self) -> Iterator[tuple[bool, int]]:
+        """For each run of records whose rows follow on, whether to stack them, and their number."""
+        columns = [x for x in self.columns if isinstance(x, Sliced | Stacked)]
+        if isinstance(self.start, np.ndarray) or not 0 < len(columns) == len(self.columns):
+            yield False, self.count
+            return
+        own = slice(self.start, self.start + self.count)
+        for runs, alike in itertools.groupby(zip(*(_runs(x, own) for x in columns), strict=True)):
+            sizes = (rows * x.data[:1].nbytes for (rows, _), x in zip(runs, columns, strict=True))
+            yield max(sizes) <= _MOST_STACKED_BYTES, len(list(alike))
+
+
+def _runs(column: Sliced | Stacked, own: slice) -> list[tuple[int, int]]:
+    """For each record, its number of rows, and a number that is the same while rows follow on."""
+    if isinstance(column, Stacked):
+        return [(1, 0)] * (own.stop - own.start)
+    bounds = enumerate(zip(column.starts[own].tolist(), column.stops[own].tolist(), strict=True))
+    return [(stop - start, start - at * (stop - start)) for at, (start, stop) in bounds]
 
 
 @attrs.frozen
@@ -67,7 +104,8 @@ def placed_atoms(engine: Engine, atoms: Sequence[Any], types: Sequence[Type]) ->
 def placed(engine: Engine, records: Records, types: Sequence[Type]) -> Span:
     if not all(map(engine.has_room_for, tables_in(records))):
         records = packing.compact(records, types)
-    return Span([_reader(engine, column) for column in records.columns], 0, records.count)
+    readers = [_reader(engine, column) for column in records.columns]
+    return Span(records.columns, readers, 0, records.count)
 
 
 def each_in(engine: Engine, shard: Records | Groups, types: Sequence[Type]) -> Iterable[list[Any]]:
@@ -97,13 +135,14 @@ def _reader(engine: Engine, column: Column) -> Reader:
             flat = _reader(engine, column.flat)
             return lambda at: flat(at).reshape(column.dims[at].tolist())
         case Nested():
-            readers = [_reader(engine, inner) for inner in column.elements.columns]
-            return lambda at: Span(readers, column.starts[at], _length(column, at))
+            inner = column.elements.columns
+            readers = [_reader(engine, each) for each in inner]
+            return lambda at: Span(inner, readers, column.starts[at], _length(column, at))
 
 
 def _stacked_reader(engine: Engine, data: Any, index: np.ndarray) -> Reader:
     def read(at: Any) -> Any:
-        if isinstance(at, np.ndarray):
+        if isinstance(at, np.ndarray | slice):
             return engine.take(data, index[at])
         return data[index.item(at), ...]
 
@@ -118,7 +157,13 @@ def _sliced_reader(engine: Engine, data: Any, column: Sliced) -> Reader:
         if isinstance(at, np.ndarray):
             rows = starts[at][:, None] + np.arange(_length(column, at))
             return engine.take(data, rows if column.order is None else column.order[rows])
-        own = slice(starts.item(at), stops.item(at))
+        if not isinstance(at, slice):
+            return rows_of(at, at)
+        stack = (at.stop - at.start, _length(column, at.start), *column.data.shape[1:])
+        return rows_of(at.start, at.stop - 1).reshape(stack)
+
+    def rows_of(first: int, last: int) -> Any:
+        own = slice(starts.item(first), stops.item(last))
         return data[own] if order is None else engine.take(data, order[own])
 
     return read

@@ -124,6 +124,10 @@ class Tape:
     def has_effect(self) -> bool:
         return any(call.has_effect for call in self._calls)
 
+    def is_flat(self, most_calls: int) -> bool:
+        """Whether it has no loop, and no more than some number of calls."""
+        return len(self._calls) <= most_calls and not any(call.is_loop for call in self._calls)
+
     def fresh(self) -> frozenset[int]:
         """The positions of the results that share no memory with anything else."""
         return _Memory(self.inputs, self._calls, self._results, ()).fresh(self._results)
@@ -131,13 +135,19 @@ class Tape:
     def player(self, donated: frozenset[int] = frozenset()) -> Player:
         """A function that plays the tape, and may write over the arguments at these positions."""
         if donated not in self._players:
-            memory = _Memory(self.inputs, self._calls, self._results, donated)
-            calls = [memory.in_place(number, call) for number, call in enumerate(self._calls)]
-            if self._shortcut is not None:
-                calls = list(_in_stretches(calls, memory.last_use, self._shortcut))
-            fresh = memory.fresh(self._results)
-            self._players[donated] = Player(self.inputs, calls, self._results, fresh)
+            self._players[donated] = self._new_player(donated, self._shortcut)
         return self._players[donated]
+
+    def plain_player(self, donated: frozenset[int]) -> Player:
+        """Like `player`, but without the shortcut."""
+        return self._new_player(donated, None)
+
+    def _new_player(self, donated: frozenset[int], shortcut: Shortcut | None) -> Player:
+        memory = _Memory(self.inputs, self._calls, self._results, donated)
+        calls = [memory.in_place(number, call) for number, call in enumerate(self._calls)]
+        if shortcut is not None:
+            calls = list(_in_stretches(calls, memory.last_use, shortcut))
+        return Player(self.inputs, calls, self._results, memory.fresh(self._results))
 
     def _used(self, registers: Sequence[Register]) -> tuple[Register, ...]:
         for register in registers:

@@ -23,6 +23,8 @@ LEAST_GROUP = 8
 _LEAST_ROOM, _LEAST_SHARE = 4, 1 / 8
 # Beyond this many shapes of group, a library's kernels for fixed shapes do not pay.
 _FEW_SHAPES = 4
+# Up to this many clients, it is worth a quick look at whether enough have the same number of rows.
+_FEW_CLIENTS = 256
 # With fewer steps in a shard, compiling groups of a fixed size takes longer than they could save.
 _LEAST_FIXED_STEPS = 256
 
@@ -95,6 +97,8 @@ def order_for_fixed_groups(records: Records, size: int) -> np.ndarray | None:
 
 
 def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | None:
+    if records.count <= _FEW_CLIENTS and _most_of_one_size(records) < LEAST_GROUP:
+        return None
     _, firsts, kinds, counts = np.unique(_kinds(records), True, True, True)
     common = np.flatnonzero(counts >= LEAST_GROUP)
     examples, counts = records.take(firsts[common]), counts[common]
@@ -182,6 +186,10 @@ def _rows_of(records: Records) -> np.ndarray:
         counts = lengths[0] if lengths else np.full(column.lengths.sum(), TRIAL_ROWS[0])
         rows = np.maximum(rows, _sums_by_client(column, counts))
     return rows
+
+
+def _most_of_one_size(records: Records) -> int:
+    return np.unique(_rows_of(records), return_counts=True)[1].max()
 
 
 def _has_one_row(records: Records) -> np.ndarray:
