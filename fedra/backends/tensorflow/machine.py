@@ -39,7 +39,7 @@ class GraphMachine:
     @property
     def _uses_onednn(self) -> bool:
         is_in_loop = tf.compat.v1.get_default_graph().building_function
-        return self._is_on_cpu and is_in_loop and onednn.has_onednn()
+        return self._is_on_cpu and is_in_loop and onednn.is_for_loops()
 
     def compute(self, graph: Graph, arguments: Sequence[Any]) -> Tensors:
         return graph.evaluate(self._add_node, arguments)
@@ -67,10 +67,13 @@ class GraphMachine:
             return self.compute(array_graphs.runnable(leaf), arguments)
         inputs = [sequences.to_dataset(a) if isinstance(a, GraphSequence) else a for a in arguments]
         # Outside a loop, oneDNN's own gradient of pooling is used, and is quicker still.
-        is_slow = self._uses_onednn or (self._is_on_cpu and not onednn.has_onednn())
+        is_slow = self._uses_onednn or (self._is_on_cpu and not onednn.is_on())
         quickened = pooling.with_quick_gradients(leaf) if is_slow else leaf
-        graph = onednn.with_onednn(graph_defs.runnable(quickened)) if self._uses_onednn else None
-        outputs, effects = graph_defs.inline(quickened, inputs, graph)
+        graph = tf.compat.v1.get_default_graph()
+        count = graph.num_operations()
+        outputs, effects = graph_defs.inline(quickened, inputs)
+        if self._uses_onednn:
+            onednn.replace(graph.get_operations()[count:])
         lengths = [a.length for a in arguments if isinstance(a, GraphSequence)]
         atoms = [
             sequences.from_dataset(output, type_, lengths)

@@ -12,7 +12,7 @@ from fedra.arrays.graph import Graph, Node, placeholder
 from fedra.backends.tensorflow import batching, cross_entropy, onednn, pooling
 from fedra.formats.tensorflow import graph_defs
 from fedra.formats.tensorflow import nodes as op_nodes
-from fedra.formats.tensorflow.protos import GraphDef, NodeDef
+from fedra.formats.tensorflow.protos import GraphDef
 from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 from fedra.planner.lockstep import opened as planning
@@ -60,9 +60,6 @@ def add_native(
     if functions:
         tf.graph_util.import_graph_def(GraphDef(library={"function": functions}))
     attributes = {name: value for name, value in node.attr.items() if not name.startswith("_")}
-    if uses_onednn and not any(are_batched):
-        node = onednn.node_for(NodeDef(op=node.op, attr=attributes))
-        attributes = dict(node.attr)
     ran = []
 
     def add(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
@@ -71,7 +68,8 @@ def add_native(
         if is_on_cpu and node.op == cross_entropy.OP and cross_entropy.pays_for(inputs[0]):
             return cross_entropy.with_gradient(*inputs)
         ran.append(graph.create_op(node.op, list(inputs), name=op.name, attrs=attributes))
-        return ran[-1].outputs
+        is_quicker = uses_onednn and not any(are_batched)
+        return onednn.outputs_of(ran[-1]) if is_quicker else ran[-1].outputs
 
     with tf.control_dependencies(operands[count:]):
         if any(are_batched):

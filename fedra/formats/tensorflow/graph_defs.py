@@ -80,17 +80,11 @@ def runnable(leaf: Leaf) -> GraphDef:
     return graph
 
 
-def inline(
-    leaf: Leaf, inputs: Sequence[tf.Tensor], graph: GraphDef | None = None
-) -> tuple[list[tf.Tensor], tf.Operation]:
-    """Adds a leaf to the current graph. Returns its outputs and the op that runs its effects.
-
-    Args:
-        graph: A backend's own form of the leaf's `runnable` graph, to use in its place.
-    """
+def inline(leaf: Leaf, inputs: Sequence[tf.Tensor]) -> tuple[list[tf.Tensor], tf.Operation]:
+    """Adds a leaf to the current graph. Returns its outputs and the op that runs its effects."""
     results = leaf.type_signature.result.atoms
     effects, *outputs = tf.graph_util.import_graph_def(
-        graph or runnable(leaf),
+        runnable(leaf),
         # The identity brings a tensor of an enclosing graph into this one.
         input_map={f"{INPUT.format(i)}:0": tf.identity(tensor) for i, tensor in enumerate(inputs)},
         return_elements=[EFFECTS, *(f"{OUTPUT.format(i)}:0" for i in range(len(results)))],

@@ -1,5 +1,7 @@
 """In a fused loop, oneDNN's kernels give the convolutions and gradients that others do."""
 
+import platform
+
 import keras
 import numpy as np
 import pytest
@@ -41,7 +43,14 @@ def test_batches_of_any_length_get_the_right_gradients(padding, stride, dtype, i
     def at_each_client(images):
         return fd.federated_map(gradients, images)
 
-    ops = {node.op for node in onednn.with_onednn(graph_defs.runnable(gradients.definition)).node}
+    with tf.Graph().as_default() as graph:
+        given = tf.compat.v1.placeholder(dtype, [None, 9, 8, 2])
+        outputs, _ = graph_defs.inline(gradients.definition, [given])
+        onednn.replace(graph.get_operations())
+    needed = tf.compat.v1.graph_util.extract_sub_graph(
+        graph.as_graph_def(), [output.op.name for output in outputs]
+    )
+    ops = {node.op for node in needed.node}
     assert is_rewritten == ops.isdisjoint(["Conv2D", "Conv2DBackpropFilter", "Conv2DBackpropInput"])
     for batch, (of_images, of_kernel) in zip(batches, at_each_client(batches), strict=True):
         images, weights = (torch.tensor(x, requires_grad=True) for x in (batch, kernel))
@@ -54,6 +63,31 @@ def test_batches_of_any_length_get_the_right_gradients(padding, stride, dtype, i
         (features.square().sum() / 2).backward()
         assert_allclose(of_images, images.grad, atol=1e-3)
         assert_allclose(of_kernel, weights.grad, atol=1e-3, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("convolve", "given", "kernel", "result"),
+    [
+        (tf.nn.conv2d, (None, 8, 9, 2), (3, 3, 2, 4), (6, 7, 4)),
+        (tf.nn.conv2d, (0, 8, 9, 2), (3, 3, 2, 4), (6, 7, 4)),
+        (tf.nn.conv2d, (None, None, None, 2), (3, 3, 2, 4), (6, 7, 4)),
+        (tf.nn.depthwise_conv2d, (None, 8, 9, 2), (3, 3, 2, 3), (6, 7, 6)),
+        (tf.nn.conv3d, (None, 5, 8, 9, 2), (2, 3, 3, 2, 4), (4, 6, 7, 4)),
+    ],
+)
+def test_the_convolution_of_an_empty_batch_has_the_shape_of_any_other(
+    convolve, given, kernel, result
+):
+    @fd.tf_computation(fd.TensorType("float32", given))
+    def total(images):
+        return tf.reduce_sum(convolve(images, tf.ones(kernel), [1] * len(given), "VALID"), 0) + 1
+
+    @fd.federated_computation(f"{{{fd.TensorType('float32', given)}}}@CLIENTS")
+    def totals(images):
+        return fd.federated_map(total, images)
+
+    empty = np.zeros((0, *(5, 8, 9, 2)[1 - len(given) :]), np.float32)
+    assert_equal(totals([empty, empty])[0], np.ones(result, np.float32), strict=True)
 
 
 def process_with(layer, shape):
@@ -140,3 +174,23 @@ def test_a_round_gives_the_same_bits_whether_or_not_a_lone_client_had_all_the_co
     with fd.local(threads=2):
         after_a_round(process, lone)
         assert_equal(after_a_round(process, several), expected)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It needs an x86 processor.")
+@pytest.mark.parametrize("is_turned_off", [False, True])
+def test_loops_get_the_kernels_that_tensorflow_leaves_off_unless_the_user_has_turned_them_off(
+    is_turned_off, monkeypatch
+):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    if not is_turned_off:
+        monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+    monkeypatch.setattr(onednn, "is_on", lambda: False)
+    found, is_in = [], onednn.is_in
+    monkeypatch.setattr(onednn, "is_in", lambda graph: found.append(is_in(graph)) or found[-1])
+    square = fd.tf_computation(lambda x: x @ x, "float32[2,2]")
+    squares = fd.federated_computation(
+        lambda x: fd.federated_map(square, x), "{float32[2,2]}@CLIENTS"
+    )
+    with fd.local():
+        assert_equal(squares([np.float32([[1, 2], [3, 4]])] * 2)[1], [[7, 10], [15, 22]])
+    assert set(found) == {not is_turned_off}

@@ -24,7 +24,7 @@ from fedra.graph.structure import OpGraph
 def test_ties_go_to_the_first_and_edges_get_nothing(
     shape, window, strides, padding, is_rewritten, monkeypatch
 ):
-    monkeypatch.setattr(onednn, "has_onednn", lambda: False)
+    monkeypatch.setattr(onednn, "is_on", lambda: False)
 
     def gradient(images):
         with tf.GradientTape() as tape:
