@@ -16,8 +16,15 @@ from benchmarks.workloads import WORKLOADS
 
 # FedJAX orders and pads batches in its own way. The others see exactly the same batches.
 _ACCURACY_TOLERANCE = 0.03
-# The noise between two runs is as large as what separates these systems, so they take turns.
-_REPEATED = ("fedra", "fedra on workers", "fedjax", "fedra_torch", "plain_torch", "trial")
+# These are far behind. The noise between two runs is as large as what separates the others.
+_RUN_ONCE = PEERS.keys() - {"fedjax"}
+# These are for single workloads. A trial is written by hand, to show what could be reached.
+_SPECIAL = {
+    "devices": {"trial": {"system": "trial"}},
+    "mlp": {"trial": {"system": "trial"}, "fedra on workers": {"system": "fedra", "workers": 2}},
+    "uneven": {"trial": {"system": "padded_trial"}, "torch_trial": {"system": "torch_trial"}},
+    "words": {"torch_trial": {"system": "torch_trial"}},
+}
 
 
 def accuracy(workload, weights):
@@ -30,24 +37,19 @@ def accuracy(workload, weights):
 
 
 def systems_for(workload, peers):
-    """The name and the options of each system that can run a workload."""
+    """The name of each system that can run a workload, and the options for measuring it."""
     names = ["fedra", "fedra_torch", "plain_torch", *peers]
     if not hasattr(workload, "keras_model"):
         names = [name for name in names if name.endswith("torch")]
-    systems = {name: {} for name in names}
-    if workload.name in ("devices", "mlp"):
-        systems["trial"] = {}
-    if workload.name == "mlp":
-        systems["fedra on workers"] = {"workers": 2}
-    return systems
+    return {name: {"system": name} for name in names} | _SPECIAL.get(workload.name, {})
 
 
 def training(workload, peers, repeats):
     systems = systems_for(workload, peers)
     runs = {name: [] for name in systems}
     for turn in range(repeats):
-        for name in (name for name in systems if not turn or name in _REPEATED):
-            figures, weights = measure(name.split()[0], workload.name, **systems[name])
+        for name in (name for name in systems if not turn or name not in _RUN_ONCE):
+            figures, weights = measure(job=workload.name, **systems[name])
             runs[name].append(figures | {"accuracy": accuracy(workload, weights)})
             click.echo(f"{workload.name}, {name}: {runs[name][-1]}", err=True)
     return {

@@ -22,7 +22,11 @@ PEERS = {
 }
 # The jaxlib that TensorFlow Federated pins is no longer published.
 _OVERRIDES = {"tff": "jax==0.4.18\njaxlib==0.4.18\n"}
-_VARIABLES = {"pfl": {"TF_USE_LEGACY_KERAS": "1"}}
+_VARIABLES = {
+    "pfl": {"TF_USE_LEGACY_KERAS": "1"},
+    # The trials get the kernels that Fedra chooses, also where TensorFlow would not choose them.
+    **{trial: {"TF_ENABLE_ONEDNN_OPTS": "1"} for trial in ("trial", "padded_trial")},
+}
 _NO_TELEMETRY = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",

@@ -6,6 +6,7 @@ _LABELS = {
     "fedra": "Fedra with Keras",
     "fedra_torch": "Fedra with PyTorch",
     "trial": "Factors by hand",
+    "torch_trial": "PyTorch's kernels by hand",
     "plain_torch": "A plain PyTorch loop",
     "fedjax": "FedJAX",
     "tff": "TensorFlow Federated",
@@ -20,12 +21,15 @@ _RATIOS = {
     "With Keras, time against factors by hand": ("fedra", "trial"),
     "With PyTorch, times as fast as a plain loop": ("plain_torch", "fedra_torch"),
     "With PyTorch, time against Keras": ("fedra_torch", "fedra"),
+    "Factors by hand, times as fast as FedJAX": ("fedjax", "trial"),
+    "PyTorch's kernels by hand, times as fast as a plain loop": ("plain_torch", "torch_trial"),
+    "PyTorch's kernels by hand, time against Keras": ("torch_trial", "fedra"),
 }
 
 
 def tables(rounds, others):
     parts = [_by_system(rounds, others["arithmetic"]), _ratios(rounds)] if rounds else []
-    parts += [_comparisons(rounds, others), *_growth(others.get("growth"))]
+    parts += [_first_rounds(rounds), _comparisons(rounds, others), *_growth(others.get("growth"))]
     parts += [*_data(others.get("data")), *_sizes(others.get("size"))]
     parts += [_secure(others.get("secure", {})), _backends(others.get("backends", {}))]
     parts += [_on_gpu(others.get("gpu", {}))]
@@ -38,7 +42,7 @@ def draw(rounds, path):
 
     figure = Figure((10, 5.2), layout="constrained")
     axes = figure.subplots(2, math.ceil(len(rounds) / 2), sharey=True, squeeze=False).flat
-    names = [name for name in _LABELS if name != "trial"]
+    names = [name for name in _LABELS if not name.endswith("trial")]
     for axis, (workload, systems) in zip(axes, rounds.items(), strict=False):
         seconds = [systems[name]["round"] if name in systems else 0 for name in names]
         colours = ["tab:blue" if name.startswith("fedra") else "tab:gray" for name in names]
@@ -70,13 +74,18 @@ def _ratios(rounds):
         has_both = over in systems and under in systems
         return f"{systems[over]['round'] / systems[under]['round']:.2f}" if has_both else ""
 
-    rows = [["Fedra", *rounds]]
+    rows = [["Ratio", *rounds]]
     rows += [
         [label, *(ratio(x, *pair) for x in rounds.values())] for label, pair in _RATIOS.items()
     ]
-    for name, framework in (("fedra", "Keras"), ("fedra_torch", "PyTorch")):
+    return [row for row in rows if any(row[1:])]
+
+
+def _first_rounds(rounds):
+    rows = [["Building and the first round", *rounds]]
+    for name in ("fedra", "fedra_torch", "plain_torch", "fedjax"):
         firsts = (_time(x[name]["first"]) if name in x else "" for x in rounds.values())
-        rows.append([f"With {framework}, building and the first round", *firsts])
+        rows.append([_LABELS[name], *firsts])
     return [row for row in rows if any(row[1:])]
 
 

@@ -14,7 +14,16 @@ def take_steps(module, optimizer, client, batch_size):
         optimizer.step()
 
 
-def train(workload, stopwatch):
+def _add_clients(workload, module, weights, server, total, clients):
+    """Trains each client from the server's weights, and adds its own to a total by its size."""
+    optimizer = torch.optim.SGD(module.parameters(), workload.learning_rate)
+    for client in clients:
+        torch._foreach_copy_(weights, server)
+        take_steps(module, optimizer, client, workload.batch_size)
+        torch._foreach_add_(total, weights, alpha=len(client[1]))
+
+
+def train(workload, stopwatch, add_clients=_add_clients):
     torch.set_num_threads(1)
     clients = [(torch.from_numpy(x), torch.from_numpy(y).long()) for x, y in workload.clients()]
     module, cores = workload.torch_model(torch), len(os.sched_getaffinity(0))
@@ -23,14 +32,10 @@ def train(workload, stopwatch):
     totals = [[torch.zeros_like(x).share_memory_() for x in server] for _ in range(cores)]
 
     def serve(connection, total):
-        optimizer = torch.optim.SGD(module.parameters(), workload.learning_rate)
         while True:
-            ids = connection.recv()
+            own = [clients[id_] for id_ in connection.recv()]
             torch._foreach_zero_(total)
-            for id_ in ids:
-                torch._foreach_copy_(weights, server)
-                take_steps(module, optimizer, clients[id_], workload.batch_size)
-                torch._foreach_add_(total, weights, alpha=len(clients[id_][1]))
+            add_clients(workload, module, weights, server, total, own)
             connection.send(None)
 
     stopwatch.start()

@@ -1,6 +1,6 @@
 """No framework: factored updates in lockstep, written by hand in TensorFlow's ops.
 
-It shows what the planner could reach. It takes only dense layers, and clients of one size.
+It shows what the planner could reach. It takes only dense layers.
 """
 
 import os
@@ -30,21 +30,26 @@ class _Layer:
         self._steps = [tf.concat([*self._steps, step], 1)]
         self._bias += tf.reduce_sum(step, 1, keepdims=True)
 
-    def summed_changes(self):
-        inputs, steps = _stacked(*self._inputs), _stacked(*self._steps)
+    def summed_changes(self, shares):
+        (steps,) = self._steps
+        inputs, steps = (
+            _stacked(*self._inputs),
+            _stacked(steps if shares is None else steps * shares),
+        )
         return tf.matmul(inputs, steps, transpose_a=True), tf.reduce_sum(steps, 0)
 
     def _product(self, x, near, far, is_flipped):
         shared = tf.matmul(_stacked(x), self._kernel, transpose_b=is_flipped)
         own = (tf.matmul(x, a, transpose_b=True) @ b for a, b in zip(near, far, strict=True))
-        return sum(own, tf.reshape(shared, [*x.shape[:2], -1]))
+        return sum(own, tf.reshape(shared, [-1, x.shape[1], shared.shape[-1]]))
 
 
 def _stacked(x):
     return tf.reshape(x, [-1, x.shape[-1]])
 
 
-def _summed_changes(workload, weights, pixels, labels):
+def summed_changes(workload, weights, pixels, labels, rates=None, shares=None):
+    """If a group is padded, each row has its own rate, and each client its share of the mean."""
     layers, size = list(map(_Layer, weights[::2], weights[1::2])), workload.batch_size
     for first in range(0, pixels.shape[1], size):
         inputs = [pixels[:, first : first + size]]
@@ -52,12 +57,13 @@ def _summed_changes(workload, weights, pixels, labels):
             inputs.append(tf.nn.relu(layer.forward(inputs[-1])))
         predicted = tf.nn.softmax(layers[-1].forward(inputs[-1]))
         wanted = tf.one_hot(labels[:, first : first + size], predicted.shape[-1])
-        step = (wanted - predicted) * (workload.learning_rate / size)
+        rate = workload.learning_rate / size if rates is None else rates[:, first : first + size]
+        step = (wanted - predicted) * rate
         for layer, x in reversed(list(zip(layers, inputs, strict=True))):
             earlier = tf.raw_ops.ReluGrad(gradients=layer.backward(step), features=x)
             layer.descend(x, step)
             step = earlier
-    return [change for layer in layers for change in layer.summed_changes()]
+    return [change for layer in layers for change in layer.summed_changes(shares)]
 
 
 def train(workload, stopwatch):
@@ -69,7 +75,7 @@ def train(workload, stopwatch):
     def add_up(weights, groups):
         totals = list(map(tf.zeros_like, weights))
         for group in groups:
-            changes = _summed_changes(workload, weights, *(tf.gather(x, group) for x in columns))
+            changes = summed_changes(workload, weights, *(tf.gather(x, group) for x in columns))
             totals = tf.nest.map_structure(tf.add, totals, changes)
         return totals
 
