@@ -11,13 +11,13 @@ import click
 import numpy as np
 
 from benchmarks import environments, reporting
-from benchmarks.environments import PEERS, measure
+from benchmarks.environments import PEERS, measure, measure_in_turns
 from benchmarks.workloads import WORKLOADS
 
 # FedJAX orders and pads batches in its own way. The others see exactly the same batches.
 _ACCURACY_TOLERANCE = 0.03
-# These are far behind. The noise between two runs is as large as what separates the others.
-_RUN_ONCE = PEERS.keys() - {"fedjax"}
+# These are far behind, so each runs once. The others are closer than the noise, so they take turns.
+_RUN_ALONE = PEERS.keys() - {"fedjax"}
 # These are for single workloads. A trial is written by hand, to show what could be reached.
 _SPECIAL = {
     "devices": {"trial": {"system": "trial"}},
@@ -47,9 +47,9 @@ def systems_for(workload, peers):
 def training(workload, peers, repeats):
     systems = systems_for(workload, peers)
     runs = {name: [] for name in systems}
-    for turn in range(repeats):
-        for name in (name for name in systems if not turn or name not in _RUN_ONCE):
-            figures, weights = measure(job=workload.name, **systems[name])
+    alone = [{name: systems.pop(name)} for name in runs if name in _RUN_ALONE]
+    for together in [*[systems] * repeats, *alone]:
+        for name, (figures, weights) in measure_in_turns(workload.name, together).items():
             runs[name].append(figures | {"accuracy": accuracy(workload, weights)})
             click.echo(f"{workload.name}, {name}: {runs[name][-1]}", err=True)
     return {

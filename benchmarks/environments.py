@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,16 @@ def measure(system, job, **options):
         run(python_of(system), "benchmarks.measure", *arguments, variables=_VARIABLES.get(system))
         with np.load(Path(folder, "arrays.npz")) as arrays:
             return json.loads(Path(folder, "figures.json").read_text()), list(arrays.values())
+
+
+def measure_in_turns(job, systems):
+    """Measures several systems, which hand the machine on after each round.
+
+    A shared host's speed changes within seconds. This way, it changes for all of them alike.
+    """
+    with tempfile.NamedTemporaryFile() as lock, ThreadPoolExecutor(len(systems)) as pool:
+        results = pool.map(lambda x: measure(job=job, lock=lock.name, **x), systems.values())
+        return dict(zip(systems, results, strict=True))
 
 
 def run(python, module, *arguments, variables=None):

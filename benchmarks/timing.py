@@ -1,26 +1,45 @@
 """Clocks."""
 
+import fcntl
 import statistics
 import time
 import timeit
 
 _WARM_UP_ROUNDS = 2
+_SECONDS_TO_SETTLE = 0.03
+
+
+class Turn:
+    """The use of the machine, which processes hand to each other by locking one file."""
+
+    def __init__(self, file):
+        self._file = file
+        fcntl.flock(file, fcntl.LOCK_EX)
+
+    def hand_on(self):
+        time.sleep(_SECONDS_TO_SETTLE)  # Idle threads spin for a while.
+        fcntl.flock(self._file, fcntl.LOCK_UN)
+        time.sleep(_SECONDS_TO_SETTLE)  # A process that waits gets the lock first.
+        fcntl.flock(self._file, fcntl.LOCK_EX)
 
 
 class Stopwatch:
     """A system calls `start` before it builds its computation, and `lap` after each round."""
 
+    def __init__(self, turn=None):
+        self._turn, self._laps = turn, []
+
     def start(self):
-        self._marks = [time.perf_counter()]
+        if self._turn:
+            self._turn.hand_on()
+        self._started = time.perf_counter()
 
     def lap(self):
-        self._marks.append(time.perf_counter())
+        self._laps.append(time.perf_counter() - self._started)
+        self.start()
 
     def summary(self):
-        laps = [
-            later - earlier for earlier, later in zip(self._marks, self._marks[1:], strict=False)
-        ]
-        return {"first": laps[0], "round": statistics.median(laps[_WARM_UP_ROUNDS:])}
+        return {"first": self._laps[0], "round": statistics.median(self._laps[_WARM_UP_ROUNDS:])}
 
 
 def median_seconds(function, repeats):
