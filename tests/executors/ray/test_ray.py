@@ -83,7 +83,13 @@ def test_without_ray_the_error_names_the_extra(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def runtime():
+def earlier_processes():
+    """Where there is only loopback anyway, other modules share this process, and leave children."""
+    return set(psutil.Process().children(recursive=True))
+
+
+@pytest.fixture(scope="module")
+def runtime(earlier_processes):
     """It is made on a thread that ends, on a machine that Ray could serve at another address."""
     if can_cut_network() and has_only_loopback() and "FEDRA_TESTS_ISOLATED" in os.environ:
         for line in ("address add 192.0.2.1/32 dev lo", "route add default dev lo src 192.0.2.1"):
@@ -301,8 +307,9 @@ def test_a_second_runtime_that_fails_leaves_the_cluster_to_the_first(runtime):
     assert run(runtime, total, [1, 2]).value == 3
 
 
-def test_closing_ends_the_cluster(runtime):
-    processes = psutil.Process().children(recursive=True)
+def test_closing_ends_the_cluster(runtime, earlier_processes):
+    processes = set(psutil.Process().children(recursive=True)) - earlier_processes
+    assert processes
     runtime.close()
     assert not ray.is_initialized()
     assert not psutil.wait_procs(processes, timeout=60)[1]
