@@ -19,9 +19,10 @@ _ACCURACY_TOLERANCE = 0.03
 # These are far behind, so each runs once. The others are closer than the noise, so they take turns.
 _RUN_ALONE = PEERS.keys() - {"fedjax"}
 # These are for single workloads. A trial is written by hand, to show what could be reached.
+_IN_LOCKSTEP = {"trial": {"system": "trial"}, "torch_trial": {"system": "torch_lockstep_trial"}}
 _SPECIAL = {
-    "devices": {"trial": {"system": "trial"}},
-    "mlp": {"trial": {"system": "trial"}, "fedra on workers": {"system": "fedra", "workers": 2}},
+    "devices": _IN_LOCKSTEP,
+    "mlp": _IN_LOCKSTEP | {"fedra on workers": {"system": "fedra", "workers": 2}},
     "uneven": {"trial": {"system": "padded_trial"}, "torch_trial": {"system": "torch_trial"}},
     "words": {"torch_trial": {"system": "torch_trial"}},
 }
