@@ -18,7 +18,8 @@ from fedra.backends.protocol import Cancellation, Executable
 from fedra.errors import BackendError, ExecutionError, OutOfMemoryError
 from fedra.planner.lockstep import schedule
 from fedra.planner.lockstep.opened import Opener, UnsuitableError
-from fedra.planner.lockstep.plans import LockstepPlan, Variant, plan_lockstep
+from fedra.planner.lockstep.planning import plan_lockstep
+from fedra.planner.lockstep.plans import LockstepPlan, Variant
 from fedra.planner.lockstep.schedule import Limits, Part
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import Block, types_of
@@ -50,6 +51,10 @@ class Lockstep:
         self._open_leaf = functools.cache(library.open_leaf)
         self._plan_for = _once_each(self._new_plan, lambda variant: variant)
         self._executable = _once_each(self._new_executable, lambda key, _: key)
+        self._parts_of = _once_each(
+            lambda records, limits: schedule.parts_of(stage, records, self._plan_for, limits),
+            lambda records, limits: (schedule.shapes_of(records), limits),
+        )
         # Each time that a group does not fit in memory, the largest size of one is halved.
         self._limits = library.limits
         # Masks change no result, but cost a pass over the factors. They wait until they are needed.
@@ -59,7 +64,7 @@ class Lockstep:
         *shared, records = arguments
         while True:
             masks, limits = self._masks, self._limits
-            parts = schedule.parts_of(self._stage, records, self._plan_for, limits)
+            parts = self._parts_of(records, limits)
             if parts[0].variant is None:
                 break
             try:
@@ -102,10 +107,10 @@ class Lockstep:
         return [*(totals or ()), packing.concatenate(outputs, types_of(stage.outputs)).take(order)]
 
     def _clients_in(self, part: Part, records: Records) -> Records | Groups:
-        if part.sizes is None:
+        if part.variant is None or part.sizes is None:
             return records.take(part.positions)
-        members = Sliced.of_lengths(part.positions, part.sizes)
-        return Groups(records, types_of(self._stage.inputs), members, part.has_few_shapes)
+        types, members = types_of(self._stage.inputs), Sliced.of_lengths(part.positions, part.sizes)
+        return Groups(records, types, members, part.has_few_shapes, part.variant.unrolled)
 
     def _has_factors(self, variant: Variant | None) -> bool:
         weights = self._plan_for(variant).weights if variant else ()

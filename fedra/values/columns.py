@@ -177,12 +177,14 @@ class Groups:
         types: The types of a client's atoms.
         members: The positions of each group's clients, whose tensors all have the same shapes.
         has_few_shapes: Whether the same few shapes come up in all the groups.
+        unrolled: If given, each sequence has this many elements, whose atoms take its place.
     """
 
     clients: Records
     types: Sequence[Any]
     members: Sliced
     has_few_shapes: bool
+    unrolled: int | None = None
 
     @property
     def count(self) -> int:

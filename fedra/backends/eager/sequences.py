@@ -113,8 +113,14 @@ def each_in(engine: Engine, shard: Records | Groups, types: Sequence[Type]) -> I
     if isinstance(shard, Records):
         return placed(engine, shard, types)
     clients = placed(engine, shard.clients, shard.types)
-    groups = map(shard.members.__getitem__, range(shard.count))
-    return ([*clients.at(members), engine.place(members)] for members in groups)
+
+    def atoms_of(members: np.ndarray) -> Iterator[Any]:
+        for atom in clients.at(members):
+            is_unrolled = shard.unrolled is not None and isinstance(atom, Span)
+            yield from itertools.chain(*atom) if is_unrolled else [atom]
+        yield engine.place(members)
+
+    return (list(atoms_of(shard.members[group])) for group in range(shard.count))
 
 
 def tables_in(records: Records) -> Iterator[np.ndarray]:

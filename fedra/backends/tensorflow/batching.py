@@ -113,8 +113,13 @@ def _by_rows(call: Call) -> Sequence[tf.Tensor]:
     """For an op that treats each row by itself, and so can get the rows of all the clients."""
     stacks = call.repeated()
     leading = tf.shape(stacks[0])[:2]
-    rows = (tf.reshape(x, _after([-1], tf.shape(x)[2:])) for x in stacks)
-    return [tf.reshape(x, _after(leading, tf.shape(x)[1:])) for x in call.add(*rows)]
+    rows = (tf.reshape(x, _after([-1], _sizes_from(x, 2))) for x in stacks)
+    return [tf.reshape(x, _after(leading, _sizes_from(x, 1))) for x in call.add(*rows)]
+
+
+def _sizes_from(x: tf.Tensor, axis: int) -> tf.Tensor:
+    known = x.shape[axis:]
+    return tf.constant(list(known), tf.int32) if known.is_fully_defined() else tf.shape(x)[axis:]
 
 
 def _shapes(call: Call) -> Sequence[tf.Tensor]:

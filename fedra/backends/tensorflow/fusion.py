@@ -71,13 +71,16 @@ def _compile_loop(
     """An executable with one kind of loop over the clients."""
     shared, state = types_of(stage.shared), types_of(stage.state)
     outputs = types_of(stage.outputs)
-    with _building(device, isinstance(example, Groups) and example.has_few_shapes) as graph:
+    groups = example if isinstance(example, Groups) else None
+    # Grappler takes long over unrolled steps, and on a CPU it makes them no quicker.
+    is_optimized = not (groups and groups.unrolled and device.startswith("CPU"))
+    with _building(device, groups is not None and groups.has_few_shapes) as graph:
         values = {slot: graph.input(slot.type) for slot in stage.shared}
         clients = sequences.mirror(example, types_of(stage.inputs), graph.placeholder_like)
         lazy_lanes = client_loops.large_sums(stage)
         shard = client_loops.Shard(graph.machine, stage, values, clients, lazy_lanes)
         final_state, packed_outputs = strategy(shard)
-        runner = graph.finish(shard.finish(final_state) + packed_outputs)
+        runner = graph.finish(shard.finish(final_state) + packed_outputs, is_optimized)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         *atoms, shard = arguments
@@ -108,11 +111,13 @@ class _Graph:
         shape = (None, *array.shape[1:]) if array.ndim else ()
         return self._placeholder(tf.TensorSpec(shape, tf.as_dtype(array.dtype)))
 
-    def finish(self, outputs: Sequence[tf.Tensor]) -> GraphRunner:
+    def finish(self, outputs: Sequence[tf.Tensor], is_optimized: bool = True) -> GraphRunner:
         # A tensor can be fetched only once, and not at all if it is fed.
         fetches = [tf.identity(tensor) for tensor in outputs]
         done = tf.group(*self.machine.effects)
-        return GraphRunner(self._graph, self._placeholders, fetches, [done], self._device)
+        return GraphRunner(
+            self._graph, self._placeholders, fetches, [done], self._device, is_optimized
+        )
 
     def _placeholder(self, spec: tf.TensorSpec) -> tf.Tensor:
         self._placeholders.append(tf.compat.v1.placeholder(spec.dtype, spec.shape))

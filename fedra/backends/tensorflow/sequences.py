@@ -1,5 +1,6 @@
 """Represents sequences and columns inside a TensorFlow graph, on a driver or a worker."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,12 +71,13 @@ def mirror(
     `tensor_for` gets each array of the example, and returns a placeholder or a constant for it.
     """
     if isinstance(example, Groups):
-        clients = mirror(example.clients, types[:-1], tensor_for)
+        clients = mirror(example.clients, example.types, tensor_for)
         groups = mirror(Records(example.count, [example.members]), types[-1:], tensor_for)
 
         def read_group(index: tf.Tensor) -> list[tf.Tensor | GraphSequence]:
             (members,) = groups.read(index)
-            return [*clients.read(members), members]
+            atoms = (_unrolled(atom, example.unrolled) for atom in clients.read(members))
+            return [*itertools.chain(*atoms), members]
 
         return GraphSequence(groups.length, read_group)
     length = tensor_for(np.array(example.count, np.int64))
@@ -87,10 +89,16 @@ def mirror(
         atoms = [reader(index) for reader in readers]
         for atom, type_ in zip(atoms, types, strict=True):
             if isinstance(type_, TensorType):
-                atom.set_shape(type_.shape)
+                atom.set_shape(index.shape.concatenate(type_.shape))
         return atoms
 
     return GraphSequence(length, read)
+
+
+def _unrolled(atom: Any, length: int | None) -> list[Any]:
+    if length is None or not isinstance(atom, GraphSequence):
+        return [atom]
+    return [x for at in range(length) for x in atom.read(tf.constant(at, tf.int64))]
 
 
 def _reader(
@@ -107,7 +115,7 @@ def _reader(
             def read_rows(index: tf.Tensor) -> tf.Tensor:
                 if index.shape.rank:
                     start, length = _span(starts, stops, index)
-                    rows = start[:, None] + tf.range(length)
+                    rows = tf.expand_dims(start, 1) + tf.range(length)
                     return tf.gather(data, rows if order is None else tf.gather(order, rows))
                 # Bounds that are vectors from the start take fewer ops than a Python slice does.
                 at = tf.expand_dims(index, 0)
@@ -135,7 +143,7 @@ def _span(starts: tf.Tensor, stops: tf.Tensor, index: tf.Tensor) -> tuple[tf.Ten
     """The start and the length of a value, or the starts of a group's values and their length."""
     start = tf.gather(starts, index)
     lengths = tf.gather(stops, index) - start
-    return start, lengths[0] if index.shape.rank else lengths
+    return start, tf.gather(lengths, 0) if index.shape.rank else lengths
 
 
 def loop(

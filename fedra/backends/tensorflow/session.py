@@ -28,7 +28,11 @@ _TENSORFLOW_1_OPS = re.compile(r"(Ref\w+|Switch|Merge|Enter|Variable(V2)?|Tempor
 
 
 class GraphRunner:
-    """A runner of one graph, which feeds and fetches NumPy arrays on the calling thread."""
+    """A runner of one graph, which feeds and fetches NumPy arrays on the calling thread.
+
+    Args:
+        is_optimized: Whether TensorFlow's optimizer, Grappler, goes over the graph first.
+    """
 
     def __init__(
         self,
@@ -37,9 +41,11 @@ class GraphRunner:
         fetches: Sequence[tf.Tensor],
         targets: Sequence[tf.Operation],
         device: str,
+        is_optimized: bool = True,
     ) -> None:
         self._graph = graph
         self._device = device
+        self._is_optimized = is_optimized
         self._options = CallableOptions(
             feed=[tensor.name for tensor in feeds],
             fetch=[tensor.name for tensor in fetches],
@@ -88,7 +94,9 @@ class GraphRunner:
 
     def _open(self) -> "_Session":
         try:
-            session = _new_session(self._graph, self._device, self._has_one_thread)
+            session = _new_session(
+                self._graph, self._device, self._has_one_thread, self._is_optimized
+            )
             return _Session(session, self._options, self._has_large_results, self._has_one_thread)
         except tf.errors.OpError as error:
             raise failure("TensorFlow cannot build the graph.", error) from None
@@ -113,7 +121,7 @@ class _Session:
         self.is_retired = False
 
 
-def _new_session(graph: tf.Graph, device: str, has_one_thread: bool) -> Any:
+def _new_session(graph: tf.Graph, device: str, has_one_thread: bool, is_optimized: bool) -> Any:
     config = tf.compat.v1.ConfigProto(
         allow_soft_placement=True,
         # Ops run on the caller's thread. The parallelism comes from shards.
@@ -121,6 +129,7 @@ def _new_session(graph: tf.Graph, device: str, has_one_thread: bool) -> Any:
         device_count={"CPU": _cpu_count()},
     )
     config.gpu_options.allow_growth = True
+    config.graph_options.rewrite_options.disable_meta_optimizer = not is_optimized
     # For a large model, this pass adds swap ops, which the single-threaded executor refuses.
     config.graph_options.rewrite_options.memory_optimization = RewriterConfig.NO_MEM_OPT
     # Otherwise the zeros that start a model's sum become constants that are never freed.

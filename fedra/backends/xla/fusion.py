@@ -23,7 +23,7 @@ from fedra.errors import ExecutionError, OutOfMemoryError
 from fedra.ir.leaf import Leaf
 from fedra.planner.lockstep import explaining, schedule
 from fedra.planner.lockstep.explaining import WeightExplanation
-from fedra.planner.lockstep.plans import why_not_rewrite
+from fedra.planner.lockstep.planning import why_not_rewrite
 from fedra.planner.stages import ClientStage, ServerStage, Stage
 from fedra.planner.steps import types_of
 from fedra.types import TensorType, Type

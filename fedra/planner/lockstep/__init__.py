@@ -7,6 +7,7 @@ or both. It is never stored or sent. These modules know no framework:
 - `factors` is the algebra of matrices that are kept as factors.
 - `tracing` turns steps into one graph, and uses that algebra where it can.
 - `weights` follows one matrix around a loop, and `sums` into the aggregates.
-- `plans` cuts the graph at its loops, and `rewriting` makes a stage of the pieces.
+- `planning` makes one of the `plans`, with a `machine` that traces the whole stage. `looping` cuts
+  the graph at its loops, or `unrolling` writes them out. `rewriting` makes a stage of the pieces.
 - `schedule` chooses which clients go together.
 """

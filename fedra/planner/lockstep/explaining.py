@@ -6,7 +6,8 @@ from typing import Literal
 import attrs
 
 from fedra.planner.lockstep.opened import Opener, UnsuitableError
-from fedra.planner.lockstep.plans import Variant, Weight, plan_lockstep
+from fedra.planner.lockstep.planning import plan_lockstep
+from fedra.planner.lockstep.plans import Variant, Weight
 from fedra.planner.lockstep.schedule import Limits
 from fedra.planner.stages import ClientStage
 from fedra.types import TensorType

@@ -143,6 +143,11 @@ class Combination:
         assert self.type.static_shape is not None
         return self.type.static_shape
 
+    @property
+    def wholes(self) -> list[Node]:
+        """The matrices at hand among its terms. They cancel in a difference only if finite."""
+        return [term.node for term in self.coefficients() if isinstance(term, Whole)]
+
     def coefficients(self) -> dict[Term, Coefficient]:
         """Each term once, without those that cancel."""
         fixed: dict[Term, float] = dict.fromkeys((term for term, _ in self.parts), 0.0)

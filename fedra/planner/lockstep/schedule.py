@@ -4,7 +4,7 @@ Every choice follows only from shapes, so that a seeded run repeats bit for bit.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from fedra.planner.lockstep.weights import why_not_factor
 from fedra.planner.stages import ClientStage
 from fedra.values import arrays
 from fedra.values.columns import Column, Nested, Records, Reshaped, Sliced, Stacked, longest_batch
+from fedra.values.digests import digest_of
 
 # A smaller group costs more than it saves.
 LEAST_GROUP = 8
@@ -23,6 +24,10 @@ LEAST_GROUP = 8
 _LEAST_ROOM, _LEAST_SHARE = 4, 1 / 8
 # Beyond this many shapes of group, a library's kernels for fixed shapes do not pay.
 _FEW_SHAPES = 4
+# Each unrolled step has a product with each earlier one, and each op takes time to compile.
+_MOST_UNROLLED_STEPS, _MOST_UNROLLED_OPS = 6, 800
+# Each also takes a pass over the sum of a factored weight, which should stay in the cache.
+_MOST_UNROLLED_ENTRIES = 2**18
 # Up to this many clients, it is worth a quick look at whether enough have the same number of rows.
 _FEW_CLIENTS = 256
 # With fewer steps in a shard, compiling groups of a fixed size takes longer than they could save.
@@ -83,6 +88,11 @@ def parts_of(stage: ClientStage, records: Records, plan_for: Planner, limits: Li
     return [*parts, Part(None, left)] if len(left) or not parts else parts
 
 
+def shapes_of(records: Records) -> Hashable:
+    """All that the parts of a shard depend on, beside the stage and the limits."""
+    return records.count, longest_batch(records), digest_of(*_all_lengths(records))
+
+
 def order_for_fixed_groups(records: Records, size: int) -> np.ndarray | None:
     """An order in which most runs of `size` clients have the same shapes, if that would pay.
 
@@ -110,9 +120,10 @@ def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | No
     most = min(RUN_LENGTH, limits.most_in_group) if plan.has_doubts else limits.most_in_group
     costs = np.maximum(plan.memory.of(longest_batch(examples), rows), 1)
     room = np.minimum(limits.group_bytes // costs, most)
+    chosen = np.flatnonzero(_suits(plan, examples, rows) & (room >= _LEAST_ROOM))
     groups: list[np.ndarray] = []
     shapes = 0
-    for at in np.flatnonzero(_suits(plan, examples, rows) & (room >= _LEAST_ROOM)):
+    for at in chosen:
         alike = np.array_split(
             np.flatnonzero(kinds == common[at]), math.ceil(counts[at] / room[at])
         )
@@ -120,7 +131,19 @@ def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | No
     sizes = np.array(list(map(len, groups)))
     if sizes.sum() < _LEAST_SHARE * records.count:
         return None
+    plan = _unrolled(plan, examples.take(chosen), plan_for) or plan
     return Part(plan.variant, np.concatenate(groups), sizes, shapes <= _FEW_SHAPES)
+
+
+def _unrolled(plan: LockstepPlan, records: Records, plan_for: Planner) -> LockstepPlan | None:
+    """The same plan without loops, if all of some clients' sequences have one small length."""
+    lengths = {n for x in records.columns if isinstance(x, Nested) for n in x.lengths.tolist()}
+    most = min(_MOST_UNROLLED_STEPS, max(1, _MOST_UNROLLED_OPS // max(1, plan.ops_in_loops)))
+    largest = max((weight.entries for weight in _factored_in(plan)), default=math.inf)
+    if largest > _MOST_UNROLLED_ENTRIES or len(lengths) != 1 or not 0 < max(lengths) <= most:
+        return None
+    formed = frozenset(number for number, weight in enumerate(plan.weights) if weight.why_formed)
+    return plan_for(plan.variant._replace(formed=formed, unrolled=lengths.pop()))
 
 
 def _alone(records: Records, plan_for: Planner) -> Part | None:
@@ -203,10 +226,20 @@ def _has_one_row(records: Records) -> np.ndarray:
     return found
 
 
+def _all_lengths(records: Records) -> Iterator[np.ndarray]:
+    for column in (column for column in records.columns if not isinstance(column, Stacked)):
+        yield column.lengths
+        if isinstance(column, Nested):
+            yield from _all_lengths(_elements_of(column))
+
+
+def _elements_of(column: Nested) -> Records:
+    return column.elements.take(arrays.ranges(column.starts, column.lengths))
+
+
 def _lengths_in(column: Nested) -> list[np.ndarray]:
     """The number of rows in each of the clients' elements, for each tensor in which that varies."""
-    elements = column.elements.take(arrays.ranges(column.starts, column.lengths))
-    return [each.lengths for each in elements.columns if isinstance(each, Sliced)]
+    return [each.lengths for each in _elements_of(column).columns if isinstance(each, Sliced)]
 
 
 def _sums_by_client(column: Nested, numbers: np.ndarray) -> np.ndarray:

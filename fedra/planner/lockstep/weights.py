@@ -80,11 +80,6 @@ class FactoredWeight:
         scalars = [*self._drifts.values(), *self._scales.values()]
         return [x.node for x in scalars] + [x for term in self._piled.values() for x in term.nodes]
 
-    @property
-    def bases(self) -> list[Node]:
-        """The matrices in its first value. They cancel in its change only if they are finite."""
-        return [term.node for term in self._first.coefficients() if isinstance(term, Whole)]
-
     def start(self) -> Node:
         """Its node, for one more trace of the loop's body."""
         piled = ((term, self._scales.get(term, 1.0)) for term in self._piled.values())

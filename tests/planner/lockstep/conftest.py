@@ -1,7 +1,7 @@
 import pytest
 
 from fedra.backends.lockstep import Lockstep
-from fedra.planner.lockstep import plans, weights
+from fedra.planner.lockstep import plans, schedule, weights
 
 
 @pytest.fixture
@@ -11,6 +11,7 @@ def variants(monkeypatch):
     monkeypatch.setattr(weights, "_MOST_GROWTH", 1000)
     monkeypatch.setattr(plans, "_LEAST_MATRIX_ALONE", 1)
     monkeypatch.setattr(plans, "_LEAST_TABLE_ALONE", 1)
+    monkeypatch.setattr(schedule, "_MOST_UNROLLED_STEPS", 0)
     seen, run_parts = set(), Lockstep._run_parts
 
     def recording(self, parts, masks, *rest):
@@ -21,8 +22,16 @@ def variants(monkeypatch):
             raise
         for part in (part for part in parts if part.variant):
             kind = "groups" if part.variant.is_for_groups else "alone"
+            kind = "unrolled" if part.variant.unrolled else kind
             seen.add(f"factors, {kind}" if self._has_factors(part.variant) else kind)
         return results
 
     monkeypatch.setattr(Lockstep, "_run_parts", recording)
     return seen
+
+
+@pytest.fixture
+def unrolling(variants, monkeypatch):
+    """Lets groups be unrolled, which `variants` by itself does not."""
+    monkeypatch.setattr(schedule, "_MOST_UNROLLED_STEPS", 3)
+    monkeypatch.setattr(schedule, "_MOST_UNROLLED_OPS", 10**6)

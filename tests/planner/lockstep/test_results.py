@@ -14,6 +14,7 @@ from fedra.backends.tensorflow import cross_entropy
 WORDS, CONTEXT, CLASSES = 40, 3, 4
 TOLERANCES = {"float32": 3e-6, "float64": 1e-10}
 BOTH = {"factors, groups", "factors, alone"}
+UNROLLED = {"factors, unrolled", "factors, alone"}
 
 
 def random_layers(chance):
@@ -162,6 +163,64 @@ def test_more_random_models_and_cohorts(backend, seed, variants):
     check_a_random_case(backend, seed, variants)
 
 
+def clients_with_steps(chance, has_embedding, steps):
+    """Two groups whose clients have as many batches of four, and one client that has more."""
+    rows = [np.concatenate(x) for x in zip(*random_clients(chance, has_embedding), strict=True)]
+    sizes = [*np.repeat(4 * steps - chance.choice(3, 2, replace=False), [11, 9]), 4 * steps + 1]
+    chosen = (chance.integers(len(rows[0]), size=size) for size in chance.permutation(sizes))
+    return [(rows[0][own], rows[1][own]) for own in chosen]
+
+
+def check_a_random_case_of_few_steps(backend, seed, variants):
+    chance, name = np.random.default_rng(seed), WITH_FACTORS[seed % len(WITH_FACTORS)]
+    has_embedding, hidden = random_layers(chance)
+    process = ALGORITHMS[name](model_of(backend, has_embedding, hidden, seed))
+    data = fd.ClientData(clients_with_steps(chance, has_embedding, 1 + seed % 3))
+    assert_like_the_general_path(process, data.shuffle(seed).batch(4), backend)
+    assert variants == UNROLLED
+
+
+@pytest.mark.parametrize("seed", range(len(WITH_FACTORS)))
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_random_models_with_unrolled_steps(backend, seed, variants, unrolling):
+    check_a_random_case_of_few_steps(backend, seed, variants)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(len(WITH_FACTORS), 45))
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_more_random_models_with_unrolled_steps(backend, seed, variants, unrolling):
+    check_a_random_case_of_few_steps(backend, seed, variants)
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_a_client_that_is_not_finite_is_left_out_of_an_unrolled_group(backend, variants, unrolling):
+    clients = clients_with_steps(np.random.default_rng(0), False, steps=2)
+    min(clients, key=lambda client: len(client[1]))[0][0, 0] = np.inf
+    process = ALGORITHMS["plain"](model_of(backend, False, [(6, "relu", "dropout")]))
+    data = fd.ClientData(clients).batch(4)
+    weights, metrics = assert_like_the_general_path(process, data, backend)
+    assert metrics["non_finite_clients"] == 1
+    assert variants == {"failure", *UNROLLED}
+    np.testing.assert_equal(rounds(process, data, backend)[0], weights)
+
+
+def test_cohorts_that_differ_only_in_their_shapes_are_scheduled_anew(variants, unrolling):
+    chance = np.random.default_rng(0)
+    process = ALGORITHMS["plain"](model_of("torch", False, [(6, "tanh", "plain")]))
+    clients = clients_with_steps(chance, False, steps=2)
+    cohorts = [clients, clients[::-1], clients_with_steps(chance, False, steps=3), clients]
+    found = []
+    for backend in ("torch", "torch:fuse=false"):
+        with fd.local(backends=[backend, "numpy"], threads=1):
+            state = process.initialize()
+            for cohort in cohorts:
+                state, _ = process.next(state, fd.ClientData(cohort).batch(4))
+        found.append(process.weights(state))
+    torch.testing.assert_close(*found, atol=TOLERANCES["float32"], rtol=0)
+    assert variants == UNROLLED
+
+
 @pytest.mark.parametrize("backend", ["tensorflow", "torch"])
 def test_a_client_that_is_not_finite_is_left_out_of_its_group_and_runs_repeat(backend, variants):
     clients = random_clients(np.random.default_rng(0), has_embedding=False)
@@ -176,17 +235,19 @@ def test_a_client_that_is_not_finite_is_left_out_of_its_group_and_runs_repeat(ba
     np.testing.assert_equal(rounds(process, data, backend)[0], weights)
 
 
-def test_a_weight_that_is_infinite_leaves_every_client_out_even_if_none_reads_it(variants):
+@pytest.mark.parametrize("steps", [2, 4], ids=["unrolled", "in a loop"])
+def test_a_weight_that_is_infinite_leaves_every_client_out_even_if_none_reads_it(steps, unrolling):
     module = nn.Sequential(nn.Embedding(WORDS + 1, 5), nn.Flatten(), nn.Linear(15, CLASSES))
     module[0].weight.data[WORDS] = np.inf
     process = learning.fed_avg(module, loss=nn.functional.cross_entropy, client_optimizer=SGD)
-    data = fd.ClientData(random_clients(np.random.default_rng(0), has_embedding=True)).batch(4)
+    data = fd.ClientData(clients_with_steps(np.random.default_rng(0), True, steps)).batch(4)
     assert assert_like_the_general_path(process, data, "torch")[1]["clients"] == 0
 
 
+@pytest.mark.parametrize("rows", [4, 8], ids=["unrolled", "in a loop"])
 @pytest.mark.parametrize("backend", ["tensorflow", "torch"])
-def test_an_id_outside_the_table_names_its_client(backend, variants):
-    clients = [(np.zeros((4, CONTEXT), np.int32), np.zeros(4, np.int64)) for _ in range(9)]
+def test_an_id_outside_the_table_names_its_client(backend, rows, variants, unrolling):
+    clients = [(np.zeros((rows, CONTEXT), np.int32), np.zeros(rows, np.int64)) for _ in range(9)]
     clients[6][0][2, 1] = WORDS
     process = ALGORITHMS["plain"](model_of(backend, True, []))
     with pytest.raises(fd.errors.ExecutionError, match="client 6"):
