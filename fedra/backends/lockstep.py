@@ -51,9 +51,8 @@ class Lockstep:
         self._open_leaf = functools.cache(library.open_leaf)
         self._plan_for = _once_each(self._new_plan, lambda variant: variant)
         self._executable = _once_each(self._new_executable, lambda key, _: key)
-        self._parts_of = _once_each(
-            lambda records, limits: schedule.parts_of(stage, records, self._plan_for, limits),
-            lambda records, limits: (schedule.shapes_of(records), limits),
+        self._parts_by_shapes = _once_each(
+            self._new_parts, lambda records, limits: (schedule.shapes_of(records), limits)
         )
         # Each time that a group does not fit in memory, the largest size of one is halved.
         self._limits = library.limits
@@ -79,6 +78,11 @@ class Lockstep:
                     break
                 self._masks = True
         return self._executable((None, False), records)(arguments, cancellation)
+
+    def _parts_of(self, records: Records, limits: Limits) -> list[Part]:
+        # Too few clients for a group are divided in less time than it takes to read their shapes.
+        is_few = records.count < schedule.LEAST_GROUP
+        return (self._new_parts if is_few else self._parts_by_shapes)(records, limits)
 
     def _run_parts(
         self,
@@ -115,6 +119,9 @@ class Lockstep:
     def _has_factors(self, variant: Variant | None) -> bool:
         weights = self._plan_for(variant).weights if variant else ()
         return any(weight.why_formed is None for weight in weights)
+
+    def _new_parts(self, records: Records, limits: Limits) -> list[Part]:
+        return schedule.parts_of(self._stage, records, self._plan_for, limits)
 
     def _new_plan(self, variant: Variant) -> LockstepPlan | None:
         try:

@@ -27,11 +27,9 @@ class PlanningMachine(abc.ABC):
 
     def __init__(self, stage: ClientStage, open_leaf: Opener, variant: Variant) -> None:
         self._stage, self._open_leaf, self._variant = stage, open_leaf, variant
-        self._values: dict[Slot, Any] = {
-            slot: placeholder_of(slot.type)
-            for slot in (*stage.shared, *stage.step.parameters, *stage.inputs)
-            if slot not in stage.inputs or not isinstance(slot.type, SequenceType)
-        }
+        own_tensors = (slot for slot in stage.inputs if not isinstance(slot.type, SequenceType))
+        given = (*stage.shared, *stage.step.parameters, *own_tensors)
+        self._values: dict[Slot, Any] = {slot: placeholder_of(slot.type) for slot in given}
         self._rewriter = Rewriter(stage, dict(self._values), variant.is_for_groups)
         self._known, self._own = self._rewriter.known, self._rewriter.own
         self._tracer = Tracer(variant.masks)
