@@ -53,6 +53,13 @@ class Engine(abc.ABC):
     def function_of(self, node: Node) -> Callable[..., Any]:
         """The function from the operands of a node to its value."""
 
+    def steady_function_of(self, node: Node) -> Callable[..., Any]:
+        """Like `function_of`, but its choice of kernels does not depend on the operands' sizes.
+
+        A shortcut calls the same kernels for a pile of any length, and must give the same bits.
+        """
+        return self.function_of(node)
+
     @abc.abstractmethod
     def place(self, array: Any) -> Any:
         """An argument or a constant, as a tensor on the device. It is never written to."""

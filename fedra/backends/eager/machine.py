@@ -132,11 +132,12 @@ class TapeMachine:
         return self._known[key]
 
     def _add_call(self, node: Node, operands: list[Register]) -> Register:
-        function = self._engine.function_of(node)
+        engine = self._engine
+        function = (engine.steady_function_of if self._has_piles else engine.function_of)(node)
         is_cheap = node.primitive == "full" or holds_few_numbers(node)
         if is_cheap and all(x.is_constant for x in operands):
             return Register(function(*(x.value for x in operands)))
-        output, add_step = Register(), self._engine.add_step
+        output, add_step = Register(), engine.add_step
         if add_step and _is_difference(node) and operands[1] in self._scalings:
             return add_step(self.tape, operands[0], *self._scalings[operands[1]])
         if node.primitive == "multiply" and () in (shapes := [x.type.shape for x in node.operands]):
@@ -148,7 +149,7 @@ class TapeMachine:
             is_copy = node.primitive == "astype" and node.type.dtype != node.operands[0].type.dtype
             sources = () if is_copy else (operands[0],)
             output = Register(sources=sources, is_writable=node.primitive in _VIEWS)
-        overwrites = _like_the_result(node) if node.primitive in self._engine.overwriting else []
+        overwrites = _like_the_result(node) if node.primitive in engine.overwriting else []
         is_entrywise = node.primitive in primitives.ELEMENTWISE
         return self.tape.call(
             function, operands, output, overwrites=overwrites, may_broadcast=is_entrywise

@@ -17,6 +17,7 @@ from fedra.backends.torch import (
     guards,
     leaves,
     opening,
+    products,
     replays,
 )
 from fedra.errors import BackendError, ExecutionError, FedraError, OutOfMemoryError
@@ -53,6 +54,11 @@ class TorchEngine(Engine):
         if node.type.dtype.kind == "u" and node.primitive in self.overwriting:
             return lambda *operands, out=None: function(*operands)  # noqa: PLW0108 - it drops `out`
         return function
+
+    def steady_function_of(self, node: Node) -> Callable[..., Any]:
+        if node.primitive == "matmul" and node.type.dtype == np.float32:
+            return products.steady_product(node.operands[1].type.static_shape)
+        return self.function_of(node)
 
     def place(self, array: Any) -> torch.Tensor:
         return self._device.place(array)

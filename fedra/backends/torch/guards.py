@@ -355,7 +355,15 @@ def _upsampling_backward(_: Any, sizes: Sequence[int], shape: Any, *settings: An
     _require_scales(shape, sizes, settings)
 
 
-@_guard("diagonal_scatter.default", "select_scatter.default", "slice_scatter.default", "median.dim")
+@_guard("diagonal_scatter.default", "select_scatter.default", "median.dim")
 def _without_overlap(op: Op, run: Run, x: Any, *rest: Any) -> Any:
     """If `x` overlapped itself, so would a scatter's result, and a median would read beyond it."""
     return op(x.contiguous(), *rest)
+
+
+@_guard("slice_scatter.default")
+def _slice_scatter(op: Op, run: Run, x: Any, part: Any, axis: int = 0, *bounds: Any) -> Any:
+    """For a group of clients, PyTorch takes neither a negative bound nor one beyond the end."""
+    start, stop, step = (*bounds, None, None, None)[:3]
+    start, stop, step = slice(start, stop, step).indices(x.shape[axis])
+    return _without_overlap(op, run, x, part, axis, start, max(start, stop), step)

@@ -6,15 +6,25 @@ for a dense layer is twice as quick, once a product is large enough to be worth 
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 _LEAST_MULTIPLICATIONS = 2**22
+# What to assume where the choice must not depend on the number of rows.
+_USUAL_ROWS = 8
 
 
 def product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return _by_onednn(x, y, None) if _suits_onednn(x, y) else torch.matmul(x, y)
+
+
+def steady_product(y_shape: tuple[int, ...] | None) -> Callable[..., torch.Tensor]:
+    """Like `product`, but with one kernel for any number of rows. None is a shape that varies."""
+    if y_shape is None or _USUAL_ROWS * math.prod(y_shape) < _LEAST_MULTIPLICATIONS:
+        return torch.matmul
+    return lambda x, y: _by_onednn(x, y, None) if _onednn_takes(x, y) else torch.matmul(x, y)
 
 
 def of_matrices(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -29,9 +39,13 @@ def plus_bias(bias: torch.Tensor, x: torch.Tensor, y: torch.Tensor, **factors: A
 
 
 def _suits_onednn(x: torch.Tensor, y: torch.Tensor) -> bool:
+    multiplications = math.prod(x.shape[:-1]) * math.prod(y.shape)
+    return multiplications >= _LEAST_MULTIPLICATIONS and _onednn_takes(x, y)
+
+
+def _onednn_takes(x: torch.Tensor, y: torch.Tensor) -> bool:
     return (
         y.ndim == 2 <= x.ndim
-        and math.prod(x.shape) * y.shape[1] >= _LEAST_MULTIPLICATIONS
         and x.shape[-1] == y.shape[0]
         and x.dtype == y.dtype == torch.float32
         and x.is_cpu

@@ -81,6 +81,24 @@ def test_alike_clients_go_in_groups_and_the_others_alone(option, monkeypatch):
     assert found == ([(True, [*range(1, 10)]), (False, [0, 10])] if option == "true" else [])
 
 
+@pytest.mark.parametrize(
+    ("width", "steps", "unrolled"),
+    [(128, 6, 6), (128, 7, None), (2**9 + 1, 2, None)],
+    ids=["the most steps", "one step more", "a weight that is too large"],
+)
+def test_only_few_steps_on_small_weights_are_unrolled(width, steps, unrolled, monkeypatch):
+    seen, run_parts = [], Lockstep._run_parts
+    monkeypatch.setattr(Lockstep, "_run_parts", lambda *a: seen.extend(a[1]) or run_parts(*a))
+    process = process_of(nn.Linear(2**9, width))
+    data = fd.ClientData([(torch.rand(2 * steps, 2**9), torch.arange(2 * steps)) for _ in range(9)])
+    found = []
+    for backend in ("torch", "torch:fuse=false"):
+        with fd.local(backends=[backend, "numpy"], threads=1):
+            found.append(process.weights(process.next(process.initialize(), data.batch(2))[0]))
+    torch.testing.assert_close(*found)
+    assert [(x.variant.is_for_groups, x.variant.unrolled) for x in seen] == [(True, unrolled)]
+
+
 def test_workers_get_the_same_weights():
     process, data = process_of(*words()), clients_with(*[12] * 40, 7)
     with fd.local(backends=["torch:fuse=false", "numpy"]):

@@ -10,6 +10,7 @@ from torch import nn
 import fedra as fd
 from fedra import aggregators, learning
 from fedra.backends.tensorflow import cross_entropy
+from fedra.backends.torch import products
 
 WORDS, CONTEXT, CLASSES = 40, 3, 4
 TOLERANCES = {"float32": 3e-6, "float64": 1e-10}
@@ -313,6 +314,40 @@ def test_tables_of_one_shape_are_summed_apart_and_anew(large_model_bytes, varian
     data = fd.ClientData(random_clients(chance, has_embedding=True)).batch(4)
     assert_like_the_general_path(process, data, "tensorflow")
     assert variants == BOTH
+
+
+class WritingToSlices(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.head = nn.Linear(CONTEXT, 8), nn.Linear(8, CLASSES)
+
+    def forward(self, x):
+        hidden = self.first(x)
+        for factor, part in enumerate(np.s_[5:, -2:, 1:-3, ::3, 6:99, -99:2], 2):
+            hidden[:, part] *= 1 / factor
+        return self.head(hidden)
+
+
+def test_writing_to_slices_with_open_or_negative_bounds(variants):
+    torch.manual_seed(0)
+    model = learning.from_torch(WritingToSlices(), loss=nn.functional.cross_entropy)
+    data = fd.ClientData(random_clients(np.random.default_rng(0), has_embedding=False)).batch(4)
+    assert_like_the_general_path(ALGORITHMS["plain"](model), data, "torch")
+    assert variants == BOTH
+
+
+def test_runs_repeat_once_the_steps_of_lone_clients_are_recorded(variants, monkeypatch):
+    """These clients' factors lie on both sides of the size from which oneDNN's kernel pays."""
+    monkeypatch.setattr(products, "is_onednn_quicker", lambda: True)
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(1024, 512), nn.ReLU(), nn.Linear(512, CLASSES))
+    clients = [(torch.randn(n, 1024), torch.randint(CLASSES, (n,))) for n in (2, 3, 450, 40, 0, 2)]
+    process = learning.fed_avg(module, loss=nn.functional.cross_entropy, client_optimizer=SGD)
+    state, data = process.initialize(), fd.ClientData(clients).batch(10)
+    with fd.local(backends=["torch", "numpy"], threads=1):
+        first, *later = (process.weights(process.next(state, data)[0]) for _ in range(4))
+    torch.testing.assert_close(later, [first] * 3, atol=0, rtol=0)
+    assert variants == {"factors, alone"}
 
 
 class Attending(nn.Module):
