@@ -16,6 +16,11 @@ Scalar = bool | int | float | str
 Comparison = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
 
 
+def _with_classes(scalars: Scalar | tuple[Scalar, ...]) -> object:
+    """A key for comparing steps. Python takes 1, 1.0 and True as equal, but a table does not."""
+    return scalars, tuple(map(type, scalars)) if isinstance(scalars, tuple) else type(scalars)
+
+
 @attrs.frozen
 class Single:
     """The layout of one column, as it is."""
@@ -95,7 +100,7 @@ class Filter:
 
     column: str
     comparison: Comparison
-    values: tuple[Scalar, ...]
+    values: tuple[Scalar, ...] = attrs.field(eq=_with_classes)
 
 
 @attrs.frozen
@@ -103,7 +108,7 @@ class Fill:
     """A replacement for missing values."""
 
     column: str | None  # None stands for every column that is used.
-    value: Scalar
+    value: Scalar = attrs.field(eq=_with_classes)
 
 
 @attrs.frozen
@@ -111,7 +116,7 @@ class Encoding:
     """The mapping of a column's categories to their positions in `levels`, or to one-hot rows."""
 
     column: str
-    levels: tuple[Scalar, ...]
+    levels: tuple[Scalar, ...] = attrs.field(eq=_with_classes)
     one_hot: bool
 
 
@@ -124,7 +129,7 @@ class Padding:
     """
 
     column: str
-    value: bool | int | float
+    value: bool | int | float = attrs.field(eq=_with_classes)
     mask: str | None
     length: int | None = attrs.field(validator=validators.optional(validators.ge(1)))
 

@@ -22,6 +22,15 @@ def lists(clients):
     return [client.tolist() for client in clients]
 
 
+def test_steps_whose_values_are_equal_but_of_other_kinds_do_not_share_results():
+    data = fd.ClientData([{"big": [2**53 + 1, 2**53], "n": np.ma.masked_array([1, 0], [0, 1])}])
+    big = data.select("big")
+    assert lists(big.filter("big", "==", 2.0**53)) == [[2**53 + 1, 2**53]]  # Both round to it.
+    assert lists(big.filter("big", "==", 2**53)) == [[2**53]]
+    filled = (data.fill_missing(value).select("n").type_signature for value in (1, 1.0))
+    assert list(map(str, filled)) == ["{int64[?]}@CLIENTS", "{float64[?]}@CLIENTS"]
+
+
 def test_ids_come_from_positions_keys_or_a_column(patients):
     assert fd.ClientData([[1], [2, 3]]).ids == [0, 1]
     assert fd.ClientData({"z": [1], "y": [2]}).ids == ["z", "y"]
