@@ -15,6 +15,7 @@ from fedra.data.tables.ragged import Ragged, padded_batches
 from fedra.data.views import Arrangement
 from fedra.errors import DataError, TypeCheckError
 from fedra.types import SequenceType, StructType, TensorType, Type
+from fedra.types.caching import cached_by_types
 from fedra.types.relations import map_tensors, tensors_of
 from fedra.values import arrays
 from fedra.values.clients import Clients
@@ -39,22 +40,18 @@ def row_type(member: Type, arrangement: Arrangement, where: str) -> Type:
             f"{where} should be {member} at each client, but is a sequence of batches. "
             "Leave out batch(), or declare a sequence."
         )
-
-    def one_row(tensor: TensorType) -> Type:
-        if tensor.shape == ():
-            raise TypeCheckError(
-                f"{where} should be {member} at each client, but its columns have an axis of "
-                "rows. Declare that axis, as in float32[?]."
-            )
-        return TensorType(tensor.dtype, None if tensor.shape is None else tensor.shape[1:])
-
-    return map_tensors(one_row, rows_in(member, arrangement))
+    rows = rows_in(member, arrangement)
+    if any(tensor.shape == () for tensor in tensors_of(rows)):
+        raise TypeCheckError(
+            f"{where} should be {member} at each client, but its columns have an axis of "
+            "rows. Declare that axis, as in float32[?]."
+        )
+    return _without_row_axis(rows)
 
 
 def rows_type(row: Type, arrangement: Arrangement) -> Type:
     """The type of the rows that a client gets at once: a batch, or all that it has."""
-    length = arrangement.batch_size if arrangement.drop_remainder else None
-    return map_tensors(lambda x: TensorType(x.dtype, (length, *(x.shape or ()))), row)
+    return _with_row_axis(row, arrangement.batch_size if arrangement.drop_remainder else None)
 
 
 def member_type(rows: Type, arrangement: Arrangement) -> Type:
@@ -78,6 +75,16 @@ def rows_in(member: Type, arrangement: Arrangement) -> Type:
     if depth > isinstance(member, SequenceType) and member_type(rows, arrangement) != member:
         raise TypeCheckError(f"The data cannot be arranged as {member}.")
     return rows
+
+
+@cached_by_types
+def _with_row_axis(row: Type, length: int | None) -> Type:
+    return map_tensors(lambda x: TensorType(x.dtype, (length, *(x.shape or ()))), row)
+
+
+@cached_by_types
+def _without_row_axis(rows: Type) -> Type:
+    return map_tensors(lambda x: TensorType(x.dtype, x.shape and x.shape[1:]), rows)
 
 
 def _without_row_count(member: Type, arrangement: Arrangement) -> tuple[Type, Arrangement]:

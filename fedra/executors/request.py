@@ -7,7 +7,6 @@ the expression's value. To use a value in more than one request, wrap its expres
 from __future__ import annotations
 
 import asyncio
-import functools
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from fedra.executors.protocol import Callee
 from fedra.executors.tasks import concurrently
 from fedra.ir import requirements
 from fedra.types import FunctionType, StructType, Type
+from fedra.types.caching import cached_by_types
 from fedra.values.value import Value
 
 
@@ -48,9 +48,8 @@ class Struct:
         names = (None,) * len(elements) if names is None else tuple(names)
         if len(names) != len(elements):
             raise TypeCheckError("Each element of a struct needs one name, or None.")
-        types = tuple([element.type_signature for element in elements])
-        containers = tuple([type_.containers for type_ in types])
-        self.type_signature: StructType = _struct_type(names, types, containers)
+        types = [element.type_signature for element in elements]
+        self.type_signature: StructType = _struct_type(names, *types)
         self.operands, self.keys = tuple(elements), _keys_in(*elements)
 
     def with_operands(self, operands: Sequence[Request]) -> Struct:
@@ -166,9 +165,6 @@ def _keys_in(*requests: Request) -> list[Key]:
     return keys
 
 
-@functools.lru_cache(maxsize=1024)
-def _struct_type(
-    names: tuple[str | None, ...], types: tuple[Type, ...], containers: object
-) -> StructType:
-    """Equal types may have different Python containers, so those are part of the cache's key."""
+@cached_by_types
+def _struct_type(names: tuple[str | None, ...], *types: Type) -> StructType:
     return StructType(zip(names, types, strict=True))

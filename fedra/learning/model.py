@@ -18,6 +18,7 @@ from fedra.language.decorators import array_computation
 from fedra.learning.penalties import Penalty
 from fedra.learning.pooling import MetricSums
 from fedra.types import FederatedType, SequenceType, TensorType, Type, containers, dtypes, to_type
+from fedra.types.caching import cached_by_types
 from fedra.types.inference import infer_type
 from fedra.types.relations import map_tensors, tensors_of
 
@@ -229,10 +230,12 @@ class Model(abc.ABC):
             raise TypeCheckError(
                 f"The data should be batches at each client, but is {type_}. Call .batch(size)."
             )
-        return map_tensors(
-            lambda t: TensorType(self.precision, t.shape) if t.dtype.kind == "f" else t,
-            type_.member.element,
-        )
+        return _with_floats_as(type_.member.element, self.precision)
+
+
+@cached_by_types
+def _with_floats_as(type_: Type, dtype: np.dtype) -> Type:
+    return map_tensors(lambda t: TensorType(dtype, t.shape) if t.dtype.kind == "f" else t, type_)
 
 
 def map_weights(function: Callable[[Any], Any], weights: Weights) -> Weights:

@@ -1,5 +1,6 @@
 """Infers the type of a Python value on the driver, for when the user has declared none."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable
@@ -20,6 +21,9 @@ from fedra.types.core import (
 )
 from fedra.types.specs import to_type
 
+# A model's weights have the same types in every round.
+_tensor_type = functools.lru_cache(1024)(TensorType)
+
 
 def infer_type(
     value: Any,
@@ -36,7 +40,7 @@ def infer_type(
     if depth > MAX_DEPTH:
         raise TypeCheckError(f"A value may be nested at most {MAX_DEPTH} deep. Flatten it.")
     if isinstance(value, np.ndarray | np.generic):
-        return TensorType(value.dtype, value.shape)
+        return _tensor_type(value.dtype, value.shape)
     if isinstance(value, int) and not isinstance(value, bool):
         if -(2**31) <= value < 2**31:
             return TensorType("int32")

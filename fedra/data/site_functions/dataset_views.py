@@ -17,6 +17,7 @@ from fedra.data.tables.table import Projection, Table
 from fedra.data.views import Arrangement, Choice, View
 from fedra.errors import DataError, TypeCheckError
 from fedra.types import CLIENTS, FederatedType, FunctionType, StructType, Type, to_type
+from fedra.types.caching import cached_by_types
 from fedra.types.dtypes import to_dtype
 from fedra.values.clients import Clients
 from fedra.values.value import Value
@@ -116,10 +117,9 @@ class Arrange(SiteFunction):
     arrangement: Arrangement
     member: Type
 
-    @cached_property
+    @property
     def type_signature(self) -> FunctionType:
-        parameter = StructType([self.base, POSITIONS])
-        return FunctionType(parameter, FederatedType(self.member, CLIENTS))
+        return _arranging_type(self.base, self.member)
 
     def apply(self, argument: Value) -> Value:
         base, positions = argument.parts
@@ -235,6 +235,11 @@ def table_named(name: str, datasets: Mapping[str, Table]) -> Table:
             f"started with --data {name}=FILE, give on_ray() its files, or pass ClientData."
         )
     return datasets[name]
+
+
+@cached_by_types
+def _arranging_type(base: Type, member: Type) -> FunctionType:
+    return FunctionType(StructType([base, POSITIONS]), FederatedType(member, CLIENTS))
 
 
 def _chosen(table: Table, choices: tuple[Choice, ...]) -> np.ndarray:

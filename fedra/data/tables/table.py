@@ -56,6 +56,10 @@ class Table(Population):
         init=False, factory=lambda: cachetools.LRUCache(_PROJECTIONS_KEPT)
     )
     _lock: threading.Lock = attrs.field(init=False, factory=threading.Lock)
+    _row_types: cachetools.LRUCache[tuple[Preparation, np.dtype], Type] = attrs.field(
+        init=False, factory=lambda: cachetools.LRUCache(_PROJECTIONS_KEPT)
+    )
+    _row_types_lock: threading.Lock = attrs.field(init=False, factory=threading.Lock)
 
     @cached_property
     def schema(self) -> dict[str, str]:
@@ -67,8 +71,12 @@ class Table(Population):
 
         No row is looked at, because an error caused by one could tell a driver what it holds.
         """
-        layout = preparation.layout or self._whole_layout(preparation)
-        return self._prepared(preparation, layout, no_rows=True).row_type(empty)
+        with self._row_types_lock:
+            if (preparation, empty) not in self._row_types:
+                layout = preparation.layout or self._whole_layout(preparation)
+                prepared = self._prepared(preparation, layout, no_rows=True)
+                self._row_types[preparation, empty] = prepared.row_type(empty)
+            return self._row_types[preparation, empty]
 
     def project(self, preparation: Preparation, row: Type) -> Projection:
         """The prepared rows, converted to a type. Asking again gives the same object."""
