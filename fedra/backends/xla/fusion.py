@@ -3,7 +3,6 @@
 A stage is compiled once for each way in which its arguments are padded.
 """
 
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -120,9 +119,11 @@ def fuse_client_stage(stage: ClientStage, backend: ModuleCompiler) -> Executable
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
         *shared, records = arguments = [*arguments[:-1], _fitted(arguments[-1], inputs, backend)]
         if (order := schedule.order_for_fixed_groups(records, size)) is not None:
-            with contextlib.suppress(CompileError, OutOfMemoryError):
+            try:
                 *state, outputs = loop(together, [*shared, records.take(order)], cancellation)
                 return [*state, cast("Records", outputs).take(np.argsort(order))]
+            except (CompileError, OutOfMemoryError) as error:
+                _logger.debug("The clients of %r go one by one. %s", stage, error)
         if has_quick_sums:
             are_finite, *results = quick(arguments, 0, cancellation)
             if np.asarray(are_finite):

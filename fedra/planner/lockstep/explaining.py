@@ -1,14 +1,14 @@
 """Says what is done with each weight that a stage trains, for `Runtime.explain` on the driver."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import attrs
 
 from fedra.planner.lockstep.opened import Opener, UnsuitableError
 from fedra.planner.lockstep.planning import plan_lockstep
 from fedra.planner.lockstep.plans import Variant, Weight
-from fedra.planner.lockstep.schedule import Limits
+from fedra.planner.lockstep.schedule import Limits, has_large_matrix
 from fedra.planner.stages import ClientStage
 from fedra.types import TensorType
 
@@ -46,21 +46,56 @@ def explained(
     except UnsuitableError as error:
         return all_alike(stage, "one by one", str(error))
     try:
-        plan = plan_lockstep(stage, open_leaf, Variant(is_for_groups=True))
-        why_alone = None if limits.has_room_for(plan) else TOO_LARGE
+        groups = _groups_of(stage, open_leaf, limits)
     except UnsuitableError as error:
-        why_alone = str(error)
-    return tuple(WeightExplanation(x.type, *_verdict(x, why_alone, limits)) for x in weights)
+        groups = _Groups(why_not=str(error))
+    return tuple(WeightExplanation(x.type, *_verdict(x, groups, limits)) for x in weights)
 
 
-def _verdict(weight: Weight, why_alone: str | None, limits: Limits) -> tuple[Method, str]:
-    if weight.why_formed and why_alone:
-        return "one by one", f"{weight.why_formed}, and {why_alone}"
+class _Groups(NamedTuple):
+    """Which clients go in groups. `proviso` is a clause about their shard, if one is needed."""
+
+    why_not: str | None = None
+    most_rows: float = math.inf
+    proviso: str = ""
+
+
+def _groups_of(stage: ClientStage, open_leaf: Opener, limits: Limits) -> _Groups:
+    survey = plan_lockstep(stage, open_leaf, Variant(is_for_groups=True))
+    if not limits.has_room_for(survey):
+        return _Groups(why_not=TOO_LARGE)
+    proviso = ""
+    if limits.least_steps and not has_large_matrix(stage):
+        proviso = f"; groups need a shard with {limits.least_steps} steps in all"
+    # With more rows than pay for it, a weight is formed, and that may leave no room for a group.
+    paying = {at: x.most_rows for at, x in enumerate(survey.weights) if x.why_formed is None}
+    for rows in sorted(set(paying.values()) - {math.inf}):
+        formed = frozenset(at for at, most in paying.items() if most <= rows)
+        if not limits.has_room_for(plan_lockstep(stage, open_leaf, Variant(True, formed))):
+            return _Groups(most_rows=rows, proviso=proviso)
+    return _Groups(proviso=proviso)
+
+
+def _verdict(weight: Weight, groups: _Groups, limits: Limits) -> tuple[Method, str]:
+    if weight.why_formed and groups.why_not:
+        return "one by one", f"{weight.why_formed}, and {groups.why_not}"
     if weight.why_formed:
-        return "lockstep", weight.why_formed
-    rows = f"with up to {math.floor(weight.most_rows):,} rows"
+        return "lockstep", weight.why_formed + groups.proviso
     if limits.factors_alone and weight.pays_alone:
-        return "factors", f"for clients {rows}, {'alone' if why_alone else 'in groups or alone'}"
-    if why_alone:
-        return "one by one", f"{why_alone}, and factors of this size pay only in a group"
-    return "factors", f"for groups of clients {rows}"
+        where = "alone" if groups.why_not else "in groups or alone"
+        return "factors", f"for clients {_sizes_for(weight, math.inf)}, {where}"
+    if groups.why_not:
+        return "one by one", f"{groups.why_not}, and factors of this size pay only in a group"
+    sizes = _sizes_for(weight, groups.most_rows)
+    return "factors", f"for groups of clients {sizes}{groups.proviso}"
+
+
+def _sizes_for(weight: Weight, most_rows: float) -> str:
+    """The clients for which factors pay, as words that follow "clients"."""
+    most_rows = min(most_rows, weight.most_rows)
+    if most_rows == math.inf:  # No step adds to its factors.
+        return "of any size"
+    sizes = f"with up to {math.floor(most_rows):,} rows"
+    if weight.lookups is None:
+        return sizes
+    return f"{sizes}, and rows times batch size up to {math.floor(weight.lookups.most_pairs):,}"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from fedra.arrays.graph import INPUT, Node, placeholder
 from fedra.planner.lockstep.factors import Term, Whole
 from fedra.planner.lockstep.machine import PlanningMachine, placeholder_of
-from fedra.planner.lockstep.opened import OPAQUE, Opener, UnsuitableError, name_of
+from fedra.planner.lockstep.opened import OPAQUE, TRIAL_ROWS, Opener, UnsuitableError, name_of
 from fedra.planner.lockstep.plans import LockstepPlan, Variant, Weight
 from fedra.planner.lockstep.rewriting import Steps
 from fedra.planner.lockstep.tracing import all_hold, ancestors
@@ -55,10 +55,10 @@ class LoopingMachine(PlanningMachine):
             raise UnsuitableError("the state of a loop may change its shape")
         reasons = self._trained_among(initial, [x.type for x in state])
         self._own.update(state, sequence.placeholders)
-        start = placeholder(OPAQUE).serial
+        start, self._rows = placeholder(OPAQUE).serial, _trial_rows(sequence.placeholders)
         while True:
             weights = {
-                at: FactoredWeight(self._tracer, self._tracer.combination(initial[at]))
+                at: FactoredWeight(self._tracer, self._tracer.combination(initial[at]), self._rows)
                 for at, reason in reasons.items()
                 if reason is None
             }
@@ -68,7 +68,7 @@ class LoopingMachine(PlanningMachine):
         self._add_loop(steps, start)
         self._bases += [x for at in weights for x in self._tracer.combination(initial[at]).wholes]
         self._weights += [
-            Weight(state[at].type, weights[at].most_rows, is_table=weights[at].is_table)
+            Weight(state[at].type, weights[at].most_rows, lookups=weights[at].lookups)
             if at in weights
             else Weight(state[at].type, why_formed=reasons[at])
             for at in reasons
@@ -110,11 +110,10 @@ class LoopingMachine(PlanningMachine):
                 return None
         triples = enumerate(zip(state, initial, following, strict=True))
         carried = [Carried(*triple) for at, triple in triples if at not in weights]
-        outer, self._tracer.conditions = self._tracer.conditions, conditions
         for at, weight in weights.items():
             weight.finish(following[at])
             carried += weight.carried
-        done, self._tracer.conditions = all_hold(conditions), outer
+        done = all_hold(conditions)
         results = [*(x.following for x in carried), done]
         needed = ancestors(results, self._known)
         for at in (at for at, weight in weights.items() if weight.node in needed):
@@ -165,6 +164,12 @@ class LoopingMachine(PlanningMachine):
 
     def _is_own_matrix(self, term: Term) -> bool:
         return isinstance(term, Whole) and self._is_own(term.node)
+
+
+def _trial_rows(element: Sequence[Node]) -> int:
+    """The number of rows in a batch. If that varies, the number at which shapes are worked out."""
+    sizes = [node.type.shape[0] for node in element if node.type.shape]
+    return TRIAL_ROWS[0] if None in sizes else next(iter(sizes), 1) or 1
 
 
 def _can_be_kept(node: Node) -> bool:

@@ -37,6 +37,8 @@ class PlanningMachine(abc.ABC):
         self._weights: list[Weight] = []
         self._bases: list[Node] = []
         self._carried: list[Carried] = []
+        # The number of rows in a batch, in the shapes that the tracer knows.
+        self._rows = TRIAL_ROWS[0]
 
     def plan(self) -> LockstepPlan:
         stage, sums = self._stage, Sums(self._variant.is_for_groups, self._is_own)
@@ -130,7 +132,7 @@ class PlanningMachine(abc.ABC):
         state = [x.current for x in self._carried]
         piled = sum(size(x) for x in state if x.type.static_shape is None)
         fixed = sum(map(size, state)) - piled + max(sizes[False])
-        return Memory(fixed, max(sizes[True]) / TRIAL_ROWS[0], piled / TRIAL_ROWS[0])
+        return Memory(fixed, max(sizes[True]) / TRIAL_ROWS[0], piled / self._rows)
 
 
 def placeholder_of(type_: Type) -> Node:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import attrs
+import numpy as np
 
 from fedra.planner.stages import ClientStage
 from fedra.planner.steps import Compute, Loop
@@ -13,6 +14,36 @@ from fedra.types import TensorType
 # Alone, a client gains from factors only if its own copy of a weight would not stay in the cache,
 # or if most of that would never be read.
 _LEAST_MATRIX_ALONE, _LEAST_TABLE_ALONE = 2**20, 2**17
+# Comparing two ids takes as long as multiplying this many entries of a row does, and a step on a
+# formed table as long for each entry as multiplying that many.
+_COMPARING, _STEPPING = 100, 40
+# A norm takes a product of all pairs of rows in double precision, so this many times fewer pay.
+_NORM_COST = 10
+_BYTES_FOR_A_PAIR = 16
+
+
+class Lookups(NamedTuple):
+    """How a table is read. With factors, each id is compared with all of a client's earlier ones.
+
+    Attributes:
+        ids_per_row: How many ids there are in a row of a batch, such as its number of tokens.
+        has_norm: Whether the norm of the change is taken, which compares all the ids at once.
+    """
+
+    table_rows: int
+    width: int
+    ids_per_row: float
+    has_norm: bool = False
+
+    @property
+    def most_pairs(self) -> float:
+        """The greatest product of a client's rows and its batch size for which factors pay."""
+        pairs = 2 * _STEPPING * self.table_rows * self.width / (_COMPARING + self.width)
+        return pairs / self.ids_per_row**2 / (_NORM_COST if self.has_norm else 1)
+
+    def bytes_for(self, batch: int, rows: Any) -> Any:
+        """The memory for the comparisons that a client makes at once."""
+        return _BYTES_FOR_A_PAIR * self.ids_per_row**2 * rows * (rows if self.has_norm else batch)
 
 
 @attrs.frozen
@@ -20,15 +51,15 @@ class Weight:
     """What is done with a tensor that a client trains.
 
     Attributes:
-        most_rows: The most rows that a client can have for factors to pay.
+        most_rows: The most rows that a client can have for factors to pay, whatever its batches.
         why_formed: The reason that it is not kept as factors, or None if it is.
-        is_table: Whether it is kept as the rows that a client has looked up.
+        lookups: If it is kept as the rows that a client has looked up, what those cost.
     """
 
     type: TensorType
     most_rows: float = 0
     why_formed: str | None = None
-    is_table: bool = False
+    lookups: Lookups | None = None
 
     @property
     def entries(self) -> int:
@@ -37,11 +68,25 @@ class Weight:
     @property
     def pays_alone(self) -> bool:
         """Whether factors are quicker even for a client that is in no group."""
-        return self.entries >= (_LEAST_TABLE_ALONE if self.is_table else _LEAST_MATRIX_ALONE)
+        return self.entries >= (_LEAST_TABLE_ALONE if self.lookups else _LEAST_MATRIX_ALONE)
+
+    def pays_for(self, batch: int, rows: Any) -> Any:
+        """Whether factors pay for clients with some numbers of rows, in batches of some size."""
+        most_pairs = self.lookups.most_pairs if self.lookups else math.inf
+        return (rows <= self.most_rows) & (np.minimum(batch, rows) * rows <= most_pairs)
 
     def with_norm(self) -> "Weight":
-        """A norm takes a product of all pairs of rows in double precision, so fewer rows pay."""
-        return self if self.is_table else attrs.evolve(self, most_rows=self.most_rows / 10)
+        """The same weight in a stage that takes the norm of its change, as clipping does."""
+        if self.lookups is None:
+            return attrs.evolve(self, most_rows=self.most_rows / _NORM_COST)
+        # The pairs of ids must not outnumber the entries of the table.
+        most_rows = min(self.most_rows, math.sqrt(self.entries) / self.lookups.ids_per_row)
+        return attrs.evolve(self, most_rows=most_rows, lookups=self.lookups._replace(has_norm=True))
+
+
+def may_pay_alone(type_: TensorType) -> bool:
+    """Whether a matrix is large enough for factors without a group, at least if it is a table."""
+    return Weight(type_).entries >= _LEAST_TABLE_ALONE
 
 
 class Variant(NamedTuple):
@@ -68,9 +113,6 @@ class Memory(NamedTuple):
     per_batch_row: float
     per_piled_row: float
 
-    def of(self, batch: int, rows: Any) -> Any:
-        return self.fixed + self.per_batch_row * batch + self.per_piled_row * rows
-
 
 @attrs.frozen(eq=False)
 class LockstepPlan:
@@ -86,6 +128,12 @@ class LockstepPlan:
     memory: Memory
     has_doubts: bool
     takes_one_row: bool
+
+    def bytes_for(self, batch: int, rows: Any) -> Any:
+        """About how much memory clients with some numbers of rows each need."""
+        fixed, per_batch_row, per_piled_row = self.memory
+        lookups = sum(x.lookups.bytes_for(batch, rows) for x in self.weights if x.lookups)
+        return fixed + per_batch_row * batch + per_piled_row * rows + lookups
 
     @property
     def ops_in_loops(self) -> int:

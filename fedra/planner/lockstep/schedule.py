@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedra.planner.accumulators import RUN_LENGTH
-from fedra.planner.lockstep.opened import TRIAL_ROWS
-from fedra.planner.lockstep.plans import LockstepPlan, Variant, Weight
+from fedra.planner.lockstep.plans import LockstepPlan, Variant, Weight, may_pay_alone
 from fedra.planner.lockstep.weights import why_not_factor
 from fedra.planner.stages import ClientStage
 from fedra.values import arrays
@@ -77,7 +76,7 @@ def parts_of(stage: ClientStage, records: Records, plan_for: Planner, limits: Li
     if not _is_readable(records):
         return [Part(None, left)]
     is_many = records.count >= LEAST_GROUP and _steps_in(records) >= limits.least_steps
-    is_large = _has_large_matrix(stage)
+    is_large = has_large_matrix(stage)
     may_group = is_many or (is_large and records.count >= LEAST_GROUP)
     if may_group and (part := _in_groups(records, plan_for, limits)):
         parts, left = [part], np.delete(left, part.positions)
@@ -112,13 +111,13 @@ def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | No
     _, firsts, kinds, counts = np.unique(_kinds(records), True, True, True)
     common = np.flatnonzero(counts >= LEAST_GROUP)
     examples, counts = records.take(firsts[common]), counts[common]
-    rows = _rows_of(examples)
-    plan = _plan_for_rows(np.repeat(rows, counts), plan_for, is_for_groups=True)
+    batch, rows = _largest_batch(examples), _rows_of(examples)
+    plan = _plan_for_rows(batch, np.repeat(rows, counts), plan_for, is_for_groups=True)
     if plan is None or not limits.has_room_for(plan):
         return None
     # A group's values are added up in single precision.
     most = min(RUN_LENGTH, limits.most_in_group) if plan.has_doubts else limits.most_in_group
-    costs = np.maximum(plan.memory.of(longest_batch(examples), rows), 1)
+    costs = np.maximum(plan.bytes_for(batch, rows), 1)
     room = np.minimum(limits.group_bytes // costs, most)
     chosen = np.flatnonzero(_suits(plan, examples, rows) & (room >= _LEAST_ROOM))
     groups: list[np.ndarray] = []
@@ -148,14 +147,16 @@ def _unrolled(plan: LockstepPlan, records: Records, plan_for: Planner) -> Lockst
 
 def _alone(records: Records, plan_for: Planner) -> Part | None:
     rows = _rows_of(records)
-    plan = _plan_for_rows(rows, plan_for, is_for_groups=False)
+    plan = _plan_for_rows(_largest_batch(records), rows, plan_for, is_for_groups=False)
     if plan is None or not _factored_in(plan):
         return None
     positions = np.flatnonzero(_suits(plan, records, rows))
     return Part(plan.variant, positions) if len(positions) else None
 
 
-def _plan_for_rows(rows: np.ndarray, plan_for: Planner, is_for_groups: bool) -> LockstepPlan | None:
+def _plan_for_rows(
+    batch: int, rows: np.ndarray, plan_for: Planner, is_for_groups: bool
+) -> LockstepPlan | None:
     """The plan with factors for each weight for which they pay at the median client."""
     survey = plan_for(Variant(is_for_groups)) if len(rows) else None
     if survey is None:
@@ -164,7 +165,7 @@ def _plan_for_rows(rows: np.ndarray, plan_for: Planner, is_for_groups: bool) -> 
         number
         for number, weight in enumerate(survey.weights)
         if weight.why_formed is None
-        and (weight.most_rows < np.median(rows) or not (is_for_groups or weight.pays_alone))
+        and not (weight.pays_for(batch, np.median(rows)) and (is_for_groups or weight.pays_alone))
     )
     return plan_for(Variant(is_for_groups, formed))
 
@@ -174,16 +175,18 @@ def _factored_in(plan: LockstepPlan) -> list[Weight]:
 
 
 def _suits(plan: LockstepPlan, records: Records, rows: np.ndarray) -> np.ndarray:
-    """For each client, whether a plan is right for it, and pays for its largest factored weight."""
-    largest = max(_factored_in(plan), key=lambda weight: weight.entries, default=None)
-    pays = rows <= (math.inf if largest is None else largest.most_rows)
+    """For each client, whether a plan is right, and pays for each table and the largest weight."""
+    weights = sorted(_factored_in(plan), key=lambda weight: weight.entries)
+    pays, batch = np.ones(records.count, bool), _largest_batch(records)
+    for weight in (x for x in weights if x.lookups or x is weights[-1]):
+        pays &= weight.pays_for(batch, rows)
     return pays if plan.takes_one_row else pays & ~_has_one_row(records)
 
 
-def _has_large_matrix(stage: ClientStage) -> bool:
+def has_large_matrix(stage: ClientStage) -> bool:
     """Whether to make a plan even for a few steps. That takes as long as many small ones do."""
     matrices = (type_ for type_ in stage.trained if why_not_factor(type_) is None)
-    return any(Weight(type_, is_table=True).pays_alone for type_ in matrices)
+    return any(map(may_pay_alone, matrices))
 
 
 def _is_readable(records: Records) -> bool:
@@ -205,10 +208,21 @@ def _rows_of(records: Records) -> np.ndarray:
     """For each client, the number of rows in its longest sequence of batches."""
     rows = np.zeros(records.count, np.int64)
     for column in (column for column in records.columns if isinstance(column, Nested)):
-        lengths = _lengths_in(column)
-        counts = lengths[0] if lengths else np.full(column.lengths.sum(), TRIAL_ROWS[0])
-        rows = np.maximum(rows, _sums_by_client(column, counts))
+        rows = np.maximum(rows, _sums_by_client(column, _batch_sizes(column)))
     return rows
+
+
+def _largest_batch(records: Records) -> int:
+    """The most rows in any of some clients' batches, or in a tensor whose length varies."""
+    nested = (column for column in records.columns if isinstance(column, Nested))
+    return max([longest_batch(records), *(int(_batch_sizes(x).max(initial=0)) for x in nested)])
+
+
+def _batch_sizes(column: Nested) -> np.ndarray:
+    if lengths := _lengths_in(column):
+        return lengths[0]
+    stacks = (each.data for each in column.elements.columns if isinstance(each, Stacked))
+    return np.full(column.lengths.sum(), next((x.shape[1] for x in stacks if x.ndim > 1), 1))
 
 
 def _most_of_one_size(records: Records) -> int:

@@ -15,7 +15,8 @@ from fedra.arrays import namespace as xp
 from fedra.arrays.array import Array, to_array
 from fedra.arrays.graph import Node, placeholder
 from fedra.planner.lockstep.factors import Coefficient, Combination, Factor, Outer, Term, Whole
-from fedra.planner.lockstep.opened import TRIAL_ROWS, is_like_a_weight, name_of
+from fedra.planner.lockstep.opened import is_like_a_weight, name_of
+from fedra.planner.lockstep.plans import Lookups
 from fedra.planner.lockstep.tracing import Tracer
 from fedra.types import TensorType
 
@@ -23,11 +24,8 @@ from fedra.types import TensorType
 LEAST_ENTRIES = 4096
 # Factors stop paying when they have this many times the entries of a dense layer's kernel.
 _MOST_GROWTH = 2.5
-# A lookup compares each id with all earlier ones. That pays until a client has this many ids for
-# each row of the table, divided by the number of ids in one example.
-_MOST_IDS = 8
-# Decay is kept as one scale for all earlier rows, by which new rows are divided.
-_LEAST_SCALE = 2.0**-40
+# Each step copies and reads the rows looked up so far, so they must be few beside the table's.
+_MOST_SHARE_OF_TABLE = 0.25
 
 # For the left and the right factor, its width if it is one-hot.
 Kind = tuple[int | None, int | None]
@@ -58,31 +56,33 @@ def why_not_factor(type_: TensorType) -> str | None:
 class FactoredWeight:
     """A matrix that a loop carries as factors.
 
+    Args:
+        trial_rows: The number of rows in a batch, in the shapes that the tracer knows.
+
     Attributes:
         node: What stands for it within the loop, and after it.
         carried: The multiples and factors that the loop carries. `finish` sets this and the rest.
-        most_rows: For clients with more rows than this, the matrix itself is cheaper.
-        is_table: Whether steps change only the rows that they look up.
+        most_rows: As for a `Weight`. So is `lookups`.
     """
 
     _tracer: Tracer
     _first: Combination
+    _trial_rows: int
     node: Node = attrs.field(init=False)
     carried: list[Carried] = attrs.Factory(list)
     most_rows: float = math.inf
-    is_table: bool = False
+    lookups: Lookups | None = None
     _drifts: dict[Term, Array] = attrs.Factory(dict)
     _piled: dict[Kind, Outer] = attrs.Factory(dict)
-    _scales: dict[Outer, Array] = attrs.Factory(dict)
 
     @property
     def placeholders(self) -> list[Node]:
-        scalars = [*self._drifts.values(), *self._scales.values()]
-        return [x.node for x in scalars] + [x for term in self._piled.values() for x in term.nodes]
+        piles = [x for term in self._piled.values() for x in term.nodes]
+        return [x.node for x in self._drifts.values()] + piles
 
     def start(self) -> Node:
         """Its node, for one more trace of the loop's body."""
-        piled = ((term, self._scales.get(term, 1.0)) for term in self._piled.values())
+        piled = ((term, 1.0) for term in self._piled.values())
         changes = Combination(self._first.type, [*self._drifts.items(), *piled])
         self.node = self._tracer.factored(self._first + changes)
         return self.node
@@ -93,9 +93,7 @@ class FactoredWeight:
         for pile in self._piled.values():
             if pile not in changes:
                 raise NotFactoredError("a step does not build on the one before")
-            coefficient = changes.pop(pile)
-            if pile not in self._scales and (isinstance(coefficient, Array) or coefficient != 1):
-                self._scales[pile] = self._new_scalar()
+            del changes[pile]
         for term in changes:
             if is_invariant(term):
                 self._drifts.setdefault(term, self._new_scalar())
@@ -109,41 +107,36 @@ class FactoredWeight:
         """Works out what the loop carries, once `learn` has found nothing new."""
         changes = self._changes(following)
         for term, multiple in self._drifts.items():
-            self._carry(multiple, 0.0, changes.pop(term, 0.0))
-        scales = {kind: changes.pop(term) for kind, term in self._piled.items()}
+            values = (to_array(x, multiple.dtype).node for x in (0.0, changes.pop(term, 0.0)))
+            self.carried.append(Carried(multiple.node, *values))
+        decays = {kind: changes.pop(term) for kind, term in self._piled.items()}
         for kind, piled in self._piled.items():
             added = {term: c for term, c in changes.items() if _kind_of(term) == kind}
-            if piled in self._scales:
-                scale = self._carry(self._scales[piled], 1.0, scales[kind])
-                self._tracer.conditions.append((~(xp.abs(scale) < _LEAST_SCALE)).node)
-                added = {term: coefficient / scale for term, coefficient in added.items()}
-            self._pile(piled, added)
+            self._pile(piled, decays[kind], added)
 
-    def _pile(self, piled: Outer, added: dict[Term, Coefficient]) -> None:
+    def _pile(self, piled: Outer, decay: Coefficient, added: dict[Term, Coefficient]) -> None:
         shape, dtype = self._first.shape, self._first.type.dtype
-        terms = [term.scaled(c, shape, dtype) for term, c in added.items() if type(term) is Outer]
+        parts = [(piled, decay), *added.items()]
+        terms = [term.scaled(c, shape, dtype) for term, c in parts if type(term) is Outer]
         for side, node in enumerate(piled.nodes):
             pile = Array(node)
             rows = [to_array(Array(term.nodes[side]), pile.dtype) for term in terms]
             empty = xp.zeros((0, *pile.shape[1:]), dtype=pile.dtype)
-            self.carried.append(Carried(node, empty.node, xp.concat([pile, *rows]).node))
+            self.carried.append(Carried(node, empty.node, xp.concat(rows).node))
         # How many rows each row of a batch adds to the factors, such as its number of tokens.
         lengths = (max(self._tracer.shape_of(x)[0] for x in term.nodes) for term in added)
-        growth = max(1, sum(lengths)) / TRIAL_ROWS[0]
-        table_rows = piled.left.one_hot_width or piled.right.one_hot_width
-        self.is_table |= table_rows is not None
-        most = _MOST_IDS * table_rows / growth if table_rows else most_factor_rows(shape)
+        added_rows = max(1, sum(lengths))
+        growth = added_rows / self._trial_rows
+        if table_rows := piled.left.one_hot_width or piled.right.one_hot_width:
+            earlier = self.lookups.ids_per_row if self.lookups else 0
+            self.lookups = Lookups(table_rows, math.prod(shape) // table_rows, earlier + growth)
+        most = _MOST_SHARE_OF_TABLE * table_rows if table_rows else most_factor_rows(shape)
         self.most_rows = min(self.most_rows, most / growth)
         for node, width in zip(piled.nodes, shape, strict=True):
-            self._tracer.note_shape(node, (int(growth * TRIAL_ROWS[0]), width)[: Array(node).ndim])
+            self._tracer.note_shape(node, (added_rows, width)[: Array(node).ndim])
 
     def _changes(self, following: Node) -> dict[Term, Coefficient]:
         return (self._tracer.combination(following) - self._first).coefficients()
-
-    def _carry(self, current: Array, first: float, following: Coefficient) -> Array:
-        result = to_array(following, current.dtype)
-        self.carried.append(Carried(current.node, to_array(first, current.dtype).node, result.node))
-        return result
 
     def _new_scalar(self) -> Array:
         return Array(placeholder(TensorType(self._first.type.dtype)))

@@ -8,7 +8,7 @@ from fedra.planner.lockstep import plans, schedule, weights
 def variants(monkeypatch):
     """What has run, as words such as "groups" and "factors". Small models then get everything."""
     monkeypatch.setattr(weights, "LEAST_ENTRIES", 1)
-    monkeypatch.setattr(weights, "_MOST_GROWTH", 1000)
+    monkeypatch.setattr(plans.Weight, "pays_for", lambda self, batch, rows: rows >= 0)
     monkeypatch.setattr(plans, "_LEAST_MATRIX_ALONE", 1)
     monkeypatch.setattr(plans, "_LEAST_TABLE_ALONE", 1)
     monkeypatch.setattr(schedule, "_MOST_UNROLLED_STEPS", 0)

@@ -236,6 +236,16 @@ def test_a_client_that_is_not_finite_is_left_out_of_its_group_and_runs_repeat(ba
     np.testing.assert_equal(rounds(process, data, backend)[0], weights)
 
 
+@pytest.mark.parametrize(("mu", "epochs"), [(5, 25), (10, 1)], ids=["by halves", "at once"])
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_factors_may_decay_to_nothing(backend, mu, epochs, variants):
+    model = model_of(backend, True, [(6, "tanh", "plain")])
+    process = learning.fed_prox(model, mu=mu, client_optimizer=SGD)
+    data = fd.ClientData(clients_with_steps(np.random.default_rng(0), True, steps=2))
+    assert_like_the_general_path(process, data.repeat(epochs).batch(4), backend)
+    assert variants == BOTH
+
+
 @pytest.mark.parametrize("steps", [2, 4], ids=["unrolled", "in a loop"])
 def test_a_weight_that_is_infinite_leaves_every_client_out_even_if_none_reads_it(steps, unrolling):
     module = nn.Sequential(nn.Embedding(WORDS + 1, 5), nn.Flatten(), nn.Linear(15, CLASSES))
