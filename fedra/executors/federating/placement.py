@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import attrs
 import numpy as np
 
-from fedra.data.site_functions.client_keyed import ClientSeeds, KeyedByClient
+from fedra.data.site_functions.client_keyed import KeyedByClient
 from fedra.data.site_functions.dataset_views import (
     POSITIONS,
     Arrange,
@@ -34,8 +34,6 @@ Supplied = Clients | ResidentView | LazyView
 ClientPart = Supplied | HeldView | KeyedByClient
 
 _ALL: Positions = slice(None)
-# This many seeds are drawn in about the time that it takes to wake a thread.
-_FEW_SEEDS = 1024
 
 
 @attrs.frozen
@@ -71,10 +69,7 @@ async def place(
                 supplied[bundle] = await asyncio.to_thread(view.resolve)
     leader = max(supplied.values(), key=_has_ids)
     for bundle, by_client in keyed.items():
-        if isinstance(by_client, ClientSeeds) and len(leader) <= _FEW_SEEDS:
-            supplied[bundle] = by_client.for_ids(leader.ids)
-        else:
-            supplied[bundle] = await asyncio.to_thread(by_client.for_ids, leader.ids)
+        supplied[bundle] = await asyncio.to_thread(by_client.for_ids, leader.ids)
     # A private round must not fail because its cohort happens to fall at one worker.
     return _place_supplied(supplied, leader, workers, is_masked and current_call().is_private)
 

@@ -119,7 +119,7 @@ def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | No
     most = min(RUN_LENGTH, limits.most_in_group) if plan.has_doubts else limits.most_in_group
     costs = np.maximum(plan.bytes_for(batch, rows), 1)
     room = np.minimum(limits.group_bytes // costs, most)
-    chosen = np.flatnonzero(_suits(plan, examples, rows) & (room >= _LEAST_ROOM))
+    chosen = np.flatnonzero(_suits(plan, examples, batch, rows) & (room >= _LEAST_ROOM))
     groups: list[np.ndarray] = []
     shapes = 0
     for at in chosen:
@@ -146,11 +146,11 @@ def _unrolled(plan: LockstepPlan, records: Records, plan_for: Planner) -> Lockst
 
 
 def _alone(records: Records, plan_for: Planner) -> Part | None:
-    rows = _rows_of(records)
-    plan = _plan_for_rows(_largest_batch(records), rows, plan_for, is_for_groups=False)
+    batch, rows = _largest_batch(records), _rows_of(records)
+    plan = _plan_for_rows(batch, rows, plan_for, is_for_groups=False)
     if plan is None or not _factored_in(plan):
         return None
-    positions = np.flatnonzero(_suits(plan, records, rows))
+    positions = np.flatnonzero(_suits(plan, records, batch, rows))
     return Part(plan.variant, positions) if len(positions) else None
 
 
@@ -174,10 +174,10 @@ def _factored_in(plan: LockstepPlan) -> list[Weight]:
     return [weight for weight in plan.weights if weight.why_formed is None]
 
 
-def _suits(plan: LockstepPlan, records: Records, rows: np.ndarray) -> np.ndarray:
+def _suits(plan: LockstepPlan, records: Records, batch: int, rows: np.ndarray) -> np.ndarray:
     """For each client, whether a plan is right, and pays for each table and the largest weight."""
     weights = sorted(_factored_in(plan), key=lambda weight: weight.entries)
-    pays, batch = np.ones(records.count, bool), _largest_batch(records)
+    pays = np.ones(records.count, bool)
     for weight in (x for x in weights if x.lookups or x is weights[-1]):
         pays &= weight.pays_for(batch, rows)
     return pays if plan.takes_one_row else pays & ~_has_one_row(records)
