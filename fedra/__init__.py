@@ -1,10 +1,9 @@
 """Fedra: a typed runtime for federated computation."""
 
-import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from fedra import errors
+from fedra import errors, imports
 from fedra.data.site_functions.client_keyed import client_seeds
 from fedra.data.tables import derivations
 from fedra.language import calling, operators
@@ -111,9 +110,9 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'fedra' has no attribute {name!r}")
     if name in _MODULE_OF:
-        found = getattr(importlib.import_module(f"fedra.{_MODULE_OF[name]}"), name)
+        found = getattr(imports.import_module(f"fedra.{_MODULE_OF[name]}"), name)
     else:
-        found = importlib.import_module(f"fedra.{name}")
+        found = imports.import_module(f"fedra.{name}")
     return globals().setdefault(name, found)
 
 
@@ -124,7 +123,7 @@ def __dir__() -> list[str]:
 # A computation that is called outside any runtime runs on a default one. The language is a layer
 # below the runtimes and cannot import them, so the two are connected here.
 calling.install_default_runner(
-    lambda: importlib.import_module("fedra.runtime.stacks").default(os.getpid())
+    lambda: imports.import_module("fedra.runtime.stacks").default(os.getpid())
 )
 # Likewise, a view needs the language and a backend for the leaves of its derived columns.
-derivations.install_leaves(lambda: importlib.import_module("fedra.language.derivations"))
+derivations.install_leaves(lambda: imports.import_module("fedra.language.derivations"))

@@ -3,16 +3,17 @@
 It is used on drivers and workers alike.
 """
 
-import importlib
 import re
 import shlex
 from types import ModuleType
+
+from fedra.imports import import_module
 
 
 def require(module: str, *, extra: str, purpose: str) -> ModuleType:
     """Imports a module. If it is missing, the error says that `purpose` needs it, and the fix."""
     try:
-        return importlib.import_module(module)
+        return import_module(module)
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # The library is there, and something that it imports is missing.

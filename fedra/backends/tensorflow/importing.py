@@ -17,6 +17,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from fedra.imports import collector_paused
+
 # TensorFlow imports these if it can, and Keras then imports much else.
 _OPTIONAL = ("jax", "keras")
 
@@ -37,15 +39,13 @@ def keep_tensorflow_alone() -> None:
 class _TensorFlowLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         token = _is_importing.set(True)
-        # The import makes half a million lasting objects, which each full collection would visit.
-        gc.disable()
         try:
-            with _muted():
+            with collector_paused(), _muted():
                 super().exec_module(module)
                 module.get_logger().setLevel("ERROR")
-            gc.freeze()
+                # Otherwise each full collection would visit the import's half a million objects.
+                gc.freeze()
         finally:
-            gc.enable()
             _is_importing.reset(token)
 
 

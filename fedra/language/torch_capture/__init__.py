@@ -8,3 +8,8 @@ compares the graph with the code itself, on real tensors.
 PyTorch has no public interface for fake tensors or dispatch modes, so pyproject.toml bounds its
 version.
 """
+
+from fedra.imports import import_module
+
+# Fake tensors and symbolic sizes would import PyTorch's compiler themselves, and more slowly.
+import_module("torch._dynamo")
