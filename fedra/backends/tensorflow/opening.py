@@ -65,8 +65,9 @@ def add_native(
     def add(*inputs: tf.Tensor) -> Sequence[tf.Tensor]:
         graph = tf.compat.v1.get_default_graph()
         inputs = tuple(map(graph.capture, inputs)) if graph.building_function else inputs
-        if is_on_cpu and node.op == cross_entropy.OP and cross_entropy.pays_for(inputs[0]):
-            return cross_entropy.with_gradient(*inputs)
+        is_loss = is_on_cpu and node.op == cross_entropy.OP
+        if is_loss and (form := cross_entropy.quicker_form(inputs[0], any(are_batched))):
+            return form(*inputs)
         ran.append(graph.create_op(node.op, list(inputs), name=op.name, attrs=attributes))
         is_quicker = uses_onednn and not any(are_batched)
         return onednn.outputs_of(ran[-1]) if is_quicker else ran[-1].outputs

@@ -4,6 +4,7 @@ A *batched* operand has one more axis in front, with an entry for each client. E
 function that runs the op for one client, the run, the operands, and which of those are batched.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,14 +13,27 @@ from torch._C import _functorch
 from torch._functorch.vmap import lazy_load_decompositions
 
 from fedra.backends.eager.engine import Run
-from fedra.backends.torch import guards
+from fedra.backends.torch import guards, signatures
+from fedra.backends.torch.devices import dtype_of
+from fedra.formats.aten.graphs import Node
 
 Play = Callable[..., Sequence[Any]]
 Rule = Callable[[Play, Run, Sequence[Any], Sequence[bool]], Sequence[Any]]
 
+_SOFTMAXES = (
+    "_softmax.default",
+    "_softmax_backward_data.default",
+    "_log_softmax.default",
+    "_log_softmax_backward_data.default",
+)
+# The float32 numbers that fit in the widest register of a processor.
+_VECTOR_WIDTH = 16
 
-def rule_for(op: str) -> Rule:
-    return _RULES.get(op, _by_vmap)
+
+def rule_for(call: Node) -> Rule:
+    if call.op in _SOFTMAXES and not call.keywords:
+        return functools.partial(_softmax, call)
+    return _RULES.get(call.op, _by_vmap)
 
 
 def _by_vmap(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
@@ -41,6 +55,20 @@ def _by_vmap(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequenc
     if passed is not None:
         guards.check(run, passed, "A check failed.")
     return results
+
+
+def _softmax(
+    call: Node, play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]
+) -> Any:
+    """The kernel is slow over a last axis that does not fill a vector, so that axis goes first."""
+    (*_, axis, setting), x = call.arguments, operands[0]
+    is_last = all(are_batched) and x.ndim > 1 and axis in (-1, x.ndim - 2)
+    if not (is_last and x.is_cpu and x.shape[-1] < _VECTOR_WIDTH):
+        return _by_vmap(play, run, operands, are_batched)
+    guards.require(all(each.shape == x.shape for each in operands))
+    moved = (each.movedim(-1, 0) for each in operands)
+    setting = setting if isinstance(setting, bool) else dtype_of(setting)
+    return [signatures.overload_of(call.op)(*moved, 0, setting).movedim(0, -1)]
 
 
 def _size(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:

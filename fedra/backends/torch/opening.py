@@ -67,7 +67,7 @@ def add_native(
     if are_batched is None:
         outputs = tuple(leaves.Writer(tape, run, device, own_ops.OPS).add_node(call, operands))
     else:
-        rule, play = batching.rule_for(call.op), _player_of(call, device)
+        rule, play = batching.rule_for(call), _player_of(call, device)
         outputs = tape.call(
             lambda run, *given: rule(play, run, given, are_batched),
             [run, *operands],

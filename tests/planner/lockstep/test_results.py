@@ -266,35 +266,63 @@ def test_an_id_outside_the_table_names_its_client(backend, rows, variants, unrol
     assert "failure with masks" in variants
 
 
-def with_many_classes(labels):
+def with_classes(count):
     """A round's process and clients. Some logits are too far apart for a plain softmax."""
 
     def loss(weights, batch):
         (table,), (ids, labels) = weights, batch
-        logits = tf.reduce_mean(tf.gather(table, ids), 1) + np.float32([150] + [0] * 299)
+        logits = tf.reduce_mean(tf.gather(table, ids), 1) + np.float32([150] + [0] * (count - 1))
         return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
 
     chance = np.random.default_rng(0)
-    model = learning.from_function(loss, [chance.standard_normal((WORDS, 300), np.float32)])
-    clients = [(ids, labels(at, own)) for at, (ids, own) in enumerate(random_clients(chance, True))]
+    model = learning.from_function(loss, [chance.standard_normal((WORDS, count), np.float32)])
+    clients = [(ids, labels * (count - 1) // 3) for ids, labels in random_clients(chance, True)]
     return ALGORITHMS["plain"](model), fd.ClientData(clients).batch(4)
 
 
-def test_a_loss_over_many_classes(variants, monkeypatch):
-    calls, with_gradient = [], cross_entropy.with_gradient
-    monkeypatch.setattr(
-        cross_entropy, "with_gradient", lambda *x: calls.append(x) or with_gradient(*x)
-    )
-    assert_like_the_general_path(*with_many_classes(lambda _, own: own * 99), "tensorflow")
+@pytest.mark.parametrize(("count", "form"), [(300, "_of_many_classes"), (4, "_of_many_rows")])
+def test_a_loss_in_a_quicker_form(count, form, variants, monkeypatch):
+    calls, original = [], getattr(cross_entropy, form)
+    monkeypatch.setattr(cross_entropy, form, lambda *x: calls.append(x) or original(*x))
+    assert_like_the_general_path(*with_classes(count), "tensorflow")
     assert variants == BOTH
-    assert len(calls) >= 2
+    assert calls
 
 
-@pytest.mark.parametrize("label", [-1, 300])
-def test_a_label_outside_many_classes_names_its_client(label, variants):
-    process, data = with_many_classes(lambda at, own: np.full_like(own, label) if at == 6 else own)
+@pytest.mark.parametrize("count", [4, 300])
+def test_a_quicker_loss_equals_the_kernel_where_logits_are_not_finite(count):
+    logits = np.random.default_rng(0).standard_normal((8, count), np.float32)
+    logits[:, 0] = np.repeat([np.inf, -np.inf, np.nan, 3e38], 2)
+    labels = np.tile([0, 1], 4)
+    found = cross_entropy.quicker_form(tf.constant(logits), True)(
+        *map(tf.constant, (logits, labels))
+    )
+    expected = tf.raw_ops.SparseSoftmaxCrossEntropyWithLogits(features=logits, labels=labels)
+    for x, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(x, wanted, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize(("count", "label"), [(300, -1), (300, 300), (4, -1), (4, 4)])
+@pytest.mark.parametrize("clients", [7, 9], ids=["alone", "in a group"])
+def test_a_label_outside_the_classes_names_its_client(count, label, clients, variants):
+    clients = [(np.zeros((4, CONTEXT), np.int32), np.zeros(4, np.int64)) for _ in range(clients)]
+    clients[6][1][2] = label
     with pytest.raises(fd.errors.ExecutionError, match="client 6"):
-        rounds(process, data, "tensorflow")
+        rounds(with_classes(count)[0], fd.ClientData(clients).batch(4), "tensorflow")
+    assert "failure with masks" in variants
+
+
+@pytest.mark.filterwarnings("ignore:What is reported as 'loss' depends on how the rows")
+@pytest.mark.parametrize(
+    "softmax", [nn.Softmax(0), nn.LogSoftmax(1), nn.Softmax(2), nn.LogSoftmax(-1)], ids=repr
+)
+def test_a_softmax_in_a_group_goes_along_its_own_axis(softmax, variants):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Embedding(WORDS, 4), softmax, nn.Flatten(), nn.Linear(12, CLASSES))
+    process = learning.fed_avg(module, loss=nn.functional.cross_entropy, client_optimizer=SGD)
+    data = fd.ClientData(clients_with_steps(np.random.default_rng(0), True, steps=2)).batch(4)
+    assert_like_the_general_path(process, data, "torch")
+    assert variants == BOTH
 
 
 def test_a_function_with_a_tied_and_transposed_matrix(variants):
