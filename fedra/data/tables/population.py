@@ -1,5 +1,7 @@
 """The ids of a dataset's clients, and the ways to choose among them, wherever the dataset is."""
 
+import itertools
+
 import numpy as np
 
 from fedra.attributes import cached_property
@@ -37,7 +39,7 @@ class Population:
 
     def locate(self, positions: np.ndarray, subset: views.Subset) -> np.ndarray:
         """The position of each id of a subset, or -1 if it is not among `positions`."""
-        found = np.array([self._positions.get(id_, -1) for id_ in subset.ids], np.int64)
+        found = np.fromiter(map(self._positions.get, subset.ids, itertools.repeat(-1)), np.int64)
         if len(positions) == len(self.ids):
             return found
         return np.where(np.isin(found, positions), found, -1)

@@ -198,8 +198,11 @@ class DeviceExecutor(Evaluator):
         outcomes: list[Outcome] = []
         outputs: list[Clients] = []
         most = self._shards
+        merge = run
         if any(map(holds_values, runner.backends)):
             most = await self._in_thread(runner.shard_count, stage, most)
+        elif all(stage.combiners) and not stage.is_large:
+            merge = _on_loop
         wave_size = RUN_LENGTH * most if stage.sums_in_float32 else WAVE_CLIENTS
         cut = self._in_thread if has_views or stage.is_large else _on_loop
         rest: Cohort | None = cohort
@@ -213,7 +216,7 @@ class DeviceExecutor(Evaluator):
                 records = [outcome.records for outcome in outcomes[-len(shards) :]]
                 outputs += map(Clients, (shard.ids for shard in shards), records)
             if len(outcomes) > 1:
-                outcomes = [await run(runner.merge, stage, shared, outcomes)]
+                outcomes = [await merge(runner.merge, stage, shared, outcomes)]
             del shards  # Rows that were loaded for this wave can go before the next are loaded.
         (outcome,) = outcomes
         join = run if len(outputs) > 1 else _on_loop

@@ -83,8 +83,8 @@ class StageRunner:
         captured = [values[slot] for slot in stage.merge_shared]
         state, calls = shards[0].atoms, sum(shard.graph_calls for shard in shards)
         for shard in shards[1:]:
-            if totals.is_merged_in_place(stage) and DeviceArray not in map(type, state):
-                state = totals.merged_in_place(state, shard.atoms, stage)
+            if all(stage.combiners) and DeviceArray not in map(type, state):
+                state = totals.merged(state, shard.atoms, stage)
                 continue
             merged = self.run_server_stage(stage.merge, [*state, *shard.atoms, *captured])
             state, calls = merged.atoms, calls + merged.graph_calls

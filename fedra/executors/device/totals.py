@@ -1,6 +1,7 @@
-"""Merges large partial aggregates in place, on a driver or a worker.
+"""Merges partial aggregates that are sums, minima or maxima, on a driver or a worker.
 
-Running the stage's `merge` on them would need memory for a third copy.
+Running the stage's `merge` takes longer than the arithmetic for small ones, and needs memory for a
+third copy of large ones.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ _COMBINATIONS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
 
 def is_merged_in_place(stage: ClientStage) -> bool:
-    return stage.state_bytes >= LARGE_MODEL_BYTES and all(fold.combiner for fold in stage.folds)
+    return stage.state_bytes >= LARGE_MODEL_BYTES and all(stage.combiners)
 
 
 def own_copy(partial: Sequence[Any]) -> list[np.ndarray]:
@@ -25,13 +26,11 @@ def own_copy(partial: Sequence[Any]) -> list[np.ndarray]:
     return list(map(arrays.writeable_copy, on_host(partial)))
 
 
-def merged_in_place(
-    total: Sequence[Any], partial: Sequence[Any], stage: ClientStage
-) -> list[np.ndarray]:
-    """Exactly what the stage's `merge` gives, written over `total` if that is writeable."""
-    combiners = (str(fold.combiner) for fold in stage.folds for _ in fold.outputs)
-    merged = [lane if lane.flags.writeable else arrays.writeable_copy(lane) for lane in total]
+def merged(total: Sequence[Any], partial: Sequence[Any], stage: ClientStage) -> list[np.ndarray]:
+    """Exactly what the stage's `merge` gives. A large `total` is written over, if it can be."""
+    targets: Sequence[Any] = [None] * len(total)
+    if is_merged_in_place(stage):
+        total = targets = [x if x.flags.writeable else arrays.writeable_copy(x) for x in total]
+    lanes = zip(map(str, stage.combiners), total, on_host(partial), targets, strict=True)
     with np.errstate(all="ignore"):
-        for combiner, target, lane in zip(combiners, merged, on_host(partial), strict=True):
-            _COMBINATIONS[combiner](target, lane, out=target)
-    return merged
+        return [np.asarray(_COMBINATIONS[how](x, y, out=out)) for how, x, y, out in lanes]

@@ -119,7 +119,7 @@ class PlanRun:
         async def add_to_total(worker: WorkerProxy) -> None:
             _, *partial = (await worker.executor.answer(waiting[worker])).parts
             if total:
-                await asyncio.to_thread(totals.merged_in_place, total, partial, stage)
+                total[:] = await asyncio.to_thread(totals.merged, total, partial, stage)
             else:
                 total.extend(await asyncio.to_thread(totals.own_copy, partial))
 
