@@ -117,7 +117,7 @@ def _record(play: Play, arguments: Sequence[Any]) -> tuple[Sequence[Any], Play]:
         except RuntimeError:
             play(arguments)  # This raises the right kind of error, which the interpreter hides.
             raise
-        _look_at(checks, given[count:])
+        _look_at(checks, given[count : count + len(checks)])
         return given[:count]
 
     return results, replay
@@ -151,11 +151,16 @@ class _Recorder(TorchDispatchMode):
         return result
 
     def function_giving(self, results: Sequence[Any]) -> Callable[..., Any] | None:
-        """The graph as a function of the inputs, or None if it might not do what the tape does."""
+        """A function that gives some results and then its own inputs, or None.
+
+        It is None if the function might not do what the tape does.
+        """
         if not self._is_faithful:
             return None
-        packed = self._append("prim::TupleConstruct", list(map(self._value_of, results))).output()
-        packed.setType(torch._C.TupleType([torch._C.TensorType.get()] * len(results)))
+        # To let go of a tensor that Python has too, the interpreter would wait for the global lock.
+        kept = [*map(self._value_of, results), *self._graph.inputs()]
+        packed = self._append("prim::TupleConstruct", kept).output()
+        packed.setType(torch._C.TupleType([torch._C.TensorType.get()] * len(kept)))
         self._graph.registerOutput(packed)
         # Both know which ops write to their operands, and neither changes a kernel.
         torch._C._jit_pass_cse(self._graph)
