@@ -27,9 +27,11 @@ def write(tmp_path, monkeypatch):
 
 @pytest.fixture
 def nothing_frozen():
+    """The tests' own process keeps its libraries frozen, for speed."""
     gc.unfreeze()
     yield
-    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 class Cycle:
