@@ -8,7 +8,7 @@ import attrs
 from fedra.planner.lockstep.opened import Opener, UnsuitableError
 from fedra.planner.lockstep.planning import plan_lockstep
 from fedra.planner.lockstep.plans import Variant, Weight
-from fedra.planner.lockstep.schedule import Limits, has_large_matrix
+from fedra.planner.lockstep.schedule import Limits
 from fedra.planner.stages import ClientStage
 from fedra.types import TensorType
 
@@ -64,9 +64,8 @@ def _groups_of(stage: ClientStage, open_leaf: Opener, limits: Limits) -> _Groups
     survey = plan_lockstep(stage, open_leaf, Variant(is_for_groups=True))
     if not limits.has_room_for(survey):
         return _Groups(why_not=TOO_LARGE)
-    proviso = ""
-    if limits.least_steps and not has_large_matrix(stage):
-        proviso = f"; groups need a shard with {limits.least_steps} steps in all"
+    steps = limits.least_steps_for(stage)
+    proviso = f"; groups need a shard with {steps} steps in all" if steps else ""
     # With more rows than pay for it, a weight is formed, and that may leave no room for a group.
     paying = {at: x.most_rows for at, x in enumerate(survey.weights) if x.why_formed is None}
     for rows in sorted(set(paying.values()) - {math.inf}):

@@ -51,6 +51,10 @@ class Limits(NamedTuple):
         """Whether clients' own tensors are small enough. Large ones are quicker one at a time."""
         return 64 * plan.memory.fixed <= self.group_bytes
 
+    def least_steps_for(self, stage: ClientStage) -> int:
+        """The fewest steps that a shard of a stage must have for its clients to go in groups."""
+        return 0 if _has_large_matrix(stage) else self.least_steps
+
 
 class Part(NamedTuple):
     """Some clients, by their positions, and the variant of the stage that runs them.
@@ -75,12 +79,10 @@ def parts_of(stage: ClientStage, records: Records, plan_for: Planner, limits: Li
     parts, left = [], np.arange(records.count)
     if not _is_readable(records):
         return [Part(None, left)]
-    is_many = records.count >= LEAST_GROUP and _steps_in(records) >= limits.least_steps
-    is_large = has_large_matrix(stage)
-    may_group = is_many or (is_large and records.count >= LEAST_GROUP)
+    may_group = records.count >= LEAST_GROUP and _steps_in(records) >= limits.least_steps_for(stage)
     if may_group and (part := _in_groups(records, plan_for, limits)):
         parts, left = [part], np.delete(left, part.positions)
-    may_go_alone = is_large and limits.factors_alone and len(left)
+    may_go_alone = limits.factors_alone and len(left) and _has_large_matrix(stage)
     if may_go_alone and (part := _alone(records.take(left), plan_for)):
         parts.append(part._replace(positions=left[part.positions]))
         left = np.delete(left, part.positions)
@@ -183,7 +185,7 @@ def _suits(plan: LockstepPlan, records: Records, batch: int, rows: np.ndarray) -
     return pays if plan.takes_one_row else pays & ~_has_one_row(records)
 
 
-def has_large_matrix(stage: ClientStage) -> bool:
+def _has_large_matrix(stage: ClientStage) -> bool:
     """Whether to make a plan even for a few steps. That takes as long as many small ones do."""
     matrices = (type_ for type_ in stage.trained if why_not_factor(type_) is None)
     return any(map(may_pay_alone, matrices))
