@@ -25,6 +25,7 @@ from fedra.errors import ExecutionError
 # A recording takes about as long as this many plays save.
 _PLAYS_BEFORE_RECORDING = 8
 _MOST_LAYOUTS = 256
+_NO_CONDITIONS = torch.empty(0, dtype=torch.bool, device="cpu")
 
 # What these give may differ between calls whose operands have the same layout, by more than the
 # values in a tensor: they give Python a value, choose a shape, draw numbers, or take data from it.
@@ -103,9 +104,11 @@ def _record(play: Play, arguments: Sequence[Any]) -> tuple[Sequence[Any], Play]:
     own = [recorded if x is run else x.detach() for x in arguments]
     with _Recorder([x for x in own if x is not recorded]) as recorder:
         results = play(own)
+        # They go in one tensor, since Python hands the global lock over for each that it frees.
+        passed = torch.stack(recorded.conditions) if recorded.checks else _NO_CONDITIONS
     checks, count = recorded.checks, len(results)
-    _look_at(checks, recorded.conditions)
-    function = recorder.function_giving([*results, *recorded.conditions])
+    _look_at(checks, passed)
+    function = recorder.function_giving([*results, passed])
     if function is None:
         return results, play
 
@@ -117,15 +120,15 @@ def _record(play: Play, arguments: Sequence[Any]) -> tuple[Sequence[Any], Play]:
         except RuntimeError:
             play(arguments)  # This raises the right kind of error, which the interpreter hides.
             raise
-        _look_at(checks, given[count : count + len(checks)])
+        _look_at(checks, given[count])
         return given[:count]
 
     return results, replay
 
 
-def _look_at(checks: Sequence[_Check], conditions: Sequence[torch.Tensor]) -> None:
-    for check, passed in zip(checks, conditions, strict=True):
-        if not passed:
+def _look_at(checks: Sequence[_Check], passed: torch.Tensor) -> None:
+    for check, has_passed in zip(checks, passed.tolist(), strict=True):
+        if not has_passed:
             raise check.error(check.message)
 
 
@@ -157,7 +160,7 @@ class _Recorder(TorchDispatchMode):
         """
         if not self._is_faithful:
             return None
-        # To let go of a tensor that Python has too, the interpreter would wait for the global lock.
+        # The interpreter would wait for the global lock to drop an input, which Python has too.
         kept = [*map(self._value_of, results), *self._graph.inputs()]
         packed = self._append("prim::TupleConstruct", kept).output()
         packed.setType(torch._C.TupleType([torch._C.TensorType.get()] * len(kept)))

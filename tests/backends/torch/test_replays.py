@@ -1,6 +1,9 @@
 """A recording must give exactly what its tape gives, and fail as it does."""
 
+import gc
+import sys
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -138,6 +141,43 @@ def test_threads_share_a_recording():
     for thread in threads:
         thread.join()
     assert found == {0: {1}, 1: {3}, 2: {5}}
+
+
+def test_a_recording_reaches_its_end_while_another_thread_has_the_global_lock():
+    def play(arguments):
+        x, done = arguments
+        return [done.add_((x @ x).sum() > 0)]
+
+    seen, x, replay = np.zeros(1), torch.ones(800, 800), replays.Replayer(play)
+    done = torch.from_numpy(seen)
+    for _ in range(replays._PLAYS_BEFORE_RECORDING + 2):
+        replay([x, done])
+    seen[0], thread = 0, threading.Thread(target=replay, args=([x, done],))
+    interval, deadline = sys.getswitchinterval(), time.monotonic() + 20
+    gc.collect()
+    sys.setswitchinterval(60)
+    try:
+        thread.start()  # This returns when the other thread lets go of the lock.
+        while not seen[0] and time.monotonic() < deadline:
+            pass
+        assert seen[0] == 1
+    finally:
+        sys.setswitchinterval(interval)
+        thread.join()
+
+
+def test_of_several_checks_the_first_that_fails_gives_its_message():
+    def play(arguments):
+        run, x = arguments
+        for at, name in enumerate(["first", "second", "third"]):
+            guards.check(run, x[at] > 0, name)
+        return [x + 1]
+
+    run, replay = Run(Cancellation()), replays.Replayer(play)
+    for _ in range(replays._PLAYS_BEFORE_RECORDING + 1):
+        assert [x.tolist() for x in replay([run, torch.ones(3)])] == [[2, 2, 2]]
+    with pytest.raises(InvalidValueError, match="second"):
+        replay([run, torch.tensor([1.0, 0, 0])])
 
 
 def test_pooling_with_channels_side_by_side_chooses_the_same_entries():
