@@ -151,7 +151,7 @@ def test_an_op_that_fails_an_assertion_in_lockstep_is_an_execution_error():
     operands = floats(2, 3), floats(2, 4, 3), labels, None, 0, -1, total
     graph, arrays = call("nll_loss_backward.default", *operands).as_graph()
     engine, run = TorchEngine(devices.named("CPU:0", True), False), Run(Cancellation())
-    play, rule = leaves.player_of(graph, engine._device), batching.rule_for(graph.nodes[0].op)
+    play, rule = leaves.player_of(graph, engine._device), batching.rule_for(graph.nodes[0])
     with pytest.raises(ExecutionError), engine.running(run):
         rule(play, run, [engine.place(x[None]) for x in arrays], [True] * 4)
 
