@@ -280,13 +280,17 @@ def with_classes(count):
     return ALGORITHMS["plain"](model), fd.ClientData(clients).batch(4)
 
 
-@pytest.mark.parametrize(("count", "form"), [(300, "_of_many_classes"), (4, "_of_many_rows")])
-def test_a_loss_in_a_quicker_form(count, form, variants, monkeypatch):
+@pytest.mark.parametrize(
+    ("count", "form", "uses"),
+    [(300, "_of_many_classes", 2), (4, "_of_many_rows", 1)],
+    ids=["in groups and alone", "only in groups"],
+)
+def test_a_loss_in_a_quicker_form(count, form, uses, variants, monkeypatch):
     calls, original = [], getattr(cross_entropy, form)
     monkeypatch.setattr(cross_entropy, form, lambda *x: calls.append(x) or original(*x))
     assert_like_the_general_path(*with_classes(count), "tensorflow")
     assert variants == BOTH
-    assert calls
+    assert len(calls) >= uses
 
 
 @pytest.mark.parametrize("count", [4, 300])
