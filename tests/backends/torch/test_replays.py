@@ -144,15 +144,12 @@ def test_threads_share_a_recording():
 
 
 def test_a_recording_reaches_its_end_while_another_thread_has_the_global_lock():
-    def play(arguments):
-        x, done = arguments
-        return [done.add_((x @ x).sum() > 0)]
-
-    seen, x, replay = np.zeros(1), torch.ones(800, 800), replays.Replayer(play)
-    done = torch.from_numpy(seen)
-    for _ in range(replays._PLAYS_BEFORE_RECORDING + 2):
-        replay([x, done])
-    seen[0], thread = 0, threading.Thread(target=replay, args=([x, done],))
+    seen = np.zeros(1)
+    arguments = torch.ones(800, 800), torch.from_numpy(seen)
+    play, _ = warmed_up(lambda x, done: [done.add_((x @ x).sum() > 0)], *arguments)
+    for _ in range(2):  # The interpreter prepares a recording in its first calls.
+        play(*arguments)
+    seen[0], thread = 0, threading.Thread(target=play, args=arguments)
     interval, deadline = sys.getswitchinterval(), time.monotonic() + 20
     gc.collect()
     sys.setswitchinterval(60)
@@ -167,17 +164,17 @@ def test_a_recording_reaches_its_end_while_another_thread_has_the_global_lock():
 
 
 def test_of_several_checks_the_first_that_fails_gives_its_message():
-    def play(arguments):
-        run, x = arguments
+    def checked(run, x):
         for at, name in enumerate(["first", "second", "third"]):
             guards.check(run, x[at] > 0, name)
         return [x + 1]
 
-    run, replay = Run(Cancellation()), replays.Replayer(play)
-    for _ in range(replays._PLAYS_BEFORE_RECORDING + 1):
-        assert [x.tolist() for x in replay([run, torch.ones(3)])] == [[2, 2, 2]]
+    run = Run(Cancellation())
+    play, calls = warmed_up(checked, run, torch.ones(3))
+    assert [x.tolist() for x in play(run, torch.ones(3))] == [[2, 2, 2]]
     with pytest.raises(InvalidValueError, match="second"):
-        replay([run, torch.tensor([1.0, 0, 0])])
+        play(run, torch.tensor([1.0, 0, 0]))
+    assert not calls
 
 
 def test_pooling_with_channels_side_by_side_chooses_the_same_entries():
