@@ -28,11 +28,15 @@ _SOFTMAXES = (
 )
 # The float32 numbers that fit in the widest register of a processor.
 _VECTOR_WIDTH = 16
+# ATen's numbers for what is made of the losses of a batch's rows.
+_EACH, _MEAN, _SUM = range(3)
 
 
 def rule_for(call: Node) -> Rule:
     if call.op in _SOFTMAXES and not call.keywords:
         return functools.partial(_softmax, call)
+    if call.op in _LOSSES and not call.keywords:
+        return functools.partial(_LOSSES[call.op], call)
     return _RULES.get(call.op, _by_vmap)
 
 
@@ -71,6 +75,45 @@ def _softmax(
     return [signatures.overload_of(call.op)(*moved, 0, setting).movedim(0, -1)]
 
 
+def _loss(
+    call: Node, play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]
+) -> Any:
+    """The kernel gets the rows of all the clients. Within `vmap`, twenty ops would stand for it."""
+    _, _, class_weights, how, ignored = call.arguments
+    if not (all(are_batched) and _is_plain_loss(operands[0], class_weights, how, ignored)):
+        return _by_vmap(play, run, operands, are_batched)
+    scores, labels = operands
+    guards.require(labels.shape == scores.shape[:2])
+    losses, _ = _guarded(call, run, scores.flatten(0, 1), labels.flatten(), None, _EACH, ignored)
+    counts = (labels != ignored).sum(1, dtype=scores.dtype)
+    sums = losses.view(labels.shape).sum(1)
+    return sums / counts if how == _MEAN else sums, counts
+
+
+def _loss_gradient(
+    call: Node, play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]
+) -> Any:
+    *_, class_weights, how, ignored, _ = call.arguments
+    if not (all(are_batched[1:]) and _is_plain_loss(operands[1], class_weights, how, ignored)):
+        return _by_vmap(play, run, operands, are_batched)
+    gradient, scores, labels, counts = operands
+    guards.require(labels.shape == scores.shape[:2] and counts.shape == labels.shape[:1])
+    guards.require(gradient.shape == (counts.shape if are_batched[0] else ()))
+    shares = gradient / counts if how == _MEAN else gradient
+    of_rows = (x.flatten(0, 1) for x in (shares[..., None].expand(labels.shape), scores, labels))
+    return [_guarded(call, run, *of_rows, None, _EACH, ignored, counts[0]).view(scores.shape)]
+
+
+def _is_plain_loss(scores: Any, class_weights: Any, how: Any, ignored: Any) -> bool:
+    """Whether a loss is the mean or the sum over a batch, and weighs all classes alike."""
+    is_plain = class_weights is None and how in (_MEAN, _SUM) and type(ignored) is int
+    return is_plain and scores.ndim == 3
+
+
+def _guarded(call: Node, run: Run, *operands: Any) -> Any:
+    return guards.GUARDS[call.op](signatures.overload_of(call.op), run, *operands)
+
+
 def _size(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
     x, *rest = operands
     return play(run, x[0], *rest)
@@ -99,6 +142,7 @@ def _pull_back(play: Play, run: Run, operands: Sequence[Any], are_batched: Seque
     return [None if x is None else x.unflatten(0, (len(gradient), -1)) for x in found]
 
 
+_LOSSES = {"nll_loss_forward.default": _loss, "nll_loss_backward.default": _loss_gradient}
 _RULES: dict[str, Rule] = {
     "size.of": _size,
     "fedra.check": _check,
