@@ -32,7 +32,9 @@ def dtype_of(dtype: np.dtype) -> torch.dtype:
 
 def from_numpy(array: Any) -> torch.Tensor:
     """A tensor on the CPU, which shares the array's memory if it can."""
-    array = np.require(array, requirements=["C", "A"])
+    array = np.asarray(array, order="C")
+    if not array.flags.aligned:
+        array = array.copy()
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

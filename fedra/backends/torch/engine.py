@@ -80,8 +80,10 @@ class TorchEngine(Engine):
             return self.take(data.view(signed), rows).view(data.dtype)
         if isinstance(rows, torch.Tensor):
             return data.index_select(0, rows)
-        taken = data.index_select(0, self.place(rows.reshape(-1)))
-        return taken.reshape((*rows.shape, *data.shape[1:]))
+        index = self.place(rows)
+        if data.ndim <= 2:  # Each call to PyTorch hands the global lock over, and these are one.
+            return data.take(index) if data.ndim == 1 else torch.embedding(data, index)
+        return data.index_select(0, index.view(-1)).view((*rows.shape, *data.shape[1:]))
 
     def copy(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone(memory_format=torch.contiguous_format)

@@ -17,6 +17,8 @@ _USUAL_ROWS = 8
 
 
 def product(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    if x.ndim == y.ndim == 3 and len(x) == len(y):
+        return torch.bmm(x, y)  # `matmul` would reach the same kernel by way of five views.
     return _by_onednn(x, y, None) if _suits_onednn(x, y) else torch.matmul(x, y)
 
 
