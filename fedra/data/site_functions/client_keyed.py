@@ -18,6 +18,8 @@ from fedra.values.value import Value
 
 _SEED = TensorType("int64", [2])
 _SEEDS = FederatedType(_SEED, CLIENTS)
+# The seeds of this many ids take about a fifth of a millisecond. A name must be hashed first.
+_FEW_NUMBERS, _FEW_NAMES = 4096, 64
 
 
 class KeyedByClient(abc.ABC):
@@ -26,6 +28,10 @@ class KeyedByClient(abc.ABC):
     @abc.abstractmethod
     def for_ids(self, ids: np.ndarray) -> Clients:
         """Its values for clients that the driver supplies."""
+
+    def is_quick_for(self, ids: np.ndarray) -> bool:
+        """Whether `for_ids` takes less time than handing it to another thread would."""
+        return False
 
     @abc.abstractmethod
     def at_worker(self, worker: str, cohort: Type) -> tuple[SiteFunction, list[Value]]:
@@ -48,6 +54,9 @@ class ClientSeeds(ClientSource, KeyedByClient):
         own = seeds.mix(seeds.keys_of(ids), seeds.to_seed((self.seed, 1)))
         pairs = seeds.mix(np.arange(2, dtype=np.uint64), own[:, None]).view(np.int64)
         return Clients(ids, Records(len(ids), [Stacked(pairs, np.arange(len(ids)))]))
+
+    def is_quick_for(self, ids: np.ndarray) -> bool:
+        return len(ids) <= (_FEW_NAMES if ids.dtype.hasobject else _FEW_NUMBERS)
 
     def at_worker(self, worker: str, cohort: Type) -> tuple[SiteFunction, list[Value]]:
         return DrawSeeds(cohort, self.seed), []

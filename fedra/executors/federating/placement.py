@@ -69,7 +69,10 @@ async def place(
                 supplied[bundle] = await asyncio.to_thread(view.resolve)
     leader = max(supplied.values(), key=_has_ids)
     for bundle, by_client in keyed.items():
-        supplied[bundle] = await asyncio.to_thread(by_client.for_ids, leader.ids)
+        if by_client.is_quick_for(ids := leader.ids):
+            supplied[bundle] = by_client.for_ids(ids)
+        else:
+            supplied[bundle] = await asyncio.to_thread(by_client.for_ids, ids)
     # A private round must not fail because its cohort happens to fall at one worker.
     return _place_supplied(supplied, leader, workers, is_masked and current_call().is_private)
 
