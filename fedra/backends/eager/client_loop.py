@@ -86,11 +86,18 @@ class ClientLoop:
     def _summing_quickly(self, advance: _Advance, state: _State, clients: _Clients) -> _State:
         for first in clients:
             begin, step, end = self._quick_tapes
-            narrow = advance(begin, state)
+            narrow = self._owned(advance(begin, state))
             for client in itertools.chain([first], itertools.islice(clients, RUN_LENGTH - 1)):
                 narrow = advance(step, narrow, client)
             state = advance(end, state.beside(narrow))
         return state
+
+    def _owned(self, state: _State) -> _State:
+        """A state that may be written over, so that one recording serves the first client too."""
+        lanes = [
+            x if at in state.fresh else self._engine.copy(x) for at, x in enumerate(state.lanes)
+        ]
+        return _State(lanes, frozenset(range(len(lanes))))
 
     @cached_property
     def _start(self) -> Tape:

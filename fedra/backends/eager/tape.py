@@ -77,6 +77,8 @@ class Tape:
         self._calls: list[_Call] = []
         self._results: Sequence[Register] = ()
         self._players: dict[frozenset[int], Player] = {}
+        # Players that write over the same operands share their shortcuts, which take time to make.
+        self._shortened: dict[tuple[int | None, ...], list[_Call]] = {}
 
     def input(self, register: Register | None = None) -> Register:
         self.inputs.append(register or Register())
@@ -144,9 +146,11 @@ class Tape:
 
     def _new_player(self, donated: frozenset[int], shortcut: Shortcut | None) -> Player:
         memory = _Memory(self.inputs, self._calls, self._results, donated)
-        calls = [memory.in_place(number, call) for number, call in enumerate(self._calls)]
+        targets = tuple(itertools.starmap(memory.spare_operand, enumerate(self._calls)))
+        calls = list(map(_in_place, self._calls, targets))
         if shortcut is not None:
-            calls = list(_in_stretches(calls, memory.last_use, shortcut))
+            stretches = list(_in_stretches(calls, memory.last_use, shortcut))
+            calls = self._shortened.setdefault(targets, stretches)
         return Player(self.inputs, calls, self._results, memory.fresh(self._results))
 
     def _used(self, registers: Sequence[Register]) -> tuple[Register, ...]:
@@ -220,8 +224,8 @@ class _Memory:
             for owner in self._owners_of(register):
                 self._needed_until[owner] = max(last, self._needed_until.get(owner, last))
 
-    def in_place(self, number: int, call: _Call) -> _Call:
-        """The call, made to write over an operand if there is one that nothing needs after it."""
+    def spare_operand(self, number: int, call: _Call) -> int | None:
+        """The position of an operand that a call may write over, as nothing needs it afterwards."""
         for position in call.overwrites:
             target = call.operands[position]
             owners = self._owners_of(target)
@@ -231,9 +235,8 @@ class _Memory:
                 and all(self._needed_until[owner] == number for owner in owners)
                 and all(map(owners.isdisjoint, others))
             ):
-                write = _writing_over_if_it_fits if call.may_broadcast else _writing_over
-                return call._replace(function=write(call.function, position))
-        return call
+                return position
+        return None
 
     def fresh(self, results: Sequence[Register]) -> frozenset[int]:
         uses: dict[Register, int] = {}
@@ -285,6 +288,13 @@ def _getter(places: dict[Register, int], registers: Sequence[Register]) -> Calla
     if len(wanted) > 1:
         return operator.itemgetter(*wanted)
     return operator.itemgetter(slice(wanted[0], wanted[0] + 1) if wanted else slice(0))
+
+
+def _in_place(call: _Call, position: int | None) -> _Call:
+    if position is None:
+        return call
+    write = _writing_over_if_it_fits if call.may_broadcast else _writing_over
+    return call._replace(function=write(call.function, position))
 
 
 def _writing_over(function: Callable[..., Any], position: int) -> Callable[..., Any]:

@@ -9,13 +9,14 @@ The guards looked at the shapes during the recording. Their checks of values are
 """
 
 import collections
-from collections.abc import Callable, Collection, Sequence
+import functools
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import attrs
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from fedra.backends.eager.engine import Run
 from fedra.backends.eager.tape import Play
@@ -24,6 +25,8 @@ from fedra.errors import ExecutionError
 
 # A recording takes about as long as this many plays save.
 _PLAYS_BEFORE_RECORDING = 8
+# A tape that has earned one recording is in steady use, so its other layouts will come again too.
+_PLAYS_BEFORE_ANOTHER = 2
 _MOST_LAYOUTS = 256
 _NO_CONDITIONS = torch.empty(0, dtype=torch.bool, device="cpu")
 
@@ -61,7 +64,9 @@ class Replayer:
             return settled(arguments)
         if layout in self._plays or len(self._plays) < _MOST_LAYOUTS:
             self._plays[layout] += 1
-            if self._plays[layout] == _PLAYS_BEFORE_RECORDING:
+            due = _PLAYS_BEFORE_ANOTHER if self._settled else _PLAYS_BEFORE_RECORDING
+            if self._plays[layout] >= due:
+                self._settled[layout] = self._play  # No other thread is to record it meanwhile.
                 results, self._settled[layout] = _record(self._play, arguments)
                 return results
         return self._play(arguments)
@@ -139,9 +144,15 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._graph: Any = torch._C.Graph()
         self._values = WeakIdKeyDictionary()
+        self._constants: dict[Hashable, Any] = {}
         self._is_faithful = True
         for tensor in inputs:
             self._values[tensor] = self._graph.addInput()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Otherwise PyTorch would import its compiler here, which takes a worker a second."""
+        return False
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -172,45 +183,75 @@ class _Recorder(TorchDispatchMode):
 
     def _add(self, op: Any, args: Sequence[Any], kwargs: Any, result: Any) -> bool:
         """Adds a call to the graph, and says whether that could be done."""
-        schema, outputs = op._schema, result if isinstance(result, tuple) else (result,)
-        if (
-            schema.name in _UNSTEADY_OPS
-            or not _UNSTEADY_TAGS.isdisjoint(op.tags)
-            or torch.is_grad_enabled()
-            or not all(str(each.type) == "Tensor" for each in schema.returns)
-        ):
+        if torch.is_grad_enabled() or (kernel := _kernel_of(op)) is None:
             return False
-        rest = [kwargs.get(each.name, each.default_value) for each in schema.arguments[len(args) :]]
-        given = zip([*args, *rest], schema.arguments, strict=True)
-        operands = [self._value_of(x, each.type) for x, each in given]
-        if schema.name == "aten::_unsafe_view":  # Its schema hides that it shares memory.
-            schema = torch.ops.aten.view.default._schema
-        node = self._append(schema.name, operands, len(schema.returns))
+        rest = [kwargs.get(name, default) for name, default in kernel.defaults[len(args) :]]
+        operands = list(map(self._value_of, [*args, *rest], kernel.types))
+        node = self._append(kernel.name, operands, kernel.outputs)
+        outputs = result if isinstance(result, tuple) else (result,)
         for tensor, value in zip(outputs, node.outputs(), strict=False):
             if tensor is not None:
                 self._values[tensor] = value
         # The interpreter chooses among overloads by the operands' types. For a plain number in the
         # place of a tensor, it rightly chooses the one that takes a scalar.
         chosen = node.schema()
-        return chosen == str(schema) or (chosen != "(no schema)" and _has_number(args, schema))
+        return chosen == kernel.schema or (chosen != "(no schema)" and _has_number(args, kernel))
 
     def _value_of(self, x: Any, declared: Any = None) -> Any:
-        if isinstance(x, torch.Tensor) and x in self._values:
-            return self._values[x]
+        if isinstance(x, torch.Tensor):
+            return self._values.get(x) or self._constant(x)
         if isinstance(x, torch.memory_format):
-            return self._graph.insertConstant(_MEMORY_FORMATS.index(x))
+            return self._constant(_MEMORY_FORMATS.index(x))
         if not isinstance(x, list | tuple):
-            return self._graph.insertConstant(x)
+            return self._constant(x)
         if x and all(type(each) is int for each in x):  # It need not be built anew in each call.
-            return self._graph.insertConstant(list(x))
+            return self._constant(list(x))
         is_optional = isinstance(declared, torch._C.OptionalType)
         packed = self._append("prim::ListConstruct", list(map(self._value_of, x))).output()
         return packed.setType(declared.getElementType() if is_optional else declared)
+
+    def _constant(self, x: Any) -> Any:
+        if (key := _key_of(x)) not in self._constants:
+            self._constants[key] = self._graph.insertConstant(x)
+            # Without a mark, PyTorch would merge constants that compare equal, such as 0 and -0.
+            self._constants[key].node().i_("mark", len(self._constants))
+        return self._constants[key]
 
     def _append(self, name: str, operands: Sequence[Any], outputs: int = 1) -> Any:
         return self._graph.insertNode(self._graph.create(name, operands, outputs))
 
 
-def _has_number(args: Sequence[Any], schema: Any) -> bool:
-    pairs = zip(args, schema.arguments, strict=False)
-    return any(isinstance(x, int | float) and str(each.type) == "Tensor" for x, each in pairs)
+class _Kernel(NamedTuple):
+    """What an op's schema says. Reading that takes longer than the rest of recording a call."""
+
+    name: str
+    schema: str
+    defaults: Sequence[tuple[str, Any]]
+    types: Sequence[Any]
+    outputs: int
+
+
+@functools.cache
+def _kernel_of(op: Any) -> _Kernel | None:
+    """None for an op that cannot be recorded."""
+    if op is torch.ops.aten._unsafe_view.default:  # Its schema hides that it shares memory.
+        op = torch.ops.aten.view.default
+    schema = op._schema
+    gives_tensors = all(str(each.type) == "Tensor" for each in schema.returns)
+    if schema.name in _UNSTEADY_OPS or not _UNSTEADY_TAGS.isdisjoint(op.tags) or not gives_tensors:
+        return None
+    defaults = [(each.name, each.default_value) for each in schema.arguments]
+    types = [each.type for each in schema.arguments]
+    return _Kernel(schema.name, str(schema), defaults, types, len(schema.returns))
+
+
+def _key_of(constant: Any) -> Hashable:
+    """It is equal only for constants that no kernel can tell apart."""
+    if not isinstance(constant, torch.Tensor):
+        return repr(constant)
+    return WeakIdRef(constant) if constant.ndim else (constant.dtype, repr(constant.item()))
+
+
+def _has_number(args: Sequence[Any], kernel: _Kernel) -> bool:
+    pairs = zip(args, kernel.types, strict=False)
+    return any(isinstance(x, int | float) and str(type_) == "Tensor" for x, type_ in pairs)

@@ -13,9 +13,10 @@ import fedra as fd
 from fedra import learning
 from fedra.backends.eager.engine import Run
 from fedra.backends.protocol import Cancellation
-from fedra.backends.torch import guards, own_ops, replays
+from fedra.backends.torch import array_ops, guards, own_ops, replays
 from fedra.errors import InvalidValueError
 from tests.learning.torch.architectures import ARCHITECTURES
+from tests.support.workers import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -61,6 +62,48 @@ def test_a_recording_serves_only_its_own_shapes_and_strides():
     assert (play(x)[0].tolist(), len(calls)) == ([2, 4, 6, 8], 0)
     assert (play(x.t())[0].tolist(), len(calls)) == ([2, 6, 4, 8], 1)
     assert (play(x[:1])[0].tolist(), len(calls)) == ([1, 2], 2)
+
+
+def test_a_tape_in_steady_use_records_another_layout_at_its_second_play():
+    play, calls = warmed_up(lambda x: [x * len(x)], torch.ones(2))
+    assert [play(torch.ones(3))[0].tolist() for _ in range(5)] == [[3, 3, 3]] * 5
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize("kind", [lambda x: x, torch.tensor], ids=["numbers", "tensors"])
+def test_constants_that_compare_equal_are_kept_apart(kind):
+    numbers, x = [0, 0.0, -0.0, 1, 1.0], torch.tensor([True])
+    constants = list(map(kind, numbers))
+    play, calls = warmed_up(lambda x: [(x * constant).clone() for constant in constants], x)
+    assert repr([y.item() for y in play(x)]) == repr(numbers)
+    assert not calls
+
+
+def test_a_shards_first_client_needs_no_recording_of_its_own(monkeypatch):
+    """Each is added to sums that start as zeros, and there is one first client in a call."""
+    plays, add = [], array_ops._OPS["add"]
+    monkeypatch.setitem(array_ops._OPS, "add", lambda *a, **k: plays.append(1) or add(*a, **k))
+    double = fd.torch_computation(lambda x: 2 * x, "float32[70,70]")
+    total = fd.federated_computation(
+        lambda xs: fd.federated_sum(fd.federated_map(double, xs)), "{float32[70,70]}@CLIENTS"
+    )
+    with fd.local(backends="torch:lockstep=false", threads=1):
+        for shift in range(2):
+            plays.clear()
+            values = [np.full((70, 70), n + shift, np.float32) for n in range(12)]
+            assert (total(values) == 132 + 24 * shift).all()
+    assert len(plays) == 1  # This widens the sum of the whole run.
+
+
+def test_recording_does_not_import_the_compiler():
+    code = """
+        import sys, torch
+        from fedra.backends.torch import replays
+        with torch.no_grad():
+            results, play = replays._record(lambda x: [x[0] + 1], [torch.ones(())])
+        print(play([torch.zeros(())])[0].item(), "torch._dynamo" in sys.modules)
+    """
+    assert run_python(code).split() == ["1.0", "False"]
 
 
 def test_one_tensor_in_two_places_is_not_taken_for_a_rule():
