@@ -38,9 +38,9 @@ def warmed_up(function, *arguments):
 @pytest.mark.parametrize("name", ["mlp", "convolutional", "residual"])
 def test_a_round_is_the_same_to_the_bit_whenever_it_is_recorded(name, monkeypatch):
     architecture, recorded = ARCHITECTURES[name], []
-    record = replays._Recorder.function_giving
+    record = replays.Recorder.function_giving
     monkeypatch.setattr(
-        replays._Recorder, "function_giving", lambda *a: recorded.append(record(*a)) or recorded[-1]
+        replays.Recorder, "function_giving", lambda *a: recorded.append(record(*a)) or recorded[-1]
     )
     with torch.enable_grad():
         module, clients = architecture.build()
