@@ -80,7 +80,7 @@ class TorchEngine(Engine):
             return self.take(data.view(signed), rows).view(data.dtype)
         if isinstance(rows, torch.Tensor):
             return data.index_select(0, rows)
-        index = self.place(rows)
+        index = self.place(np.asarray(rows, np.int64))
         if data.ndim <= 2:  # Each call to PyTorch hands the global lock over, and these are one.
             return data.take(index) if data.ndim == 1 else torch.embedding(data, index)
         return data.index_select(0, index.view(-1)).view((*rows.shape, *data.shape[1:]))

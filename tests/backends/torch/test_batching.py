@@ -1,11 +1,13 @@
 """An op for a group of clients gives what PyTorch gives for each of them alone."""
 
+import numpy as np
 import pytest
 import torch
 
 from fedra.backends.eager.engine import Run
 from fedra.backends.protocol import Cancellation
 from fedra.backends.torch import batching, devices, opening
+from fedra.backends.torch.engine import TorchEngine
 from fedra.errors import InvalidValueError
 from fedra.formats.aten.graphs import Node, Reference
 
@@ -73,3 +75,13 @@ def test_labels_must_match_each_clients_own_rows(batches):
     scores, labels = batches
     with pytest.raises(ValueError, match="do not agree"):
         for_the_group("nll_loss_forward.default", scores, labels.T, None, 1, IGNORED)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint32", "float32"])
+@pytest.mark.parametrize("row", [(), (0,), (3,), (2, 2)], ids=repr)
+def test_a_groups_rows_are_read_as_numpy_reads_them(row, dtype):
+    engine = TorchEngine(devices.named("CPU:0", True), stays_on_device=False)
+    table = np.random.default_rng(0).integers(3, size=(5, *row)).astype(dtype)
+    for rows in (np.int32([[1, 2, 2], [4, 0, 3]]), np.zeros((2, 0), np.int64)):
+        taken = engine.fetch(engine.take(engine.place(table), rows))
+        np.testing.assert_array_equal(taken, table[rows], strict=True)
