@@ -33,7 +33,8 @@ def dtype_of(dtype: np.dtype) -> torch.dtype:
 def from_numpy(array: Any) -> torch.Tensor:
     """A tensor on the CPU, which shares the array's memory if it can."""
     array = np.asarray(array, order="C")
-    if not array.flags.aligned:
+    # An axis of one entry counts as in order even if it is reversed, but PyTorch refuses that.
+    if not array.flags.aligned or (array.ndim and min(array.strides) < 0):
         array = array.copy()
     if array.dtype.kind == "V":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)

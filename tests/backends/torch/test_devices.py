@@ -140,3 +140,12 @@ def test_shards_leave_the_users_number_of_threads_alone():
         assert (
             torch.get_num_threads() == new_thread.submit(torch.get_num_threads).result() == before
         )
+
+
+@pytest.mark.parametrize("rows", [0, 1, 2])
+def test_a_reversed_array_from_another_backend_is_taken(rows):
+    reverse = fd.array_computation(lambda x: x[::-1, ::-1], "float32[?,1]")
+    double = fd.torch_computation(lambda x: 2 * x, "float32[?,1]")
+    both = fd.federated_computation(lambda x: double(reverse(x)), "float32[?,1]")
+    with fd.local(backends=["numpy", "torch"]):
+        assert both(np.float32([[1], [2]])[:rows]).tolist() == [[4], [2]][2 - rows :]
