@@ -42,12 +42,15 @@ class Engine(abc.ABC):
         shortcut: How to make a stretch of a tape quicker to play, if there is a way.
         add_step: How to add `weight - rate * gradient` to a tape as one call, if there is a way.
         sums_quickly: Whether a loop over clients first tries what `quick_sums` describes.
+        cuts_in_numpy: Whether it is quicker to cut a batch from its table and then to place it,
+            than to cut it from the placed table.
     """
 
     overwriting: Collection[str]
     shortcut: Shortcut | None = None
     add_step: Callable[[Tape, Register, Register, Register], Register] | None = None
     sums_quickly = False
+    cuts_in_numpy = False
 
     @abc.abstractmethod
     def function_of(self, node: Node) -> Callable[..., Any]:

@@ -134,9 +134,9 @@ def tables_in(records: Records) -> Iterator[np.ndarray]:
 def _reader(engine: Engine, column: Column) -> Reader:
     match column:
         case Stacked():
-            return _stacked_reader(engine, engine.place(column.data), column.index)
+            return _stacked_reader(engine, column)
         case Sliced():
-            return _sliced_reader(engine, engine.place(column.data), column)
+            return _sliced_reader(engine, column)
         case Reshaped():
             flat = _reader(engine, column.flat)
             return lambda at: flat(at).reshape(column.dims[at].tolist())
@@ -146,31 +146,38 @@ def _reader(engine: Engine, column: Column) -> Reader:
             return lambda at: Span(inner, readers, column.starts[at], _length(column, at))
 
 
-def _stacked_reader(engine: Engine, data: Any, index: np.ndarray) -> Reader:
+def _stacked_reader(engine: Engine, column: Stacked) -> Reader:
+    data, index = engine.place(column.data), column.index
+
     def read(at: Any) -> Any:
         if isinstance(at, np.ndarray | slice):
             return engine.take(data, index[at])
+        if engine.cuts_in_numpy:
+            return engine.place(column.data[index.item(at), ...])
         return data[index.item(at), ...]
 
     return read
 
 
-def _sliced_reader(engine: Engine, data: Any, column: Sliced) -> Reader:
-    starts, stops = column.starts, column.stops
+def _sliced_reader(engine: Engine, column: Sliced) -> Reader:
+    data, starts, stops = engine.place(column.data), column.starts, column.stops
     order = None if column.order is None else engine.place(column.order)
 
     def read(at: Any) -> Any:
         if isinstance(at, np.ndarray):
             rows = starts[at][:, None] + np.arange(_length(column, at))
             return engine.take(data, rows if column.order is None else column.order[rows])
-        if not isinstance(at, slice):
-            return rows_of(at, at)
-        stack = (at.stop - at.start, _length(column, at.start), *column.data.shape[1:])
-        return rows_of(at.start, at.stop - 1).reshape(stack)
+        if order is not None:
+            return cut(at, lambda own: engine.take(data, order[own]))
+        if engine.cuts_in_numpy:
+            return engine.place(cut(at, column.data.__getitem__))
+        return cut(at, data.__getitem__)
 
-    def rows_of(first: int, last: int) -> Any:
-        own = slice(starts.item(first), stops.item(last))
-        return data[own] if order is None else engine.take(data, order[own])
+    def cut(at: int | slice, rows_in: Callable[[slice], Any]) -> Any:
+        if not isinstance(at, slice):
+            return rows_in(slice(starts.item(at), stops.item(at)))
+        stack = (at.stop - at.start, _length(column, at.start), *column.data.shape[1:])
+        return rows_in(slice(starts.item(at.start), stops.item(at.stop - 1))).reshape(stack)
 
     return read
 

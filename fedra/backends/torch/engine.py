@@ -48,6 +48,7 @@ class TorchEngine(Engine):
         self._device, self._stays_on_device = device, stays_on_device
         if device.uploads is None:
             self.shortcut, self.sums_quickly = replays.Replayer, True
+            self.cuts_in_numpy = True  # Each view that PyTorch makes hands the global lock over.
 
     def function_of(self, node: Node) -> Callable[..., Any]:
         function = array_ops.function_of(node)
