@@ -24,7 +24,7 @@ _SPECIAL = {
     "devices": _IN_LOCKSTEP,
     "mlp": _IN_LOCKSTEP | {"fedra on workers": {"system": "fedra", "workers": 2}},
     "uneven": {"trial": {"system": "padded_trial"}, "torch_trial": {"system": "torch_trial"}},
-    "words": {"torch_trial": {"system": "torch_trial"}},
+    "words": {"trial": {"system": "table_trial"}, "torch_trial": {"system": "torch_trial"}},
 }
 
 
