@@ -4,7 +4,6 @@ Clients go one by one, and each trains only the rows of the table that it looks 
 the same kernels and the same kind of session as Fedra's own.
 """
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,7 +12,7 @@ import tensorflow as tf
 from fedra.backends.protocol import Cancellation
 from fedra.backends.tensorflow import onednn
 from fedra.backends.tensorflow.session import GraphRunner
-from fedra.cores import threads_per_op
+from fedra.cores import core_count, threads_per_op
 from fedra.values.arrays import balanced_cuts, offsets_of
 
 
@@ -79,7 +78,7 @@ def train(workload, stopwatch):
     columns = [np.concatenate(column) for column in zip(*clients, strict=True)]
     lengths = np.array([len(labels) for _, labels in clients])
     bounds = np.lib.stride_tricks.sliding_window_view(offsets_of(lengths), 2)
-    adder, cores = _adder(workload, weights, columns), len(os.sched_getaffinity(0))
+    adder, cores = _adder(workload, weights, columns), core_count()
 
     def add_up(shard):
         return adder.run([*weights, *columns, bounds[shard]], Cancellation())
