@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Protocol
 
@@ -23,6 +24,8 @@ MAX_FRAME_BYTES = 4 * CHUNK_BYTES
 # All frames that hold a whole chunk start alike. Protobuf would copy each chunk twice at each end.
 _FULL_FRAME_START = pb.Frame(data=bytes(CHUNK_BYTES)).SerializeToString()[:-CHUNK_BYTES]
 _FULL_FRAME_BYTES = len(_FULL_FRAME_START) + CHUNK_BYTES
+# With room for only 8 frames, a large tensor takes a tenth longer to arrive.
+_FRAMES_TO_KEEP = 32
 
 # What gRPC raises on a stream that is over.
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
@@ -84,6 +87,8 @@ class GrpcLink(Link):
             raise _out_of_step()
         if sum(sizes) > max_bytes:
             raise too_large(sum(sizes), max_bytes)
+        if sum(sizes) > CHUNK_BYTES:
+            _have_malloc_keep_frames()
         buffers: list[Buffer] = []
         for size in sizes:
             if size < arrays.WORTH_ALIGNING and size <= len(chunk):
@@ -174,6 +179,7 @@ def _frames(pieces: Sequence[Buffer], chunk_bytes: Callable[[], int]) -> Iterato
     if sum(sizes) <= room:
         yield pb.Frame(sizes=sizes, data=b"".join(pieces)).SerializeToString()
         return
+    _have_malloc_keep_frames()
     yield pb.Frame(sizes=sizes).SerializeToString()
     parts: list[memoryview] = []
     for piece in pieces:
@@ -190,6 +196,16 @@ def _frame_of(parts: Sequence[memoryview]) -> bytes:
     if sum(map(len, parts)) == CHUNK_BYTES:
         return b"".join([_FULL_FRAME_START, *parts])
     return pb.Frame(data=b"".join(parts)).SerializeToString()
+
+
+@functools.cache
+def _have_malloc_keep_frames() -> None:
+    """Keeps glibc from giving each frame's memory back to the system, and faulting it in again.
+
+    It keeps up to twice the largest block that it has freed, unless the user has set a threshold.
+    So this allocates one block and frees it, without touching its pages. See mallopt(3).
+    """
+    np.empty(_FRAMES_TO_KEEP * CHUNK_BYTES // 2, np.uint8)
 
 
 def _parse(kind: type[MessageT], data: bytes) -> MessageT:
