@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import cachetools
@@ -22,6 +22,9 @@ from fedra.planner.steps import Block, types_of
 from fedra.types import SequenceType, Type
 from fedra.values import packing
 from fedra.values.columns import Atom, Groups, Records
+
+# Takes the arrays to feed, and the number of records in the shard.
+_Loop = Callable[[Sequence[np.ndarray], int, Cancellation], list[Atom]]
 
 
 def compile_block(block: Block, device: str) -> Executable:
@@ -42,23 +45,37 @@ def compile_client_stage(stage: ClientStage, example: Records | Groups, device: 
     Each kind of loop is built when it is first needed. Which one runs depends only on the shard.
     """
 
-    @cachetools.cached({}, condition=threading.Condition())
-    def compiled(strategy: client_loops.Strategy) -> Executable:
+    @cachetools.cached(cachetools.LRUCache(8), condition=threading.Condition())
+    def compiled(strategy: client_loops.Strategy, places: tuple[int, ...]) -> _Loop:
         try:
-            return _compile_loop(stage, example, device, strategy)
+            return _compile_loop(stage, example, device, strategy, places)
         except ExecutionError as error:  # Trying again would take as long, and end the same way.
             return functools.partial(_fail, error.message, error.detail)
 
     quick = quick_sums(stage)
 
     def run(arguments: Sequence[Any], cancellation: Cancellation) -> Sequence[Atom]:
+        *atoms, shard = arguments
+        arrays, places = _distinct(list(sequences.arrays_in(shard)))
+        given = [*_feeds(atoms, types_of(stage.shared)), *arrays], shard.count, cancellation
         if quick is not None:
-            results = compiled(client_loops.summing_quickly)(arguments, cancellation)
+            results = compiled(client_loops.summing_quickly, places)(*given)
             if quick.can_be_trusted(results):
                 return results
-        return compiled(client_loops.one_by_one)(arguments, cancellation)
+        return compiled(client_loops.one_by_one, places)(*given)
 
     return run
+
+
+def _distinct(arrays: Sequence[np.ndarray]) -> tuple[list[np.ndarray], tuple[int, ...]]:
+    """Each array once, and the place among those of each given one.
+
+    The columns of a table share the bounds of their batches. If those are fed only once, a step
+    looks them up only once.
+    """
+    distinct = {id(array): array for array in arrays}
+    places = {key: place for place, key in enumerate(distinct)}
+    return list(distinct.values()), tuple(places[id(array)] for array in arrays)
 
 
 def _fail(message: str, detail: str, *_: Any) -> NoReturn:
@@ -66,28 +83,31 @@ def _fail(message: str, detail: str, *_: Any) -> NoReturn:
 
 
 def _compile_loop(
-    stage: ClientStage, example: Records | Groups, device: str, strategy: client_loops.Strategy
-) -> Executable:
-    """An executable with one kind of loop over the clients."""
-    shared, state = types_of(stage.shared), types_of(stage.state)
-    outputs = types_of(stage.outputs)
+    stage: ClientStage,
+    example: Records | Groups,
+    device: str,
+    strategy: client_loops.Strategy,
+    places: Sequence[int],
+) -> _Loop:
+    """One kind of loop over the clients, for shards whose arrays have these `_distinct` places."""
+    state, outputs = types_of(stage.state), types_of(stage.outputs)
     groups = example if isinstance(example, Groups) else None
     # Grappler takes long over unrolled steps, and on a CPU it makes them no quicker.
     is_optimized = not (groups and groups.unrolled and device.startswith("CPU"))
     with _building(device, groups is not None and groups.has_few_shapes) as graph:
         values = {slot: graph.input(slot.type) for slot in stage.shared}
-        clients = sequences.mirror(example, types_of(stage.inputs), graph.placeholder_like)
+        examples = dict(zip(places, sequences.arrays_in(example), strict=True))
+        fed = list(map(graph.placeholder_like, examples.values()))
+        tensors = (fed[place] for place in places)
+        clients = sequences.mirror(example, types_of(stage.inputs), lambda _: next(tensors))
         lazy_lanes = client_loops.large_sums(stage)
         shard = client_loops.Shard(graph.machine, stage, values, clients, lazy_lanes)
         final_state, packed_outputs = strategy(shard)
         runner = graph.finish(shard.finish(final_state) + packed_outputs, is_optimized)
 
-    def run(arguments: Sequence[Any], cancellation: Cancellation) -> list[Atom]:
-        *atoms, shard = arguments
-        fetched = iter(
-            runner.run([*_feeds(atoms, shared), *sequences.arrays_in(shard)], cancellation)
-        )
-        return [*_read(fetched, state), packing.unpack(fetched, outputs, shard.count)]
+    def run(feeds: Sequence[np.ndarray], count: int, cancellation: Cancellation) -> list[Atom]:
+        fetched = iter(runner.run(feeds, cancellation))
+        return [*_read(fetched, state), packing.unpack(fetched, outputs, count)]
 
     return run
 

@@ -19,9 +19,9 @@ def built(monkeypatch):
     """The strategies that gave a graph, on a fresh runtime with one shard."""
     names, compile_loop = [], fusion._compile_loop
 
-    def recording(stage, example, device, strategy):
+    def recording(stage, example, device, strategy, places):
         names.append("in groups" if isinstance(example, Groups) else strategy.__name__)
-        return compile_loop(stage, example, device, strategy)
+        return compile_loop(stage, example, device, strategy, places)
 
     monkeypatch.setattr(fusion, "_compile_loop", recording)
     with fd.local(backends="tensorflow", threads=1):
@@ -104,6 +104,23 @@ def test_a_cohort_of_another_size_builds_nothing(built):
         cohort = data.sample(size, seed=size)
         assert total_of_rows(cohort) == rows[cohort.ids].sum()
     assert built == ["one_by_one"]
+
+
+def test_columns_that_were_cut_alike_may_later_be_cut_differently(built):
+    @fd.tf_computation("int64", "<a=int64[?],b=int64[?]>")
+    def add_batch(total, batch):
+        return total + tf.reduce_sum(batch.a) * tf.reduce_sum(batch.b)
+
+    @fd.federated_computation("{<a=int64[?],b=int64[?]>*}@CLIENTS")
+    def totals(data):
+        return fd.federated_map(lambda x: fd.sequence_reduce(x, np.int64(0), add_batch), data)
+
+    table = fd.ClientData([{"a": [1, 2, 3], "b": [4, 5, 6]}, {"a": [7], "b": [8]}]).batch(2)
+    ragged = [[{"a": [1], "b": [4, 5]}, {"a": [2, 3], "b": [6]}], [{"a": [7], "b": [8, 9]}]]
+    for _ in range(2):
+        assert list(totals(table)) == [3 * 9 + 3 * 6, 7 * 8]
+        assert list(totals(ragged)) == [1 * 9 + 5 * 6, 7 * 17]
+    assert built == ["one_by_one"] * 2
 
 
 def test_a_leaf_may_mix_a_loop_with_the_control_flow_of_tensorflow_1():
