@@ -20,11 +20,12 @@ _ACCURACY_TOLERANCE = 0.03
 _RUN_ALONE = PEERS.keys() - {"fedjax"}
 # These are for single workloads. A trial is written by hand, to show what could be reached.
 _IN_LOCKSTEP = {"trial": {"system": "trial"}, "torch_trial": {"system": "torch_lockstep_trial"}}
+_ONE_BY_ONE = {name: {"system": name} for name in ("loop_trial", "torch_trial")}
 _SPECIAL = {
     "devices": _IN_LOCKSTEP,
     "mlp": _IN_LOCKSTEP | {"fedra on workers": {"system": "fedra", "workers": 2}},
-    "uneven": {"trial": {"system": "padded_trial"}, "torch_trial": {"system": "torch_trial"}},
-    "words": {"trial": {"system": "table_trial"}, "torch_trial": {"system": "torch_trial"}},
+    "uneven": {"trial": {"system": "padded_trial"}} | _ONE_BY_ONE,
+    "words": _ONE_BY_ONE,
 }
 
 

@@ -6,6 +6,7 @@ _LABELS = {
     "fedra": "Fedra with Keras",
     "fedra_torch": "Fedra with PyTorch",
     "trial": "Factors by hand",
+    "loop_trial": "TensorFlow's loop by hand",
     "torch_trial": "PyTorch's kernels by hand",
     "plain_torch": "A plain PyTorch loop",
     "fedjax": "FedJAX",
@@ -22,6 +23,7 @@ _RATIOS = {
     "With PyTorch, times as fast as a plain loop": ("plain_torch", "fedra_torch"),
     "With PyTorch, time against Keras": ("fedra_torch", "fedra"),
     "Factors by hand, times as fast as FedJAX": ("fedjax", "trial"),
+    "TensorFlow's loop by hand, times as fast as FedJAX": ("fedjax", "loop_trial"),
     "PyTorch's kernels by hand, times as fast as a plain loop": ("plain_torch", "torch_trial"),
     "PyTorch's kernels by hand, time against Keras": ("torch_trial", "fedra"),
 }
