@@ -82,7 +82,7 @@ def parts_of(stage: ClientStage, records: Records, plan_for: Planner, limits: Li
     may_group = records.count >= LEAST_GROUP and _steps_in(records) >= limits.least_steps_for(stage)
     if may_group and (part := _in_groups(records, plan_for, limits)):
         parts, left = [part], np.delete(left, part.positions)
-    may_go_alone = limits.factors_alone and len(left) and _has_large_matrix(stage)
+    may_go_alone = limits.factors_alone and len(left) and _may_pay_alone(stage, plan_for)
     if may_go_alone and (part := _alone(records.take(left), plan_for)):
         parts.append(part._replace(positions=left[part.positions]))
         left = np.delete(left, part.positions)
@@ -145,6 +145,12 @@ def _unrolled(plan: LockstepPlan, records: Records, plan_for: Planner) -> Lockst
         return None
     formed = frozenset(number for number, weight in enumerate(plan.weights) if weight.why_formed)
     return plan_for(plan.variant._replace(formed=formed, unrolled=lengths.pop()))
+
+
+def _may_pay_alone(stage: ClientStage, plan_for: Planner) -> bool:
+    """Whether factors would pay for some client that is in no group, whatever the shard holds."""
+    survey = plan_for(Variant(is_for_groups=False)) if _has_large_matrix(stage) else None
+    return survey is not None and any(weight.pays_alone for weight in _factored_in(survey))
 
 
 def _alone(records: Records, plan_for: Planner) -> Part | None:
