@@ -26,7 +26,7 @@ from fedra.planner.steps import Block, Loop, is_quick, types_of
 from fedra.types import TensorType
 from fedra.values.columns import Records
 
-_LIMITS = Limits(group_bytes=2**24, least_steps=512)
+_LIMITS = Limits(group_bytes=2**24, least_steps=512, op_bytes=2**14)
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)

@@ -30,7 +30,7 @@ from fedra.types import TensorType, Type, dtypes
 from fedra.values.columns import Records
 
 # On a CPU, a group's tensors should stay in the cache. A GPU wants much work in few calls.
-_LIMITS = {"CPU": Limits(2**24), "GPU": Limits(2**28, factors_alone=False)}
+_LIMITS = {"CPU": Limits(2**24, op_bytes=2**14), "GPU": Limits(2**28, factors_alone=False)}
 
 
 @attrs.frozen(kw_only=True, cache_hash=True)

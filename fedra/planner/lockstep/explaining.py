@@ -15,6 +15,8 @@ from fedra.types import TensorType
 Method = Literal["factors", "lockstep", "one by one"]
 
 TOO_LARGE = "a group's weights would not fit in the cache"
+# A limit on batches beyond this is not worth a mention.
+_ANY_BATCH = 64
 
 
 @attrs.frozen
@@ -53,7 +55,7 @@ def explained(
 
 
 class _Groups(NamedTuple):
-    """Which clients go in groups. `proviso` is a clause about their shard, if one is needed."""
+    """Which clients go in groups. `proviso` is a clause about anything else that they need."""
 
     why_not: str | None = None
     most_rows: float = math.inf
@@ -64,8 +66,12 @@ def _groups_of(stage: ClientStage, open_leaf: Opener, limits: Limits) -> _Groups
     survey = plan_lockstep(stage, open_leaf, Variant(is_for_groups=True))
     if not limits.has_room_for(survey):
         return _Groups(why_not=TOO_LARGE)
-    steps = limits.least_steps_for(stage)
-    proviso = f"; groups need a shard with {steps} steps in all" if steps else ""
+    needs = []
+    if (batch := limits.largest_batch_for(survey)) < _ANY_BATCH:
+        needs.append(f"batches of up to about {math.floor(batch)} rows")
+    if steps := limits.least_steps_for(stage):
+        needs.append(f"a shard with {steps} steps in all")
+    proviso = f"; groups need {' and '.join(needs)}" if needs else ""
     # With more rows than pay for it, a weight is formed, and that may leave no room for a group.
     paying = {at: x.most_rows for at, x in enumerate(survey.weights) if x.why_formed is None}
     for rows in sorted(set(paying.values()) - {math.inf}):

@@ -132,7 +132,17 @@ class PlanningMachine(abc.ABC):
         state = [x.current for x in self._carried]
         piled = sum(size(x) for x in state if x.type.static_shape is None)
         fixed = sum(map(size, state)) - piled + max(sizes[False])
-        return Memory(fixed, max(sizes[True]) / TRIAL_ROWS[0], piled / self._rows)
+        looped = own.intersection(ancestors(x.following for x in self._carried))
+        by_rows = [node for node in looped if node.type.static_shape is None]
+        # A lookup reads only a few rows of its table.
+        read = (x for node in by_rows if node.primitive != "take" for x in node.operands)
+        return Memory(
+            fixed,
+            per_batch_row=max(sizes[True]) / TRIAL_ROWS[0],
+            per_piled_row=piled / self._rows,
+            per_row_and_op=sum(map(size, by_rows)) / TRIAL_ROWS[0] / max(1, len(looped)),
+            shared=max((size(x) for x in read if x not in own), default=0),
+        )
 
 
 def placeholder_of(type_: Type) -> Node:

@@ -107,11 +107,19 @@ class Variant(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """An estimate of the bytes that one client needs."""
+    """An estimate of the bytes that one client needs.
+
+    Attributes:
+        per_batch_row: What each row of a batch adds to the client's largest tensor.
+        per_row_and_op: What it adds to the result of an op in a loop, on average.
+        shared: The largest tensor that such an op reads, among those that all clients share.
+    """
 
     fixed: int
     per_batch_row: float
     per_piled_row: float
+    per_row_and_op: float
+    shared: int
 
 
 @attrs.frozen(eq=False)
@@ -131,7 +139,7 @@ class LockstepPlan:
 
     def bytes_for(self, batch: int, rows: Any) -> Any:
         """About how much memory clients with some numbers of rows each need."""
-        fixed, per_batch_row, per_piled_row = self.memory
+        fixed, per_batch_row, per_piled_row, *_ = self.memory
         lookups = sum(x.lookups.bytes_for(batch, rows) for x in self.weights if x.lookups)
         return fixed + per_batch_row * batch + per_piled_row * rows + lookups
 

@@ -40,16 +40,29 @@ class Limits(NamedTuple):
         group_bytes: About how much memory a group's tensors should take.
         least_steps: The fewest steps in a shard that are worth compiling a stage of groups for.
         factors_alone: Whether a client that is in no group may have factors, which add small ops.
+        op_bytes: The size of an op's result beyond which little is saved by calling it less often.
     """
 
     group_bytes: int
     least_steps: int = 0
     factors_alone: bool = True
+    op_bytes: float = math.inf
     most_in_group: int = 4096
 
     def has_room_for(self, plan: LockstepPlan) -> bool:
         """Whether clients' own tensors are small enough. Large ones are quicker one at a time."""
         return 64 * plan.memory.fixed <= self.group_bytes
+
+    def largest_batch_for(self, plan: LockstepPlan) -> float:
+        """The most rows in a batch for which groups pay.
+
+        A group saves calls of small ops, and passes over large shared weights. But its own tensors
+        leave the cache sooner than one client's do.
+        """
+        memory = plan.memory
+        if not (memory.per_row_and_op and memory.per_batch_row):
+            return math.inf
+        return max(self.op_bytes / memory.per_row_and_op, memory.shared / memory.per_batch_row)
 
     def least_steps_for(self, stage: ClientStage) -> int:
         """The fewest steps that a shard of a stage must have for its clients to go in groups."""
@@ -115,7 +128,7 @@ def _in_groups(records: Records, plan_for: Planner, limits: Limits) -> Part | No
     examples, counts = records.take(firsts[common]), counts[common]
     batch, rows = _largest_batch(examples), _rows_of(examples)
     plan = _plan_for_rows(batch, np.repeat(rows, counts), plan_for, is_for_groups=True)
-    if plan is None or not limits.has_room_for(plan):
+    if plan is None or not limits.has_room_for(plan) or batch > limits.largest_batch_for(plan):
         return None
     # A group's values are added up in single precision.
     most = min(RUN_LENGTH, limits.most_in_group) if plan.has_doubts else limits.most_in_group

@@ -1,5 +1,7 @@
 """What `runtime.explain` says of each weight, and what real sizes get with default settings."""
 
+import re
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -139,6 +141,18 @@ def test_groups_end_where_a_formed_weight_would_leave_no_room(rows, is_grouped, 
     process = process_of(nn.Linear(784, 200), nn.Linear(200, 200), nn.Linear(200, 4))
     data = fd.ClientData([(torch.rand(rows, 784), torch.arange(rows) % 4)] * 8).batch(10)
     assert weights_in(process, data)[0] == ("factors", "for groups of clients with up to 250 rows")
+    one_round(process, data)
+    assert bool(parts) == is_grouped
+
+
+@pytest.mark.parametrize(("batch", "is_grouped"), [(4, True), (32, False)])
+def test_clients_with_small_weights_and_large_tensors_go_one_by_one(batch, is_grouped, parts):
+    process = process_of(nn.Linear(3, 64), nn.ReLU(), nn.Flatten(), nn.Linear(64 * 64, 2))
+    data = fd.ClientData([(torch.rand(64, 64, 3), torch.arange(64) % 2)] * 8).batch(batch)
+    rows = re.search(
+        r"groups need batches of up to about (\d+) rows", weights_in(process, data)[0][1]
+    )
+    assert (batch <= int(rows[1])) == is_grouped
     one_round(process, data)
     assert bool(parts) == is_grouped
 
