@@ -17,7 +17,7 @@ from fedra.backends.eager.tape import Register, Tape
 from fedra.formats import array_graphs
 from fedra.formats.effects import ARRAY_FORMAT
 from fedra.ir.leaf import Leaf
-from fedra.planner.lockstep.opened import NATIVE, OUTPUT, is_matrix
+from fedra.planner.lockstep.opened import ADD_ROWS, NATIVE, OUTPUT, is_matrix
 from fedra.planner.steps import SMALL_TENSOR, Body, holds_few_numbers
 from fedra.types import SequenceType, TensorType, Type
 from fedra.values.columns import Atom
@@ -172,4 +172,7 @@ def _like_the_result(node: Node) -> list[int]:
     shape = node.type.shape or ()
     if math.prod(size or 64 for size in shape) <= 4 * SMALL_TENSOR:
         return []
+    if node.primitive == ADD_ROWS:  # It adds to the table, even if the rows have the same type.
+        table, rows, _ = node.operands
+        return [0] if table is not rows else []
     return [position for position, x in enumerate(node.operands) if x.type == node.type]

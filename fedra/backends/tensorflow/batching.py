@@ -46,7 +46,7 @@ _VECTORIZED = """
     ArgMax ArgMin BatchMatMulV2 Bitcast BroadcastTo ConcatV2 Cumsum Einsum EnsureShape Fill GatherV2
     IdentityN MatMul OneHot Pack Pad Select Slice Split SplitV Squeeze StatelessRandomGetKeyCounter
     StatelessRandomNormal StatelessRandomNormalV2 StatelessRandomUniform StatelessRandomUniformV2
-    StridedSlice StridedSliceGrad Transpose Unpack UnsortedSegmentSum
+    StridedSlice StridedSliceGrad Transpose Unpack
 """
 _BROADCASTING = """
     Abs Add AddV2 BitwiseAnd BitwiseOr BitwiseXor Cast Ceil Cos DivNoNan Elu Equal Erf Erfc Exp
@@ -117,6 +117,23 @@ def _by_rows(call: Call) -> Sequence[tf.Tensor]:
     return [tf.reshape(x, _after(leading, _sizes_from(x, 1))) for x in call.add(*rows)]
 
 
+def _in_top_k(call: Call) -> Sequence[tf.Tensor]:
+    *operands, k = call.operands
+    if call.are_batched[-1]:
+        return _vectorized(call)
+    return _by_rows(Call(lambda *rows: call.add(*rows, k), operands, call.are_batched[:-1]))
+
+
+def _segment_sum(call: Call) -> Sequence[tf.Tensor]:
+    """The clients' segments are laid end to end. An id past a client's own must be past all."""
+    rows, ids, count = call.operands
+    if call.are_batched[-1]:
+        return _vectorized(call)
+    own = tf.cast(count, ids.dtype)
+    ids = tf.where(ids < own, ids, own * tf.cast(call.clients[0], ids.dtype))
+    return _vectorized(call._replace(operands=[rows, ids, count]))
+
+
 def _sizes_from(x: tf.Tensor, axis: int) -> tf.Tensor:
     known = x.shape[axis:]
     return tf.constant(list(known), tf.int32) if known.is_fully_defined() else tf.shape(x)[axis:]
@@ -142,13 +159,16 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(_BROADCASTING.split(), lambda call: call.add(*call.aligned())),
     **dict.fromkeys(_OF_ONE_SHAPE.split(), lambda call: call.add(*call.repeated())),
     **dict.fromkeys(
-        ["All", "Any", "ExpandDims", "Max", "Mean", "Min", "Prod", "Sum"],
+        ["All", "Any", "ExpandDims", "Max", "Mean", "Min", "Prod", "ReverseV2", "Sum"],
         _with_shared_setting(_later_axes),
     ),
     "Reshape": _with_shared_setting(lambda call, shape: _after(call.clients, shape)),
     "Tile": _with_shared_setting(lambda call, multiples: _after([1], multiples)),
     "BiasAdd": lambda call: [tf.add(*call.aligned())],
     "BiasAddGrad": _bias_gradient,
+    "InTopKV2": _in_top_k,
+    "UnsortedSegmentSum": _segment_sum,
+    **dict.fromkeys(["LowerBound", "UpperBound"], _by_rows),
     "SoftmaxCrossEntropyWithLogits": _by_rows,
     "SparseSoftmaxCrossEntropyWithLogits": _by_rows,
     "Assert": lambda call: call.add(tf.reduce_all(call.operands[0]), *call.operands[1:]),

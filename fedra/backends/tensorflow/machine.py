@@ -46,12 +46,17 @@ class GraphMachine:
 
     def _add_node(self, node: Node, operands: list[Any]) -> Any:
         result = self._ops[node.primitive](*operands, **node.options)
-        if node.primitive in (NATIVE, OUTPUT) and node.type.shape is not None:
-            result.set_shape(node.type.shape)
+        is_from_trials = node.primitive in (NATIVE, OUTPUT) and node.type.shape is not None
+        if is_from_trials and not result.shape.is_subtype_of(tf.TensorShape(node.type.shape)):
+            # A size that was the same in both trials may differ now, as that of `x[::4]` does.
+            result = tf.ensure_shape(result, node.type.shape)
+            self.effects.append(result.op)
         return result
 
     def _add_native(self, *operands: Any, **options: Any) -> Any:
-        return opening.add_native(self._is_on_cpu, self._uses_onednn, *operands, **options)
+        is_for_group = any(options.get("are_batched", ()))
+        uses_onednn = self._uses_onednn and (self._has_few_shapes or not is_for_group)
+        return opening.add_native(self._is_on_cpu, uses_onednn, *operands, **options)
 
     def _checked(self, x: tf.Tensor, condition: tf.Tensor, error: str, message: str) -> tf.Tensor:
         self.effects.append(array_ops.assertion(condition, message))

@@ -8,7 +8,7 @@ import attrs
 import tensorflow as tf
 
 from fedra.arrays.array import Array
-from fedra.arrays.graph import Graph, Node, placeholder
+from fedra.arrays.graph import INPUT, Graph, Node, placeholder
 from fedra.backends.tensorflow import batching, cross_entropy, onednn, pooling
 from fedra.formats.tensorflow import graph_defs
 from fedra.formats.tensorflow import nodes as op_nodes
@@ -17,6 +17,7 @@ from fedra.graph.structure import OpGraph
 from fedra.ir.leaf import Leaf
 from fedra.planner.lockstep import opened as planning
 from fedra.planner.lockstep.opened import OPAQUE, TRIAL_ROWS, Op, Opened, UnsuitableError, entrywise
+from fedra.planner.lockstep.tracing import ancestors
 from fedra.types import TensorType, dtypes
 from fedra.types.relations import tensors_of
 
@@ -36,20 +37,22 @@ def opened(leaf: Leaf) -> Opened:
     values = dict(zip(graph.inputs, map(placeholder, given), strict=True))
     first, second = (_imported(graph, values, rows) for rows in TRIAL_ROWS)
     shapes: dict[Node, Any] = {}
+    checks = []
     for name, node in graph.nodes.items():
         if f"{name}:0" in graph.inputs:
             continue
         tried, again = (trial.get_operation_by_name(name) for trial in (first, second))
         seen = list(map(_type_of, tried.outputs))
         types = list(map(planning.common_type, seen, map(_type_of, again.outputs)))
+        types = _also_for_one_row(tried, types)
         nodes = _nodes_of(graph, node, tried, values, types)
         values.update((f"{name}:{index}", new) for index, new in enumerate(nodes))
         shapes.update((x, t.shape) for x, t in zip(nodes, seen, strict=False) if t.static_shape)
+        if not node.outputs and (node.inputs or node.control_inputs):
+            checks += nodes
     declared = zip(graph.outputs, tensors_of(signature.result), strict=True)
     results = [planning.as_declared(values[name], type_) for name, type_ in declared]
-    if graph.nodes[graph_defs.EFFECTS].control_inputs:
-        results.append(values[f"{graph_defs.EFFECTS}:0"])
-    return Opened(Graph([values[name] for name in graph.inputs], results), shapes)
+    return Opened(Graph([values[name] for name in graph.inputs], results + checks), shapes)
 
 
 def add_native(
@@ -69,8 +72,7 @@ def add_native(
         if is_loss and (form := cross_entropy.quicker_form(inputs[0], any(are_batched))):
             return form(*inputs)
         ran.append(graph.create_op(node.op, list(inputs), name=op.name, attrs=attributes))
-        is_quicker = uses_onednn and not any(are_batched)
-        return onednn.outputs_of(ran[-1]) if is_quicker else ran[-1].outputs
+        return ran[-1].outputs
 
     with tf.control_dependencies(operands[count:]):
         if any(are_batched):
@@ -78,6 +80,8 @@ def add_native(
             outputs = batching.add_for_group(node.op, call)
         else:
             outputs = add(*operands[:count])
+    if uses_onednn:
+        outputs = [onednn.outputs_of(x.op)[x.value_index] for x in outputs]
     if outputs:
         return outputs if outputs[1:] else outputs[0]
     with tf.control_dependencies(ran):
@@ -122,6 +126,19 @@ def _type_of(tensor: tf.Tensor) -> TensorType:
     return TensorType(tensor.dtype.name, None if tensor.shape.rank is None else list(tensor.shape))
 
 
+def _also_for_one_row(op: tf.Operation, types: list[TensorType]) -> list[TensorType]:
+    """The gradient of a broadcast sums over each axis of size 1, which the batch's may be too."""
+    if op.type == "BroadcastGradientArgs":
+        return [TensorType(type_.dtype, [None]) for type_ in types]
+    loses_such_axes = (
+        op.type == "Sum"
+        and op.inputs[1].op.type == "BroadcastGradientArgs"
+        and not op.get_attr("keep_dims")
+        and all(reader.type == "Reshape" for reader in op.outputs[0].consumers())
+    )
+    return [OPAQUE] if loses_such_axes else types
+
+
 def _nodes_of(
     graph: OpGraph,
     node: op_nodes.Node,
@@ -131,9 +148,11 @@ def _nodes_of(
 ) -> list[Node]:
     operands = [values[name] for name in node.inputs]
     waits = [values[f"{name}:0"] for name in node.control_inputs if name != graph_defs.EFFECTS]
-    if node.op == "Identity" and not waits:
+    # Checks run in any case, so an op that waits only for those need not.
+    is_free = not any(graph.nodes[name].outputs for name in node.control_inputs)
+    if node.op == "Identity" and is_free:
         return operands
-    if node.op in _MEANINGS and not waits:
+    if node.op in _MEANINGS and is_free:
         meaning = functools.partial(_MEANINGS[node.op], tried, types[0])
         if found := planning.understood(meaning, operands, types[0]):
             return [found]
@@ -166,6 +185,14 @@ def _transpose(op: tf.Operation, _: TensorType, x: Array, order: Array) -> Array
     return x.T if _constant_in(given) == [1, 0] else None
 
 
+def _power(op: tf.Operation, _: TensorType, x: Array, exponent: Array) -> Array | None:
+    """A square, or its gradient. The kernel is slow, and Grappler does not always replace it."""
+    given = op.inputs[1]
+    if given.op.type == "Sub" and list(map(_constant_in, given.op.inputs)) == [2, 1]:
+        return x
+    return entrywise("multiply")(x, x) if _constant_in(given) == 2 else None
+
+
 def _constant_in(x: tf.Tensor) -> Any:
     """The value of a constant, or None. What follows from a trial's shapes does not count."""
     while x.op.type == "Identity":
@@ -178,8 +205,21 @@ def _sum(op: tf.Operation, _: TensorType, *addends: Array) -> Array | None:
     return functools.reduce(Array.__add__, addends) if is_float else None
 
 
-def _unchanged(op: tf.Operation, type_: TensorType, x: Array, *_: Array) -> Array | None:
-    return x if planning.is_like_a_weight(type_) and x.node.type == type_ else None
+def _unchanged(op: tf.Operation, type_: TensorType, x: Array, *shape: Array) -> Array | None:
+    is_idle = planning.is_like_a_weight(type_) and x.node.type == type_
+    return x if is_idle and all(map(_is_fixed, shape)) else None
+
+
+def _lookup_gradient(
+    op: tf.Operation, type_: TensorType, rows: Array, ids: Array, length: Array
+) -> Array | None:
+    return planning.lookup_gradient(rows, ids, type_) if _is_fixed(length) else None
+
+
+def _is_fixed(sizes: Array) -> bool:
+    """Whether some sizes are sure to be what they were in the trials, whatever the batch."""
+    inputs = (node for node in ancestors([sizes.node]) if node.primitive == INPUT)
+    return all(node.type.static_shape is not None for node in inputs)
 
 
 def _plain(meaning: Callable[..., Array | None]) -> Callable[..., Array | None]:
@@ -190,9 +230,10 @@ def _plain(meaning: Callable[..., Array | None]) -> Callable[..., Array | None]:
 _MEANINGS: dict[str, Callable[..., Array | None]] = {
     "MatMul": _product,
     "GatherV2": _lookup,
-    "UnsortedSegmentSum": lambda op, type_, x, ids, _: planning.lookup_gradient(x, ids, type_),
+    "UnsortedSegmentSum": _lookup_gradient,
     "Transpose": _transpose,
     "AddN": _sum,
+    "Pow": _power,
     **dict.fromkeys(["EnsureShape", "Reshape"], _unchanged),
     **dict.fromkeys(["Add", "AddV2"], _plain(entrywise("add"))),
     "Sub": _plain(entrywise("subtract")),

@@ -114,6 +114,23 @@ def _guarded(call: Node, run: Run, *operands: Any) -> Any:
     return guards.GUARDS[call.op](signatures.overload_of(call.op), run, *operands)
 
 
+def _entrywise(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
+    """For an op on tensors of one shape, which `vmap` would run for each client, with a warning."""
+    guards.require(len({x.shape[own:] for x, own in zip(operands, are_batched, strict=True)}) == 1)
+    shape = operands[are_batched.index(True)].shape
+    return play(run, *(x.expand(shape) for x in operands))
+
+
+def _fill(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
+    """`vmap` has no rule for filling with a tensor, but has one for choosing between two."""
+
+    def choose(_: Run, x: Any, mask: Any, value: Any) -> list[Any]:
+        guards.require(value.ndim == 0)
+        return [value.to(x.dtype).where(mask, x)]
+
+    return _by_vmap(choose, run, operands, are_batched)
+
+
 def _size(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:
     x, *rest = operands
     return play(run, x[0], *rest)
@@ -144,6 +161,8 @@ def _pull_back(play: Play, run: Run, operands: Sequence[Any], are_batched: Seque
 
 _LOSSES = {"nll_loss_forward.default": _loss, "nll_loss_backward.default": _loss_gradient}
 _RULES: dict[str, Rule] = {
+    "masked_fill.Tensor": _fill,
+    "mish_backward.default": _entrywise,
     "size.of": _size,
     "fedra.check": _check,
     "fedra.attention": _attention,

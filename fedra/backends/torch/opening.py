@@ -16,7 +16,7 @@ from fedra.arrays.graph import Graph, Node, placeholder
 from fedra.backends.eager.engine import Run
 from fedra.backends.eager.tape import Register, Tape
 from fedra.backends.protocol import Cancellation
-from fedra.backends.torch import batching, devices, leaves, own_ops, signatures
+from fedra.backends.torch import batching, devices, guards, leaves, own_ops, signatures
 from fedra.formats.aten import graphs
 from fedra.ir.leaf import Leaf
 from fedra.planner.lockstep import opened as planning
@@ -63,6 +63,9 @@ def add_native(
 ) -> Any:
     """Adds a native node to a tape. Returns a register, or a tuple for several results."""
     call, are_batched = node.options["op"].definition, node.options.get("are_batched")
+    if call is None:
+        check = functools.partial(_of_type, node.type)
+        return tape.call(check, operands, Register(sources=tuple(operands)))
     has_effect = call.op in leaves.WITH_EFFECT
     if are_batched is None:
         outputs = tuple(leaves.Writer(tape, run, device, own_ops.OPS).add_node(call, operands))
@@ -79,6 +82,11 @@ def add_native(
     if has_effect or not outputs:
         return Register(device.place(np.True_))
     return outputs[0] if len(outputs) == 1 else outputs
+
+
+def _of_type(type_: TensorType, x: torch.Tensor) -> torch.Tensor:
+    guards.require(type_.admits_shape(tuple(x.shape)), "A size is not what it was in the trials.")
+    return x
 
 
 def _player_of(call: graphs.Node, device: devices.Device) -> Callable[..., Sequence[Any]]:
@@ -137,7 +145,21 @@ def _nodes_of(call: graphs.Node, values: Sequence[Node], types: Sequence[TensorT
         is_collective=call.op in ("size.of", *leaves.WITH_EFFECT),
         repeats=call.op in _REPEATING,
     )
-    return planning.native(op, operands, [] if call.op in leaves.WITH_EFFECT else types)
+    nodes = planning.native(op, operands, [] if call.op in leaves.WITH_EFFECT else types)
+    # With no definition, this op only checks the shape of its operand.
+    check = Op(op.name, None, is_batchable=True, is_collective=False, repeats=True)
+    return [
+        planning.native(check, [x], [x.type])[0] if _may_be_chance(x.type, operands) else x
+        for x in nodes
+    ]
+
+
+def _may_be_chance(result: TensorType, operands: Sequence[Node]) -> bool:
+    """Whether a size may have been the same in both trials by chance, as that of `x[::4]` is."""
+    shapes = [x.type.shape for x in operands]
+    if not result.shape:
+        return False
+    return any(shape is None or shape.count(None) > result.shape.count(None) for shape in shapes)
 
 
 def _with_alpha(primitive: str) -> Callable[..., Array | None]:

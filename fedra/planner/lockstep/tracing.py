@@ -149,10 +149,10 @@ def _product(tracer: Tracer, node: Node) -> Node | None:
     if not (is_matrix(x.type) and is_matrix(y.type)):
         return None
     if y in tracer.unformed:
-        return tracer.combination(y).after(Factor(x)).node
+        return _unless_overflowed(tracer, tracer.combination(y).after(Factor(x)), y, x).node
     if x in tracer.unformed:
         flipped = tracer.combination(x).transposed().after(Factor(transposed(Array(y)).node))
-        return transposed(flipped).node
+        return transposed(_unless_overflowed(tracer, flipped, x, y)).node
     return None
 
 
@@ -172,12 +172,29 @@ def _sum(tracer: Tracer, node: Node) -> Node | None:
         return None
     (x,) = node.operands
     if x in tracer.unformed:
-        return tracer.combination(x).total().node
+        return _unless_overflowed(tracer, tracer.combination(x).total(), x).node
     is_square = x.primitive == "multiply" and x.operands[0] is x.operands[1]
     if is_square and x.operands[0] in tracer.unformed:
         tracer.takes_norms = True
-        return tracer.combination(x.operands[0]).squared_norm().node
+        norm = tracer.combination(x.operands[0]).squared_norm()
+        return _unless_overflowed(tracer, norm, x.operands[0]).node
     return None
+
+
+def _unless_overflowed(tracer: Tracer, result: Array, unformed: Node, *others: Node) -> Array:
+    """What was found from a matrix's factors, and a check that they did not overflow on the way.
+
+    The product of two rows of 1e20 does, even if the formed matrix would give a finite result.
+    """
+    terms = [x for x in tracer.combination(unformed).coefficients() if isinstance(x, Outer)]
+    if not terms:
+        return result
+    is_right = xp.isfinite(xp.sum(result))
+    if tracer.masks:  # What comes of a number that is not finite would be so in any case.
+        dense = (factor.node for term in terms for factor in term if not factor.is_one_hot)
+        for operand in map(Array, (*dense, *others)):
+            is_right |= ~xp.all(xp.isfinite(operand))
+    return checked(result, is_right, "A product of factors overflows.")
 
 
 def _outer(tracer: Tracer, node: Node) -> Combination | None:

@@ -236,6 +236,19 @@ def test_a_client_that_is_not_finite_is_left_out_of_its_group_and_runs_repeat(ba
     np.testing.assert_equal(rounds(process, data, backend)[0], weights)
 
 
+@pytest.mark.parametrize("name", ["plain", "clipping"])
+@pytest.mark.parametrize("steps", [2, 4], ids=["unrolled", "in a loop"])
+@pytest.mark.parametrize("backend", ["tensorflow", "torch"])
+def test_a_client_with_huge_inputs_is_kept_though_its_factors_overflow(
+    backend, steps, name, unrolling
+):
+    clients = clients_with_steps(np.random.default_rng(0), False, steps)
+    min(clients, key=lambda client: len(client[1]))[0][:, 0] = 1e20
+    process = ALGORITHMS[name](model_of(backend, False, [(6, "tanh", "plain")]))
+    _, metrics = assert_like_the_general_path(process, fd.ClientData(clients).batch(4), backend)
+    assert metrics["clients"] == len(clients)
+
+
 @pytest.mark.parametrize(("mu", "epochs"), [(5, 25), (10, 1)], ids=["by halves", "at once"])
 @pytest.mark.parametrize("backend", ["tensorflow", "torch"])
 def test_factors_may_decay_to_nothing(backend, mu, epochs, variants):
@@ -409,3 +422,152 @@ def test_attention_with_a_mask_for_each_client(variants):
     data = fd.ClientData(random_clients(np.random.default_rng(0), has_embedding=True)).batch(4)
     assert_like_the_general_path(process, data, "torch")
     assert variants == BOTH
+
+
+def one_round_of(model, clients, batch, backend="tensorflow"):
+    """The metrics, once the weights have been found equal to the general path's."""
+    data = fd.ClientData(clients).batch(batch)
+    return assert_like_the_general_path(ALGORITHMS["plain"](model), data, backend)[1]
+
+
+def pooled_in_tensorflow(reshaped):
+    def loss(weights, x):
+        return -tf.reduce_mean(tf.nn.log_softmax(reshaped((x @ weights)[::4])))
+
+    return learning.from_function(loss, np.zeros((CONTEXT, 6), np.float32))
+
+
+@pytest.mark.filterwarnings("ignore:What is reported as 'loss' depends on how the rows")
+@pytest.mark.parametrize(
+    "reshaped",
+    [lambda x: tf.reshape(x, [1, -1]), lambda x: tf.zeros([1, tf.size(x)]) * tf.reduce_sum(x)],
+    ids=["its entries", "only its size"],
+)
+def test_a_size_that_is_the_same_for_two_and_three_rows_may_differ_for_more(reshaped, variants):
+    clients = [np.zeros((16, CONTEXT), np.float32)] * 9
+    metrics = one_round_of(pooled_in_tensorflow(reshaped), clients, batch=8)
+    assert metrics["loss"] == pytest.approx(np.log(2 * 6))
+
+
+@pytest.mark.filterwarnings("ignore:What is reported as 'loss' depends on how the rows")
+@pytest.mark.parametrize(("batch", "fails"), [(2, False), (8, True)])
+def test_pytorch_gives_up_its_plan_where_such_a_size_differs(batch, fails, variants):
+    def loss(module, x):
+        return -(x.new_zeros(x.shape[0] // 4 + 2) + module(x).sum()).log_softmax(0).mean()
+
+    module = nn.Linear(CONTEXT, 6, bias=False)
+    model = learning.from_torch(module, batch_loss=loss)
+    metrics = one_round_of(model, [np.zeros((16, CONTEXT), np.float32)] * 9, batch, "torch")
+    assert metrics["loss"] == pytest.approx(np.log(batch // 4 + 2))
+    assert ("failure" in variants) == fails
+
+
+def test_a_segment_id_that_is_too_large_does_not_reach_the_next_client(variants):
+    def loss(weight, ids):
+        rows = tf.cast(tf.size(ids), tf.float32)
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, 3)
+        return tf.reduce_mean(tf.cast(ids, tf.float32) * weight), {"zeros": counts[0] / rows}
+
+    model = learning.from_function(loss, np.ones((2, 1), np.float32))
+    clients = [np.array([0, -1, 2, 1], np.int32) for _ in range(9)]
+    assert one_round_of(model, clients, batch=4)["zeros"] == 1 / 4
+    assert variants == {"groups"}
+    clients[6][3] = 3
+    with pytest.raises(fd.errors.ExecutionError, match="client 6"):
+        rounds(ALGORITHMS["plain"](model), fd.ClientData(clients).batch(4), "tensorflow")
+
+
+def test_a_label_for_each_token_keeps_the_factors_though_its_loss_has_a_check(variants):
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Embedding(WORDS, 5), keras.layers.Dense(WORDS)]
+    model = learning.from_keras(
+        keras.Sequential([keras.Input([CONTEXT], dtype="int32"), *layers]),
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    )
+    clients = random_clients(np.random.default_rng(0), has_embedding=True)
+    one_round_of(model, [(ids, ids[::-1]) for ids, _ in clients], batch=4)
+    assert variants == BOTH
+
+
+def test_a_check_in_a_function_with_factors_names_its_client(variants):
+    def loss(weights, x):
+        tf.debugging.assert_less(x, 9.0, "An input is too large.")
+        return tf.reduce_mean(tf.square(x @ weights))
+
+    model = learning.from_function(loss, np.ones((CONTEXT, 6), np.float32))
+    clients = [np.ones((4, CONTEXT), np.float32) for _ in range(7)]
+    one_round_of(model, clients, batch=2)
+    assert variants == {"factors, alone"}
+    clients[5][3] = 9
+    with pytest.raises(fd.errors.ExecutionError, match="client 5"):
+        rounds(ALGORITHMS["plain"](model), fd.ClientData(clients).batch(2), "tensorflow")
+
+
+@pytest.mark.parametrize(
+    ("outputs", "loss", "metric"),
+    [
+        (1, "binary_crossentropy", keras.metrics.AUC),
+        (CLASSES, "sparse_categorical_crossentropy", keras.metrics.SparseTopKCategoricalAccuracy),
+    ],
+    ids=["area under the curve", "top k"],
+)
+def test_common_metrics_go_in_groups(outputs, loss, metric, variants):
+    keras.utils.set_random_seed(0)
+    layer = keras.layers.Dense(outputs, "sigmoid" if outputs == 1 else "softmax")
+    metrics = [metric() if outputs == 1 else metric(k=2)]
+    model = keras.Sequential([keras.Input([CONTEXT]), layer])
+    clients = random_clients(np.random.default_rng(0), has_embedding=False)
+    clients = [(x, labels % max(2, outputs)) for x, labels in clients]
+    one_round_of(learning.from_keras(model, loss=loss, metrics=metrics), clients, batch=4)
+    assert variants == BOTH
+
+
+def test_attention_in_keras(variants):
+    keras.utils.set_random_seed(0)
+    ids = keras.Input([CONTEXT], dtype="int32")
+    x = keras.layers.Embedding(WORDS, 8)(ids)
+    x = keras.layers.Flatten()(keras.layers.MultiHeadAttention(2, 4)(x, x))
+    model = learning.from_keras(
+        keras.Model(ids, keras.layers.Dense(CLASSES)(x)),
+        loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    )
+    one_round_of(model, random_clients(np.random.default_rng(0), has_embedding=True), batch=4)
+    assert variants == BOTH
+
+
+class Filling(nn.Module):
+    def forward(self, x):
+        return x.masked_fill(x < 0, x.mean())
+
+
+@pytest.mark.filterwarnings("ignore:What is reported as 'loss' depends on how the rows")
+@pytest.mark.parametrize("layer", [nn.Mish(), Filling()], ids=repr)
+def test_ops_that_pytorch_cannot_batch_itself_go_in_groups_quietly(layer, variants, capfd):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(CONTEXT, 6), layer, nn.Linear(6, CLASSES))
+    model = learning.from_torch(module, loss=nn.functional.cross_entropy)
+    one_round_of(model, random_clients(np.random.default_rng(0), False), 4, "torch")
+    assert variants == BOTH
+    assert "performance drop" not in capfd.readouterr().err
+
+
+def test_squares_and_other_powers(variants):
+    def loss(weights, x):
+        y = tf.sigmoid(x @ weights)
+        return tf.reduce_mean((y - 1) ** 2 + y**3 + y ** np.float32([2, 1, 2, 2]))
+
+    chance = np.random.default_rng(0)
+    model = learning.from_function(loss, chance.standard_normal((CONTEXT, 4), np.float32))
+    one_round_of(model, [x for x, _ in random_clients(chance, has_embedding=False)], batch=4)
+    assert variants == BOTH
+
+
+def test_rows_are_added_to_a_table_that_is_formed_in_a_group(variants):
+    def loss(table, ids):
+        return nn.functional.embedding(ids, table.weight.tanh()).square().mean()
+
+    torch.manual_seed(0)
+    model = learning.from_torch(nn.Embedding(WORDS, 128), batch_loss=loss)
+    clients = random_clients(np.random.default_rng(0), has_embedding=True)
+    one_round_of(model, [np.int64(ids) for ids, _ in clients], 4, "torch")
+    assert variants == {"groups"}
