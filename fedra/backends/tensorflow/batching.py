@@ -129,9 +129,11 @@ def _segment_sum(call: Call) -> Sequence[tf.Tensor]:
     rows, ids, count = call.operands
     if call.are_batched[-1]:
         return _vectorized(call)
-    own = tf.cast(count, ids.dtype)
-    ids = tf.where(ids < own, ids, own * tf.cast(call.clients[0], ids.dtype))
-    return _vectorized(call._replace(operands=[rows, ids, count]))
+    ids, count, clients = (tf.cast(x, tf.int64) for x in (ids, count, call.clients[0]))
+    operands = [rows, tf.where(ids < count, ids, count * clients), count]
+    return _vectorized(
+        Call(lambda *own: [tf.math.unsorted_segment_sum(*own)], operands, call.are_batched)
+    )
 
 
 def _sizes_from(x: tf.Tensor, axis: int) -> tf.Tensor:

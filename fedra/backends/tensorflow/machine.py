@@ -48,10 +48,20 @@ class GraphMachine:
         result = self._ops[node.primitive](*operands, **node.options)
         is_from_trials = node.primitive in (NATIVE, OUTPUT) and node.type.shape is not None
         if is_from_trials and not result.shape.is_subtype_of(tf.TensorShape(node.type.shape)):
-            # A size that was the same in both trials may differ now, as that of `x[::4]` does.
-            result = tf.ensure_shape(result, node.type.shape)
-            self.effects.append(result.op)
+            return self._with_shape(result, node.type.shape)
         return result
+
+    def _with_shape(self, x: tf.Tensor, shape: Any) -> tf.Tensor:
+        """Checks a shape from the trials. It may differ now, as that of `x[::4]` does.
+
+        `tf.ensure_shape` would not do, since Grappler drops it if only the shape is read.
+        """
+        sizes = tf.shape(x, tf.int64)
+        wanted = np.array([-1 if n is None else n for n in shape], np.int64)
+        holds = tf.reduce_all(tf.equal(sizes, wanted) | (wanted < 0))
+        holds &= tf.equal(tf.size(sizes), len(shape))
+        self.effects.append(array_ops.assertion(holds, "A size is not what it was in the trials."))
+        return _shaped([x], [tf.TensorShape(shape)])[0]
 
     def _add_native(self, *operands: Any, **options: Any) -> Any:
         is_for_group = any(options.get("are_batched", ()))

@@ -52,7 +52,9 @@ def opened(leaf: Leaf) -> Opened:
             checks += nodes
     declared = zip(graph.outputs, tensors_of(signature.result), strict=True)
     results = [planning.as_declared(values[name], type_) for name, type_ in declared]
-    return Opened(Graph([values[name] for name in graph.inputs], results + checks), shapes)
+    inputs = [values[name] for name in graph.inputs]
+    takes_one_row = not any(map(_squeezes_any_axis, first.get_operations()))
+    return Opened(Graph(inputs, results + checks), shapes, takes_one_row)
 
 
 def add_native(
@@ -124,6 +126,10 @@ def _type_of(tensor: tf.Tensor) -> TensorType:
     if tensor.dtype.name not in dtypes.NAMES:
         return OPAQUE
     return TensorType(tensor.dtype.name, None if tensor.shape.rank is None else list(tensor.shape))
+
+
+def _squeezes_any_axis(op: tf.Operation) -> bool:
+    return op.type == "Squeeze" and not op.get_attr("squeeze_dims")
 
 
 def _also_for_one_row(op: tf.Operation, types: list[TensorType]) -> list[TensorType]:

@@ -126,9 +126,10 @@ def _fill(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[b
 
     def choose(_: Run, x: Any, mask: Any, value: Any) -> list[Any]:
         guards.require(value.ndim == 0)
-        return [value.to(x.dtype).where(mask, x)]
+        return [value.where(mask, x)]
 
-    return _by_vmap(choose, run, operands, are_batched)
+    needs_cast = operands[0].dtype != operands[2].dtype  # The op refuses a value that overflows.
+    return _by_vmap(play if needs_cast else choose, run, operands, are_batched)
 
 
 def _size(play: Play, run: Run, operands: Sequence[Any], are_batched: Sequence[bool]) -> Any:

@@ -430,23 +430,32 @@ def one_round_of(model, clients, batch, backend="tensorflow"):
     return assert_like_the_general_path(ALGORITHMS["plain"](model), data, backend)[1]
 
 
-def pooled_in_tensorflow(reshaped):
-    def loss(weights, x):
-        return -tf.reduce_mean(tf.nn.log_softmax(reshaped((x @ weights)[::4])))
-
-    return learning.from_function(loss, np.zeros((CONTEXT, 6), np.float32))
-
-
 @pytest.mark.filterwarnings("ignore:What is reported as 'loss' depends on how the rows")
+@pytest.mark.parametrize("count", [3, 9], ids=["alone", "in a group"])
 @pytest.mark.parametrize(
-    "reshaped",
-    [lambda x: tf.reshape(x, [1, -1]), lambda x: tf.zeros([1, tf.size(x)]) * tf.reduce_sum(x)],
+    ("loss", "expected"),
+    [
+        (lambda w, x: -tf.nn.log_softmax(tf.reshape((x @ w)[::4], [1, -1]))[0, 0], np.log(2 * 6)),
+        (lambda w, x: tf.reduce_mean(x @ w) + tf.cast(tf.size(x[::4]), tf.float32), 2 * CONTEXT),
+    ],
     ids=["its entries", "only its size"],
 )
-def test_a_size_that_is_the_same_for_two_and_three_rows_may_differ_for_more(reshaped, variants):
-    clients = [np.zeros((16, CONTEXT), np.float32)] * 9
-    metrics = one_round_of(pooled_in_tensorflow(reshaped), clients, batch=8)
-    assert metrics["loss"] == pytest.approx(np.log(2 * 6))
+def test_a_size_that_is_the_same_for_two_and_three_rows_may_differ_for_more(
+    loss, expected, count, variants
+):
+    model = learning.from_function(loss, np.zeros((CONTEXT, 6), np.float32))
+    metrics = one_round_of(model, [np.zeros((16, CONTEXT), np.float32)] * count, batch=8)
+    assert metrics["loss"] == pytest.approx(expected)
+    assert "failure" in variants
+
+
+def test_a_squeeze_of_any_axis_keeps_out_only_the_clients_with_a_batch_of_one_row(variants):
+    model = learning.from_function(
+        lambda w, x: tf.reduce_mean(tf.sin(tf.squeeze(x @ w))), np.ones((CONTEXT, 1), np.float32)
+    )
+    clients = [np.ones((rows, CONTEXT), np.float32) for rows in [8] * 9 + [9] * 9]
+    one_round_of(model, clients, batch=4)
+    assert variants == {"factors, groups"}
 
 
 @pytest.mark.filterwarnings("ignore:What is reported as 'loss' depends on how the rows")
@@ -462,17 +471,18 @@ def test_pytorch_gives_up_its_plan_where_such_a_size_differs(batch, fails, varia
     assert ("failure" in variants) == fails
 
 
-def test_a_segment_id_that_is_too_large_does_not_reach_the_next_client(variants):
+@pytest.mark.parametrize(("dtype", "segments"), [(np.int32, 3), (np.int16, 2**12)])
+def test_a_segment_id_that_is_too_large_does_not_reach_the_next_client(dtype, segments, variants):
     def loss(weight, ids):
         rows = tf.cast(tf.size(ids), tf.float32)
-        counts = tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, 3)
+        counts = tf.math.unsorted_segment_sum(tf.ones_like(ids, tf.float32), ids, segments)
         return tf.reduce_mean(tf.cast(ids, tf.float32) * weight), {"zeros": counts[0] / rows}
 
     model = learning.from_function(loss, np.ones((2, 1), np.float32))
-    clients = [np.array([0, -1, 2, 1], np.int32) for _ in range(9)]
+    clients = [np.array([0, -1, 2, 1], dtype) for _ in range(16)]
     assert one_round_of(model, clients, batch=4)["zeros"] == 1 / 4
     assert variants == {"groups"}
-    clients[6][3] = 3
+    clients[6][3] = segments
     with pytest.raises(fd.errors.ExecutionError, match="client 6"):
         rounds(ALGORITHMS["plain"](model), fd.ClientData(clients).batch(4), "tensorflow")
 
